@@ -1,0 +1,1 @@
+"""The arithmetic of the datapath: accumulators, rounding rules, tables and packing."""
