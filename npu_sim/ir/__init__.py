@@ -1,0 +1,29 @@
+"""The one graph that every format is lowered to: types, tensors, nodes, and how to build and print them."""
+
+from npu_sim.ir.builder import GraphBuilder
+from npu_sim.ir.context import Context, Hazard
+from npu_sim.ir.dtypes import DType
+from npu_sim.ir.graph import Graph, Node, State
+from npu_sim.ir.layer import Layer
+from npu_sim.ir.operator import Operator, Primitive, RuleError, require
+from npu_sim.ir.tensor import Origin, Quantization, Shape, Tensor, TensorType
+
+__all__ = [
+    "Context",
+    "DType",
+    "Graph",
+    "GraphBuilder",
+    "Hazard",
+    "Layer",
+    "Node",
+    "Operator",
+    "Origin",
+    "Primitive",
+    "Quantization",
+    "RuleError",
+    "Shape",
+    "State",
+    "Tensor",
+    "TensorType",
+    "require",
+]

@@ -1,0 +1,84 @@
+"""What an operator may use while it computes: the datapath, and a place to report trouble."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from npu_sim.errors import UnpredictableError
+from npu_sim.fixedpoint.accumulator import Overflow, narrow
+from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.fixedpoint.floats import round_to_type
+from npu_sim.ir.dtypes import DType
+from npu_sim.ir.layer import Layer
+
+
+@dataclass(frozen=True)
+class Hazard:
+    """A rule that `count` values of a layer broke. The run went on, with the result that `rule` states."""
+
+    layer: Layer
+    rule: str
+    count: int
+    unpredictable: bool
+    """Whether TOSA leaves the result open. It defines float overflow, but not integer overflow."""
+
+    def __str__(self) -> str:
+        verdict = "; TOSA calls this result unpredictable" if self.unpredictable else ""
+        return f"{self.layer}: {self.rule} ({self.count:,} values){verdict}"
+
+
+class Context:
+    """One run's datapath and findings. Every narrowing passes through here, so a subclass can meter it."""
+
+    def __init__(self, datapath: Datapath | None = None) -> None:
+        self.datapath = datapath or Datapath()
+        self.layer = Layer(0, "", "")
+        self._counts: Counter[tuple[Layer, str, bool]] = Counter()
+
+    @property
+    def hazards(self) -> list[Hazard]:
+        """In the order in which they first happened."""
+        return [Hazard(layer, rule, count, open_) for (layer, rule, open_), count in self._counts.items()]
+
+    def report(self, rule: str, count: int, *, unpredictable: bool = True) -> None:
+        if count:
+            self._counts[self.layer, rule, unpredictable] += int(count)
+
+    def require(self, holds: np.ndarray, values: np.ndarray, rule: str) -> None:
+        """Stop at a broken REQUIRE for which there is no result to go on with."""
+        if not holds.all():
+            culprit = np.broadcast_to(values, holds.shape)[~holds].flat[0]
+            raise UnpredictableError(
+                f"{self.layer}: the result is unpredictable: {rule}, but found {culprit}"
+            )
+
+    def accumulated(self, exact: np.ndarray, dtype: DType) -> np.ndarray:
+        """What the accumulator holds of a finished int64 or float64 sum."""
+        if dtype.is_float:
+            return self.rounded(exact, dtype)
+        bits, overflow = min(dtype.bits, self.datapath.accumulator_bits), self.datapath.overflow
+        held, count = narrow(exact, bits, overflow)
+        outcome = "wrapped" if overflow == Overflow.WRAP else "saturated"
+        self.report(f"the {bits}-bit accumulator overflowed and {outcome}", count)
+        return held.astype(dtype.numpy, copy=False)
+
+    def wrapped(self, exact: np.ndarray, dtype: DType) -> np.ndarray:
+        """An elementwise int64 result in its own type."""
+        held, count = narrow(exact, dtype.bits, Overflow.WRAP)
+        self.report(f"the result overflowed {dtype} and wrapped", count)
+        return held.astype(dtype.numpy, copy=False)
+
+    def saturated(self, exact: np.ndarray, dtype: DType) -> np.ndarray:
+        """A result clipped to its type, which is normal and no hazard."""
+        low, high = dtype.range
+        return np.minimum(np.maximum(exact, low), high).astype(dtype.numpy)
+
+    def rounded(self, wide: np.ndarray, dtype: DType) -> np.ndarray:
+        """A float64 result, rounded once to its own type."""
+        result = round_to_type(wide, dtype.numpy, self.datapath.float_ties)
+        infinite = np.isinf(result)
+        if infinite.any():
+            overflowed = np.count_nonzero(infinite & np.isfinite(wide))
+            self.report(f"the result overflowed {dtype} to infinity", overflowed, unpredictable=False)
+        return result

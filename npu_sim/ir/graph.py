@@ -1,0 +1,91 @@
+"""A graph: nodes in an order in which they can run."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from npu_sim.errors import ModelError
+from npu_sim.ir.layer import Layer
+from npu_sim.ir.operator import Operator, RuleError
+from npu_sim.ir.tensor import Tensor, TensorType
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    operator: Operator
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    layer: Layer
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    @property
+    def input_types(self) -> list[TensorType]:
+        return [tensor.type for tensor in self.inputs]
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """A value that outlives a run: `tensor` holds `initial` at first, then the last run's `update`."""
+
+    tensor: Tensor
+    initial: np.ndarray
+    update: Tensor
+
+
+@dataclass(eq=False)
+class Graph:
+    name: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    nodes: list[Node]
+    states: list[State] = field(default_factory=list)
+    cannot_run: str | None = None
+    """Why the graph can only be inspected and estimated, such as a missing weight file."""
+
+    @property
+    def results(self) -> list[Tensor]:
+        """Everything that must exist when a run ends."""
+        return [*self.outputs, *(state.update for state in self.states)]
+
+    @property
+    def layers(self) -> list[Layer]:
+        return list(dict.fromkeys(node.layer for node in self.nodes))
+
+    def tensors(self) -> list[Tensor]:
+        """Every tensor, constants included, in the order of first mention."""
+        mentioned = [*self.inputs, *(state.tensor for state in self.states)]
+        for node in self.nodes:
+            mentioned += node.inputs + node.outputs
+        return list(dict.fromkeys(mentioned + self.results))
+
+    def producers(self) -> dict[Tensor, Node]:
+        return {tensor: node for node in self.nodes for tensor in node.outputs}
+
+    def consumers(self) -> dict[Tensor, list[Node]]:
+        """The nodes that read each tensor, once for each time that they name it."""
+        readers: dict[Tensor, list[Node]] = {tensor: [] for tensor in self.tensors()}
+        for node in self.nodes:
+            for tensor in node.inputs:
+                readers[tensor].append(node)
+        return readers
+
+
+def outside_inputs(nodes: Sequence[Node]) -> list[Tensor]:
+    """The tensors that `nodes` read and do not make, constants included, in the order of first use."""
+    made = {tensor for node in nodes for tensor in node.outputs}
+    return list(dict.fromkeys(tensor for node in nodes for tensor in node.inputs if tensor not in made))
+
+
+@contextmanager
+def blaming(layer: Layer, operator_name: str, error: type[ModelError] = ModelError) -> Iterator[None]:
+    """Give a broken rule its place."""
+    try:
+        yield
+    except RuleError as broken:
+        lowered = "" if operator_name == layer.kind else f"{operator_name}: "
+        raise error(f"{layer}: {lowered}{broken}") from None

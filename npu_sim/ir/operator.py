@@ -1,0 +1,64 @@
+"""What every operator provides. The operators themselves are in `npu_sim.ops`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from npu_sim.errors import ModelError
+from npu_sim.ir.context import Context
+from npu_sim.ir.tensor import TensorType
+
+
+class RuleError(ModelError):
+    """An operator's rule is broken. Whoever knows the layer adds it to the message."""
+
+
+def require(holds: object, rule: str) -> None:
+    if not holds:
+        raise RuleError(rule)
+
+
+@dataclass(frozen=True)
+class Operator(ABC):
+    """An operation with its attributes. What TOSA calls a compile-time constant operand is a field."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def output_types(self, inputs: Sequence[TensorType]) -> tuple[TensorType, ...]:
+        """The shape rule. Raises RuleError for operands or attributes that have no meaning."""
+
+    @abstractmethod
+    def execute(
+        self, context: Context, inputs: Sequence[np.ndarray], results: Sequence[TensorType]
+    ) -> tuple[np.ndarray, ...]:
+        """The plain arithmetic. It never changes `inputs`."""
+
+    def check_tosa(self, inputs: Sequence[TensorType]) -> None:  # noqa: B027
+        """Raise RuleError if this use has a meaning here, but is not legal TOSA 1.0."""
+
+
+@dataclass(frozen=True)
+class Primitive(Operator):
+    """An operator with one result."""
+
+    arity: ClassVar[int | None] = 1
+    """The number of inputs; None for any number."""
+
+    @abstractmethod
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType: ...
+
+    @abstractmethod
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray: ...
+
+    def output_types(self, inputs: Sequence[TensorType]) -> tuple[TensorType, ...]:
+        require(self.arity in (None, len(inputs)), f"needs {self.arity} inputs, but has {len(inputs)}")
+        return (self.infer(inputs),)
+
+    def execute(
+        self, context: Context, inputs: Sequence[np.ndarray], results: Sequence[TensorType]
+    ) -> tuple[np.ndarray, ...]:
+        return (np.asarray(self.compute(context, inputs, results[0])),)

@@ -1,0 +1,217 @@
+"""Convolutions and the matrix product."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from npu_sim.ir import Context, DType, Shape, TensorType, require
+from npu_sim.ops import rules
+from npu_sim.ops.sums import Accumulating, dot, widen
+from npu_sim.ops.windows import Window
+
+_RESULT_TYPES = {
+    DType.INT8: DType.INT32,
+    DType.INT16: DType.INT48,
+    DType.FP16: DType.FP16,
+    DType.FP32: DType.FP32,
+}
+_WEIGHT_TYPES = {
+    DType.INT8: (DType.INT8, DType.INT4),
+    DType.INT16: (DType.INT8,),
+    DType.FP16: (DType.FP16,),
+    DType.FP32: (DType.FP32,),
+}
+# Kernel positions are multiplied in groups of about this many gathered elements, to bound memory.
+_GATHERED_ELEMENTS = 1 << 22
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weighted(Accumulating):
+    """Takes an input, weights and a bias, which has one value or one for each output channel."""
+
+    arity = 3
+    tosa_types = tuple(_RESULT_TYPES)
+    rank: ClassVar[int] = 4
+
+    input_zp: int = 0
+    weight_zp: int = 0
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        data, weights, bias = inputs
+        dtype = _RESULT_TYPES[data.dtype]
+        rules.require_type(weights, _WEIGHT_TYPES[data.dtype], "weight")
+        rules.require_type(bias, (dtype,), "bias")
+        rules.require_rank(data, self.rank)
+        rules.require_rank(weights, self.rank, "weights")
+        rules.require_rank(bias, 1, "bias")
+        taken, made = self.channels(weights.shape)
+        require(data.shape[-1] == taken, f"the input has {data.shape[-1]} channels, the weights take {taken}")
+        require(bias.size in (1, made), f"the bias must have 1 or {made} values, not {bias.size}")
+        return TensorType((data.shape[0], *self.output_extents(data.shape, weights.shape), made), dtype)
+
+    def check_tosa(self, inputs: Sequence[TensorType]) -> None:
+        rules.require_tosa_zero_point("input_zp", self.input_zp, inputs[0].dtype)
+        rules.require_tosa_zero_point("weight_zp", self.weight_zp, inputs[1].dtype)
+
+    def finish(
+        self, context: Context, total: np.ndarray, inputs: Sequence[np.ndarray], result: TensorType
+    ) -> np.ndarray:
+        return context.accumulated(total + inputs[2], result.dtype)
+
+    def channels(self, weights: Shape) -> tuple[int, int]:
+        """The input and output channels."""
+        return weights[-1], weights[0]
+
+    def kernel(self, weights: Shape) -> Shape:
+        return weights[1:-1]
+
+    @abstractmethod
+    def output_extents(self, data: Shape, weights: Shape) -> Shape: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution(Weighted):
+    """Weights are [output channel, *kernel, input channel]."""
+
+    pad: tuple[int, ...] = (0, 0, 0, 0)
+    stride: tuple[int, ...] = (1, 1)
+    dilation: tuple[int, ...] = (1, 1)
+
+    def window(self, weights: Shape) -> Window:
+        return Window(self.kernel(weights), self.stride, self.dilation, self.pad)
+
+    def output_extents(self, data: Shape, weights: Shape) -> Shape:
+        return self.window(weights).output_extents(data[1:-1])
+
+    def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        data, weights = widen(inputs[0], self.input_zp), widen(inputs[1], self.weight_zp)
+        taps = list(self.window(weights.shape).taps(data))
+        matrix, depth = weights.reshape(len(weights), -1).T, data.shape[-1]
+        group = max(_GATHERED_ELEMENTS // taps[0].size, 1) if data.dtype.kind != "f" else 1
+        total = np.zeros((taps[0].size // depth, len(weights)), data.dtype)
+        for first in range(0, len(taps), group):
+            gathered = np.concatenate(taps[first : first + group], axis=-1).reshape(len(total), -1)
+            total += dot(gathered, matrix[first * depth : (first + group) * depth])
+        return total.reshape(result.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conv2d(Convolution):
+    name = "CONV2D"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conv3d(Convolution):
+    name = "CONV3D"
+    rank = 5
+
+    pad: tuple[int, ...] = (0, 0, 0, 0, 0, 0)
+    stride: tuple[int, ...] = (1, 1, 1)
+    dilation: tuple[int, ...] = (1, 1, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DepthwiseConv2d(Convolution):
+    """Weights are [height, width, input channel, multiplier]."""
+
+    name = "DEPTHWISE_CONV2D"
+
+    def channels(self, weights: Shape) -> tuple[int, int]:
+        return weights[2], weights[2] * weights[3]
+
+    def kernel(self, weights: Shape) -> Shape:
+        return weights[:2]
+
+    def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        data, weights = widen(inputs[0], self.input_zp), widen(inputs[1], self.weight_zp)
+        if weights.shape[3] > 1:
+            data = data.repeat(weights.shape[3], axis=-1)
+        total = np.zeros(result.shape, data.dtype)
+        taps = self.window(weights.shape).taps(data)
+        for tap, tap_weights in zip(taps, weights.reshape(-1, result.shape[-1]), strict=True):
+            total += tap * tap_weights
+        return total
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransposeConv2d(Weighted):
+    """Weights are laid out as for CONV2D. `out_pad` adds to the output's edges; negative values crop."""
+
+    name = "TRANSPOSE_CONV2D"
+
+    out_pad: tuple[int, ...] = (0, 0, 0, 0)
+    stride: tuple[int, ...] = (1, 1)
+
+    def output_extents(self, data: Shape, weights: Shape) -> Shape:
+        rules.require_values("stride", self.stride, 2, least=1)
+        rules.require_values("out_pad", self.out_pad, 4)
+        extents = tuple(
+            (data[1 + axis] - 1) * self.stride[axis] + taps + sum(self.out_pad[2 * axis : 2 * axis + 2])
+            for axis, taps in enumerate(self.kernel(weights))
+        )
+        require(min(extents) >= 1, f"out_pad {list(self.out_pad)} crops the whole output")
+        return extents
+
+    def check_tosa(self, inputs: Sequence[TensorType]) -> None:
+        super().check_tosa(inputs)
+        kernel = self.kernel(inputs[1].shape)
+        require(
+            all(pad > -kernel[edge // 2] for edge, pad in enumerate(self.out_pad)),
+            f"out_pad {list(self.out_pad)} must crop less than the kernel {list(kernel)}",
+        )
+
+    def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        data, weights = widen(inputs[0], self.input_zp), widen(inputs[1], self.weight_zp)
+        total = np.zeros(result.shape, data.dtype)
+        for row, column in itertools.product(*map(range, self.kernel(weights.shape))):
+            from_rows, to_rows = self._spread(0, row, data.shape, result.shape)
+            from_columns, to_columns = self._spread(1, column, data.shape, result.shape)
+            source = data[:, from_rows, from_columns]
+            if source.size:
+                products = dot(source.reshape(-1, source.shape[-1]), weights[:, row, column].T)
+                total[:, to_rows, to_columns] += products.reshape(*source.shape[:-1], -1)
+        return total
+
+    def _spread(self, axis: int, tap: int, data: Shape, result: Shape) -> tuple[slice, slice]:
+        """The input positions that reach the output through one kernel position, and where they land."""
+        stride, offset = self.stride[axis], self.out_pad[2 * axis] + tap
+        first = max(-(offset // stride), 0)
+        end = max(min(data[1 + axis], (result[1 + axis] - 1 - offset) // stride + 1), first)
+        return slice(first, end), slice(offset + first * stride, offset + end * stride, stride)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatMul(Accumulating):
+    """[N, H, C] by [N, C, W]."""
+
+    name = "MATMUL"
+    arity = 2
+    tosa_types = tuple(_RESULT_TYPES)
+
+    a_zp: int = 0
+    b_zp: int = 0
+    widen_result: bool = False
+    """fp16 operands give an fp32 result."""
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        left, right = inputs
+        rules.require_same_type(inputs)
+        rules.require_rank(left, 3)
+        rules.require_rank(right, 3)
+        require(
+            left.shape[::2] == right.shape[:2], f"cannot multiply {list(left.shape)} by {list(right.shape)}"
+        )
+        require(not self.widen_result or left.dtype is DType.FP16, f"{left.dtype} cannot give an fp32 result")
+        dtype = DType.FP32 if self.widen_result else _RESULT_TYPES[left.dtype]
+        return TensorType((*left.shape[:2], right.shape[2]), dtype)
+
+    def check_tosa(self, inputs: Sequence[TensorType]) -> None:
+        rules.require_tosa_zero_point("a_zp", self.a_zp, inputs[0].dtype)
+        rules.require_tosa_zero_point("b_zp", self.b_zp, inputs[1].dtype)
+
+    def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return dot(widen(inputs[0], self.a_zp), widen(inputs[1], self.b_zp))

@@ -1,0 +1,83 @@
+"""Functions of floats. Each is computed in float64 and rounded once."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from npu_sim.ir import DType
+from npu_sim.ops import rules
+from npu_sim.ops.elementwise import Widened
+
+
+@dataclass(frozen=True)
+class FloatFunction(Widened):
+    tosa_types: ClassVar[tuple[DType, ...]] = rules.FLOATS
+
+
+class Ceil(FloatFunction):
+    name = "CEIL"
+    function = np.ceil
+
+
+class Floor(FloatFunction):
+    name = "FLOOR"
+    function = np.floor
+
+
+class Exp(FloatFunction):
+    name = "EXP"
+    function = np.exp
+
+
+class Log(FloatFunction):
+    name = "LOG"
+    function = np.log
+
+
+class Cos(FloatFunction):
+    name = "COS"
+    function = np.cos
+
+
+class Sin(FloatFunction):
+    name = "SIN"
+    function = np.sin
+
+
+class Tanh(FloatFunction):
+    name = "TANH"
+    function = np.tanh
+
+
+class Erf(FloatFunction):
+    name = "ERF"
+    function = np.vectorize(math.erf, otypes=[np.float64])
+
+
+class Reciprocal(FloatFunction):
+    name = "RECIPROCAL"
+    function = np.reciprocal
+
+
+class Pow(FloatFunction):
+    name = "POW"
+    arity = 2
+    function = np.power
+
+
+class Rsqrt(FloatFunction):
+    name = "RSQRT"
+
+    @staticmethod
+    def function(values: np.ndarray) -> np.ndarray:
+        return 1 / np.sqrt(values)
+
+
+class Sigmoid(FloatFunction):
+    name = "SIGMOID"
+
+    @staticmethod
+    def function(values: np.ndarray) -> np.ndarray:
+        return 1 / (1 + np.exp(-values))

@@ -1,0 +1,52 @@
+"""Runs a graph node by node, by the plain operator definitions."""
+
+from collections.abc import Callable, MutableMapping, Sequence
+
+import numpy as np
+
+from npu_sim.errors import ModelError
+from npu_sim.ir import Context, Graph, Node, Tensor
+
+Observer = Callable[[Node, Tensor, np.ndarray], np.ndarray]
+"""Sees each result as it is made, and returns the value to go on with."""
+
+
+def run_graph(
+    graph: Graph,
+    inputs: Sequence[np.ndarray],
+    context: Context,
+    state: MutableMapping[str, np.ndarray] | None = None,
+    observer: Observer | None = None,
+) -> list[np.ndarray]:
+    """The outputs, in order. `state` is read and updated in place; what it lacks starts afresh."""
+    require_runnable(graph)
+    state = {} if state is None else state
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    values |= {kept.tensor: state.get(kept.tensor.name, kept.initial) for kept in graph.states}
+    last_reader = {tensor: node for node in graph.nodes for tensor in node.inputs}
+    results = set(graph.results)
+
+    def value_of(tensor: Tensor) -> np.ndarray:
+        return values[tensor] if tensor.data is None else tensor.data
+
+    for node in graph.nodes:
+        made = run_node(node, [value_of(tensor) for tensor in node.inputs], context)
+        for tensor, value in zip(node.outputs, made, strict=True):
+            values[tensor] = observer(node, tensor, value) if observer else value
+        for tensor in node.inputs:
+            if last_reader[tensor] is node and tensor not in results:
+                values.pop(tensor, None)
+    state.update({kept.tensor.name: np.array(value_of(kept.update)) for kept in graph.states})
+    return [value_of(tensor) for tensor in graph.outputs]
+
+
+def run_node(node: Node, inputs: Sequence[np.ndarray], context: Context) -> tuple[np.ndarray, ...]:
+    context.layer = node.layer
+    # Infinities and NaNs are defined results, and overflow is reported through the context.
+    with np.errstate(all="ignore"):
+        return node.operator.execute(context, inputs, [tensor.type for tensor in node.outputs])
+
+
+def require_runnable(graph: Graph) -> None:
+    if graph.cannot_run:
+        raise ModelError(graph.cannot_run)

@@ -1,0 +1,81 @@
+"""Average and maximum over a sliding window. Padding is never counted."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from npu_sim.fixedpoint.rounding import Rounding, scale
+from npu_sim.ir import Context, DType, TensorType, require
+from npu_sim.ops import rules
+from npu_sim.ops.sums import widen
+from npu_sim.ops.windows import Window
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pool(rules.Typed):
+    tosa_types = (*rules.NARROW_INTEGERS, *rules.FLOATS)
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...] = (1, 1)
+    pad: tuple[int, ...] = (0, 0, 0, 0)
+
+    @property
+    def window(self) -> Window:
+        return Window(self.kernel, self.stride, (1, 1), self.pad)
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        (data,) = inputs
+        rules.require_rank(data, 4)
+        extents = self.window.output_extents(data.shape[1:3])
+        require(
+            all(pad < self.kernel[edge // 2] for edge, pad in enumerate(self.pad)),
+            f"pad {list(self.pad)} must be smaller than the kernel {list(self.kernel)}",
+        )
+        return TensorType((data.shape[0], *extents, data.shape[3]), data.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaxPool2d(Pool):
+    name = "MAX_POOL2D"
+
+    ignore_nan: bool = False
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        if not result.dtype.is_float:
+            return functools.reduce(np.maximum, self.window.taps(inputs[0], result.dtype.range[0]))
+        if self.ignore_nan:
+            return functools.reduce(np.fmax, self.window.taps(inputs[0], np.nan))
+        return functools.reduce(np.maximum, self.window.taps(inputs[0], -np.inf))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AvgPool2d(Pool):
+    name = "AVG_POOL2D"
+
+    input_zp: int = 0
+    output_zp: int = 0
+
+    def check_tosa(self, inputs: Sequence[TensorType]) -> None:
+        rules.require_tosa_zero_point("input_zp", self.input_zp, inputs[0].dtype)
+        rules.require_tosa_zero_point("output_zp", self.output_zp, inputs[0].dtype)
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        total = functools.reduce(np.add, self.window.taps(widen(inputs[0], self.input_zp)))
+        counts = self._counts(inputs[0].shape, result.shape)
+        if result.dtype.is_float:
+            return context.rounded(total / counts, result.dtype)
+        # TOSA's reciprocal_scale: a multiplier just above 1 / count, which takes ties away from zero.
+        count_bits = np.frexp(counts - 1)[1].astype(np.int64)
+        multipliers = (((1 << 30) + 1) << count_bits) // counts
+        mean = scale(context.accumulated(total, DType.INT32), multipliers, 30 + count_bits, Rounding.SINGLE)
+        return context.saturated(mean + self.output_zp, result.dtype)
+
+    def _counts(self, data: Sequence[int], result: Sequence[int]) -> np.ndarray:
+        """How many real elements each window covers, as [height, width, 1]."""
+        covered = []
+        for axis in range(2):
+            starts = np.arange(result[1 + axis]) * self.stride[axis] - self.pad[2 * axis]
+            covered.append(np.minimum(starts + self.kernel[axis], data[1 + axis]) - np.maximum(starts, 0))
+        return np.outer(*covered)[..., None]
