@@ -1,0 +1,1 @@
+"""Serial clients and log importers."""

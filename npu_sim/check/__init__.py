@@ -1,0 +1,1 @@
+"""Oracles, comparison, diagnosis and test vectors."""

@@ -1,0 +1,1 @@
+"""Runtimes that we did not write. They only ever check: no result of ours is computed by one."""

@@ -1,0 +1,1 @@
+"""Vela's command streams, decoded to a Program."""

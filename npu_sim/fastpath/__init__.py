@@ -1,0 +1,1 @@
+"""A fused graph on the tuned kernels."""

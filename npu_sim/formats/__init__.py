@@ -1,0 +1,1 @@
+"""Model and tensor files. No file format's objects get past this package."""

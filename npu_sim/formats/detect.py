@@ -1,0 +1,34 @@
+"""Chooses the reader for a model file."""
+
+import importlib
+from pathlib import Path
+
+from npu_sim.errors import ModelError
+from npu_sim.formats.options import LoadOptions
+from npu_sim.ir import Graph
+
+_FORMATS = {
+    ".tosa": "tosa",
+    ".json": "tosa",
+    ".tflite": "tflite",
+    ".onnx": "onnx",
+    ".mlmodelc": "mil",
+    ".mlpackage": "mil",
+    ".mil": "mil",
+}
+
+
+def format_of(path: Path) -> str:
+    if not path.exists():
+        raise ModelError(f"cannot read {path}: no such file or folder")
+    suffix = path.resolve().suffix if path.is_dir() else path.suffix
+    if suffix.lower() not in _FORMATS:
+        raise ModelError(
+            f"cannot tell the format of {path}: its name must end in one of {', '.join(_FORMATS)}"
+        )
+    return _FORMATS[suffix.lower()]
+
+
+def read_graph(path: Path, options: LoadOptions) -> Graph:
+    """Each format is a package with a `reader.read`, imported only when needed."""
+    return importlib.import_module(f"npu_sim.formats.{format_of(path)}.reader").read(path, options)

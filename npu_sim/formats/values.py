@@ -1,0 +1,69 @@
+"""Users' arrays, checked against a graph's inputs; and seeded inputs for when they give none."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from npu_sim.errors import InputError
+from npu_sim.ir import DType, Graph, Tensor
+
+
+def bind_inputs(graph: Graph, given: Mapping[str, ArrayLike], *, batched: bool = False) -> list[np.ndarray]:
+    """The values in the graph's order and types. If `batched`, each has one more leading axis."""
+    names = [tensor.name for tensor in graph.inputs]
+    if not isinstance(given, Mapping):
+        raise InputError(f"inputs must be a dictionary with the keys {names}, not {type(given).__name__}")
+    for name in given:
+        if name not in names:
+            raise InputError(f"the model has no input '{name}'; its inputs are {names}")
+    for tensor in graph.inputs:
+        if tensor.name not in given:
+            raise InputError(f"input '{tensor.name}' ({tensor.type}) is missing")
+    values = [_bind(tensor, given[tensor.name], batched) for tensor in graph.inputs]
+    if batched and len({len(value) for value in values}) > 1:
+        raise InputError(f"the inputs {names} hold different numbers of samples: {[len(v) for v in values]}")
+    return values
+
+
+def _bind(tensor: Tensor, given: ArrayLike, batched: bool) -> np.ndarray:
+    place = f"input '{tensor.name}'"
+    try:
+        value = np.asarray(given)
+    except ValueError as cause:
+        raise InputError(f"{place} is not an array: {cause}") from cause
+    if value.ndim < batched or value.shape[batched:] != tensor.shape:
+        wanted = ["N"] * batched + [str(extent) for extent in tensor.shape]
+        raise InputError(f"{place} must have shape [{', '.join(wanted)}], not {list(value.shape)}")
+    return convert(value, tensor.dtype, place)
+
+
+def convert(value: np.ndarray, dtype: DType, place: str) -> np.ndarray:
+    """Integers of any type are accepted if they fit; real numbers only for a float tensor."""
+    if value.dtype.kind not in ("biuf" if dtype.is_float else "biu"):
+        advice = "; quantise real values first" if value.dtype.kind == "f" else ""
+        raise InputError(f"{place} must be {dtype}, not {value.dtype}{advice}")
+    if not dtype.is_float and (value.dtype != dtype.numpy or dtype in (DType.INT4, DType.INT48)):
+        low, high = dtype.range
+        for extreme in (int(value.min(initial=0)), int(value.max(initial=0))):
+            if not low <= extreme <= high:
+                raise InputError(f"{place} holds {extreme}, which does not fit {dtype} ({low} to {high})")
+    with np.errstate(over="ignore"):
+        return value.astype(dtype.numpy, copy=False)
+
+
+def random_inputs(graph: Graph, rng: np.random.Generator, spread: float = 1.0) -> dict[str, np.ndarray]:
+    """Unit Gaussian floats, and integers over `spread` of their range about the zero point."""
+    return {tensor.name: _random_value(tensor, rng, spread) for tensor in graph.inputs}
+
+
+def _random_value(tensor: Tensor, rng: np.random.Generator, spread: float) -> np.ndarray:
+    dtype = tensor.dtype
+    if dtype.is_float:
+        return np.asarray(rng.standard_normal(tensor.shape)).astype(dtype.numpy)
+    # TOSA leaves -8 out of INT4. Wide integers keep to 16 bits, so that ordinary arithmetic cannot overflow.
+    low, high = (-7, 7) if dtype is DType.INT4 else DType.INT16.range if dtype.bits > 16 else dtype.range
+    centre = min(max(tensor.quantization.zero_point if tensor.quantization else 0, low), high)
+    reach = max(round(spread * (high - low)), 1)
+    drawn = rng.integers(max(centre - reach, low), min(centre + reach, high), tensor.shape, endpoint=True)
+    return np.asarray(drawn).astype(dtype.numpy)

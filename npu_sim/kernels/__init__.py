@@ -1,0 +1,1 @@
+"""Tuned loops over arrays. They know nothing of graphs."""

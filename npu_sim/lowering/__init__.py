@@ -1,0 +1,1 @@
+"""Layers that several formats share, written in the graph's operators."""

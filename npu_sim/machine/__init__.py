@@ -1,0 +1,1 @@
+"""The Program, the memories that it addresses, and the tiled executor."""

@@ -1,0 +1,97 @@
+"""Proves a program's use of memory, which does not depend on the data.
+
+Each byte remembers the buffer that last wrote it, so a stray address, a reused buffer and a read
+of unwritten memory are all found. So is a missing wait between the two queues.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from npu_sim.errors import ProgramError
+from npu_sim.machine.memory import View
+from npu_sim.machine.program import Command, Compute, Dma, Handover, Program, Queue, Wait
+from npu_sim.machine.storage import byte_window
+
+_UNWRITTEN = 0
+_UNNAMED = 1
+
+
+def audit(program: Program) -> None:
+    ledger = _Ledger(program)
+    unfinished: dict[Queue, list[Dma | Compute]] = {queue: [] for queue in Queue}
+    ledger.write("the input", program.inputs)
+    for position, command in enumerate(program.commands):
+        if isinstance(command, Wait):
+            queued = unfinished[command.queue]
+            del queued[: max(len(queued) - command.outstanding, 0)]
+            continue
+        place = _place(position, command)
+        ledger.read(place, command.reads)
+        ledger.write(place, command.writes)
+        if isinstance(command, Handover):
+            unfinished = {queue: [] for queue in Queue}
+            continue
+        own, other = (Queue.DMA, Queue.COMPUTE) if isinstance(command, Dma) else (Queue.COMPUTE, Queue.DMA)
+        for earlier in unfinished[other]:
+            if view := ledger.clash(earlier, command):
+                raise ProgramError(f"{place} uses {view} without waiting for the {other} queue")
+        unfinished[own].append(command)
+    ledger.read("the output", program.outputs)
+
+
+def _place(position: int, command: Command) -> str:
+    return f"{command.layer}: command {position}"
+
+
+class _Ledger:
+    def __init__(self, program: Program) -> None:
+        self._owners = {
+            region: np.full(region.size, _UNWRITTEN if region.contents is None else _UNNAMED, np.int32)
+            for region in program.regions
+        }
+        self._numbers = {"": _UNNAMED}
+
+    def write(self, place: str, views: Sequence[View]) -> None:
+        for view in views:
+            if not view.region.writable:
+                raise ProgramError(f"{place} writes {view}, which is read-only")
+            for owners in self._windows(place, view):
+                owners[...] = self._number(view)
+
+    def read(self, place: str, views: Sequence[View]) -> None:
+        for view in views:
+            for owners in self._windows(place, view):
+                if view.region.contents is not None:
+                    continue
+                if not owners.all():
+                    raise ProgramError(f"{place} reads {view}, part of which nothing has written")
+                if view.holds and (strangers := owners[owners != self._number(view)]).size:
+                    found = list(self._numbers)[strangers[0] - _UNNAMED]
+                    raise ProgramError(f"{place} reads '{view.holds}' from {view}, which holds '{found}'")
+
+    def clash(self, earlier: Dma | Compute, later: Dma | Compute) -> View | None:
+        """A view of `later` that shares bytes with `earlier`, where at least one of them writes."""
+        pairs = [(theirs, ours) for theirs in earlier.writes for ours in later.reads + later.writes]
+        pairs += [(theirs, ours) for theirs in earlier.reads for ours in later.writes]
+        for theirs, ours in pairs:
+            if theirs.region is ours.region and any(
+                np.shares_memory(one, other)
+                for one in self._windows("", theirs)
+                for other in self._windows("", ours)
+            ):
+                return ours
+        return None
+
+    def _number(self, view: View) -> int:
+        return self._numbers.setdefault(view.holds, len(self._numbers) + _UNNAMED)
+
+    def _windows(self, place: str, view: View) -> Iterator[np.ndarray]:
+        for piece in view.pieces:
+            low, high = piece.bounds(view.dtype.itemsize)
+            if low < 0 or high > view.region.size:
+                raise ProgramError(
+                    f"{place} addresses bytes {low:#x} to {high:#x} of {view.region.name}, "
+                    f"which has {view.region.size:#x}"
+                )
+            yield byte_window(self._owners[view.region], piece, view.dtype.itemsize)

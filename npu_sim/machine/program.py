@@ -1,0 +1,204 @@
+"""Commands over addressed memory. Our compiler and the Ethos-U decoder both produce them.
+
+There are two queues, DMA and compute. Each finishes its commands in order, and they run side by
+side until a `Wait`. Every other command starts once both are empty.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+
+from npu_sim.ir import DType, Layer, Node, Primitive
+from npu_sim.machine.encodings import Encoded, Records
+from npu_sim.machine.memory import Memory, Region, View
+from npu_sim.machine.work import Work
+from npu_sim.ops import Rescale
+
+
+class Queue(StrEnum):
+    DMA = "dma"
+    COMPUTE = "compute"
+
+
+@dataclass(frozen=True)
+class ScaleByRecords:
+    """A rescale whose multipliers and shifts are those in the operation's scale records."""
+
+    template: Rescale
+
+
+@dataclass(frozen=True)
+class Step:
+    """Something done to each element on its way into or out of the array, without touching memory."""
+
+    layer: Layer
+    action: Primitive | ScaleByRecords | Encoded[Primitive]
+    """An operator with one input; encoded if it is a table in table RAM."""
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    source: View | np.ndarray
+    """Memory, or a scalar held in the command."""
+    steps: tuple[Step, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Dma:
+    layer: Layer
+    source: View
+    destination: View
+
+    @property
+    def reads(self) -> list[View]:
+        return [self.source]
+
+    @property
+    def writes(self) -> list[View]:
+        return [self.destination]
+
+
+@dataclass(frozen=True, eq=False)
+class Compute:
+    """One NPU operation. The operator takes the operands, then the weights, then the records' bias."""
+
+    layer: Layer
+    operator: Primitive
+    operands: tuple[Operand, ...]
+    dtype: DType
+    """The type of the operator's result, before `steps`."""
+    steps: tuple[Step, ...]
+    output: View
+    work: Work
+    weights: Encoded[np.ndarray] | None = None
+    records: Encoded[Records] | None = None
+    resumes: bool = False
+    """Add to the sums that the previous operation kept."""
+    keeps: bool = False
+    """Keep the sums in the accumulators, and write nothing."""
+    tensor: str = ""
+    """The graph tensor that the output is a tile of, if known."""
+    start: tuple[int, ...] = ()
+    """Where the tile starts in that tensor."""
+
+    @property
+    def feature_maps(self) -> list[View]:
+        return [operand.source for operand in self.operands if isinstance(operand.source, View)]
+
+    @property
+    def reads(self) -> list[View]:
+        steps = [*self.steps, *(step for operand in self.operands for step in operand.steps)]
+        encoded = (self.weights, self.records, *(step.action for step in steps))
+        return self.feature_maps + [
+            view for each in encoded if isinstance(each, Encoded) for view in each.ranges
+        ]
+
+    @property
+    def writes(self) -> list[View]:
+        return [] if self.keeps else [self.output]
+
+
+@dataclass(frozen=True, eq=False)
+class Wait:
+    """Hold the next command until at most `outstanding` commands of a queue are unfinished."""
+
+    layer: Layer
+    queue: Queue
+    outstanding: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Handover:
+    """A command that hands whole tensors to something else and waits for its results."""
+
+    layer: Layer
+    reads: tuple[View, ...]
+    writes: tuple[View, ...]
+
+    @property
+    def programs(self) -> tuple["Program", ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class HostCall(Handover):
+    """Nodes that run on the host CPU, as one kernel would."""
+
+    nodes: tuple[Node, ...]
+    reason: str
+    """The limit of the NPU that they break."""
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Handover):
+    program: "Program"
+
+    @property
+    def programs(self) -> tuple["Program", ...]:
+        return (self.program,)
+
+
+@dataclass(frozen=True, eq=False)
+class Branch(Handover):
+    """The first view read is the condition."""
+
+    then: "Program"
+    otherwise: "Program"
+
+    @property
+    def programs(self) -> tuple["Program", ...]:
+        return self.then, self.otherwise
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Handover):
+    condition: "Program"
+    body: "Program"
+
+    @property
+    def programs(self) -> tuple["Program", ...]:
+        return self.condition, self.body
+
+
+Command = Dma | Compute | Wait | Handover
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """A named part of a region, in use from command `first` to command `last`."""
+
+    name: str
+    region: Region
+    base: int
+    size: int
+    first: int
+    last: int
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A sub-program has regions of its own, for which its caller's SRAM regions leave room."""
+
+    regions: tuple[Region, ...]
+    commands: tuple[Command, ...]
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    allocations: tuple[Allocation, ...] = ()
+
+    @property
+    def sram_bytes(self) -> int:
+        return self.bytes_in(Memory.SRAM)
+
+    def bytes_in(self, memory: Memory) -> int:
+        return sum(region.size for region in self.regions if region.memory is memory)
+
+    def all_commands(self) -> Iterator[Command]:
+        """Every command, with those of sub-programs after the command that runs them."""
+        for command in self.commands:
+            yield command
+            if isinstance(command, Handover):
+                for program in command.programs:
+                    yield from program.all_commands()

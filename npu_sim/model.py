@@ -1,0 +1,147 @@
+"""A loaded model, and running it by the plain operator definitions."""
+
+import importlib
+import os
+import warnings
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from npu_sim.errors import HazardWarning, InputError, ModelError
+from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.formats.detect import format_of, read_graph
+from npu_sim.formats.options import LoadOptions
+from npu_sim.formats.values import bind_inputs
+from npu_sim.ir import Context, Graph, Hazard, Node, Shape, Tensor
+from npu_sim.ir.printer import format_graph
+from npu_sim.ops.interpreter import run_graph
+from npu_sim.ops.verifier import verify
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output. real = scale * (code - zero_point); both are None where the file gives none."""
+
+    name: str
+    shape: Shape
+    dtype: np.dtype
+    scale: float | None
+    zero_point: int | None
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "TensorInfo":
+        known = tensor.quantization
+        scale, zero_point = (known.scale, known.zero_point) if known else (None, None)
+        return cls(tensor.name, tensor.shape, tensor.dtype.numpy, scale, zero_point)
+
+    def to_dict(self) -> dict[str, object]:
+        return vars(self) | {"shape": list(self.shape), "dtype": self.dtype.name}
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A verified graph with one fixed shape. `path` is None for a model that was made in memory."""
+
+    graph: Graph = field(repr=False)
+    path: Path | None = None
+    format: str = "tosa"
+    options: LoadOptions = field(default_factory=LoadOptions)
+
+    def __post_init__(self) -> None:
+        verify(self.graph)
+
+    @property
+    def name(self) -> str:
+        return self.path.name if self.path else self.graph.name
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        return [TensorInfo.of(tensor) for tensor in self.graph.inputs]
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return [TensorInfo.of(tensor) for tensor in self.graph.outputs]
+
+    def save(self, path: PathLike) -> None:
+        """Write TOSA 1.0 (`.tosa`, or `.json`) or ONNX (`.onnx`). Refuses what that cannot say exactly."""
+        destination = Path(path)
+        writer = {".tosa": "tosa", ".json": "tosa", ".onnx": "onnx"}.get(destination.suffix.lower())
+        if writer is None:
+            raise InputError(f"cannot save to {destination}: its name must end in .tosa, .json or .onnx")
+        importlib.import_module(f"npu_sim.formats.{writer}.writer").write(self.graph, destination)
+
+    def named_outputs(self, values: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
+        return {tensor.name: value for tensor, value in zip(self.graph.outputs, values, strict=True)}
+
+    def __str__(self) -> str:
+        return format_graph(self.graph)
+
+
+def load(
+    path: PathLike,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    arithmetic: str | None = None,
+    *,
+    tosa_version: str | None = None,
+    function: str | None = None,
+) -> Model:
+    """Read a TOSA, TFLite, ONNX or Core ML model. See `LoadOptions` for the arguments."""
+    source = Path(path)
+    wanted = {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
+    options = LoadOptions(wanted, arithmetic, tosa_version, function)
+    graph = read_graph(source, options)
+    found = {tensor.name: tensor.shape for tensor in graph.inputs}
+    for name, shape in wanted.items():
+        if name not in found:
+            raise InputError(f"{source.name} has no input '{name}'; its inputs are {list(found)}")
+        if found[name] != shape:
+            raise ModelError(f"input '{name}' has the fixed shape {list(found[name])}, not {list(shape)}")
+    return Model(graph, source, format_of(source), options)
+
+
+def evaluate(
+    model: Model,
+    inputs: Mapping[str, ArrayLike],
+    datapath: Datapath | None = None,
+    *,
+    state: MutableMapping[str, np.ndarray] | None = None,
+) -> dict[str, np.ndarray]:
+    """The outputs by name. An overflow gives a `HazardWarning` that names its layer.
+
+    A stateful model starts afresh, unless each step is given the same dictionary as `state`.
+    """
+    context = Context(datapath)
+    outputs = run_graph(model.graph, bind_inputs(model.graph, inputs), context, state)
+    warn_of(context.hazards)
+    return model.named_outputs(np.array(value, order="C") for value in outputs)
+
+
+def evaluate_layers(
+    model: Model,
+    inputs: Mapping[str, ArrayLike],
+    datapath: Datapath | None = None,
+    *,
+    state: MutableMapping[str, np.ndarray] | None = None,
+) -> dict[str, np.ndarray]:
+    """As `evaluate`, but with the file's inner tensors too, in the file's names, layouts and types."""
+    inner: dict[str, np.ndarray] = {}
+
+    def keep(node: Node, tensor: Tensor, value: np.ndarray) -> np.ndarray:
+        if tensor.origin:
+            inner[tensor.origin.name] = tensor.origin.to_file(value)
+        return value
+
+    context = Context(datapath)
+    outputs = run_graph(model.graph, bind_inputs(model.graph, inputs), context, state, keep)
+    warn_of(context.hazards)
+    return inner | model.named_outputs(np.array(value, order="C") for value in outputs)
+
+
+def warn_of(hazards: Iterable[Hazard]) -> None:
+    for hazard in hazards:
+        warnings.warn(str(hazard), HazardWarning, stacklevel=3)

@@ -1,0 +1,1 @@
+"""Calibration, and float graphs to integer graphs."""

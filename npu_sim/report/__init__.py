@@ -1,0 +1,1 @@
+"""Results for people and tools: terminal, JSON, HTML and traces."""
