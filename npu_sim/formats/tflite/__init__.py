@@ -1,0 +1,1 @@
+"""TensorFlow Lite files, lowered with the arithmetic of a chosen runtime."""
