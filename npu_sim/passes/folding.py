@@ -1,0 +1,35 @@
+"""Computes, once, the nodes whose inputs are all constants."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from npu_sim.errors import UnpredictableError
+from npu_sim.ir import Context, Graph, Node, Primitive, Tensor
+from npu_sim.ops.interpreter import run_node
+from npu_sim.passes.rewriter import Rewriter
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Folding uses the default datapath, as a compiler on a workstation would."""
+    rewriter = Rewriter(graph)
+    for node in graph.nodes:
+        value = constant_result(node, [rewriter[tensor] for tensor in node.inputs])
+        if value is None:
+            rewriter.copy(node)
+        else:
+            rewriter.replace(node.output, rewriter.constant(value, node.output))
+    return rewriter.finish()
+
+
+def constant_result(node: Node, inputs: Sequence[Tensor]) -> np.ndarray | None:
+    """None if an input varies, or if the node breaks a rule: that is for a run to report."""
+    values = [tensor.data for tensor in inputs if tensor.data is not None]
+    if len(values) < len(inputs) or not isinstance(node.operator, Primitive):
+        return None
+    context = Context()
+    try:
+        (value,) = run_node(node, values, context)
+    except UnpredictableError:
+        return None
+    return None if context.hazards else np.asarray(value, order="C")
