@@ -1,0 +1,1 @@
+"""How each of the graph's operators is written in ONNX's."""
