@@ -51,6 +51,10 @@ class Rescale(Elementwise):
             shape
         )
 
+    def meant_types(self, source: DType) -> tuple[DType, DType]:
+        """The types of the numbers that the input's and the output's bits stand for."""
+        return _meant(source, self.input_unsigned), _meant(self.dtype, self.output_unsigned)
+
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         (data,) = inputs
         result = TensorType(data.shape, self.dtype)
@@ -71,8 +75,7 @@ class Rescale(Elementwise):
 
     def check_tosa(self, inputs: Sequence[TensorType]) -> None:
         super().check_tosa(inputs)
-        source = _meant(inputs[0].dtype, self.input_unsigned)
-        result = _meant(self.dtype, self.output_unsigned)
+        source, result = self.meant_types(inputs[0].dtype)
         require(
             self.rounding in (Rounding.SINGLE, Rounding.DOUBLE), f"TOSA has no '{self.rounding}' rounding"
         )

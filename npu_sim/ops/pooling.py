@@ -63,14 +63,20 @@ class AvgPool2d(Pool):
 
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         total = functools.reduce(np.add, self.window.taps(widen(inputs[0], self.input_zp)))
-        counts = self._counts(inputs[0].shape, result.shape)
         if result.dtype.is_float:
-            return context.rounded(total / counts, result.dtype)
-        # TOSA's reciprocal_scale: a multiplier just above 1 / count, which takes ties away from zero.
-        count_bits = np.frexp(counts - 1)[1].astype(np.int64)
-        multipliers = (((1 << 30) + 1) << count_bits) // counts
-        mean = scale(context.accumulated(total, DType.INT32), multipliers, 30 + count_bits, Rounding.SINGLE)
+            return context.rounded(total / self._counts(inputs[0].shape, result.shape), result.dtype)
+        multipliers, shifts = self.reciprocals(inputs[0].shape, result.shape)
+        mean = scale(context.accumulated(total, DType.INT32), multipliers, shifts, Rounding.SINGLE)
         return context.saturated(mean + self.output_zp, result.dtype)
+
+    def reciprocals(self, data: Sequence[int], result: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Each window's multiplier and shift, as [height, width, 1].
+
+        TOSA's reciprocal_scale: a ratio just above 1 / count, which takes ties away from zero.
+        """
+        counts = self._counts(data, result)
+        count_bits = np.frexp(counts - 1)[1].astype(np.int64)
+        return (((1 << 30) + 1) << count_bits) // counts, 30 + count_bits
 
     def _counts(self, data: Sequence[int], result: Sequence[int]) -> np.ndarray:
         """How many real elements each window covers, as [height, width, 1]."""

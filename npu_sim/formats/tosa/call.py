@@ -1,6 +1,6 @@
 """One operator of a file, with its operands looked up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from npu_sim.errors import UnpredictableError, UnsupportedError
 from npu_sim.formats.tosa.document import Version
 from npu_sim.formats.tosa.fields import Record
-from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Operator, Tensor, TensorType, require
+from npu_sim.ir import DType, GraphBuilder, Layer, Operator, Tensor, TensorType, require
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,6 @@ class Call:
     """The results' names."""
     declared: Sequence[TensorType]
     """The results' types as the file gives them. An extent of -1 is left open."""
-    body: Callable[[str], Graph]
 
     @property
     def dtype(self) -> DType:

@@ -1,8 +1,10 @@
 """Opens a TOSA file: tells which version wrote it, and decodes it with that version's tables."""
 
+import itertools
 import json
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,27 +29,47 @@ class Document:
     def is_legacy(self) -> bool:
         return self.version is None or self.version < (1, 0)
 
-    @property
+    @cached_property
     def blocks(self) -> list[Record]:
         return [block for region in self.regions for block in region["blocks"]]
+
+    @cached_property
+    def variables(self) -> dict[str, Record]:
+        """Each block may declare a variable again. The first declaration with data gives its first value."""
+        found: dict[str, Record] = {}
+        for tensor in (tensor for block in self.blocks for tensor in block["tensors"] if tensor["variable"]):
+            known = found.get(tensor["name"])
+            if not known or not (known["data"] or known["size"]):
+                found[tensor["name"]] = tensor
+        return found
 
     def entry(self, name: str | None) -> Record:
         if name is None and len(self.blocks) == 1:
             return self.blocks[0]
-        return self.block(name or "main")
+        wanted = name or "main"
+        return next((block for block in self.blocks if block["name"] == wanted), None) or self.block(wanted)
 
     def block(self, name: str) -> Record:
         """A region's first block, whatever that is called; failing that, a block of this name."""
-        found = [
-            region["blocks"][0] for region in self.regions if region["name"] == name and region["blocks"]
-        ]
-        named = [block for block in self.blocks if block["name"] == name]
-        if name == "main":
-            found = named + found
-        for block in found + named:
-            return block
-        known = [block["name"] for block in self.blocks]
-        raise ModelError(f"the file has no graph called '{name}'; it has {known}")
+        if name not in self._named_blocks:
+            raise ModelError(f"the file has no graph called '{name}'; it has {list(self._named_blocks)}")
+        return self._named_blocks[name]
+
+    def first_index(self, block: Record) -> int:
+        """How many operators come before a block's in the file."""
+        return self._first_indices[id(block)]
+
+    @cached_property
+    def _named_blocks(self) -> dict[str, Record]:
+        regions = {
+            each["name"]: each["blocks"][0] for each in self.regions if each["name"] and each["blocks"]
+        }
+        return {block["name"]: block for block in reversed(self.blocks)} | regions
+
+    @cached_property
+    def _first_indices(self) -> dict[int, int]:
+        starts = itertools.accumulate((len(block["operators"]) for block in self.blocks), initial=0)
+        return dict(zip(map(id, self.blocks), starts, strict=False))
 
 
 def open_document(path: Path, stated_version: str | None = None) -> Document:
@@ -126,9 +148,9 @@ def _decode(source: _Binary | _Json, stated: Version | None) -> Document:
         return _decode_legacy(source, version)
     if version not in ((1, 0), (1, 1)):
         raise UnsupportedError(f"this is TOSA {_name(version)}")
-    if label["_draft"] and _is_early_draft(source.read(schema.OUTLINE)):
+    if label["_draft"] and _is_early_draft(source.read(schema.OUTLINE), bool(source.content)):
         raise UnsupportedError(
-            f"this is an early draft of TOSA {_name(version)}, from before the operators were renumbered"
+            f"this is an early draft of TOSA {_name(version)}, from before its format was settled in May 2025"
         )
     return Document(version, source.read(schema.GRAPH)["regions"], source.content)
 
@@ -138,37 +160,60 @@ def _decode_legacy(source: _Binary | _Json, version: Version | None) -> Document
         return Document(version, source.read(legacy_schema.GRAPH)["regions"], source.content)
     blocks = source.read(legacy_schema.GRAPH_OF_BLOCKS)["blocks"]
     for block in blocks:
-        if any(operator["quant_info"] for operator in block["operators"]):
-            raise UnsupportedError("this is TOSA 0.23, which keeps zero points in 'quant_info'")
-        if version is None and any(tensor["data"].endswith(b".npy") for tensor in block["tensors"]):
-            raise UnsupportedError("this is TOSA 0.22 or older, which keeps constants in other files")
-        if version is None and any(map(_has_int32_table, block["operators"])):
-            raise UnsupportedError(
-                "a table has int32 entries, so this seems to be TOSA 0.23 (state the version if it is not)"
-            )
+        if version is None:
+            _refuse_before_0_30(block)
+        for operator in block["operators"]:
+            _move_zero_points(operator)
     return Document(version, ({"name": "", "blocks": blocks},), source.content)
 
 
-def _has_int32_table(operator: Record) -> bool:
+def _refuse_before_0_30(block: Record) -> None:
+    """An older binary looks like one of 0.30, and means the same unless it has one of these."""
+    if any(tensor["data"].endswith(b".npy") for tensor in block["tensors"]):
+        raise UnsupportedError("this is TOSA 0.22 or older, which keeps constants in other files")
+    for operator in block["operators"]:
+        attributes = operator["attribute"] if isinstance(operator["attribute"], dict) else {}
+        if _is_int32_table(attributes.get("table", ())):
+            raise UnsupportedError(
+                "a table has int32 entries, so this seems to be TOSA 0.23 (state the version if it is not)"
+            )
+        if len(attributes.get("out_pad", ())) == 2:
+            raise UnsupportedError("this is TOSA 0.23, whose TRANSPOSE_CONV2D has another definition")
+
+
+def _is_int32_table(entries: tuple[int, ...]) -> bool:
     """Read as int16, every second entry of such a table only extends the sign of the one before."""
-    is_table = operator["attribute_type"] == "TableAttribute" and operator["attribute"]
-    entries = operator["attribute"]["table"] if is_table else ()
     pairs = zip(entries[::2], entries[1::2], strict=False)
     return bool(entries) and all(high == low >> 15 for low, high in pairs)
 
 
-def _is_early_draft(outline: Record) -> bool:
-    """Since the renumbering, each operator has an attribute table of its own number."""
-    operators = [
-        (operator["op"], operator["attribute_type"])
-        for region in outline["regions"]
-        for block in region["blocks"]
+def _move_zero_points(operator: Record) -> None:
+    zero_points, kind = operator["quant_info"], operator["op"]
+    if not isinstance(zero_points, dict) or not any(zero_points.values()):
+        return
+    if kind == "NEGATE":
+        zero_points["input1_zp"] = zero_points.pop("input_zp", 0)
+    table = legacy_schema.ATTRIBUTE_TYPES.get(kind, "NONE")
+    defaults = legacy_schema.TABLES.get(table, Table()).defaults
+    if operator["attribute_type"] not in (table, "NONE") or not zero_points.keys() <= defaults.keys():
+        raise UnsupportedError(f"this is TOSA 0.23, whose {kind} has zero points")
+    operator.update(attribute_type=table, attribute=defaults | (operator["attribute"] or {}) | zero_points)
+
+
+def _is_early_draft(outline: Record, is_binary: bool) -> bool:
+    """Operators were renumbered first, each with an attribute table of its own number, and types later.
+
+    Only `shapes`, which came just after, shows that a binary has the new type numbers.
+    """
+    blocks = [block for region in outline["regions"] for block in region["blocks"]]
+    if outline["software_version"] or any(block["shapes"] for block in blocks):
+        return False
+    return is_binary or any(
+        operator["attribute_type"] not in ("NONE", schema.attribute_type(operator["op"]))
+        for block in blocks
         for operator in block["operators"]
-        if operator["op"] in schema.ATTRIBUTES and operator["op"] not in ("CONST", "CONST_SHAPE")
-    ]
-    own = [kind == schema.attribute_type(op) for op, kind in operators]
-    foreign = [kind not in ("NONE", schema.attribute_type(op)) for op, kind in operators]
-    return not outline["software_version"] and bool(operators) and (any(foreign) or not any(own))
+        if operator["op"] != "IDENTITY"
+    )
 
 
 def _parse_version(text: str) -> Version:

@@ -128,6 +128,13 @@ ATTRIBUTE_TYPES = {
     if schema.attribute_type(operator) in TABLES
 }
 
+# Until days before 0.30, zero points were kept beside the attributes. Arm's own 0.30 examples still are so.
+_QUANT_INFO = {
+    "UnaryQuantInfo": Table(input_zp=INT32, output_zp=INT32),
+    "ConvQuantInfo": Table(**_ZERO_POINTS),
+    "MatMulQuantInfo": Table(a_zp=INT32, b_zp=INT32),
+    "PadQuantInfo": Table(input_zp=INT32),
+}
 _OPERATOR = Table(
     op=OP,
     attribute_type=Enum(
@@ -136,8 +143,8 @@ _OPERATOR = Table(
     attribute=Union({**TABLES, "ResizeAttribute": _Resize()}),
     inputs=STRINGS,
     outputs=STRINGS,
-    quant_info_type=IGNORED,
-    quant_info=IGNORED,
+    quant_info_type=Enum(" ".join(_QUANT_INFO), "B", "Uint8", zero="NONE"),
+    quant_info=Union(_QUANT_INFO),
 )
 _BLOCK = schema.block_table(_OPERATOR, schema.tensor_table(DTYPE))
 GRAPH = schema.graph_table(_BLOCK)

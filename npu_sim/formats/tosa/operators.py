@@ -45,8 +45,6 @@ def add_operator(call: Call) -> Sequence[Tensor]:
         call.expect_inputs(data_count + constant_count)
         data = call.inputs[:data_count]
         fields |= read(call)
-    elif kind in ("COND_IF", "WHILE_LOOP"):
-        fields = {name: call.body(graph) for name, graph in call.attributes.items()}
     for tensor in data:
         require(tensor.dtype is not DType.INT64, f"'{tensor.name}' must be a tensor, but is a shape")
     operator: Operator = CLASSES[kind](**fields)

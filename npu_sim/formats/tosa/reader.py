@@ -1,8 +1,6 @@
 """Reads a TOSA file of any supported version into a graph of TOSA 1.0's operators."""
 
-import heapq
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -11,10 +9,11 @@ import numpy as np
 from npu_sim import limits, ops
 from npu_sim.errors import InputError, ModelError, UnsupportedError
 from npu_sim.formats.options import LoadOptions
-from npu_sim.formats.tosa import legacy_schema, operators, schema, tensors, upgrade
+from npu_sim.formats.tosa import legacy_schema, operators, schema, side_file, tensors, upgrade
 from npu_sim.formats.tosa.call import Call
 from npu_sim.formats.tosa.document import Document, open_document
 from npu_sim.formats.tosa.fields import Record, Table
+from npu_sim.formats.tosa.scopes import Scopes
 from npu_sim.ir import Graph, GraphBuilder, Layer, Origin, Shape, Tensor, TensorType, require
 
 _REFUSED = {
@@ -22,46 +21,82 @@ _REFUSED = {
     "RFFT2D": "the EXT-FFT extension is not supported",
     "CUSTOM": "TOSA does not define what a custom operator computes",
 }
+_CONTROL_FLOW = {"COND_IF": ops.CondIf, "WHILE_LOOP": ops.WhileLoop}
 _COPIES = ("VARIABLE_READ", "VARIABLE_WRITE")
 
 
 def read(path: Path, options: LoadOptions) -> Graph:
     if options.arithmetic not in (None, "tosa"):
         raise InputError(
-            f"{path.name} states its own rounding, so the arithmetic '{options.arithmetic}' cannot apply to it"
+            f"{path.name} states its own rounding, so the arithmetic '{options.arithmetic}' cannot apply"
         )
     document = open_document(path, options.tosa_version)
-    return _BlockReader(document, document.entry(options.function), itertools.count(1)).read(options.shapes)
+    entry = document.entry(options.function)
+    reader = _BlockReader(document, Scopes(document), entry, itertools.count(1))
+    return side_file.restore(reader.read_entry(options.shapes), path)
 
 
 class _BlockReader:
-    """Reads one block. `depth` counts the control-flow operators around it."""
+    """Reads one block. `depth` counts the control-flow operators around it.
 
-    def __init__(self, document: Document, block: Record, counter: Iterator[int], depth: int = 0) -> None:
+    Variables become the entry's states. They, and whatever else a body takes from outside, are passed to it.
+    """
+
+    def __init__(
+        self, document: Document, scopes: Scopes, block: Record, counter: Iterator[int], depth: int = 0
+    ) -> None:
         limits.check_limit("the nesting of control flow", depth, limits.NESTING_DEPTH)
         self._document, self._block, self._counter, self._depth = document, block, counter, depth
+        self._scopes = scopes
         self._builder = GraphBuilder(block["name"])
         self._records = {record["name"]: record for record in block["tensors"] + block["shapes"]}
         self._values: dict[str, Tensor] = {}
         self._variables: dict[str, Tensor] = {}
 
-    def read(self, shapes: Mapping[str, Shape]) -> Graph:
+    def read_entry(self, shapes: Mapping[str, Shape]) -> Graph:
         for name in self._block["inputs"]:
             self._add_input(name, shapes.get(name))
-        for name, record in self._records.items():
-            if record.get("variable") and name not in self._values:
-                self._add_variable(name)
-        earlier = itertools.takewhile(lambda block: block is not self._block, self._document.blocks)
-        first_index = sum(len(block["operators"]) for block in earlier)
-        for position in _running_order(self._block["operators"], set(self._values)):
+        for name, record in self._document.variables.items():
+            self._add_state(name, record)
+        self._add_operators()
+        for name, state in self._variables.items():
+            self._builder.update_state(state, self._values[name])
+        return self._builder.finish([self._output(name) for name in self._block["outputs"]])
+
+    def read_body(self, outside: Mapping[str, Tensor], returned: Sequence[str]) -> Graph:
+        """What is `outside` and not constant follows the block's inputs, and `returned` its outputs."""
+        for name in self._block["inputs"]:
+            self._add_input(name, None)
+        written = {name for operator in self._block["operators"] for name in operator["outputs"]}
+        passed = {}
+        for name, outer in outside.items():
+            if outer.data is None or name in self._document.variables:
+                passed[name] = self._builder.input(name, outer.shape, outer.dtype)
+            else:
+                passed[name] = self._builder.constant(outer.data, outer.dtype, name)
+            if name in self._document.variables:
+                self._add_variable(name, passed[name])
+            elif name not in written:
+                self._values.setdefault(name, passed[name])
+        self._add_operators()
+        changed = {
+            name: self._values[name]
+            for name, first in self._variables.items()
+            if self._values[name] is not first
+        }
+        if not changed.keys() <= set(returned):
+            raise UnsupportedError(f"the loop condition '{self._block['name']}' writes a variable")
+        outputs = [self._output(name) for name in self._block["outputs"]]
+        return self._builder.finish(outputs + [changed.get(name, passed[name]) for name in returned])
+
+    def _add_operators(self) -> None:
+        first_index = self._document.first_index(self._block)
+        for position in self._scopes.running_order(self._block, self._values):
             limits.check_limit("the number of operators", next(self._counter), limits.OPERATORS)
             operator = self._block["operators"][position]
             name = next(iter(operator["outputs"]), "")
             with self._builder.layer(name, operator["op"], first_index + position) as layer:
                 self._add_operator(layer, operator)
-        for name, state in self._variables.items():
-            self._builder.update_state(state, self._values[name])
-        return self._builder.finish([self._output(name) for name in self._block["outputs"]])
 
     def _record(self, name: str) -> Record:
         if name not in self._records:
@@ -87,17 +122,19 @@ class _BlockReader:
             shape = wanted
         self._values[name] = self._builder.input(name, shape, declared.dtype)
 
-    def _add_variable(self, name: str) -> None:
-        if self._depth:
-            raise UnsupportedError(f"variable '{name}' is inside control flow, which is not supported")
-        record = self._records[name]
+    def _add_state(self, name: str, record: Record) -> None:
         declared = tensors.declared_type(self._document, record)
         if tensors.stored_bytes(self._document, record) or -1 in declared.shape:
             initial = tensors.constant_data(self._document, record)
         else:
             initial = np.zeros(declared.shape, declared.dtype.numpy)
         held = f"{name}/previous" if name in self._block["outputs"] else name
-        self._values[name] = self._variables[name] = self._builder.state(held, initial, declared.dtype)
+        self._add_variable(name, self._builder.state(held, initial, declared.dtype))
+
+    def _add_variable(self, name: str, value: Tensor) -> None:
+        if name in self._values or not self._records.get(name, {"variable": True}).get("variable"):
+            raise ModelError(f"'{name}' is a variable, and also another tensor of '{self._block['name']}'")
+        self._values[name] = self._variables[name] = value
 
     def _output(self, name: str) -> Tensor:
         if name not in self._values:
@@ -111,7 +148,7 @@ class _BlockReader:
         if layer.kind == "VARIABLE":  # The tensor's own flag says it all.
             return
         names = operator["outputs"]
-        if layer.kind not in ("COND_IF", "WHILE_LOOP"):
+        if layer.kind not in _CONTROL_FLOW:
             require(len(names) == 1, f"needs 1 output, but has {len(names)}")
         for name in operator["inputs"]:
             require(name in self._values, f"reads '{name}', which nothing writes before it")
@@ -148,12 +185,38 @@ class _BlockReader:
             data = tensors.constant_data(self._document, self._records[operator["outputs"][0]])
             return [self._builder.constant(data, declared[0].dtype, names[0])]
         attributes = self._attributes(operator)
-        call = Call(
-            self._builder, layer, self._document.version, attributes, inputs, names, declared, self._body
-        )
+        if layer.kind in _CONTROL_FLOW:
+            return self._control_flow(operator, inputs, names)
+        call = Call(self._builder, layer, self._document.version, attributes, inputs, names, declared)
         if layer.kind in _COPIES:
             return call.finish(ops.Identity(), inputs)
         return (upgrade if self._document.is_legacy else operators).add_operator(call)
+
+    def _control_flow(
+        self, operator: Record, inputs: Sequence[Tensor], names: Sequence[str]
+    ) -> Sequence[Tensor]:
+        captured = sorted(self._scopes.captured_by(operator) & self._values.keys())
+        outside = {name: self._values[name] for name in captured}
+        variables = [name for name in captured if name in self._variables]
+        passed = [name for name in captured if name in variables or not outside[name].is_constant]
+        # A loop's body hands on everything that it is given, and its condition nothing.
+        returned = ([], passed) if operator["op"] == "WHILE_LOOP" else (variables, variables)
+        graphs = []
+        for body, handed_on in zip(operator["attribute"].values(), returned, strict=True):
+            block = self._document.block(body)
+            reader = _BlockReader(self._document, self._scopes, block, self._counter, self._depth + 1)
+            graphs.append(reader.read_body(outside, handed_on))
+            graphs[-1].name = body
+        results = self._builder.add_node(
+            _CONTROL_FLOW[operator["op"]](*graphs),
+            [*inputs, *(outside[name] for name in passed)],
+            [*names, *(f"{name}/next" for name in returned[1])],
+        )
+        own = len(results) - len(returned[1])
+        self._values.update(
+            pair for pair in zip(returned[1], results[own:], strict=True) if pair[0] in variables
+        )
+        return results[:own]
 
     def _attributes(self, operator: Record) -> Record:
         kind, found = operator["op"], operator["attribute_type"]
@@ -162,38 +225,14 @@ class _BlockReader:
             table = legacy_schema.TABLES.get(wanted, Table())
         else:
             wanted, table = schema.attribute_type(kind), Table(**schema.ATTRIBUTES[kind])
+        if kind == "IDENTITY":  # Converters mark its use on a variable with the variable operators' tables.
+            return {}
         require(found in (wanted, "NONE"), f"its attributes must be {wanted}, not {found}")
         if found != "NONE" and operator["attribute"] is not None:
             return operator["attribute"]
         require(kind in _OPTIONAL_ATTRIBUTES or not (table.fields or kind == "RESIZE"), f"has no {wanted}")
         return table.defaults
 
-    def _body(self, name: str) -> Graph:
-        graph = _BlockReader(self._document, self._document.block(name), self._counter, self._depth + 1).read(
-            {}
-        )
-        graph.name = name
-        return graph
-
 
 # Writers leave these operators' tables out when every field is zero, or matters only for floats.
 _OPTIONAL_ATTRIBUTES = ("CAST", "MATMUL", "NEGATE", "FULLY_CONNECTED", "MUL", "MAXIMUM", "MINIMUM")
-
-
-def _running_order(listed: Sequence[Record], available: set[str]) -> list[int]:
-    """The file's order, except that an operator waits for its operands. Those that never can run come last."""
-    missing = [set(operator["inputs"]) - available for operator in listed]
-    readers = defaultdict(list)
-    for position, names in enumerate(missing):
-        for name in names:
-            readers[name].append(position)
-    ready = [position for position, names in enumerate(missing) if not names]
-    order = []
-    while ready:
-        order.append(heapq.heappop(ready))
-        for name in listed[order[-1]]["outputs"]:
-            for position in readers.pop(name, ()):
-                missing[position].discard(name)
-                if not missing[position]:
-                    heapq.heappush(ready, position)
-    return order + [position for position, names in enumerate(missing) if names]

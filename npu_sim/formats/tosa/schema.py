@@ -111,14 +111,17 @@ def tensor_table(dtype: Field) -> Table:
     )
 
 
-def block_table(operator: Table, tensor: Table) -> Table:
+_SHAPES = Vector(Table(name=STRING, rank=UINT32, data=BYTES))
+
+
+def block_table(operator: Table, tensor: Table, shapes: Field = _SHAPES) -> Table:
     return Table(
         name=STRING,
         operators=Vector(operator),
         tensors=Vector(tensor),
         inputs=STRINGS,
         outputs=STRINGS,
-        shapes=Vector(Table(name=STRING, rank=UINT32, data=BYTES)),
+        shapes=shapes,
     )
 
 
@@ -139,5 +142,5 @@ def _operator_table(attributes: dict[str, Field]) -> Table:
 
 _TABLES: dict[str, Field] = {attribute_type(op): Table(True, **fields) for op, fields in ATTRIBUTES.items()}
 GRAPH = graph_table(block_table(_operator_table(_TABLES), tensor_table(DTYPE)))
-OUTLINE = graph_table(block_table(_operator_table({}), Table()))
-"""Enough to tell whether a file numbers its operators as 1.0 does."""
+OUTLINE = graph_table(block_table(_operator_table({}), Table(), IGNORED))
+"""Enough to tell whether a file numbers its operators and types as 1.0 does."""

@@ -35,10 +35,6 @@ def _copied(*names: str) -> Callable[[Call], Fields]:
     return lambda call: {name: call[name] for name in names}
 
 
-def _bodies(call: Call) -> Fields:
-    return {name.replace("_branch", "_graph"): call.body(graph) for name, graph in call.attributes.items()}
-
-
 def _rounded(value: float, dtype: DType) -> float:
     with np.errstate(over="ignore"):
         return float(dtype.numpy.type(value))
@@ -192,8 +188,6 @@ _FIELDS: dict[str, Callable[[Call], Fields]] = {
     "TILE": _copied("multiples"),
     "CAST": lambda call: {"dtype": call.declared[0].dtype},
     "RESCALE": _rescale,
-    "COND_IF": _bodies,
-    "WHILE_LOOP": _bodies,
 }
 """Operators that stay one operator: their fields, beyond those that keep their names."""
 

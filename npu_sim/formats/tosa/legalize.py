@@ -1,0 +1,104 @@
+"""Turns a graph into one that is legal TOSA 1.0 and gives the same bits, or says which layers cannot be."""
+
+import dataclasses
+
+from npu_sim import ops
+from npu_sim.errors import UnsupportedError
+from npu_sim.formats.tosa.rewrites import Emitter, rewrite
+from npu_sim.formats.tosa.side_file import STORED_AS
+from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Node, RuleError, Tensor
+from npu_sim.ops.interpreter import require_runnable
+
+
+def legalize(graph: Graph) -> tuple[Graph, dict[Tensor, Tensor]]:
+    """The legal graph, and which of its tensors holds each of `graph`'s, in the type of `STORED_AS`."""
+    require_runnable(graph)
+    problems: dict[Layer | str, str] = {}
+    legalizer = _Legalizer(graph, problems)
+    legal = legalizer.run(is_body=False)
+    if problems:
+        listed = "".join(f"\n  {place}: {problem}" for place, problem in problems.items())
+        raise UnsupportedError(f"TOSA 1.0 cannot say this model exactly:{listed}")
+    return legal, {old: new for old, new in legalizer.values.items() if old.shape == new.shape}
+
+
+class _Legalizer:
+    def __init__(self, graph: Graph, problems: dict[Layer | str, str]) -> None:
+        self._graph, self._problems = graph, problems
+        self._builder = GraphBuilder(graph.name)
+        self._emitter = Emitter(self._builder)
+        self.values: dict[Tensor, Tensor] = {}
+
+    def run(self, is_body: bool) -> Graph:
+        graph, builder = self._graph, self._builder
+        for tensor in graph.inputs:
+            if tensor.dtype is DType.INT64:
+                self._problems[f"input '{tensor.name}'"] = "TOSA has no int64"
+            self.values[tensor] = builder.input(tensor.name, tensor.shape, _stored(tensor))
+        variables = [builder.state(s.tensor.name, s.initial, _stored(s.tensor)) for s in graph.states]
+        for state, variable in zip(graph.states, variables, strict=True):
+            if state.tensor.dtype is DType.INT64:
+                self._problems[f"state '{variable.name}'"] = "TOSA has no int64"
+            # Only IDENTITY may touch a variable.
+            self.values[state.tensor] = self._copy(variable)
+        for node in graph.nodes:
+            self._add(node)
+        for state, variable in zip(graph.states, variables, strict=True):
+            builder.update_state(variable, self._result(state.update))
+        outputs = [self._result(tensor) for tensor in graph.outputs]
+        if is_body:  # The reference model links a body's outputs only if operators write them.
+            return builder.finish([self._copy(tensor) for tensor in outputs])
+        for wanted, tensor in zip(graph.outputs, outputs, strict=True):
+            self._name(tensor, wanted.name, variables)
+        return builder.finish(outputs)
+
+    def _name(self, tensor: Tensor, name: str, variables: list[Tensor]) -> None:
+        """An output keeps its name, even if a variable has to give it up."""
+        for variable in variables:
+            if variable.name == name:
+                self._builder.rename(variable, f"{name}/variable")
+        self._builder.rename(tensor, name)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        return self._builder.add(ops.Identity(), tensor, name=f"{tensor.name}/copy")
+
+    def _value(self, tensor: Tensor) -> Tensor:
+        if tensor not in self.values:
+            assert tensor.data is not None
+            stored = self._builder.constant(tensor.data, _stored(tensor), tensor.name)
+            if tensor.dtype is DType.INT64 and (stored.data != tensor.data).any():
+                self._problems[f"constant '{tensor.name}'"] = "TOSA has no int64"
+            self.values[tensor] = stored
+        return self.values[tensor]
+
+    def _result(self, tensor: Tensor) -> Tensor:
+        value = self._value(tensor)
+        if value.shape != tensor.shape:
+            self._problems[f"output '{tensor.name}'"] = f"TOSA cannot reshape {tensor.dtype}"
+            return Tensor(tensor.name, tensor.type)
+        return value
+
+    def _add(self, node: Node) -> None:
+        inputs = [self._value(tensor) for tensor in node.inputs]
+        bodies = {
+            name: _Legalizer(body, self._problems).run(is_body=True)
+            for name, body in vars(node.operator).items()
+            if isinstance(body, Graph) and isinstance(node.operator, ops.CondIf | ops.WhileLoop)
+        }
+        if bodies:
+            node = dataclasses.replace(node, operator=dataclasses.replace(node.operator, **bodies))
+        self._emitter.prefix = node.outputs[0].name if node.outputs else node.layer.name
+        try:
+            results = rewrite(self._emitter, node, inputs)
+        except RuleError as broken:
+            self._problems.setdefault(node.layer, f"{node.operator.name}: {broken}")
+            # Stand-ins let the layers that follow be judged too.
+            results = [Tensor(t.name, dataclasses.replace(t.type, dtype=_stored(t))) for t in node.outputs]
+        for tensor, result in zip(node.outputs, results, strict=True):
+            if result not in inputs:
+                self._builder.rename(result, tensor.name)
+            self.values[tensor] = result
+
+
+def _stored(tensor: Tensor) -> DType:
+    return STORED_AS.get(tensor.dtype, tensor.dtype)

@@ -1,0 +1,96 @@
+"""What TOSA 1.0 cannot say of a model's interface: scales, zero points, and unsigned or 64-bit types.
+
+It is kept in `<model file>.interface`, as JSON, with a hash that ties it to that one model.
+"""
+
+import hashlib
+import json
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+from npu_sim import files, ops
+from npu_sim.errors import ModelError, OutputError
+from npu_sim.ir import DType, Graph, Layer, Node, Quantization, Tensor, TensorType
+
+VERSION = 1
+STORED_AS = {DType.UINT8: DType.INT8, DType.UINT16: DType.INT16, DType.INT64: DType.INT32}
+"""The type that holds a tensor's low bits in a file."""
+
+
+def path_for(model: Path) -> Path:
+    return model.with_name(f"{model.name}.interface")
+
+
+def save(graph: Graph, model: Path, content: bytes) -> None:
+    """Write the side file of the model whose bytes are `content`, or remove one that is left over."""
+    entries = {tensor.name: _entry(tensor) for tensor in graph.inputs + graph.outputs}
+    entries = {name: entry for name, entry in entries.items() if entry}
+    if entries:
+        stored = {"version": VERSION, "model_sha256": _digest(model, content), "tensors": entries}
+        files.write_file(path_for(model), json.dumps(stored, indent=2) + "\n")
+        return
+    try:
+        path_for(model).unlink(missing_ok=True)
+    except OSError as cause:
+        raise OutputError(f"cannot remove {path_for(model)}: {cause.strerror}") from cause
+
+
+def restore(graph: Graph, model: Path) -> Graph:
+    side = path_for(model)
+    if not side.is_file():
+        return graph
+    try:
+        stored = json.loads(files.read_text(side, ModelError))
+        if stored["version"] != VERSION:
+            raise ModelError(f"{side} has version {stored['version']!r}, but this npu-sim reads {VERSION}")
+        if stored["model_sha256"] != _digest(model, files.read_bytes(model, ModelError)):
+            warnings.warn(f"{side} was written for another model, and is ignored", stacklevel=2)
+            return graph
+        for tensor in dict.fromkeys(graph.inputs + graph.outputs):
+            _apply(graph, tensor, stored["tensors"].get(tensor.name, {}))
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as cause:
+        raise ModelError(f"{side} is damaged ({cause!r}); delete it or save the model again") from cause
+    return graph
+
+
+def _digest(model: Path, content: bytes) -> str:
+    """Editors and version control change the spacing of JSON, which leaves it the same model."""
+    if model.suffix.lower() == ".json":
+        content = b"".join(content.removeprefix(b"\xef\xbb\xbf").split())
+    return hashlib.sha256(content).hexdigest()
+
+
+def _entry(tensor: Tensor) -> dict[str, Any]:
+    known = tensor.quantization
+    meaning = {"scale": float(known.scale), "zero_point": int(known.zero_point)} if known else {}
+    return meaning | ({"dtype": str(tensor.dtype)} if tensor.dtype in STORED_AS else {})
+
+
+def _apply(graph: Graph, tensor: Tensor, entry: dict[str, Any]) -> None:
+    if "dtype" in entry:
+        tensor = _retyped(graph, tensor, DType[entry["dtype"].upper()])
+    if "scale" in entry:
+        if not math.isfinite(entry["scale"]):
+            raise ValueError(f"the scale of '{tensor.name}' is {entry['scale']}")
+        tensor.quantization = Quantization(float(entry["scale"]), int(entry["zero_point"]))
+
+
+def _retyped(graph: Graph, stored: Tensor, dtype: DType) -> Tensor:
+    """Put a tensor of the model's own type in the interface, with a cast between it and the file's."""
+    if STORED_AS[dtype] is not stored.dtype:
+        raise ValueError(f"'{stored.name}' is {stored.dtype}, which cannot hold {dtype}")
+    outer = Tensor(stored.name, TensorType(stored.shape, dtype))
+    taken = {tensor.name for tensor in graph.tensors()}
+    while stored.name in taken:
+        stored.name += "/stored"
+    stored.origin = None
+    layer = Layer(max((known.index for known in graph.layers), default=-1) + 1, outer.name, "CAST")
+    if stored in graph.inputs:
+        graph.nodes.insert(0, Node(ops.Cast(stored.dtype), (outer,), (stored,), layer))
+    else:
+        graph.nodes.append(Node(ops.Cast(dtype), (stored,), (outer,), layer))
+    graph.inputs = [outer if tensor is stored else tensor for tensor in graph.inputs]
+    graph.outputs = [outer if tensor is stored else tensor for tensor in graph.outputs]
+    return outer
