@@ -1,0 +1,119 @@
+"""Finds a target's file, applies `extends` and overrides, and checks the result."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from npu_sim import files, limits
+from npu_sim.errors import TargetError
+from npu_sim.target.messages import describe, suggestion
+from npu_sim.target.schema import Target
+
+Fields = dict[str, Any]
+
+_PACKAGED = Path(__file__).parent / "builtin"
+BUILTIN_FOLDER = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "targets"
+
+_UNITS = {"k": 1 << 10, "kib": 1 << 10, "m": 1 << 20, "mib": 1 << 20, "g": 1 << 30, "gib": 1 << 30}
+_SIZE = re.compile(rf"(\d{{1,12}}(?:\.\d+)?) *({'|'.join(_UNITS)})", re.IGNORECASE)
+
+
+def builtin_names() -> list[str]:
+    """Sorted with numbers as numbers. The files that only serve to be extended lie in a subfolder."""
+    names = (path.stem for path in BUILTIN_FOLDER.glob("*.toml"))
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(8), name))
+
+
+def load_target(
+    name_or_path: str | os.PathLike[str] | Target, overrides: Mapping[str, Any] | None = None
+) -> Target:
+    """A built-in target, a TOML file or a loaded target, with the dotted fields in `overrides` replaced.
+
+    An override may be text, as typed on a command line: `"4"`, `"true"`, `"64KiB"`, `"none"`.
+    """
+    if isinstance(name_or_path, Target):
+        place, fields = f"target {name_or_path.name}", name_or_path.model_dump(mode="json")
+    elif isinstance(name_or_path, str | os.PathLike):
+        place, fields = f"target {name_or_path}", _read(locate(name_or_path), ())
+    else:
+        raise TargetError(f"a target is a name, a path or a Target, not {name_or_path!r}")
+    for key, value in _dotted(overrides or {}):
+        fields = _merged(fields, _nested(key, _typed(key, value)))
+    try:
+        return Target.model_validate(fields)
+    except ValidationError as cause:
+        raise TargetError(f"{place}: {describe(cause)}") from None
+    except TargetError as cause:
+        raise TargetError(f"{place}: {cause}") from None
+
+
+def locate(name_or_path: str | os.PathLike[str], folder: Path = Path()) -> Path:
+    """The file of a built-in target, or else a path from `folder`."""
+    name = os.fspath(name_or_path)
+    if name in builtin_names():
+        return BUILTIN_FOLDER / f"{name}.toml"
+    if name.endswith(".toml") or os.path.isfile(folder / name):  # noqa: PTH113 (it never raises)
+        return folder / name
+    raise TargetError(
+        f"there is no target named '{name}'{suggestion(name, builtin_names())} "
+        f"Give a TOML file or one of: {', '.join(builtin_names())}"
+    )
+
+
+def _read(path: Path, extending: tuple[Path, ...]) -> Fields:
+    try:
+        own = tomllib.loads(files.read_text(path, TargetError))
+    except (ValueError, RecursionError) as cause:
+        raise TargetError(f"{path} is not valid TOML: {cause}") from None
+    if path.resolve() in extending or len(extending) > limits.NESTING_DEPTH:
+        raise TargetError(f"{path} extends itself, or lies too deep in a chain of `extends`")
+    own.setdefault("name", path.stem)
+    parent = own.pop("extends", None)
+    if parent is None:
+        return own
+    if not isinstance(parent, str):
+        raise TargetError(f"{path}: extends must be a target's name or a path, not {parent!r}")
+    return _merged(_read(locate(parent, path.parent), (*extending, path.resolve())), own)
+
+
+def _merged(base: Fields, changes: Fields) -> Fields:
+    """TOML has no null, so "none" removes an inherited field."""
+    merged = dict(base)
+    for key, value in changes.items():
+        if isinstance(value, dict):
+            merged[key] = _merged(base[key] if isinstance(base.get(key), dict) else {}, value)
+        else:
+            merged[key] = None if isinstance(value, str) and value == "none" else value
+    return merged
+
+
+def _dotted(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(overrides, Mapping):
+        raise TargetError(f"overrides must map dotted field names to values, not {overrides!r}")
+    for key, value in overrides.items():
+        if isinstance(value, Mapping):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}".strip(), value
+
+
+def _nested(key: str, value: Any) -> Fields:
+    for part in reversed(key.split(".", limits.NESTING_DEPTH)):
+        value = {part: value}
+    return value
+
+
+def _typed(key: str, value: Any) -> Any:
+    if not isinstance(value, str) or key in ("name", "description"):
+        return value
+    if key.endswith("_bytes") and (size := _SIZE.fullmatch(value.strip())):
+        return float(size[1]) * _UNITS[size[2].lower()]
+    try:
+        return tomllib.loads(f"value = {value}")["value"]
+    except (ValueError, RecursionError):
+        return value.strip()
