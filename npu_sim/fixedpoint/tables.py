@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from npu_sim.fixedpoint.rounding import round_half_away
+
 INT8_ENTRIES = 256
 INT16_ENTRIES = 513
 FRACTION_BITS = 7
@@ -34,3 +36,27 @@ def tabulate(function: Callable[[np.ndarray], np.ndarray], bits: int) -> tuple[i
     codes = np.arange(-limit, limit) if bits == 8 else np.arange(-limit, limit + 1, 1 << FRACTION_BITS)
     outputs = np.clip(np.rint(function(codes.astype(np.float64))), -limit, limit - 1)
     return tuple(outputs.astype(np.int64).tolist())
+
+
+def balanced_table(
+    function: Callable[[np.ndarray], np.ndarray], input_scale: float, zero_point: int, output_scale: float
+) -> np.ndarray:
+    """TFLite's 513 entries for a real function, worked out in float32.
+
+    Each entry is moved by half of the error that interpolation would make in the middle of its segment.
+    """
+    single = np.float32
+    first, last = (single(input_scale) * single(code - zero_point) for code in (-32768, 32767))
+    per_unit = single(65536) / (single(output_scale) * single(32767) - single(output_scale) * single(-32768))
+    step = (last - first) / single(INT16_ENTRIES - 1)
+    knots = first + np.arange(INT16_ENTRIES, dtype=single) * step
+
+    def sample(points: np.ndarray) -> np.ndarray:
+        return np.asarray(function(points.astype(np.float64))).astype(single) * per_unit
+
+    with np.errstate(all="ignore"):
+        exact = sample(knots)
+        starts = round_half_away(exact[:-1])
+        errors = round_half_away((exact[1:] + starts) / 2) - round_half_away(sample(knots[:-1] + step / 2))
+        entries = np.append(starts - round_half_away(errors / 2), round_half_away(sample(np.array([last]))))
+    return np.clip(np.nan_to_num(entries), -32768, 32767).astype(np.int64)

@@ -1,0 +1,151 @@
+"""Recipes for quantised layers without weights. Each operand carries its `quantization`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from npu_sim import ops
+from npu_sim.fixedpoint import functions
+from npu_sim.fixedpoint.arithmetic import Method, Rule
+from npu_sim.fixedpoint.floats import Ties, round_to_whole
+from npu_sim.fixedpoint.rounding import Rounding
+from npu_sim.ir import DType, GraphBuilder, Primitive, Tensor, require
+from npu_sim.lowering.emit import clamp, elementwise, reduce, same_rank
+from npu_sim.lowering.geometry import pool
+from npu_sim.lowering.rescaling import Codes, centred, dequantize, multiply, quantize, rescale, scale_of
+from npu_sim.lowering.weighted import zero_point
+
+INT8_CODES = np.arange(-128, 128)
+
+
+def add(
+    builder: GraphBuilder, left: Tensor, right: Tensor, rule: Rule, output: Codes, *, subtract: bool = False
+) -> Tensor:
+    """The operands broadcast."""
+    operator = ops.Sub() if subtract else ops.Add()
+    recipe = {Method.WEIGHTED: _weighted_sum, Method.FLOAT: in_floats}.get(rule.method, _aligned_sum)
+    return recipe(builder, operator, same_rank(builder, left, right), rule, output)
+
+
+def mul(builder: GraphBuilder, left: Tensor, right: Tensor, rule: Rule, output: Codes) -> Tensor:
+    """The operands broadcast."""
+    operands = same_rank(builder, left, right)
+    if zero_point(left) or zero_point(right) or left.dtype is not right.dtype:
+        operands = [centred(builder, operand) for operand in operands]
+    real = rule.real_scale(scale_of(left), scale_of(right), output.scale)
+    return rescale(builder, builder.add(ops.Mul(), *operands), real, rule, output)
+
+
+def aligned(builder: GraphBuilder, data: Tensor, real: float, headroom: int, rule: Rule) -> Tensor:
+    """int32 `((code - zero_point) << headroom) * real`, for a `real` below 1."""
+    multiplier, shift = rule.factors(real)
+    if rule.rounding is not Rounding.DOUBLE or shift <= 31:
+        return multiply(builder, data, multiplier, shift - headroom, input_zp=zero_point(data))
+    # The first rounding is at bit 31 of the shifted value's product, where no single RESCALE has one.
+    # The second RESCALE's multiplier is so near to 1 that its own first rounding changes nothing.
+    first = multiply(builder, data, multiplier, 31 - headroom, input_zp=zero_point(data))
+    return multiply(builder, first, functions.ONE, shift, Rounding.DOUBLE)
+
+
+def in_floats(
+    builder: GraphBuilder, operator: Primitive, operands: Sequence[Tensor], rule: Rule, output: Codes
+) -> Tensor:
+    reals = elementwise(builder, operator, *(dequantize(builder, operand) for operand in operands))
+    return quantize(builder, reals, output, ties_of(rule))
+
+
+def average_pool(
+    builder: GraphBuilder, operator: ops.AvgPool2d, data: Tensor, rule: Rule, output: Codes
+) -> Tensor:
+    """By Method.DIVIDED the codes are averaged as they are, about the operator's own zero points."""
+    if rule.method is Method.DIVIDED:
+        return clamp(builder, pool(builder, operator, data), output.low, output.high)
+    reals = pool(builder, replace(operator, input_zp=0, output_zp=0), dequantize(builder, data))
+    return quantize(builder, reals, output, ties_of(rule))
+
+
+def total(builder: GraphBuilder, data: Tensor, axes: Sequence[int], rule: Rule, output: Codes) -> Tensor:
+    """The sum along `axes`, which stay with an extent of 1."""
+    sums = reduce(builder, ops.ReduceSum(0), centred(builder, data), axes)
+    return rescale(builder, sums, rule.real_scale(scale_of(data), 1.0, output.scale), rule, output)
+
+
+def mean(builder: GraphBuilder, data: Tensor, axes: Sequence[int], rule: Rule, output: Codes) -> Tensor:
+    """The mean along `axes`, which stay with an extent of 1."""
+    sums = reduce(builder, ops.ReduceSum(0), centred(builder, data), axes)
+    count = data.type.size // sums.type.size
+    if rule.rounding.uses_floats:
+        real = rule.real_scale(scale_of(data), 1.0, output.scale * count)
+        return rescale(builder, sums, real, rule, output)
+    # TFLite divides the finished multiplier by the count, and truncates.
+    multiplier, shift = rule.factors(float(rule.real_scale(scale_of(data), 1.0, output.scale)))
+    extra = min(count.bit_length() - 1, 62 - shift)
+    return multiply(builder, sums, (multiplier << extra) // count, shift + extra, rule.rounding, output)
+
+
+def lookup(builder: GraphBuilder, data: Tensor, results: np.ndarray, output: Codes) -> Tensor:
+    """A table from int8 to int8. `results` holds the unsaturated output code for each of INT8_CODES."""
+    require(data.dtype is output.dtype is DType.INT8, f"a table cannot take {data.dtype} to {output.dtype}")
+    entries = np.clip(np.nan_to_num(results), max(output.low, -128), min(output.high, 127))
+    table = ops.Table(tuple(entries.astype(np.int64).tolist()))
+    return builder.add(table, data, quantization=output.quantization)
+
+
+def tabulated(
+    builder: GraphBuilder,
+    data: Tensor,
+    function: Callable[[np.ndarray], np.ndarray],
+    output: Codes,
+    ties: Ties = Ties.EVEN,
+) -> Tensor:
+    """A real function as a table: of every int8 code in float32, or interpolated for int16."""
+    is_narrow = data.dtype is DType.INT8
+    codes = INT8_CODES if is_narrow else np.arange(-32768, 32769, 128)
+    with np.errstate(all="ignore"):
+        reals = np.float32(scale_of(data)) * (codes - zero_point(data)).astype(np.float32)
+        steps = np.asarray(function(reals.astype(np.float64)), np.float32) / np.float32(output.scale)
+    results = round_to_whole(steps.astype(np.float64), ties) + output.zero_point
+    if is_narrow:
+        return lookup(builder, data, results, output)
+    entries = np.clip(np.nan_to_num(results), *DType.INT16.range).astype(np.int64)
+    result = interpolated(builder, data, entries, replace(output, quantization=None))
+    result.quantization = output.quantization
+    return result
+
+
+def interpolated(builder: GraphBuilder, data: Tensor, entries: np.ndarray, output: Codes) -> Tensor:
+    """Look int16 values up in 513 entries, and round the 7 fraction bits away with ties up."""
+    return multiply(
+        builder, builder.add(ops.Table(tuple(entries.tolist())), data), 1 << 30, 37, output=output
+    )
+
+
+def ties_of(rule: Rule) -> Ties:
+    return Ties.EVEN if rule.rounding in (Rounding.FLOAT32_EVEN, Rounding.HALF_EVEN) else Ties.AWAY
+
+
+def _aligned_sum(
+    builder: GraphBuilder, operator: Primitive, operands: Sequence[Tensor], rule: Rule, output: Codes
+) -> Tensor:
+    headroom = 20 if operands[0].dtype is DType.INT8 else 15
+    common = 2 * max(map(scale_of, operands))
+    terms = [
+        aligned(builder, operand, float(rule.real_scale(scale_of(operand), 1.0, common)), headroom, rule)
+        for operand in operands
+    ]
+    real = rule.real_scale(common, 1.0, output.scale * 2**headroom)
+    return rescale(builder, builder.add(operator, *terms), real, rule, output)
+
+
+def _weighted_sum(
+    builder: GraphBuilder, operator: Primitive, operands: Sequence[Tensor], rule: Rule, output: Codes
+) -> Tensor:
+    reals = [float(rule.real_scale(scale_of(operand), 1.0, output.scale)) for operand in operands]
+    shift = 21 - math.frexp(max(reals))[1]
+    terms = [
+        multiply(builder, operand, round(math.ldexp(real, shift)) << 9, 9, input_zp=zero_point(operand))
+        for operand, real in zip(operands, reals, strict=True)
+    ]
+    return rescale(builder, builder.add(operator, *terms), 2.0**-shift, rule, output)

@@ -1,0 +1,138 @@
+"""Quantised softmax along the last axis, with TFLite's exact arithmetic."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from npu_sim import ops
+from npu_sim.fixedpoint import functions, tables
+from npu_sim.fixedpoint.arithmetic import Method, Rule
+from npu_sim.fixedpoint.floats import Ties
+from npu_sim.fixedpoint.multiplier import to_multiplier
+from npu_sim.ir import DType, GraphBuilder, Quantization, Tensor, require
+from npu_sim.lowering.emit import axis_of, elementwise, reduce
+from npu_sim.lowering.movement import gather
+from npu_sim.lowering.quantized import interpolated, ties_of
+from npu_sim.lowering.rescaling import RAW, Codes, multiply, quantize, rescale, saturate, scale_of
+from npu_sim.ops.float32_sum import Float32Sum
+
+_DIFFERENCE_BITS = 5
+"""The integer bits of the exponential's argument."""
+_SUM_BITS = 12
+"""The integer bits of the exponentials' sum."""
+
+
+def softmax(builder: GraphBuilder, data: Tensor, rule: Rule, output: Codes, beta: float = 1.0) -> Tensor:
+    """int8 gives int8 or int16 codes that span [0, 1); int16 gives int16 at a scale of 2**-15."""
+    steepness = beta * scale_of(data)
+    require(0 < steepness < np.inf, f"beta must be positive and finite, not {beta}")
+    if data.dtype is DType.INT16:
+        return _softmax_int16(builder, data, steepness, rule, output)
+    if rule.method is Method.FLOAT:
+        return _softmax_in_floats(builder, data, steepness, ties_of(rule), output)
+    return _softmax_int8(builder, data, steepness, output)
+
+
+def _softmax_int8(builder: GraphBuilder, data: Tensor, steepness: float, output: Codes) -> Tensor:
+    step = partial(elementwise, builder)
+    powers = _look_up_int32(builder, _below_peak(builder, data, 127), _exponentials(steepness))
+    total = reduce(builder, ops.ReduceSum(0), multiply(builder, powers, 1 << 30, 30 + _SUM_BITS), [-1])
+    zeros = step(ops.Clz(), total)
+    inverse = _reciprocal(builder, step(ops.LogicalLeftShift(), total, step(ops.Sub(), zeros, 1)))
+    # One rounding shift by 43 - zeros - bits can exceed 31, so it is split; flooring first loses nothing.
+    rest = max(_SUM_BITS - output.dtype.bits, 1)
+    first = step(ops.Sub(), 31 + _SUM_BITS - output.dtype.bits - rest, zeros)
+    shares = step(ops.ArithmeticRightShift(), step(ops.Mul(31), powers, inverse), first)
+    lowest = Quantization(output.scale, output.dtype.range[0])
+    return multiply(builder, shares, 1 << 30, 30 + rest, output=Codes(output.dtype, lowest))
+
+
+def _exponentials(steepness: float) -> np.ndarray:
+    """The Q0 exponential of each difference from -255 to 0; 0 where Q5 cannot hold the argument."""
+    multiplier, shift = to_multiplier(min(steepness * 2 ** (31 - _DIFFERENCE_BITS), functions.ONE))
+    require(shift <= 31, f"beta times the input's scale is {steepness}, too small for fixed point")
+    differences = np.arange(-255, 1) << (31 - shift)
+    fits = differences >= -(31 << (31 - _DIFFERENCE_BITS))
+    return fits * functions.exp_of_negative(
+        functions.multiply(fits * differences, multiplier), _DIFFERENCE_BITS
+    )
+
+
+def _below_peak(builder: GraphBuilder, data: Tensor, peak_at: int) -> Tensor:
+    """int32 codes, moved so that each row's largest is `peak_at`."""
+    peak = reduce(builder, ops.ReduceMax(0), data, [-1])
+    codes = multiply(builder, data, 1 << 30, 30)
+    return builder.add(ops.Sub(), codes, multiply(builder, peak, 1 << 30, 30, input_zp=peak_at))
+
+
+def _look_up_int32(builder: GraphBuilder, positions: Tensor, entries: np.ndarray) -> Tensor:
+    """entries[position + 128], for non-negative 31-bit entries, from two int16 tables.
+
+    Each position hits an entry exactly, and the next entry repeats it, so that no slope can overflow.
+    The halves are signed, and entry = low - high * 2**16, because only -2**31 fits int32.
+    """
+    low = ((entries + 32768) & 0xFFFF) - 32768
+    index = multiply(builder, positions, 1 << 30, 22, output=Codes(DType.INT16))
+    halves = [
+        multiply(
+            builder,
+            builder.add(ops.Table((*half.repeat(2).tolist(), 0)), index),
+            1 << 14,
+            shift,
+            scale32=False,
+        )
+        for half, shift in ((low, 21), ((low - entries) >> 16, 5))
+    ]
+    return builder.add(ops.Sub(), *halves)
+
+
+def _reciprocal(builder: GraphBuilder, half: Tensor) -> Tensor:
+    """Q0 `0.5 / half`, for Q0 values from 0.5 to 1: `fixedpoint.functions`' Newton steps as operators."""
+    step = partial(elementwise, builder)
+    intercept, slope = functions.NEWTON_START
+    x = step(ops.Add(), step(ops.Mul(31), half, slope), intercept)
+    for _ in range(functions.NEWTON_STEPS):
+        error = step(ops.Sub(), 1 << 29, step(ops.Mul(31), half, x))
+        x = step(ops.Add(), x, multiply(builder, step(ops.Mul(31), x, error), 1 << 30, 28))
+    # A saturating doubling.
+    return step(ops.Add(), x, step(ops.Minimum(), x, step(ops.Sub(), functions.ONE, x)))
+
+
+def _softmax_int16(
+    builder: GraphBuilder, data: Tensor, steepness: float, rule: Rule, output: Codes
+) -> Tensor:
+    """One table spans exp on [-10, 0]; the other spans 1 / (1 + x) on [0, 1]."""
+    step = partial(elementwise, builder)
+    arguments = rescale(builder, _below_peak(builder, data, 0), steepness / (10 / 65535), rule, RAW)
+    index = saturate(builder, step(ops.Add(), arguments, 32767), DType.INT16)
+    powers = interpolated(builder, index, _table(np.exp, 10, 32767), RAW)
+    total = reduce(builder, ops.ReduceSum(0), powers, [-1])
+    zeros = step(ops.Clz(), total)
+    normalised = step(ops.LogicalLeftShift(), total, step(ops.Sub(), zeros, 1))
+    index = multiply(builder, step(ops.Sub(), normalised, 3 << 29), 1 << 30, 44, output=Codes(DType.INT16))
+    inverse = interpolated(builder, index, _table(lambda x: 1 / (1 + x).astype(np.float32), 1, -32768), RAW)
+    shares = step(
+        ops.ArithmeticRightShift(True), step(ops.Mul(), powers, inverse), step(ops.Sub(), 31, zeros)
+    )
+    return saturate(builder, shares, output.dtype)
+
+
+def _table(function: Callable[[np.ndarray], np.ndarray], span: float, zero_point: int) -> np.ndarray:
+    input_scale, output_scale = (float(np.float32(width) / np.float32(65535)) for width in (span, 2))
+    return tables.balanced_table(function, input_scale, zero_point, output_scale)
+
+
+def _softmax_in_floats(
+    builder: GraphBuilder, data: Tensor, steepness: float, ties: Ties, output: Codes
+) -> Tensor:
+    """A float32 table of exponentials, summed in order."""
+    step = partial(elementwise, builder)
+    table = np.exp((np.float32(steepness) * np.arange(-255, 1, dtype=np.float32)).astype(np.float64))
+    positions = step(ops.Add(), _below_peak(builder, data, 0), 255)
+    powers = gather(builder, builder.constant(table, DType.FP32), positions, 0)
+    total = builder.add(Float32Sum(axis_of(data, -1)), powers)
+    steps = step(ops.Mul(), powers, builder.add(ops.Reciprocal(), step(ops.Mul(), total, output.scale)))
+    result = quantize(builder, steps, Codes(output.dtype, Quantization(1.0, output.zero_point)), ties)
+    result.quantization = output.quantization
+    return result
