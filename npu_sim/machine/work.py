@@ -11,6 +11,7 @@ class WorkKind(StrEnum):
     POOL = "pool"
     REDUCE = "reduce"
     ELEMENTWISE = "elementwise"
+    RESIZE = "resize"
 
 
 class OutputClass(StrEnum):
@@ -24,6 +25,7 @@ class OutputClass(StrEnum):
     SIMPLE_ADD = "simple_add"
     ADD = "add"
     MAX = "max"
+    DIVIDE = "divide"
     OTHER = "other"
 
 
@@ -56,6 +58,20 @@ class Work:
     """How often all of this is done: once for each batch item and, in 3-D, each plane and plane of taps."""
     block_dependency: int = 0
     """How many blocks may overlap with the previous operation."""
+    output_bits: int = 8
+    micro_block: tuple[int, int, int] | None = None
+    """The outputs that one step of the MAC array makes, where the command chooses among several shapes."""
+    fast_weights: bool = False
+    """The weights pass through the fast decoder, in place of the standard ones."""
+    sparse: bool = False
+    """Two of every four weights are zero, and the MAC array skips them."""
+    chained: bool = False
+    """Each block of the result goes to the next operation through a buffer in the NPU.
+
+    A chain is one job: its first operation's blocks and block dependency hold for all of it.
+    """
+    reorders: bool = False
+    """The output stage transposes or reverses the result as it writes it."""
 
     @property
     def macs(self) -> int:

@@ -1,0 +1,236 @@
+"""What an Ethos-U computes, where no operator of the graph says the same."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from npu_sim.fixedpoint.multiplier import shorten
+from npu_sim.fixedpoint.rounding import Rounding, scale
+from npu_sim.ir import Context, DType, Primitive, RuleError, Shape, TensorType
+from npu_sim.ops import Accumulating, Rescale
+from npu_sim.ops.sums import widen
+
+_PAD_VALUE = 1 << 62
+
+
+@dataclass(frozen=True)
+class Stage(Primitive):
+    """Part of an NPU operation. The command gives its result's type, and it never stands in a graph."""
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        raise RuleError(f"{self.name} exists only inside an Ethos-U program")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scale(Rescale):
+    """A rescale without TOSA's limits on its operand: saturating is normal here, and no hazard."""
+
+    headroom: int = 0
+    """Round as if the value were shifted left by this much and the shift were that much longer."""
+    on_magnitude: bool = False
+    """Round the magnitude, and keep the sign."""
+    wraps: bool = False
+    """Keep the low bits of the result, in place of saturating."""
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        values = widen(inputs[0], self.input_zp)
+        if (self.multiplier, self.shift) != ((1,), (0,)):
+            values = self._scaled(context, values)
+        if self.output_zp:
+            values = values + self.output_zp
+        return values.astype(self.dtype.numpy) if self.wraps else context.saturated(values, self.dtype)
+
+    def _scaled(self, context: Context, values: np.ndarray) -> np.ndarray:
+        multipliers, shifts = self.factors
+        if context.datapath.multiplier_bits < 32:
+            multipliers, shifts = shorten(multipliers, shifts, context.datapath.multiplier_bits)
+        if self.headroom:
+            values, shifts = values << self.headroom, np.minimum(shifts + self.headroom, 63)
+        rounding = context.datapath.rounding_for(self.rounding)
+        if self.on_magnitude:
+            return np.sign(values) * scale(np.abs(values), multipliers, shifts, rounding)
+        return scale(values, multipliers, shifts, rounding)
+
+
+@dataclass(frozen=True)
+class Upscale(Stage):
+    """Doubles height and width, up to `extents`. Elements are repeated, unless `fill` goes between them."""
+
+    name = "UPSCALE"
+
+    extents: Shape
+    fill: int | None
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        doubled = inputs[0].repeat(2, axis=1).repeat(2, axis=2)
+        if self.fill is not None:
+            doubled = widen(doubled)
+            doubled[:, 1::2] = doubled[:, :, 1::2] = self.fill
+        return doubled[:, : self.extents[0], : self.extents[1]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pool(Stage, Accumulating):
+    """One value from each window. Further inputs, such as a bias, are added to it."""
+
+    name = "POOL"
+
+    mode: str
+    kernel: Shape
+    stride: Shape
+    pad: Shape
+    input_zp: int
+
+    def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return _POOLS[self.mode](self, widen(inputs[0], self.input_zp))
+
+    def finish(
+        self, context: Context, total: np.ndarray, inputs: Sequence[np.ndarray], result: TensorType
+    ) -> np.ndarray:
+        return sum(inputs[1:], total)
+
+    def windows(self, values: np.ndarray, fill: int) -> np.ndarray:
+        """[1, height, width, channels, kernel height, kernel width]."""
+        if any(self.pad):
+            values = np.pad(values, ((0, 0), self.pad[:2], self.pad[2:], (0, 0)), constant_values=fill)
+        return sliding_window_view(values, self.kernel, (1, 2))[:, :: self.stride[0], :: self.stride[1]]
+
+
+def _sum(pool: Pool, values: np.ndarray) -> np.ndarray:
+    return pool.windows(values, 0).sum((4, 5))
+
+
+def _mean(pool: Pool, values: np.ndarray) -> np.ndarray:
+    """Over the real elements alone, with ties away from zero."""
+    total, count = _sum(pool, values), np.maximum(_sum(pool, np.ones_like(values[..., :1])), 1)
+    return np.sign(total) * ((np.abs(total) + count // 2) // count)
+
+
+def _position_of_maximum(pool: Pool, values: np.ndarray, other_axis: int) -> np.ndarray:
+    return pool.windows(values, -_PAD_VALUE).max(other_axis).argmax(-1) << 16
+
+
+_POOLS: dict[str, Callable[[Pool, np.ndarray], np.ndarray]] = {
+    "MAX": lambda pool, values: pool.windows(values, -_PAD_VALUE).max((4, 5)),
+    "MIN": lambda pool, values: pool.windows(values, _PAD_VALUE).min((4, 5)),
+    "SUM": _sum,
+    "AVERAGE": _mean,
+    "REDUCE_SUM": lambda pool, values: _sum(pool, values.sum(-1, keepdims=True)),
+    "ARGMAX_X": lambda pool, values: _position_of_maximum(pool, values, 4),
+    "ARGMAX_Y": lambda pool, values: _position_of_maximum(pool, values, 5),
+}
+
+
+@dataclass(frozen=True)
+class PassSums(Stage, Accumulating):
+    """Adds nothing of its own: the result is what the accumulators were loaded with or have kept."""
+
+    name = "PASS_SUMS"
+
+    def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return np.zeros(result.shape, np.int64)
+
+    def finish(
+        self, context: Context, total: np.ndarray, inputs: Sequence[np.ndarray], result: TensorType
+    ) -> np.ndarray:
+        return sum(inputs, total)
+
+
+@dataclass(frozen=True)
+class Preloaded(Stage, Accumulating):
+    """`operator`, with accumulators that start from the first input in place of zero."""
+
+    name = "PRELOADED"
+
+    operator: Accumulating
+
+    def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return self.operator.accumulate(inputs[1:], result) + inputs[0]
+
+    def finish(
+        self, context: Context, total: np.ndarray, inputs: Sequence[np.ndarray], result: TensorType
+    ) -> np.ndarray:
+        return self.operator.finish(context, total, inputs[1:], result)
+
+
+def _leading_zeros(values: np.ndarray) -> np.ndarray:
+    return 32 - np.frexp(values & 0xFFFF_FFFF)[1].astype(np.int64)
+
+
+def _divide(dividend: np.ndarray, divisor: np.ndarray) -> np.ndarray:
+    """Towards zero."""
+    return np.sign(dividend) * np.sign(divisor) * (np.abs(dividend) // np.abs(divisor))
+
+
+def _mask(compare: np.ufunc) -> Callable[..., np.ndarray]:
+    """A comparison sets every bit of its result."""
+    return lambda first, second: -compare(first, second).astype(np.int64)
+
+
+_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    "MUL": np.multiply,
+    "ADD": np.add,
+    "SUB": np.subtract,
+    "MIN": np.minimum,
+    "MAX": np.maximum,
+    "ABS": np.abs,
+    "CLZ": _leading_zeros,
+    "SHL": lambda values, by: values << np.clip(by, 0, 31),
+    "DIV": _divide,
+    "CMP_EQ": _mask(np.equal),
+    "CMP_NE": _mask(np.not_equal),
+    "CMP_GE": _mask(np.greater_equal),
+    "CMP_GT": _mask(np.greater),
+    "AND": np.bitwise_and,
+    "OR": np.bitwise_or,
+    "XOR": np.bitwise_xor,
+    "NOT": np.invert,
+    "AND_NOT": lambda first, second: first & ~second,
+}
+
+
+@dataclass(frozen=True)
+class Combine(Stage):
+    """An elementwise function of int64 operands, which the operands' own steps have made."""
+
+    name = "ELEMENTWISE"
+
+    mode: str
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        if self.mode == "DIV":
+            context.require(inputs[1] != 0, inputs[1], "a divisor must not be zero")
+        return np.broadcast_to(_FUNCTIONS[self.mode](*inputs), result.shape)
+
+
+@dataclass(frozen=True)
+class ShiftRight(Stage):
+    name = "SHIFT_RIGHT"
+
+    rounding: Rounding
+    unsigned_bits: int | None = None
+    """If set, the value is taken as this many bits without a sign."""
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        values, shifts = (np.broadcast_to(operand, result.shape) for operand in inputs)
+        if self.unsigned_bits:
+            values = values & ((1 << self.unsigned_bits) - 1)
+        return scale(values, 1, np.clip(shifts, 0, 63), self.rounding)
+
+
+@dataclass(frozen=True)
+class LeakyRelu(Stage):
+    name = "LEAKY_RELU"
+
+    positive: Scale
+    negative: Scale
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        sides = (side.compute(context, inputs, result) for side in (self.positive, self.negative))
+        return np.broadcast_to(np.where(inputs[0] >= 0, *sides), result.shape)
+
+
+def unscaled(dtype: DType = DType.INT64, input_zp: int = 0) -> Scale:
+    return Scale(dtype=dtype, multiplier=(1,), shift=(0,), input_zp=input_zp)

@@ -1,0 +1,147 @@
+"""The NPU's registers while a stream is decoded, and the memory that they point to."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from npu_sim import limits
+from npu_sim.ethosu.configuration import Configuration
+from npu_sim.ethosu.isa import OPCODES
+from npu_sim.ethosu.stream import Fields, Instruction, fields_of
+from npu_sim.ir import DType, RuleError, Shape, require
+from npu_sim.machine.memory import BRICK_CHANNELS, Memory, Region, View, Wrap
+
+_PREFIX = "NPU_SET_"
+_TYPES = {
+    ("SIGNED", "B8"): DType.INT8,
+    ("UNSIGNED", "B8"): DType.UINT8,
+    ("SIGNED", "B16"): DType.INT16,
+    ("UNSIGNED", "B16"): DType.UINT16,
+    ("SIGNED", "B32"): DType.INT32,
+    ("SIGNED", "B64"): DType.INT64,
+}
+
+
+def signed(value: int, bits: int) -> int:
+    half = 1 << (bits - 1)
+    return (value + half) % (2 * half) - half
+
+
+class Registers:
+    """Registers are named without NPU_SET_. Each keeps its value until it is set again."""
+
+    def __init__(self, configuration: Configuration, regions: Mapping[int, Region]) -> None:
+        self.configuration = configuration
+        self.internal = Region("table RAM", Memory.TABLE, configuration.internal_bytes)
+        self.chaining_buffers: dict[tuple[int, int], Region] = {}
+        self._regions = regions
+        self._fields = {
+            opcode.name.removeprefix(_PREFIX): fields_of(opcode, 0)
+            for opcode in OPCODES[configuration.family].values()
+            if opcode.name.startswith(_PREFIX)
+        }
+
+    def take(self, instruction: Instruction) -> bool:
+        """Obey the instruction if it sets a register, and say whether it did."""
+        name = instruction.opcode.name.removeprefix(_PREFIX)
+        if name in self._fields:
+            self._fields[name] = instruction.fields
+        return name in self._fields
+
+    def __getitem__(self, name: str) -> Fields:
+        return self._fields[name]
+
+    def value(self, name: str) -> Any:
+        """A register that has one field."""
+        (value,) = self._fields[name].values()
+        return value
+
+    def count(self, name: str) -> int:
+        """A register that holds one less than it means."""
+        return self.value(f"{name}_M1") + 1
+
+    def stride(self, name: str) -> int:
+        return signed(self.value(name), 32)
+
+    def element(self, name: str, dtype: DType) -> int:
+        """A 16-bit register that holds a value of `dtype`."""
+        return self.value(name) if dtype.is_unsigned else signed(self.value(name), 16)
+
+    def dtype(self, name: str) -> DType:
+        """The element type of IFM, IFM2 or OFM."""
+        precision = self[f"{name}_PRECISION"]
+        key = precision["activation_type"], precision["activation_precision"]
+        if key not in _TYPES:
+            raise RuleError(f"{name} cannot be {key[0].lower()} with {key[1][1:]} bits")
+        return _TYPES[key]
+
+    def zero_point(self, name: str) -> int:
+        return self.element(f"{name}_ZERO_POINT", self.dtype(name))
+
+    def region(self, name: str) -> Region:
+        fields = self[f"{name}_REGION"]
+        if fields.get("region_mode") == "INTERNAL":
+            return self.internal
+        number = fields["region"]
+        require(number in self._regions, f"{name} is in region {number}, which this operator does not have")
+        return self._regions[number]
+
+    def byte_range(self, name: str, stream: int = 0) -> View:
+        """The WEIGHT or SCALE bytes of a core or decoder."""
+        own = f"{name}{stream or ''}"
+        length = self.value(f"{own}_LENGTH")
+        base = self.value(f"{own}_BASE") if length else 0
+        return inside(own, View.of_bytes(self.region(name), base, length))
+
+    def feature_map(self, name: str, extents: Shape) -> View:
+        """IFM, IFM2 or OFM as [1, height, width, channels]."""
+        shape, dtype, precision = (1, *extents), self.dtype(name), self[f"{name}_PRECISION"]
+        limits.check_shape(name, shape)
+        if precision.get("activation_storage") == "CHAINED":
+            return self._chained(name, shape, dtype)
+        bricks = precision["activation_format"] == "NHCWB16"
+        column = BRICK_CHANNELS * dtype.itemsize if bricks else self.stride(f"{name}_STRIDE_X")
+        strides = (0, self.stride(f"{name}_STRIDE_Y"), column, dtype.itemsize)
+        tiles = self._tiles(name, shape, precision.get("activation_storage") == "TILE3X1")
+        brick_stride = self.stride(f"{name}_STRIDE_C") if bricks else None
+        wraps = tiles if len(tiles) > 1 else ()
+        return inside(
+            name, View(self.region(name), tiles[0].base, shape, dtype, strides, brick_stride, wraps)
+        )
+
+    def _tiles(self, name: str, shape: Shape, stacked: bool) -> tuple[Wrap, ...]:
+        _, height, width, depth = shape
+        left, right = (min(self.count(f"{name}_HEIGHT{side}"), height) for side in (0, 1))
+        split = min(self.count(f"{name}_WIDTH0"), width)
+        if stacked:
+            third = min(left + right, height)
+            boxes = [(0, left, 0, width), (left, third, 0, width), (third, height, 0, width)]
+        else:
+            boxes = [(0, left, 0, split), (0, right, split, width)]
+            boxes += [(left, height, 0, split), (right, height, split, width)]
+        return tuple(
+            Wrap((0, top, first, 0), (1, bottom - top, end - first, depth), self.value(f"{name}_BASE{tile}"))
+            for tile, (top, bottom, first, end) in enumerate(boxes)
+            if top < bottom and first < end
+        )
+
+    def _chained(self, name: str, shape: Shape, dtype: DType) -> View:
+        """The real buffer passes a block at a time. Ours holds all blocks, which gives the same values."""
+        view = View.dense(self.internal, 0, shape, dtype)
+        number = self.value(f"{name}_REGION")
+        fresh = Region(f"chaining buffer {number}", Memory.TABLE, view.nbytes)
+        return dataclasses.replace(
+            view, region=self.chaining_buffers.setdefault((number, view.nbytes), fresh)
+        )
+
+
+def inside(name: str, view: View) -> View:
+    """The view, once it is known to lie within its region."""
+    for piece in view.pieces:
+        low, high = piece.bounds(view.dtype.itemsize)
+        require(
+            low >= 0 and high <= view.region.size,
+            f"{name} addresses bytes {low:#x} to {high:#x}, outside {view.region.name}, "
+            f"which has {view.region.size:#x}",
+        )
+    return view

@@ -1,0 +1,93 @@
+"""One `ethos-u` operator of a compiled model, as a graph node."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from npu_sim import limits
+from npu_sim.ethosu.decoder import decode
+from npu_sim.ethosu.stream import Stream
+from npu_sim.ir import Graph, Layer, TensorType
+from npu_sim.machine.memory import Memory, Region, View
+from npu_sim.machine.program import Program
+from npu_sim.machine.segment import Segment
+
+CONSTANTS, SCRATCH, FAST_SCRATCH, INPUTS, OUTPUTS = range(5)
+_REGION_NAMES = ("constants", "scratch", "fast scratch", "inputs", "outputs")
+_ALIGNMENT = 16
+
+
+class Port(NamedTuple):
+    """Where the operator finds an input or leaves an output."""
+
+    region: int
+    base: int
+    type: TensorType
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledOperator:
+    """What the file says, and what is known about the system that it runs in."""
+
+    layer: Layer
+    stream: Stream
+    constants: bytes
+    scratch_bytes: int
+    fast_scratch_bytes: int | None
+    """None where the scratch arena is itself in SRAM, and so needs no cache."""
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    arena_memory: Memory
+    constants_memory: Memory = Memory.EXTERNAL
+    layers: Mapping[int, Layer] = field(default_factory=dict)
+    """The source layer of the command at each offset, where it is known."""
+
+
+@dataclass(frozen=True)
+class EthosUSegment(Segment):
+    compiled: CompiledOperator = field(repr=False)
+    cannot_run: str | None = field(repr=False)
+
+    @classmethod
+    def of(cls, compiled: CompiledOperator) -> "EthosUSegment":
+        regions = _regions(compiled)
+        decoded = decode(compiled.stream, regions, compiled.layer, compiled.layers)
+        inputs, outputs = (
+            tuple(
+                View.dense(regions[port.region], port.base, port.type.shape, port.type.dtype)
+                for port in ports
+            )
+            for ports in (compiled.inputs, compiled.outputs)
+        )
+        program = Program((*regions.values(), *decoded.internal_regions), decoded.commands, inputs, outputs)
+        return cls(program, compiled.stream.configuration.name, compiled, decoded.cannot_run)
+
+    def placed(self, *, constants: Memory | None = None, arena: Memory | None = None) -> "EthosUSegment":
+        """The same commands, with the constants or the scratch arena in another memory."""
+        old = self.compiled
+        constants, arena = constants or old.constants_memory, arena or old.arena_memory
+        if (constants, arena) == (old.constants_memory, old.arena_memory):
+            return self
+        return self.of(dataclasses.replace(old, constants_memory=constants, arena_memory=arena))
+
+
+def segments_of(graph: Graph) -> list[EthosUSegment]:
+    return [node.operator for node in graph.nodes if isinstance(node.operator, EthosUSegment)]
+
+
+def _regions(compiled: CompiledOperator) -> dict[int, Region]:
+    sizes = {CONSTANTS: len(compiled.constants), SCRATCH: compiled.scratch_bytes}
+    memories = {CONSTANTS: compiled.constants_memory, FAST_SCRATCH: Memory.SRAM}
+    if compiled.fast_scratch_bytes is not None:
+        sizes[FAST_SCRATCH] = compiled.fast_scratch_bytes
+    for port in (*compiled.inputs, *compiled.outputs):
+        end = port.base + port.type.nbytes
+        sizes[port.region] = max(sizes.get(port.region, 0), end + -end % _ALIGNMENT)
+    regions = {}
+    for number, size in sizes.items():
+        name = f"region {number} ({_REGION_NAMES[number]})"
+        limits.check_limit(f"{compiled.layer}: the size of {name} in bytes", size, limits.TENSOR_ELEMENTS)
+        contents = compiled.constants if number == CONSTANTS else None
+        regions[number] = Region(name, memories.get(number, compiled.arena_memory), size, contents)
+    return regions

@@ -1,0 +1,265 @@
+"""The operations of the Ethos-U85."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from npu_sim.errors import UnsupportedError
+from npu_sim.ethosu.arithmetic import Combine, LeakyRelu, PassSums, Preloaded, Scale, ShiftRight
+from npu_sim.ethosu.encodings import EMPTY, WeightOrder, padded_taps
+from npu_sim.ethosu.operation import UNARY_MODES, Factor, Operation, scalar, scale_by
+from npu_sim.ethosu.registers import signed
+from npu_sim.ethosu.reordering import as_computed
+from npu_sim.ethosu.tables import Interpolation, Lookup, Sigmoid, Tanh
+from npu_sim.fixedpoint.rounding import Rounding
+from npu_sim.ir import DType, Primitive, require
+from npu_sim.machine.encodings import Encoded
+from npu_sim.machine.memory import View
+from npu_sim.machine.program import Compute, Operand, Step
+from npu_sim.machine.work import Work, WorkKind
+from npu_sim.ops import Accumulating, Reshape, Resize
+
+_ROUNDINGS = {
+    "DOUBLE_SYMMETRIC": Rounding.DOUBLE,
+    "NATURAL": Rounding.SINGLE,
+    "DOUBLE_ASYMMETRIC": Rounding.DOUBLE_UP,
+    "SYMMETRIC": Rounding.HALF_AWAY,
+    "TRUNCATE_TO_ZERO": Rounding.TRUNCATE,
+    "TRUNCATE_TO_LOWER": Rounding.TRUNCATE,
+}
+# Each table, and the type of what it is indexed by.
+_TABLES: dict[str, tuple[Lookup | Interpolation, DType]] = {
+    "LUT_U8_U8": (Lookup(DType.UINT8, 0), DType.UINT8),
+    "LUT_S8_S8": (Lookup(DType.INT8, -128), DType.INT8),
+    "LUT_S8_S16": (Lookup(DType.INT16, -128), DType.INT8),
+    "LUT_S8_S32": (Lookup(DType.INT32, -128), DType.INT8),
+    "LUT_S16_S16": (Interpolation(), DType.INT16),
+    "LUT_S16_S32": (Interpolation(), DType.INT16),
+    "LUT_TANH": (Tanh(), DType.INT32),
+    "LUT_SIGMOID": (Sigmoid(), DType.INT32),
+}
+_RESIZE_FRACTION_BITS = 16
+_DEPTHWISE_ROUND = 10
+
+
+class U85Operation(Operation):
+    def conv(self) -> Compute:
+        operand = self.windowed_input(self.input_depth)
+        if not self.fields["weights_ifm2"]:
+            return self._weighted(WorkKind.CONVOLUTION, operand)
+        # A matrix product: IFM2 holds a row of weights for each output channel.
+        shape = self.weight_shape(depthwise=False)
+        require(shape[1:3] == (1, 1), f"weights from IFM2 need a 1x1 kernel, not {list(shape[1:3])}")
+        view = self.registers.feature_map("IFM2", (1, shape[0], shape[3]))
+        operands = [operand, Operand(view, (self.step(Reshape(shape), view.dtype),))]
+        operator = self.convolution(depthwise=False, weight_zp=self.registers.zero_point("IFM2"))
+        return self._accumulating(WorkKind.CONVOLUTION, operator, operands)
+
+    def depthwise(self) -> Compute:
+        return self._weighted(WorkKind.DEPTHWISE, self.windowed_input(self.extents[2]))
+
+    def pool(self) -> Compute:
+        mode = self.fields["pooling_mode"]
+        if mode == "NONE":
+            return self._accumulating(WorkKind.POOL, PassSums(), [])
+        kind = WorkKind.REDUCE if mode == "REDUCE_SUM" else WorkKind.POOL
+        require(kind is WorkKind.POOL or self.extents[2] == 1, "a sum over channels gives one channel")
+        operand = self.windowed_input(self.input_depth if kind is WorkKind.REDUCE else self.extents[2])
+        return self._accumulating(kind, self.pooling(mode), [operand])
+
+    def elementwise(self) -> Compute:
+        mode = self.fields["elementwise_mode"]
+        names = ("IFM",) if mode in UNARY_MODES else ("IFM", "IFM2")
+        scales = [self._scale(name) for name in names]
+        operator: Primitive = Combine(mode)
+        if mode == "LRELU":
+            operator = LeakyRelu(self._scale("IFM"), self._scale("IFM2"))
+            scales = [scale_by(Factor(1, 0), Rounding.SINGLE)]
+        elif mode == "SHR":
+            operator = ShiftRight(self._scale("OFM").rounding)
+        elif mode == "LSR":
+            operator = ShiftRight(Rounding.TRUNCATE, self.registers.dtype("IFM").bits)
+        operands = [
+            self.scaled_input(name, self._elementwise_input(name), scale)
+            for name, scale in zip(names, scales, strict=True)
+        ]
+        return self.command(WorkKind.ELEMENTWISE, operator, operands, self._output_steps(), self._output())
+
+    def resize(self) -> Compute:
+        """The kernel registers hold the IFM's size."""
+        registers = self.registers
+        ratios, offsets = [], []
+        for axis in "YX":
+            numerator, step = registers.count(f"RESIZE_{axis}_SCALE_N"), registers[f"RESIZE_{axis}_STEP"]
+            ratios += [numerator, step["one_step_int"] * numerator + step["one_step_mod"]]
+            offsets.append(signed(registers.value(f"RESIZE_{axis}_OFFSET"), 12))
+        bilinear = self.fields["resize_mode"] == "BILINEAR"
+        operator = Resize(scale=tuple(ratios), offset=tuple(offsets), bilinear=bilinear)
+        extents = registers.count("KERNEL_HEIGHT"), registers.count("KERNEL_WIDTH"), self.extents[2]
+        widened = scale_by(Factor(1 << _RESIZE_FRACTION_BITS, 0), Rounding.SINGLE)
+        operand = self.scaled_input("IFM", registers.feature_map("IFM", extents), widened)
+        return self.command(WorkKind.RESIZE, operator, [operand], self._output_steps(), self._output())
+
+    def work(self, kind: WorkKind, steps: Sequence[Step]) -> Work:
+        precision = self.registers["OFM_PRECISION"]
+        weighted = kind in (WorkKind.CONVOLUTION, WorkKind.DEPTHWISE)
+        return dataclasses.replace(
+            super().work(kind, steps),
+            micro_block=self._micro_block,
+            fast_weights=weighted and self._fast,
+            sparse=kind is WorkKind.CONVOLUTION and self._sparse,
+            chained=precision["activation_storage"] == "CHAINED",
+            reorders=(precision["activation_transpose"], precision["activation_reverse"]) != ("HWC", "NONE"),
+        )
+
+    @property
+    def _fast(self) -> bool:
+        return self.registers["WEIGHT_FORMAT"]["weight_format"] == "FWD"
+
+    @property
+    def _sparse(self) -> bool:
+        return self.registers["WEIGHT_FORMAT"]["weight_sparsity"] != "NONE"
+
+    @property
+    def _micro_block(self) -> tuple[int, int, int]:
+        """Each of its outputs takes 8 of the MACs."""
+        configuration, name = self.registers.configuration, self.registers["ACC_FORMAT"]["microblock"]
+        height, width = int(name[1]), int(name[3])
+        depth = configuration.macs // (8 * height * width)
+        require(depth >= 4 * configuration.cores, f"{configuration.name} has no micro-block {name}")
+        return height, width, depth
+
+    def _weighted(self, kind: WorkKind, operand: Operand) -> Compute:
+        depthwise = kind is WorkKind.DEPTHWISE
+        streams = 1 if self._fast else self.registers.configuration.cores
+        ranges = tuple(self.registers.byte_range("WEIGHT", stream) for stream in range(streams))
+        weights = Encoded(ranges, self._weight_order(depthwise))
+        return self._accumulating(kind, self.convolution(depthwise), [operand], weights)
+
+    def _accumulating(
+        self,
+        kind: WorkKind,
+        operator: Accumulating,
+        operands: list[Operand],
+        weights: Encoded[np.ndarray] | None = None,
+    ) -> Compute:
+        fields = self.registers["ACC_FORMAT"]
+        keeps = fields["acc_output"] == "DISABLE"
+        details: dict[str, Any] = {
+            "weights": weights,
+            "keeps": keeps,
+            "resumes": fields["acc_input"] == "KEEP",
+        }
+        if (keeps or details["resumes"]) and self.fields.get("pooling_mode") in (
+            "MAX",
+            "MIN",
+            "ARGMAX_X",
+            "ARGMAX_Y",
+            "AVERAGE",
+        ):
+            raise UnsupportedError(f"{self.fields['pooling_mode']} pooling in several parts")
+        if not keeps and (weights or not self.global_scale):
+            bias_bytes = self.accumulator_bits // 8
+            details["records"] = self.records(1, bias_bytes, shift_byte=8)
+        elif kind is WorkKind.CONVOLUTION and not weights:
+            operands.append(Operand(scalar(0)))
+        if fields["acc_input"] == "IFM2":
+            operator = Preloaded(operator)
+            operands.insert(0, Operand(self.registers.feature_map("IFM2", self.extents)))
+        if keeps:
+            nowhere = View(self.registers.internal, 0, (1, *self.extents), DType.INT8, (0, 0, 0, 0))
+            return self.command(kind, operator, operands, [], nowhere, **details)
+        steps = self._output_steps(by_records=not self.global_scale)
+        return self.command(kind, operator, operands, steps, self._output(), **details)
+
+    def _weight_order(self, depthwise: bool) -> WeightOrder:
+        configuration, lanes = self.registers.configuration, self._micro_block[2]
+        wide, sparse = self.registers.dtype("IFM").bits == 16, self._sparse
+        require(not (depthwise and self._fast), "the fast decoder does not serve depthwise convolutions")
+        if depthwise:
+            tap_multiple, input_block, one_pass = _DEPTHWISE_ROUND, 1, 1
+        elif self.part_kernel:
+            tap_multiple, input_block, one_pass = (
+                10 if wide or sparse else 5,
+                16,
+                8 if wide and not sparse else 16,
+            )
+        else:
+            halved = configuration.macs <= 256 and lanes == 16 and not sparse
+            input_block = 32 if halved else 128 if sparse and not wide else 64
+            tap_multiple, one_pass = 1, input_block
+        sub_kernels = [
+            padded_taps(self._taps(rows, columns, by_phase=tap_multiple > 1), tap_multiple)
+            for columns, rows in itertools.product(self.sub_kernel_spans(1), self.sub_kernel_spans(0))
+        ]
+        if depthwise:
+            gap = 0 if configuration.macs <= 256 and not wide else 2 if configuration.macs <= 512 else 6
+            sub_kernels = [_with_gaps(taps, gap) for taps in sub_kernels]
+        return WeightOrder(
+            shape=self.weight_shape(depthwise),
+            depthwise=depthwise,
+            sub_kernels=tuple(sub_kernels),
+            block_depth=self.registers.count("OFM_BLK_DEPTH"),
+            micro_block_depth=lanes,
+            input_block_depth=input_block,
+            pass_depth=one_pass,
+            group_depth=min(one_pass, 16 if sparse else 8),
+            streams=configuration.cores,
+            interleave=4,
+            equal_streams=True,
+            turns_back=True,
+            fast_turn=lanes * one_pass * tap_multiple // configuration.cores if self._fast else 0,
+            place=self.place,
+        )
+
+    def _taps(self, rows: range, columns: range, by_phase: bool) -> list[int]:
+        """Taps a stride apart see the same inputs, so they may go together. Every other row runs backwards."""
+        down, across = self.window.stride if by_phase else (1, 1)
+        return [
+            row * self.window.kernel[1] + column
+            for first_row, first_column in itertools.product(range(down), range(across))
+            for number, row in enumerate(rows[first_row::down])
+            for column in columns[first_column::across][:: -1 if number % 2 else 1]
+        ]
+
+    def _elementwise_input(self, name: str) -> View | np.ndarray:
+        mode = self.registers.value(f"{name}_BROADCAST")
+        if mode != "SCALAR":
+            return self.broadcast_input(name, "" if mode == "NONE" else mode)
+        return scalar(signed(self.registers.value("OP_SCALAR"), 32))
+
+    def _scale(self, name: str, dtype: DType = DType.INT64, **details: Any) -> Scale:
+        fields = self.registers[f"{name}_SCALE"]
+        mode = fields["round_mode"]
+        details |= {"headroom": fields["dbl_rnd"], "on_magnitude": mode == "TRUNCATE_TO_ZERO"}
+        return scale_by(self.factor(name), _ROUNDINGS[mode], dtype, **details)
+
+    def _output(self) -> View:
+        precision = self.registers["OFM_PRECISION"]
+        axes = tuple("HWC".index(axis) for axis in precision["activation_transpose"])
+        stored = self.registers.feature_map("OFM", tuple(self.extents[axis] for axis in axes))
+        return as_computed(stored, axes, "HWC".find(precision["activation_reverse"]))
+
+    def _output_steps(self, by_records: bool = False) -> list[Step]:
+        """Scale, zero point, clamp, table."""
+        activation = self.registers["ACTIVATION"]
+        table, dtype = _TABLES.get(activation["activation_function"], (None, self.registers.dtype("OFM")))
+        clips = activation["activation_clip_range"] == "B16"
+        zero_point = self.registers.element("OFM_ZERO_POINT", dtype)
+        scale = self._scale("OFM", dtype, output_zp=zero_point, wraps=not clips and dtype.bits < 32)
+        steps = [self.scaling(scale, by_records)]
+        if isinstance(table, Tanh | Sigmoid):
+            return [*steps, self.lookup(table, 0), *self.clamping(DType.INT16, DType.INT16)]
+        if clips:
+            steps += self.clamping(dtype, dtype)
+        if table:
+            steps.append(self.lookup(table, activation["table"] * table.nbytes))
+        return steps
+
+
+def _with_gaps(taps: tuple[int, ...], gap: int) -> tuple[int, ...]:
+    rounds = (taps[first : first + _DEPTHWISE_ROUND] for first in range(0, len(taps), _DEPTHWISE_ROUND))
+    return tuple(tap for one_round in rounds for tap in (*one_round, *[EMPTY] * gap))
