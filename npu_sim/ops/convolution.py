@@ -1,6 +1,7 @@
 """Convolutions and the matrix product."""
 
 import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 from npu_sim.ir import Context, DType, Shape, TensorType, require
 from npu_sim.ops import rules
 from npu_sim.ops.sums import Accumulating, dot, widen
-from npu_sim.ops.windows import Window
+from npu_sim.ops.windows import Window, strided_overlap
 
 _RESULT_TYPES = {
     DType.INT8: DType.INT32,
@@ -25,8 +26,6 @@ _WEIGHT_TYPES = {
     DType.FP16: (DType.FP16,),
     DType.FP32: (DType.FP32,),
 }
-# Kernel positions are multiplied in groups of about this many gathered elements, to bound memory.
-_GATHERED_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,14 +88,18 @@ class Convolution(Weighted):
 
     def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         data, weights = widen(inputs[0], self.input_zp), widen(inputs[1], self.weight_zp)
-        taps = list(self.window(weights.shape).taps(data))
-        matrix, depth = weights.reshape(len(weights), -1).T, data.shape[-1]
-        group = max(_GATHERED_ELEMENTS // taps[0].size, 1) if data.dtype.kind != "f" else 1
-        total = np.zeros((taps[0].size // depth, len(weights)), data.dtype)
-        for first in range(0, len(taps), group):
-            gathered = np.concatenate(taps[first : first + group], axis=-1).reshape(len(total), -1)
-            total += dot(gathered, matrix[first * depth : (first + group) * depth])
-        return total.reshape(result.shape)
+        total = np.zeros(result.shape, data.dtype)
+        for tap in self.window(weights.shape).taps(data.shape[1:-1]):
+            total[tap.result] += _mix_channels(data[tap.source], weights[:, *tap.position])
+        return total
+
+
+def _mix_channels(data: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Multiply the last axis by weights of [output channel, input channel]."""
+    positions = data.shape[:-1]
+    return dot(data.reshape(math.prod(positions), data.shape[-1]), weights.T).reshape(
+        *positions, len(weights)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,9 +134,8 @@ class DepthwiseConv2d(Convolution):
         if weights.shape[3] > 1:
             data = data.repeat(weights.shape[3], axis=-1)
         total = np.zeros(result.shape, data.dtype)
-        taps = self.window(weights.shape).taps(data)
-        for tap, tap_weights in zip(taps, weights.reshape(-1, result.shape[-1]), strict=True):
-            total += tap * tap_weights
+        for tap in self.window(weights.shape).taps(data.shape[1:-1]):
+            total[tap.result] += data[tap.source] * weights[tap.position].ravel()
         return total
 
 
@@ -172,16 +174,14 @@ class TransposeConv2d(Weighted):
             from_columns, to_columns = self._spread(1, column, data.shape, result.shape)
             source = data[:, from_rows, from_columns]
             if source.size:
-                products = dot(source.reshape(-1, source.shape[-1]), weights[:, row, column].T)
-                total[:, to_rows, to_columns] += products.reshape(*source.shape[:-1], -1)
+                total[:, to_rows, to_columns] += _mix_channels(source, weights[:, row, column])
         return total
 
     def _spread(self, axis: int, tap: int, data: Shape, result: Shape) -> tuple[slice, slice]:
         """The input positions that reach the output through one kernel position, and where they land."""
-        stride, offset = self.stride[axis], self.out_pad[2 * axis] + tap
-        first = max(-(offset // stride), 0)
-        end = max(min(data[1 + axis], (result[1 + axis] - 1 - offset) // stride + 1), first)
-        return slice(first, end), slice(offset + first * stride, offset + end * stride, stride)
+        return strided_overlap(
+            data[1 + axis], self.stride[axis], self.out_pad[2 * axis] + tap, result[1 + axis]
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,13 @@
 """Functions of floats. Each is computed in float64 and rounded once."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
-from npu_sim.ir import DType
+from npu_sim.ir import Context, DType, TensorType
 from npu_sim.ops import rules
 from npu_sim.ops.elementwise import Widened
 
@@ -65,6 +66,15 @@ class Pow(FloatFunction):
     name = "POW"
     arity = 2
     function = np.power
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        base, exponent = inputs
+        defined = np.isfinite(base) & np.isfinite(exponent) & ((base > 0) | ((base == 0) & (exponent > 0)))
+        context.report(
+            "a power's operands were negative ** y, 0 ** y with y <= 0, or not finite",
+            np.count_nonzero(~defined),
+        )
+        return super().compute(context, inputs, result)
 
 
 class Rsqrt(FloatFunction):

@@ -1,6 +1,5 @@
 """Average and maximum over a sliding window. Padding is never counted."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -35,6 +34,12 @@ class Pool(rules.Typed):
         )
         return TensorType((data.shape[0], *extents, data.shape[3]), data.dtype)
 
+    def fold(self, function: np.ufunc, start: float, values: np.ndarray, result: TensorType) -> np.ndarray:
+        folded = np.full(result.shape, start, values.dtype)
+        for tap in self.window.taps(values.shape[1:3]):
+            function(folded[tap.result], values[tap.source], out=folded[tap.result])
+        return folded
+
 
 @dataclass(frozen=True, kw_only=True)
 class MaxPool2d(Pool):
@@ -44,10 +49,10 @@ class MaxPool2d(Pool):
 
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         if not result.dtype.is_float:
-            return functools.reduce(np.maximum, self.window.taps(inputs[0], result.dtype.range[0]))
+            return self.fold(np.maximum, result.dtype.range[0], inputs[0], result)
         if self.ignore_nan:
-            return functools.reduce(np.fmax, self.window.taps(inputs[0], np.nan))
-        return functools.reduce(np.maximum, self.window.taps(inputs[0], -np.inf))
+            return self.fold(np.fmax, np.nan, inputs[0], result)
+        return self.fold(np.maximum, -np.inf, inputs[0], result)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +67,7 @@ class AvgPool2d(Pool):
         rules.require_tosa_zero_point("output_zp", self.output_zp, inputs[0].dtype)
 
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
-        total = functools.reduce(np.add, self.window.taps(widen(inputs[0], self.input_zp)))
+        total = self.fold(np.add, 0, widen(inputs[0], self.input_zp), result)
         if result.dtype.is_float:
             return context.rounded(total / self._counts(inputs[0].shape, result.shape), result.dtype)
         multipliers, shifts = self.reciprocals(inputs[0].shape, result.shape)

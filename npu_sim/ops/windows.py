@@ -1,14 +1,21 @@
 """The geometry of a window that slides over the middle axes of a channels-last tensor."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from typing import NamedTuple
 
 from npu_sim import limits
 from npu_sim.ir import Shape, require
 from npu_sim.ops.rules import require_values
+
+
+class Tap(NamedTuple):
+    """A position in the kernel, the input elements that it sees, and the outputs that it sees them for."""
+
+    position: tuple[int, ...]
+    source: tuple[slice, ...]
+    result: tuple[slice, ...]
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class Window:
         require_values("dilation", self.dilation, axes, least=1)
         require_values("pad", self.pad, 2 * axes, least=0)
         padded = self._padded(extents)
-        limits.check_shape("padded input", padded)
+        limits.check_shape("kernel", self.kernel)
         for extent, reach, stride in zip(padded, self.reach, self.stride, strict=True):
             require(extent >= reach, f"the kernel spans {reach}, more than the padded input's {extent}")
             require(
@@ -41,25 +48,40 @@ class Window:
             )
         return tuple((e - r) // s + 1 for e, r, s in zip(padded, self.reach, self.stride, strict=True))
 
-    def taps(self, values: np.ndarray, fill: float = 0) -> Iterator[np.ndarray]:
-        """For each kernel position in row-major order, what it sees at every output position."""
-        extents = values.shape[1:-1]
-        padded_extents = self._padded(extents)
-        padded = values
-        if any(self.pad):
-            padded = np.full((values.shape[0], *padded_extents, values.shape[-1]), fill, values.dtype)
-            inside = (
-                slice(before, before + size) for before, size in zip(self.pad[::2], extents, strict=True)
-            )
-            padded[:, *inside] = values
-        per_axis = [
-            [slice(tap * gap, tap * gap + extent - reach + 1, stride) for tap in range(taps)]
-            for taps, gap, stride, reach, extent in zip(
-                self.kernel, self.dilation, self.stride, self.reach, padded_extents, strict=True
-            )
-        ]
-        for position in itertools.product(*per_axis):
-            yield padded[:, *position]
+    def taps(self, extents: Sequence[int]) -> list[Tap]:
+        """The kernel positions, in row-major order, that ever see the input.
+
+        Padding may be thousands of times larger than the input, so it is never built.
+        """
+        axes = zip(
+            extents,
+            self._padded(extents),
+            self.pad[::2],
+            self.kernel,
+            self.stride,
+            self.dilation,
+            strict=True,
+        )
+        taps = []
+        for parts in itertools.product(*itertools.starmap(_axis_taps, axes)):
+            position, source, result = zip(*parts, strict=True)
+            taps.append(Tap(position, (slice(None), *source), (slice(None), *result)))
+        return taps
 
     def _padded(self, extents: Sequence[int]) -> Shape:
         return tuple(size + sum(self.pad[2 * axis : 2 * axis + 2]) for axis, size in enumerate(extents))
+
+
+def _axis_taps(
+    extent: int, padded: int, before: int, taps: int, stride: int, dilation: int
+) -> list[tuple[int, slice, slice]]:
+    outputs = (padded - (taps - 1) * dilation - 1) // stride + 1
+    pairs = ((tap, *strided_overlap(outputs, stride, tap * dilation - before, extent)) for tap in range(taps))
+    return [(tap, source, result) for tap, result, source in pairs if result.stop > result.start]
+
+
+def strided_overlap(count: int, stride: int, offset: int, extent: int) -> tuple[slice, slice]:
+    """Those of `count` positions p for which p * stride + offset lies within `extent`, and where it lies."""
+    first = max(-(offset // stride), 0)
+    end = max(min(count, (extent - 1 - offset) // stride + 1), first)
+    return slice(first, end), slice(offset + first * stride, offset + end * stride, stride)

@@ -20,6 +20,7 @@ from npu_sim.formats.tosa import writer
 from npu_sim.formats.tosa.document import Document, open_document
 from npu_sim.formats.tosa.fields import Buffer
 from npu_sim.formats.tosa.legalize import legalize
+from npu_sim.formats.tosa.scopes import Scopes
 from npu_sim.formats.tosa.side_file import STORED_AS
 from npu_sim.ir import Tensor
 from npu_sim.model import Model
@@ -128,7 +129,7 @@ class TosaReference(Oracle):
             raise UnavailableError(f"cannot start {command[0]}: {cause.strerror}") from cause
         if done.returncode:
             outcome = _OUTCOMES.get(done.returncode) if command[0] == self._program else None
-            said = " ".join((done.stderr + done.stdout).split())[:600]
+            said = " ".join((done.stderr + done.stdout).strip().splitlines()[:2])[:600]
             raise UnavailableError(f"{name} {outcome or f'failed with status {done.returncode}'}: {said}")
         return done.stdout
 
@@ -140,6 +141,9 @@ def _runnable_original(model: Model) -> Document | None:
     document = open_document(model.path)
     if document.is_legacy or document.blocks[0]["name"] != "main":
         return None
+    scopes, operators = Scopes(document), document.blocks[0]["operators"]
+    if any(scopes.captured_by(operator) - document.variables.keys() for operator in operators):
+        return None  # It no longer lets a body read the tensors around it.
     tensors = [tensor for block in document.blocks for tensor in block["tensors"]]
     return None if any(-1 in tensor["shape"] or tensor["is_unranked"] for tensor in tensors) else document
 

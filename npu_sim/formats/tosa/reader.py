@@ -14,7 +14,7 @@ from npu_sim.formats.tosa.call import Call
 from npu_sim.formats.tosa.document import Document, open_document
 from npu_sim.formats.tosa.fields import Record, Table
 from npu_sim.formats.tosa.scopes import Scopes
-from npu_sim.ir import Graph, GraphBuilder, Layer, Origin, Shape, Tensor, TensorType, require
+from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Origin, Shape, Tensor, TensorType, require
 
 _REFUSED = {
     "FFT2D": "the EXT-FFT extension is not supported",
@@ -152,6 +152,8 @@ class _BlockReader:
             require(len(names) == 1, f"needs 1 output, but has {len(names)}")
         for name in operator["inputs"]:
             require(name in self._values, f"reads '{name}', which nothing writes before it")
+            if self._values[name].dtype is not DType.INT64:  # A shape may be empty.
+                tensors.require_legal_shape(name, self._values[name].shape)
         for name in names:
             require(name in self._records, f"writes '{name}', which is not declared")
         declared = [tensors.declared_type(self._document, self._records[name]) for name in names]
@@ -162,6 +164,8 @@ class _BlockReader:
             require(is_variable or name not in self._values, f"writes '{name}' a second time")
             fits = tensors.matches(self._records[name], wanted, result.type)
             require(fits, f"gives {result.type}, but '{name}' is declared {wanted}")
+            if not result.is_constant:
+                tensors.require_legal_shape(name, result.shape)
             if not result.is_constant and not is_variable:
                 result.origin = Origin(name, result.shape, result.dtype)
             self._values[name] = result

@@ -16,6 +16,7 @@ from npu_sim.fixedpoint.multiplier import LONGEST_SHIFT
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.formats.tosa import schema
 from npu_sim.formats.tosa.side_file import STORED_AS
+from npu_sim.formats.tosa.tensors import require_legal_shape
 from npu_sim.ir import Context, DType, GraphBuilder, Node, Operator, RuleError, Tensor, TensorType, require
 
 
@@ -31,7 +32,8 @@ class Emitter:
         require(operator.name in schema.ATTRIBUTES, "is not an operator of TOSA 1.0")
         results = operator.output_types(types)
         operator.check_tosa(types)
-        require(all(each.size for each in (*types, *results)), "TOSA has no empty tensors")
+        for each in (*types, *results):
+            require_legal_shape(self.prefix, each.shape)
         return self._builder.add_node(operator, inputs, [f"{self.prefix}/tosa"] * len(results))
 
     def __call__(self, operator: Operator, *inputs: Tensor) -> Tensor:

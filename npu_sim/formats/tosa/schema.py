@@ -19,6 +19,8 @@ from npu_sim.formats.tosa.fields import (
 )
 
 IDENTIFIER = b"TOSA"
+MAX_RANK = 6
+"""The one limit of level 8K that Arm's tools apply at every level."""
 
 _OPERATORS_1_0 = """
     ARGMAX AVG_POOL2D CONV2D CONV3D DEPTHWISE_CONV2D FFT2D MATMUL MAX_POOL2D RFFT2D TRANSPOSE_CONV2D CLAMP

@@ -7,7 +7,7 @@ from npu_sim.errors import ModelError, UnsupportedError
 from npu_sim.formats.tosa import schema
 from npu_sim.formats.tosa.document import Document
 from npu_sim.formats.tosa.fields import Record
-from npu_sim.ir import DType, TensorType
+from npu_sim.ir import DType, Shape, TensorType, require
 
 _TYPES = {
     dtype.name: dtype for dtype in DType if dtype.name in schema.DTYPE.names and dtype is not DType.INT64
@@ -38,12 +38,18 @@ def declared_type(document: Document, tensor: Record) -> TensorType:
         raise UnsupportedError(
             f"tensor '{name}' has the type {kind.lower()} of {source}, which is not supported"
         )
-    if any(extent < 1 and extent != -1 for extent in tensor["shape"]):
-        raise ModelError(
-            f"every dimension of tensor '{name}' must be at least 1, not {list(tensor['shape'])}"
-        )
+    if min(tensor["shape"], default=0) < -1:
+        raise ModelError(f"tensor '{name}' has a negative dimension: {list(tensor['shape'])}")
     limits.check_shape(name, tensor["shape"])
     return TensorType(tensor["shape"], known[kind])
+
+
+def require_legal_shape(name: str, shape: Shape) -> None:
+    require(0 not in shape, f"every dimension of '{name}' must be at least 1, not {list(shape)}")
+    require(
+        len(shape) <= schema.MAX_RANK,
+        f"the rank of '{name}' must be at most {schema.MAX_RANK}, not {len(shape)}",
+    )
 
 
 def matches(tensor: Record, declared: TensorType, actual: TensorType) -> bool:
