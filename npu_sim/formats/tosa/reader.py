@@ -113,7 +113,7 @@ class _BlockReader:
         shape = declared.shape
         if -1 in shape or record["is_unranked"]:
             if wanted is None:
-                raise InputError(f"input '{name}' has the open shape {list(shape)}; give its shape")
+                raise ModelError(f"input '{name}' has the open shape {list(shape)}; give its shape")
             fits = tensors.matches(record, declared, TensorType(wanted, declared.dtype))
             if not fits or min(wanted, default=1) < 1:
                 raise InputError(
@@ -124,7 +124,7 @@ class _BlockReader:
 
     def _add_state(self, name: str, record: Record) -> None:
         declared = tensors.declared_type(self._document, record)
-        if tensors.stored_bytes(self._document, record) or -1 in declared.shape:
+        if tensors.stored_bytes(self._document, record) or min(declared.shape, default=0) < 0:
             initial = tensors.constant_data(self._document, record)
         else:
             initial = np.zeros(declared.shape, declared.dtype.numpy)

@@ -25,7 +25,7 @@ class Scopes:
         )
 
     def running_order(self, block: Record, available: Collection[str]) -> list[int]:
-        """The file's order, except that an operator waits for its operands. Any that never can run go last."""
+        """The file's order, but an operator waits for its operands. Any that never can run go last."""
         listed = block["operators"]
         missing = [
             {name for name in (*operator["inputs"], *self.captured_by(operator)) if name not in available}

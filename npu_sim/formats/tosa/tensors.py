@@ -38,8 +38,6 @@ def declared_type(document: Document, tensor: Record) -> TensorType:
         raise UnsupportedError(
             f"tensor '{name}' has the type {kind.lower()} of {source}, which is not supported"
         )
-    if min(tensor["shape"], default=0) < -1:
-        raise ModelError(f"tensor '{name}' has a negative dimension: {list(tensor['shape'])}")
     limits.check_shape(name, tensor["shape"])
     return TensorType(tensor["shape"], known[kind])
 
@@ -68,7 +66,7 @@ def stored_bytes(document: Document, tensor: Record) -> bytes:
 def constant_data(document: Document, tensor: Record) -> np.ndarray:
     """Writers may pad the data, so the shape gives the count."""
     declared, data = declared_type(document, tensor), stored_bytes(document, tensor)
-    if -1 in declared.shape:
+    if min(declared.shape, default=0) < 0:
         raise ModelError(f"constant '{tensor['name']}' must have a fixed shape, not {list(declared.shape)}")
     needed = declared.dtype.packed_size(declared.size)
     if len(data) < needed:

@@ -31,7 +31,7 @@ class TosaTest:
         paths = {name: folder / file for name, file in self.output_files.items()}
         for name, path in paths.items():
             with files.writing(path) as stream:
-                np.save(stream, outputs[name])
+                np.save(stream, np.asarray(outputs[name], order="C"))
         return paths
 
 
