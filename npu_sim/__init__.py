@@ -6,17 +6,31 @@ from typing import TYPE_CHECKING, Any
 from npu_sim.errors import *  # noqa: F403
 
 if TYPE_CHECKING:
-    from npu_sim.model import Model, TensorInfo, evaluate, evaluate_layers, load
+    from npu_sim.emulator import Emulator as Emulator
+    from npu_sim.fixedpoint.datapath import Datapath as Datapath
+    from npu_sim.model import Model as Model
+    from npu_sim.model import TensorInfo as TensorInfo
+    from npu_sim.model import evaluate as evaluate
+    from npu_sim.model import evaluate_layers as evaluate_layers
+    from npu_sim.model import load as load
+    from npu_sim.target.loader import load_target as load_target
+    from npu_sim.target.schema import Target as Target
+    from npu_sim.timing.estimate import Estimate as Estimate
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
+    "Emulator": "emulator",
+    "Datapath": "fixedpoint.datapath",
     "Model": "model",
     "TensorInfo": "model",
     "evaluate": "model",
     "evaluate_layers": "model",
     "load": "model",
+    "load_target": "target.loader",
+    "Target": "target.schema",
+    "Estimate": "timing.estimate",
 }
 
 
@@ -24,3 +38,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'npu_sim' has no attribute '{name}'")
     return getattr(importlib.import_module(f"npu_sim.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu_sim.errors import HazardWarning, InputError, ModelError
+from npu_sim.fixedpoint.arithmetic import arithmetic_named
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.formats.detect import format_of, read_graph
 from npu_sim.formats.options import LoadOptions
@@ -93,6 +94,8 @@ def load(
     """Read a TOSA, TFLite, ONNX or Core ML model. See `LoadOptions` for the arguments."""
     source = Path(path)
     wanted = {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
+    if arithmetic is not None:
+        arithmetic_named(arithmetic)
     options = LoadOptions(wanted, arithmetic, tosa_version, function)
     graph = read_graph(source, options)
     found = {tensor.name: tensor.shape for tensor in graph.inputs}

@@ -1,6 +1,8 @@
 """What an operator may use while it computes: the datapath, and a place to report trouble."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,6 +42,16 @@ class Context:
     def hazards(self) -> list[Hazard]:
         """In the order in which they first happened."""
         return [Hazard(layer, rule, count, open_) for (layer, rule, open_), count in self._counts.items()]
+
+    @contextmanager
+    def on_host(self) -> Iterator[None]:
+        """A CPU does integer arithmetic as the model states it, whatever the NPU's datapath is."""
+        npu = self.datapath
+        self.datapath = Datapath(float_ties=npu.float_ties, round_ties=npu.round_ties)
+        try:
+            yield
+        finally:
+            self.datapath = npu
 
     def report(self, rule: str, count: int, *, unpredictable: bool = True) -> None:
         if count:

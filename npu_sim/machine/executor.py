@@ -170,10 +170,10 @@ class Machine:
             return values
         assert isinstance(command, HostCall)
         known = dict(zip(outside_inputs(command.nodes), values, strict=True))
-        for node in command.nodes:
-            known.update(
-                zip(node.outputs, run_node(node, [known[t] for t in node.inputs], context), strict=True)
-            )
+        with context.on_host():
+            for node in command.nodes:
+                results = run_node(node, [known[tensor] for tensor in node.inputs], context)
+                known.update(zip(node.outputs, results, strict=True))
         return [known[tensor] for tensor in command.nodes[-1].outputs]
 
     def _copies(self, views: Sequence[View]) -> list[np.ndarray]:

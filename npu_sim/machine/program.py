@@ -10,7 +10,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from npu_sim.ir import DType, Layer, Node, Primitive
+from npu_sim.ir import DType, Layer, Node, Primitive, Shape
 from npu_sim.machine.encodings import Encoded, Records
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.work import Work
@@ -46,6 +46,15 @@ class Operand:
     steps: tuple[Step, ...] = ()
 
 
+@dataclass(frozen=True)
+class TileOf:
+    """Where an operation's output lies in a graph tensor, seen in the shape in which it is computed."""
+
+    tensor: str
+    shape: Shape
+    start: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Dma:
     layer: Layer
@@ -79,10 +88,7 @@ class Compute:
     """Add to the sums that the previous operation kept."""
     keeps: bool = False
     """Keep the sums in the accumulators, and write nothing."""
-    tensor: str = ""
-    """The graph tensor that the output is a tile of, if known."""
-    start: tuple[int, ...] = ()
-    """Where the tile starts in that tensor."""
+    tile_of: TileOf | None = None
 
     @property
     def feature_maps(self) -> list[View]:

@@ -1,0 +1,238 @@
+"""Turns a graph into tasks: fuses it, places each unit, and gives each tensor a buffer."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from npu_sim import ops
+from npu_sim.compiler.buffers import Access, Buffer, aligned
+from npu_sim.compiler.placement import FREE_OPERATORS, host_reason
+from npu_sim.compiler.tasks import Job, NpuTask, Task, TaskInput, WholeTask
+from npu_sim.compiler.weights import ConstantWeights
+from npu_sim.ir import DType, Graph, Layer, Node, Primitive, Shape, Tensor, TensorType
+from npu_sim.ir.graph import outside_inputs
+from npu_sim.machine.encodings import Encoded, PackedRecords, PackedTable, Records
+from npu_sim.machine.memory import Memory, Region, View
+from npu_sim.machine.program import Branch, Call, Dma, Handover, HostCall, Loop, Program, ScaleByRecords, Step
+from npu_sim.machine.segment import Segment
+from npu_sim.passes.fusion import Unit, fuse, steps_of
+from npu_sim.target.schema import Target
+
+BodyCompiler = Callable[[Graph], Program]
+
+
+def assign(graph: Graph, target: Target, compile_body: BodyCompiler) -> Job:
+    return _Assigner(graph, target, compile_body).job()
+
+
+class _Assigner:
+    def __init__(self, graph: Graph, target: Target, compile_body: BodyCompiler) -> None:
+        self._graph, self._support, self._compile_body = graph, target.support, compile_body
+        external = target.memory.external
+        # What another compiler left out of its segments runs on the host, and its tensors lie in the
+        # segments' own arena; they are kept outside SRAM here so as not to be counted twice.
+        self._precompiled = any(isinstance(node.operator, Segment) for node in graph.nodes)
+        can_spill = self._precompiled or (external is not None and external.writable)
+        self._interface_memory = Memory.EXTERNAL if can_spill else None
+        self._constant_memory = Memory.EXTERNAL if external or self._precompiled else Memory.SRAM
+        self._values = {tensor: tensor.data for tensor in graph.tensors() if tensor.data is not None}
+        self._accesses: dict[Tensor, Access] = {}
+        self._tasks: list[Task] = []
+
+    def job(self) -> Job:
+        graph = self._graph
+        inputs = [self._new(tensor) for tensor in graph.inputs]
+        for state in graph.states:
+            memory = self._interface_memory or Memory.SRAM
+            self._accesses[state.tensor] = _filled(state.tensor, state.initial, memory, persistent=True)
+        for unit in fuse(graph):
+            self._add(unit)
+        last_layer = graph.nodes[-1].layer if graph.nodes else Layer(0, graph.name, ops.Identity.name)
+        changing = [state for state in graph.states if state.update is not state.tensor]
+        outputs = [self._outside_state(tensor, last_layer) for tensor in graph.outputs]
+        updates = [self._outside_state(state.update, last_layer) for state in changing]
+        for state, update in zip(changing, updates, strict=True):
+            self._copy(last_layer, update, self._accesses[state.tensor])
+        for access in inputs + outputs:
+            access.buffer.pinned = access.buffer.pinned or self._interface_memory
+        return Job(self._tasks, inputs, outputs, can_spill=self._interface_memory is not None)
+
+    def _add(self, unit: Unit) -> None:
+        operator, layer = unit.core.operator, unit.core.layer
+        if isinstance(operator, FREE_OPERATORS):
+            self._alias(unit.core)
+        elif isinstance(operator, ops.CondIf):
+            self._add_handover(
+                Branch, unit.core, map(self._compile_body, (operator.then_graph, operator.else_graph))
+            )
+        elif isinstance(operator, ops.WhileLoop):
+            self._add_handover(
+                Loop, unit.core, map(self._compile_body, (operator.cond_graph, operator.body_graph))
+            )
+        elif isinstance(operator, Segment):
+            self._add_handover(Call, unit.core, [operator.program])
+        elif reason := self._host_reason(unit):
+            reads = tuple(map(self._access, outside_inputs(unit.nodes)))
+            self._add_host_call(layer, unit.nodes, reads, tuple(map(self._new, unit.outputs)), reason)
+        elif isinstance(operator, ops.Tile):
+            source = _repeated(self._access(unit.inputs[0]), operator.multiples)
+            self._copy(layer, source, self._shaped(self._new(unit.core.output), source.shape, layer))
+        elif unit.outputs[0].type.size:
+            self._tasks.append(self._npu_task(unit))
+        else:
+            self._values[unit.outputs[0]] = np.zeros(unit.outputs[0].shape, unit.outputs[0].dtype.numpy)
+
+    def _host_reason(self, unit: Unit) -> str | None:
+        if self._precompiled:
+            return "the compiler that made this file left it to the CPU"
+        return host_reason(unit, [self._values.get(tensor) for tensor in unit.inputs], self._support)
+
+    def _alias(self, node: Node) -> None:
+        (source,), result = node.inputs, node.output
+        if isinstance(node.operator, ops.Slice):
+            box = tuple(range(at, at + n) for at, n in zip(node.operator.start, result.shape, strict=True))
+            if source in self._values:
+                self._values[result] = self._values[source][tuple(slice(r.start, r.stop) for r in box)]
+            else:
+                self._accesses[result] = self._access(source).sliced(box)
+        elif source in self._values:
+            self._values[result] = self._values[source].reshape(result.shape)
+        else:
+            self._accesses[result] = self._shaped(self._access(source), result.shape, node.layer)
+
+    def _npu_task(self, unit: Unit) -> NpuTask:
+        core, after = unit.core, steps_of(unit.after)
+        operator, dtype = core.operator, core.output.dtype
+        assert isinstance(operator, Primitive)
+        if isinstance(operator, ops.Table):
+            operator, dtype, after = ops.Identity(), core.inputs[0].dtype, [core, *after]
+        loads: list[Dma] = []
+        steps = [self._step(node, loads) for node in after]
+        weights = self._constant_weights(unit, steps)
+        count = 1 if weights else len(core.inputs)
+        inputs = tuple(self._task_input(unit, position, loads) for position in range(count))
+        output = self._shaped(self._new(unit.outputs[0]), core.output.shape, core.layer)
+        return NpuTask(core.layer, operator, inputs, weights, dtype, tuple(steps), output, tuple(loads))
+
+    def _task_input(self, unit: Unit, position: int, loads: list[Dma]) -> TaskInput:
+        tensor, shape = unit.inputs[position], unit.core.inputs[position].shape
+        steps = tuple(self._step(node, loads) for node in steps_of(unit.before[position]))
+        if (
+            tensor in self._values
+            and tensor.type.size == 1
+            and isinstance(unit.core.operator, ops.Elementwise)
+        ):
+            return TaskInput(self._values[tensor].reshape(shape), steps)
+        return TaskInput(self._shaped(self._access(tensor), shape, unit.core.layer), steps)
+
+    def _step(self, node: Node, loads: list[Dma]) -> Step:
+        """A table is read from table RAM, so its step adds the transfer that fills it to `loads`."""
+        assert isinstance(node.operator, Primitive)
+        if not isinstance(node.operator, ops.Table):
+            return Step(node.layer, node.operator, node.output.dtype)
+        encoding, name = PackedTable(node.inputs[0].dtype), f"{node.output.name}: table"
+        entries = encoding.encode(node.operator)
+        stored = Region(name, self._constant_memory, aligned(len(entries)), entries)
+        slot = View.of_bytes(Region(name, Memory.TABLE, stored.size), 0, len(entries))
+        loads.append(Dma(node.layer, View.of_bytes(stored, 0, len(entries)), slot))
+        return Step(node.layer, Encoded((slot,), encoding), node.output.dtype)
+
+    def _constant_weights(self, unit: Unit, steps: list[Step]) -> ConstantWeights | None:
+        """Moves the multipliers and shifts of the first of `steps` into the records, where they fit."""
+        operator = unit.core.operator
+        if not isinstance(operator, ops.Weighted) or not all(t in self._values for t in unit.inputs[1:]):
+            return None
+        _, weights, bias = unit.inputs
+        channels = unit.core.output.shape[-1]
+        records = Records(np.broadcast_to(self._values[bias], channels))
+        rescale = steps[0].action if steps else None
+        if (
+            isinstance(rescale, ops.Rescale)
+            and max(rescale.multiplier) < 1 << 32
+            and max(rescale.shift) < 256
+        ):
+            copies = channels // len(rescale.multiplier)
+            records = Records(records.bias, rescale.multiplier * copies, rescale.shift * copies)
+            template = dataclasses.replace(rescale, multiplier=(), shift=())
+            steps[0] = dataclasses.replace(steps[0], action=ScaleByRecords(template))
+        bias_bytes = bias.dtype.itemsize if bias.dtype.is_float else self._support.bias_bits // 8
+        layout = PackedRecords(bias.dtype, bias_bytes, scaled=bool(records.multiplier))
+        return ConstantWeights(
+            unit.outputs[0].name,
+            operator,
+            self._values[weights],
+            weights.dtype,
+            records,
+            layout,
+            self._constant_memory,
+            self._support.compressed_weights,
+        )
+
+    def _add_handover(self, kind: Callable[..., Handover], node: Node, bodies: Iterable[Program]) -> None:
+        programs = list(bodies)
+        self._tasks.append(
+            WholeTask(
+                node.layer,
+                tuple(map(self._access, node.inputs)),
+                tuple(map(self._new, node.outputs)),
+                lambda reads, writes: kind(node.layer, reads, writes, *programs),
+                max(program.sram_bytes for program in programs),
+            )
+        )
+
+    def _add_host_call(
+        self,
+        layer: Layer,
+        nodes: tuple[Node, ...],
+        reads: tuple[Access, ...],
+        writes: tuple[Access, ...],
+        reason: str,
+    ) -> None:
+        self._tasks.append(WholeTask(layer, reads, writes, lambda r, w: HostCall(layer, r, w, nodes, reason)))
+
+    def _copy(self, layer: Layer, source: Access, destination: Access) -> None:
+        if self._precompiled:
+            ends = [(Tensor(access.buffer.name, access.type),) for access in (source, destination)]
+            node = Node(ops.Identity(), ends[0], ends[1], layer)
+            self._add_host_call(layer, (node,), (source,), (destination,), "a copy between segments")
+        else:
+            self._tasks.append(WholeTask(layer, (source,), (destination,), lambda r, w: Dma(layer, *r, *w)))
+
+    def _copied(self, access: Access, layer: Layer) -> Access:
+        copy = self._fresh(f"{access.buffer.name}: copy {len(self._tasks)}", access.type)
+        self._copy(layer, access, copy)
+        return copy
+
+    def _shaped(self, access: Access, shape: Shape, layer: Layer) -> Access:
+        return access.reshaped(shape) or self._shaped(self._copied(access, layer), shape, layer)
+
+    def _outside_state(self, tensor: Tensor, layer: Layer) -> Access:
+        """A result must not share bytes with a state, which changes as the run ends."""
+        access = self._access(tensor)
+        return self._copied(access, layer) if access.buffer.persistent else access
+
+    def _access(self, tensor: Tensor) -> Access:
+        if tensor not in self._accesses:
+            self._accesses[tensor] = _filled(tensor, self._values[tensor], self._constant_memory)
+        return self._accesses[tensor]
+
+    def _new(self, tensor: Tensor) -> Access:
+        self._accesses[tensor] = self._fresh(tensor.name, tensor.type)
+        return self._accesses[tensor]
+
+    def _fresh(self, name: str, type_: TensorType) -> Access:
+        return Access.dense(Buffer(name, type_.nbytes, Memory.EXTERNAL if self._precompiled else None), type_)
+
+
+def _filled(tensor: Tensor, values: np.ndarray, memory: Memory, persistent: bool = False) -> Access:
+    contents = (DType.INT8 if tensor.dtype is DType.INT4 else tensor.dtype).pack(values)
+    return Access.dense(Buffer(tensor.name, len(contents), memory, contents, persistent), tensor.type)
+
+
+def _repeated(access: Access, multiples: Sequence[int]) -> Access:
+    """A TILE's result, as its input with an axis of stride 0 before each of its own."""
+    shape = tuple(itertools.chain.from_iterable(zip(multiples, access.shape, strict=True)))
+    strides = tuple(itertools.chain.from_iterable((0, stride) for stride in access.strides))
+    return dataclasses.replace(access, shape=shape, strides=strides)

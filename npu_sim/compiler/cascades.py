@@ -1,0 +1,150 @@
+"""Cascades: a chain of tasks that take turns a few rows at a time.
+
+The tensors between them never exist whole. Each is a rolling buffer of as many rows as its reader
+needs at once, which is what lets a network's wide first layers fit a small SRAM.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from npu_sim.compiler.buffers import Box, Resident, aligned, extents, whole
+from npu_sim.compiler.pipeline import Slots, homes_of, tile_commands
+from npu_sim.compiler.stages import with_waits
+from npu_sim.compiler.tasks import Job, NpuTask
+from npu_sim.compiler.tiles import Tile
+from npu_sim.compiler.tilings import OUTPUT, WEIGHTS
+from npu_sim.ir import TensorType
+from npu_sim.machine.memory import Memory, Region, View, Wrap, dense_strides
+from npu_sim.machine.program import Command, Compute, Dma
+from npu_sim.target.schema import Target
+
+STRIPE_ROWS = (1, 2, 4, 8, 16)
+_ROWS = 1
+"""The axis along which a cascade moves."""
+
+
+def chained_inputs(job: Job) -> dict[int, int]:
+    """For each task that can take rows from the task before it: its position, and which input that is."""
+    readers = Counter(access.buffer for task in job.tasks for access in task.reads)
+    readers.update(access.buffer for access in job.outputs)
+    chained = {}
+    for position, (maker, task) in enumerate(zip(job.tasks, job.tasks[1:], strict=False), start=1):
+        if not (isinstance(maker, NpuTask) and isinstance(task, NpuTask)):
+            continue
+        if _works_in_rows(maker) and _works_in_rows(task) and readers[maker.output.buffer] == 1:
+            for stream, access in task.maps.items():
+                if (
+                    access == maker.output
+                    and (link := task.links[stream][_ROWS]).axis == _ROWS
+                    and link.step > 0
+                ):
+                    chained[position] = stream
+    return chained
+
+
+def _works_in_rows(task: NpuTask) -> bool:
+    shape = task.output.shape
+    return len(shape) == 4 and shape[0] == 1 and shape[_ROWS] > task.granules[_ROWS] == 1
+
+
+def stripe(task: NpuTask, rows: range) -> Tile:
+    box = whole(task.output.shape)
+    return Tile(task, (box[0], rows, *box[2:]))
+
+
+@dataclass(frozen=True)
+class Ring:
+    """A rolling buffer: row y of a tensor lies at row y modulo `rows`."""
+
+    name: str
+    tensor: TensorType
+    rows: int
+
+    @property
+    def size(self) -> int:
+        return aligned(self.tensor.nbytes // self.tensor.shape[_ROWS] * self.rows)
+
+    @cached_property
+    def region(self) -> Region:
+        return Region(f"{self.name}: {self.rows} rolling rows", Memory.SRAM, self.size)
+
+    def view(self, box: Box) -> View:
+        dtype, shape = self.tensor.dtype, extents(box)
+        strides = dense_strides((1, self.rows, *self.tensor.shape[2:]), dtype.itemsize)
+        top = box[2].start * strides[2] + box[3].start * strides[3]
+        first = box[_ROWS].start % self.rows
+        base, before_wrap = top + first * strides[_ROWS], self.rows - first
+        if shape[_ROWS] <= before_wrap:
+            return View(self.region, base, shape, dtype, strides)
+        wraps = (
+            Wrap((0, 0, 0, 0), (1, before_wrap, *shape[2:]), base),
+            Wrap((0, before_wrap, 0, 0), (1, shape[_ROWS] - before_wrap, *shape[2:]), top),
+        )
+        return View(self.region, base, shape, dtype, strides, wraps=wraps)
+
+
+@dataclass(frozen=True)
+class Member:
+    """One task's part in a cascade that moves `rows` rows at a time."""
+
+    task: NpuTask
+    rows: int
+    chained: int | None
+    """The input that comes from the member before."""
+    staged: frozenset[int]
+    """The streams that pass through a slot in SRAM. Weights that do are fetched once, whole."""
+
+    @cached_property
+    def ring(self) -> Ring | None:
+        if self.chained is None:
+            return None
+        source = self.task.maps[self.chained]
+        return Ring(source.buffer.name, source.type, max(self._widest(self.chained)[_ROWS], 1))
+
+    @cached_property
+    def slot_sizes(self) -> dict[int, int]:
+        task, sizes = self.task, {}
+        for stream in self.staged:
+            if task.weights and stream == WEIGHTS:
+                sizes[stream] = task.weights.size(range(task.weights.channels))
+            else:
+                dtype = (task.output if stream == OUTPUT else task.maps[stream]).dtype
+                sizes[stream] = aligned(math.prod(self._widest(stream)) * dtype.itemsize)
+        return sizes
+
+    @cached_property
+    def scratch_bytes(self) -> int:
+        return sum(self.slot_sizes.values()) + (self.ring.size if self.ring else 0)
+
+    def _widest(self, stream: int) -> tuple[int, ...]:
+        batch, height, *rest = self.task.output.shape
+        tile = (batch, min(self.rows, height), *rest)
+        return tile if stream == OUTPUT else tuple(link.widest(tile) for link in self.task.links[stream])
+
+
+def write_cascade(members: Sequence[Member], resident: Resident, target: Target) -> list[Command]:
+    slots = [{s: Slots(member.task, s, size) for s, size in member.slot_sizes.items()} for member in members]
+    made_rows = [0] * len(members)
+
+    def make(level: int, wanted: range) -> Iterator[Dma | Compute]:
+        """Compute the wanted rows that are still missing, asking the member before for what they need."""
+        member = members[level]
+        for top in range(max(wanted.start, made_rows[level]), wanted.stop, member.rows):
+            tile = stripe(member.task, range(top, min(top + member.rows, wanted.stop)))
+            homes = homes_of(tile, resident)
+            if member.chained is not None and member.ring:
+                yield from make(level - 1, tile.sources[member.chained][_ROWS])
+                homes[member.chained] = member.ring.view(tile.sources[member.chained])
+            if level + 1 < len(members) and (ring := members[level + 1].ring):
+                homes[OUTPUT] = ring.view(tile.box)
+            commands = tile_commands(tile, target, homes, slots[level])
+            yield from commands.loads
+            yield commands.compute
+            yield from commands.stores
+            made_rows[level] = tile.box[_ROWS].stop
+
+    tables = [load for member in members for load in member.task.table_loads]
+    return with_waits([*tables, *make(len(members) - 1, range(members[-1].task.output.shape[_ROWS]))])

@@ -1,0 +1,87 @@
+"""One tile of a task, and the operation that computes it."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from npu_sim.compiler import splitting
+from npu_sim.compiler.buffers import Box, extents
+from npu_sim.compiler.geometry import describe
+from npu_sim.compiler.tasks import NpuTask
+from npu_sim.compiler.weights import Chunk
+from npu_sim.ir import Primitive
+from npu_sim.machine.memory import Region, View
+from npu_sim.machine.program import Compute, Operand, Step, TileOf
+from npu_sim.target.schema import Target
+from npu_sim.timing.blocks import with_best_block
+
+# Tiles of one task do not read each other's results, so they may overlap as far as an NPU allows.
+FULL_OVERLAP = 3
+
+
+@dataclass(frozen=True)
+class Tile:
+    task: NpuTask
+    box: Box
+    part: range | None = None
+    """The terms of each sum that this tile adds, if not all."""
+
+    @cached_property
+    def sources(self) -> list[Box]:
+        """The box of each of the operator's inputs, halo included."""
+        boxes = [[link.span(self.box) for link in links] for links in self.task.links]
+        if self.part is not None:
+            for position, axis in self.task.summed_axes.items():
+                boxes[position][axis] = self.part
+        return [tuple(box) for box in boxes]
+
+    @property
+    def keeps(self) -> bool:
+        return self.part is not None and self.part.stop < self.task.shapes[0][self.task.summed_axes[0]]
+
+    @property
+    def chunk(self) -> Chunk | None:
+        return self.task.weights.chunk(self.box[-1], self.part) if self.task.weights else None
+
+    def compute(
+        self,
+        target: Target,
+        maps: Mapping[int, View],
+        weights_in: Region | None,
+        output: View,
+        follows_own_task: bool = False,
+    ) -> Compute:
+        """`maps` has a view for each input that is in memory; `weights_in` is where the chunk is read."""
+        task, chunk = self.task, self.chunk
+        operands = []
+        for position, each in enumerate(task.inputs):
+            source = each.source if isinstance(each.source, np.ndarray) else maps[position]
+            operands.append(Operand(source, each.steps))
+        weights, records = chunk.read_from(weights_in or chunk.region) if chunk else (None, None)
+        shapes = [extents(box) for box in self.sources]
+        work = describe(task, shapes, output.shape, FULL_OVERLAP if follows_own_task else 0)
+        return Compute(
+            task.layer,
+            splitting.narrowed(task.operator, self.box, self.sources[0], task.links[0]),
+            tuple(operands),
+            task.dtype,
+            tuple(map(self._for_channels, task.steps)),
+            output,
+            with_best_block(work, target),
+            weights,
+            records,
+            resumes=self.part is not None and self.part.start > 0,
+            keeps=self.keeps,
+            tile_of=TileOf(
+                task.output.buffer.name, task.output.shape, tuple(span.start for span in self.box)
+            ),
+        )
+
+    def _for_channels(self, step: Step) -> Step:
+        if not isinstance(step.action, Primitive):
+            return step
+        action = splitting.for_channels(step.action, self.box)
+        return step if action is step.action else dataclasses.replace(step, action=action)

@@ -1,0 +1,135 @@
+"""A convolution's constant weights and scale records, cut into the chunks that its tiles read."""
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from npu_sim import ops
+from npu_sim.compiler.buffers import aligned
+from npu_sim.ir import DType, Shape
+from npu_sim.machine.encodings import Encoded, PackedRecords, PackedWeights, Records, deflate
+from npu_sim.machine.memory import Memory, Region, View
+
+GROUP_CHANNELS = 16
+"""Channels are compressed in groups of this many, so that a chunk can start at any group."""
+
+_SMALL_WEIGHTS_BYTES = 2048
+_HEAD_SHARE = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """The weights of some channels, then their records."""
+
+    region: Region
+    weights: PackedWeights
+    weight_bytes: int
+    records: PackedRecords
+    record_bytes: int
+
+    def bytes_in(self, region: Region) -> View:
+        return View.of_bytes(region, 0, self.region.size)
+
+    def read_from(self, region: Region) -> tuple[Encoded[np.ndarray], Encoded[Records]]:
+        """How an operation reads the chunk from `region`: its own, or a buffer that holds a copy."""
+        weights = View.of_bytes(region, 0, self.weight_bytes)
+        records = View.of_bytes(region, aligned(self.weight_bytes), self.record_bytes)
+        return Encoded((weights,), self.weights), Encoded((records,), self.records)
+
+
+class ConstantWeights:
+    def __init__(
+        self,
+        name: str,
+        operator: ops.Weighted,
+        values: np.ndarray,
+        dtype: DType,
+        records: Records,
+        record_layout: PackedRecords,
+        memory: Memory,
+        compress: bool,
+    ) -> None:
+        self.name, self.memory = name, memory
+        self.shape: Shape = values.shape
+        self.channels = operator.channels(values.shape)[1]
+        self._axis = 2 if isinstance(operator, ops.DepthwiseConv2d) else 0
+        self._by_channel = np.moveaxis(values, self._axis, 0)
+        self._per_row = self.channels // len(self._by_channel)
+        self.group = GROUP_CHANNELS * self._per_row
+        self._dtype, self._compress, self._record_layout = dtype, compress, record_layout
+        self._records = record_layout.encode(records)
+        self._chunks: dict[tuple[range, range | None], Chunk] = {}
+        self._sizes: dict[tuple[int, int, int | None], list[int]] = {}
+
+    @cached_property
+    def head(self) -> range:
+        """The first channels, which can be fetched while the layer before is still running."""
+        if self.size(range(self.channels)) <= _SMALL_WEIGHTS_BYTES:
+            return range(self.channels)
+        return range(min(-(-self.channels // (_HEAD_SHARE * self.group)) * self.group, self.channels))
+
+    @cached_property
+    def head_buffer(self) -> Region:
+        return Region(f"{self.name}: first weights", Memory.SRAM, self.size(self.head))
+
+    def size(self, channels: range, depth: int | None = None) -> int:
+        """The bytes of a chunk, over `depth` of the input channels or all of them."""
+        if depth is None and (groups := self._groups_of(channels)):
+            weight_bytes = self._group_starts[groups.stop] - self._group_starts[groups.start]
+        else:
+            count = self._by_channel[0].size * (len(channels) // self._per_row)
+            weight_bytes = self._dtype.packed_size(
+                count if depth is None else count // self.shape[-1] * depth
+            )
+        return aligned(weight_bytes) + aligned(len(channels) * self._record_layout.record_bytes)
+
+    def chunk_sizes(self, first: int, channels: int, depth: int | None) -> list[int]:
+        """The sizes of the chunks of `channels` channels each, from channel `first` on."""
+        if (first, channels, depth) not in self._sizes:
+            cuts = [
+                range(at, min(at + channels, self.channels)) for at in range(first, self.channels, channels)
+            ]
+            self._sizes[first, channels, depth] = [self.size(cut, depth) for cut in cuts]
+        return self._sizes[first, channels, depth]
+
+    def chunk(self, channels: range, part: range | None = None) -> Chunk:
+        if (channels, part) not in self._chunks:
+            self._chunks[channels, part] = self._encode(channels, part)
+        return self._chunks[channels, part]
+
+    def _encode(self, channels: range, part: range | None) -> Chunk:
+        values = self._by_channel[channels.start // self._per_row : channels.stop // self._per_row]
+        values = values if part is None else values[..., part.start : part.stop]
+        groups = self._groups_of(channels) if part is None else None
+        weights = b"".join(self._groups[groups]) if groups else self._dtype.pack(values)
+        each = self._record_layout.record_bytes
+        records = self._records[channels.start * each : channels.stop * each]
+        contents = b"".join(data.ljust(aligned(len(data)), b"\0") for data in (weights, records))
+        shape = (*values.shape[1 : 1 + self._axis], len(values), *values.shape[1 + self._axis :])
+        return Chunk(
+            Region(f"{self.name}: weights", self.memory, len(contents), contents),
+            PackedWeights(shape, self._dtype, self._axis, compressed=bool(groups)),
+            len(weights),
+            self._record_layout,
+            len(records),
+        )
+
+    def _groups_of(self, channels: range) -> slice | None:
+        """The compressed groups that make up `channels`. Other cuts are stored uncompressed."""
+        on_edges = channels.start % self.group == 0 and (
+            channels.stop % self.group == 0 or channels.stop == self.channels
+        )
+        if not (self._compress and on_edges):
+            return None
+        return slice(channels.start // self.group, -(-channels.stop // self.group))
+
+    @cached_property
+    def _groups(self) -> list[bytes]:
+        starts = range(0, len(self._by_channel), GROUP_CHANNELS)
+        return [deflate(self._dtype.pack(self._by_channel[at : at + GROUP_CHANNELS])) for at in starts]
+
+    @cached_property
+    def _group_starts(self) -> list[int]:
+        return [0, *itertools.accumulate(map(len, self._groups))]

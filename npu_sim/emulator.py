@@ -1,0 +1,126 @@
+"""A model on a target."""
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from npu_sim.compiler.driver import compile_graph, compiled_for
+from npu_sim.errors import InputError
+from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.formats.values import bind_inputs
+from npu_sim.ir import Context, Graph, Hazard
+from npu_sim.machine.executor import Machine, Observer
+from npu_sim.machine.program import HostCall, Program
+from npu_sim.model import Model, warn_of
+from npu_sim.ops.interpreter import require_runnable
+from npu_sim.target.loader import load_target
+from npu_sim.target.schema import Target
+from npu_sim.timing.estimate import Estimate, estimate_program
+
+if TYPE_CHECKING:
+    from npu_sim.fastpath.runner import BatchRunner
+
+TargetLike = Target | str | os.PathLike[str]
+CompilerName = Literal["npu-sim", "vela"]
+
+
+def default_target(model: Model) -> str:
+    """The NPU that a compiled model was made for; otherwise `reference`."""
+    return next(iter(compiled_for(model.graph)), "reference")
+
+
+class Emulator:
+    """Compiles `model` for `target`. Raises DoesNotFitError if it cannot be made to fit."""
+
+    def __init__(
+        self,
+        model: Model,
+        target: TargetLike | None = None,
+        compiler: CompilerName | None = None,
+        threads: int = 1,
+    ) -> None:
+        if threads < 1:
+            raise InputError(f"threads must be at least 1, not {threads}")
+        self.model, self.threads = model, threads
+        self.target = target if isinstance(target, Target) else load_target(target or default_target(model))
+        self.graph = _graph_for(model, self.target, compiler)
+        """What runs: the model's own graph, or Vela's rewriting of it."""
+        self.program: Program = compile_graph(self.graph, self.target)
+        self.hazards: list[Hazard] = []
+        """The overflows and broken rules of the last run. Each also gave a `HazardWarning`."""
+
+    def run(
+        self, inputs: Mapping[str, ArrayLike], *, observer: Observer | None = None
+    ) -> dict[str, np.ndarray]:
+        """Execute the program tile by tile through the emulated memories. `observer` sees each operation."""
+        require_runnable(self.graph)
+        context = Context(self.target.datapath)
+        outputs = self.machine.run(bind_inputs(self.graph, inputs), context, observer)
+        self.hazards = context.hazards
+        warn_of(self.hazards)
+        return self.model.named_outputs(outputs)
+
+    def run_batch(self, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+        """The same bits as `run` for each position on one more leading axis; with state, in order."""
+        require_runnable(self.graph)
+        if not self.graph.inputs:
+            raise InputError("a model without inputs has no batch; use run")
+        batches, context = bind_inputs(self.graph, inputs, batched=True), Context(self.target.datapath)
+        outputs = None if self.graph.states else self._batch_runner.run(batches, context)
+        if outputs is None or self._host_would_differ(context):
+            context = Context(self.target.datapath)
+            outputs = self._run_in_order(batches, context)
+        self.hazards = context.hazards
+        warn_of(self.hazards)
+        return self.model.named_outputs(outputs)
+
+    def reset(self) -> None:
+        """Put the model's state back to what it was before the first run."""
+        if self.graph.states and not self.graph.cannot_run:
+            self.machine.reset()
+
+    def estimate(self) -> Estimate:
+        return estimate_program(self.program, self.target)
+
+    def _run_in_order(self, batches: list[np.ndarray], context: Context) -> list[np.ndarray]:
+        outputs = [np.empty((len(batches[0]), *each.shape), each.dtype) for each in self.model.outputs]
+        for position, sample in enumerate(zip(*batches, strict=True)):
+            for output, value in zip(outputs, self.machine.run(sample, context), strict=True):
+                output[position] = value
+        return outputs
+
+    def _host_would_differ(self, context: Context) -> bool:
+        """The fast path gives every layer the NPU's datapath, which those on the host do not have."""
+        datapath = context.datapath
+        alters_values = (datapath.multiplier_bits, datapath.rounding, datapath.table_entries) != (
+            Datapath.multiplier_bits,
+            Datapath.rounding,
+            Datapath.table_entries,
+        )
+        if not (alters_values or any(hazard.unpredictable for hazard in context.hazards)):
+            return False
+        return any(isinstance(command, HostCall) for command in self.program.all_commands())
+
+    @cached_property
+    def machine(self) -> Machine:
+        return Machine(self.program)
+
+    @cached_property
+    def _batch_runner(self) -> "BatchRunner":
+        from npu_sim.fastpath.runner import BatchRunner
+
+        return BatchRunner(self.graph, self.target.datapath, self.threads)
+
+
+def _graph_for(model: Model, target: Target, compiler: str | None) -> Graph:
+    if compiler not in (None, "npu-sim", "vela"):
+        raise InputError(f"the compiler must be 'npu-sim' or 'vela', not '{compiler}'")
+    if compiler != "vela" or compiled_for(model.graph):
+        return model.graph
+    from npu_sim.compiler.vela import compile_with_vela
+
+    return compile_with_vela(model, target)
