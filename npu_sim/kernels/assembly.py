@@ -1,0 +1,156 @@
+"""Collects the steps of a routine, and the buffers that they pass values in."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.ir import DType, Layer, Primitive, Shape, TensorType
+from npu_sim.kernels.isa import InstructionSet
+from npu_sim.kernels.steps import Step, Transfer
+
+ALIGNMENT = 64
+SPILL_BYTES = 256
+"""How far a kernel may read or write past the last row of a buffer."""
+_LARGEST_BUFFER = 1 << 28
+
+
+class NotCoveredError(Exception):
+    """No kernel does this; the caller uses the plain operators."""
+
+
+def cover(holds: object) -> None:
+    if not holds:
+        raise NotCoveredError
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    size: int
+
+
+class Slot(NamedTuple):
+    """An int64 that Python and the kernels share: the address of a caller's array, or a count."""
+
+    number: int
+
+
+class Value(NamedTuple):
+    """A tensor of one sample: in a buffer, or a constant array."""
+
+    type: TensorType
+    held: Buffer | np.ndarray
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.numpy.itemsize
+
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self.held, np.ndarray)
+
+    @property
+    def constant(self) -> np.ndarray:
+        if isinstance(self.held, Buffer):
+            raise NotCoveredError
+        return self.held
+
+    def reshaped(self, shape: Shape) -> "Value":
+        held = self.held if isinstance(self.held, Buffer) else self.held.reshape(shape)
+        return Value(TensorType(shape, self.dtype), held)
+
+
+class Link(NamedTuple):
+    """An operator, the type of its result, and the layer to blame for a hazard."""
+
+    operator: Primitive
+    dtype: DType
+    layer: Layer
+
+
+class Tally(NamedTuple):
+    """A hazard that the kernels count themselves."""
+
+    slot: Slot
+    layer: Layer
+    rule: str
+
+
+def bias_of(dtype: DType) -> int:
+    """What is added to a value to hold it; see `npu_sim.kernels.steps`."""
+    return 1 << (8 * dtype.itemsize - 1) if dtype.numpy.kind == "i" and dtype.itemsize <= 2 else 0
+
+
+def as_held(values: np.ndarray, dtype: DType) -> np.ndarray:
+    """The bytes of `values` in a buffer."""
+    flat = np.ascontiguousarray(values, dtype.numpy).reshape(-1)
+    return (flat.view(f"u{flat.itemsize}") ^ bias_of(dtype)).view(np.uint8)
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    """Zeros that start on a cache line, so that no vector straddles two."""
+    spare = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -spare.ctypes.data % ALIGNMENT
+    return spare[start : start + size]
+
+
+@dataclass
+class Assembly:
+    isa: InstructionSet
+    datapath: Datapath
+    group: int = 1
+    """The most samples that a step takes at once."""
+    steps: list[Step] = field(default_factory=list)
+    inputs: list[tuple[Slot, TensorType]] = field(default_factory=list)
+    outputs: list[tuple[Slot, TensorType]] = field(default_factory=list)
+    tallies: list[Tally] = field(default_factory=list)
+
+    def new_slot(self) -> Slot:
+        return Slot(len(self.inputs) + len(self.outputs) + len(self.tallies))
+
+    def new_value(self, shape: Shape, dtype: DType, spare_elements: int = 0) -> Value:
+        size = (self.group * math.prod(shape) + spare_elements) * dtype.numpy.itemsize
+        cover(all(shape) and size <= _LARGEST_BUFFER)
+        return Value(TensorType(tuple(shape), dtype), Buffer(size + SPILL_BYTES))
+
+    def take(self, type_: TensorType) -> Value:
+        """Add an input."""
+        value = self.new_value(type_.shape, type_.dtype)
+        self._transfer(value, self.inputs)
+        return value
+
+    def give(self, value: Value) -> None:
+        """Add an output."""
+        self._transfer(value, self.outputs)
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Forget what was added inside, if it turns out not to be covered."""
+        lists: list[list] = [self.steps, self.inputs, self.outputs, self.tallies]
+        lengths = [len(items) for items in lists]
+        try:
+            yield
+        except NotCoveredError:
+            for items, length in zip(lists, lengths, strict=True):
+                del items[length:]
+            raise
+
+    def _transfer(self, value: Value, ports: list[tuple[Slot, TensorType]]) -> None:
+        slot, bias = self.new_slot(), bias_of(value.dtype)
+        ports.append((slot, value.type))
+        flip = bias | bias << 8 if value.itemsize == 1 else bias
+        self.steps.append(
+            Transfer(slot, value.held, value.type.size * value.itemsize, flip, ports is self.inputs)
+        )

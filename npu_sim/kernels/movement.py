@@ -1,0 +1,99 @@
+"""Data movement. The plain operator moves the elements' numbers once, which says what to copy where."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from npu_sim import ops
+from npu_sim.ir import Context, DType, Primitive, Shape, TensorType
+from npu_sim.kernels.assembly import Assembly, Value, as_held, cover
+from npu_sim.kernels.steps import Address, Copy
+
+FILL = -1
+"""The number of an element that comes from no input."""
+_MOST_NUMBERED_ELEMENTS = 1 << 24
+
+
+def numbered(shape: Shape, first: int = 0) -> np.ndarray:
+    size = int(np.prod(shape))
+    cover(0 < size <= _MOST_NUMBERED_ELEMENTS)
+    return np.arange(first, first + size, dtype=np.int32).reshape(shape)
+
+
+def move(assembly: Assembly, operator: Primitive, operands: Sequence[Value], result: TensorType) -> Value:
+    if isinstance(operator, ops.Reshape | ops.Identity):
+        return in_buffer(assembly, operands[0]).reshaped(result.shape)
+    cover(result.size <= _MOST_NUMBERED_ELEMENTS)
+    firsts = np.cumsum([0, *(operand.type.size for operand in operands)]).tolist()
+    numbers = [numbered(operand.shape, first) for operand, first in zip(operands, firsts, strict=False)]
+    padding = isinstance(operator, ops.Pad)
+    on_numbers = dataclasses.replace(operator, value=FILL) if isinstance(operator, ops.Pad) else operator
+    moved = on_numbers.compute(Context(), numbers, TensorType(result.shape, DType.INT32))
+    if len(operands) == 1:
+        return rearrange(assembly, operands[0], np.asarray(moved), fill=operator.value if padding else 0)
+    output = assembly.new_value(result.shape, result.dtype)
+    for operand, first, end in zip(operands, firsts, firsts[1:], strict=False):
+        (places,) = np.nonzero(((moved >= first) & (moved < end)).ravel())
+        _copy_from(assembly, operand, output, moved.ravel()[places] - first, places, output.itemsize)
+    return output
+
+
+def broadcast(assembly: Assembly, value: Value, shape: Shape) -> Value:
+    """The value in a buffer, at full size."""
+    if value.shape == shape and not value.is_constant:
+        return value
+    cover(np.prod(shape) <= _MOST_NUMBERED_ELEMENTS)
+    return rearrange(assembly, value, np.broadcast_to(numbered(value.shape), shape))
+
+
+def in_buffer(assembly: Assembly, value: Value) -> Value:
+    return broadcast(assembly, value, value.shape)
+
+
+def rearrange(
+    assembly: Assembly, value: Value, numbers: np.ndarray, unit: Shape = (), fill: float = 0
+) -> Value:
+    """The items of `value` that `numbers` names, each of shape `unit`, with `fill` where it names none."""
+    shape, flat = (*numbers.shape, *unit), numbers.ravel()
+    unit_bytes = int(np.prod(unit)) * value.itemsize
+    if (
+        not value.is_constant
+        and int(np.prod(shape)) == value.type.size
+        and (flat == np.arange(flat.size)).all()
+    ):
+        return value.reshaped(shape)
+    output = assembly.new_value(shape, value.dtype)
+    (gaps,), (places,) = np.nonzero(flat == FILL), np.nonzero(flat != FILL)
+    for length, runs in _runs(gaps, gaps, unit_bytes).items():
+        runs[:, 0] = 0
+        filler = as_held(np.full(length // value.itemsize, fill, value.dtype.numpy), value.dtype)
+        _add_copy(assembly, filler, 0, output, runs, length)
+    _copy_from(assembly, value, output, flat[places], places, unit_bytes)
+    return output
+
+
+def _copy_from(
+    assembly: Assembly, value: Value, output: Value, sources: np.ndarray, places: np.ndarray, unit_bytes: int
+) -> None:
+    source = as_held(value.constant, value.dtype) if value.is_constant else value.held
+    stride = 0 if value.is_constant else value.type.size * value.itemsize
+    for length, runs in _runs(sources, places, unit_bytes).items():
+        _add_copy(assembly, source, stride, output, runs, length)
+
+
+def _add_copy(
+    assembly: Assembly, source: Address, stride: int, output: Value, runs: np.ndarray, length: int
+) -> None:
+    output_stride = output.type.size * output.itemsize
+    assembly.steps.append(Copy(source, stride, output.held, output_stride, runs, len(runs), length))
+
+
+def _runs(sources: np.ndarray, places: np.ndarray, unit_bytes: int) -> dict[int, np.ndarray]:
+    """Joins items that are neighbours on both sides. Gives the byte offsets of the runs of each length."""
+    if not places.size:
+        return {}
+    (starts,) = np.nonzero(np.append(True, (np.diff(sources) != 1) | (np.diff(places) != 1)))
+    lengths = np.diff(starts, append=places.size) * unit_bytes
+    offsets = (np.stack([sources[starts], places[starts]], axis=1) * unit_bytes).astype(np.int32)
+    return {length: offsets[lengths == length] for length in set(lengths.tolist())}

@@ -1,0 +1,213 @@
+"""Integer operations on each element: a block is widened to int64, worked on in place, and narrowed."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numba.cpython.unsafe.numbers import leading_zeros
+
+from npu_sim.kernels.isa import InstructionSet
+from npu_sim.kernels.native.memory import Pointer, helper, inlined, pointer, read_step, stack_int64
+from npu_sim.kernels.steps import Elementwise, Narrowing, Operation, Stream
+
+_BLOCK = 512
+_HUGE = 2.0**40
+
+
+def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
+    def elementwise(address: int, first: int, samples: int) -> int:
+        step = read_step(Elementwise, address)
+        a, b, c = stack_int64(_BLOCK), stack_int64(_BLOCK), stack_int64(_BLOCK)
+        at, phase, total = 0, 0, samples * step.length
+        while at < total:
+            count = min(_BLOCK, step.period - phase, total - at)
+            _load(step.first, at, phase, count, a)
+            _load(step.second, at, phase, count, b)
+            _load(step.third, at, phase, count, c)
+            if _operate(step, phase, count, a, b, c) or _narrow(step, count, a):
+                return 1
+            _store(step.output, at, count, a)
+            at += count
+            phase = 0 if phase + count == step.period else phase + count
+        return 0
+
+    return elementwise
+
+
+@inlined
+def _widen(source: Pointer, bias: int, count: int, block: Pointer) -> None:
+    for i in range(count):
+        block[i] = np.int64(source[i]) - bias
+
+
+@helper
+def _load(stream: Stream, at: int, phase: int, count: int, block: Pointer) -> None:
+    address = stream.address + (phase if stream.repeats else at) * stream.itemsize
+    if stream.itemsize == 1:
+        _widen(pointer(address, np.uint8), stream.bias, count, block)
+    elif stream.itemsize == 2:
+        _widen(pointer(address, np.uint16), stream.bias, count, block)
+    elif stream.itemsize == 4:
+        _widen(pointer(address, np.int32), stream.bias, count, block)
+    elif stream.itemsize == 8:
+        _widen(pointer(address, np.int64), stream.bias, count, block)
+
+
+@inlined
+def _truncate(block: Pointer, bias: int, count: int, output: Pointer) -> None:
+    for i in range(count):
+        output[i] = block[i] + bias
+
+
+@helper
+def _store(stream: Stream, at: int, count: int, block: Pointer) -> None:
+    address = stream.address + at * stream.itemsize
+    if stream.itemsize == 1:
+        _truncate(block, stream.bias, count, pointer(address, np.uint8))
+    elif stream.itemsize == 2:
+        _truncate(block, stream.bias, count, pointer(address, np.uint16))
+    elif stream.itemsize == 4:
+        _truncate(block, stream.bias, count, pointer(address, np.int32))
+    else:
+        _truncate(block, stream.bias, count, pointer(address, np.int64))
+
+
+@helper
+def _outside(block: Pointer, count: int, low: int, high: int) -> int:
+    found = 0
+    for i in range(count):
+        found += (block[i] < low) | (block[i] > high)
+    return found
+
+
+@helper
+def _narrow(step: Elementwise, count: int, a: Pointer) -> bool:
+    if step.narrowing == Narrowing.SATURATE:
+        for i in range(count):
+            a[i] = min(max(a[i], step.low), step.high)
+    return step.narrowing == Narrowing.GIVE_UP and _outside(a, count, step.low, step.high) > 0
+
+
+@inlined
+def _operate(step: Elementwise, phase: int, count: int, a: Pointer, b: Pointer, c: Pointer) -> bool:
+    """Leaves the result in `a`, or says to give up. Each operation has its own loop, to be vectorised."""
+    if step.operation <= Operation.JOIN_HALVES:
+        _combine(step.operation, step.parameter, count, a, b, c)
+        return False
+    if step.operation <= Operation.SHIFT_RIGHT_ROUNDING:
+        return _shift(step.operation, step.parameter, count, a, b)
+    if step.operation <= Operation.SCALE_FLOAT64:
+        return _scale(step.operation, step.table + 8 * phase, step.period, count, a)
+    return _use_table(step, count, a)
+
+
+@helper
+def _combine(operation: int, shift: int, count: int, a: Pointer, b: Pointer, c: Pointer) -> None:
+    if operation == Operation.ADD:
+        for i in range(count):
+            a[i] += b[i]
+    elif operation == Operation.SUBTRACT:
+        for i in range(count):
+            a[i] -= b[i]
+    elif operation == Operation.MULTIPLY:
+        for i in range(count):
+            a[i] = (a[i] * b[i] + (1 << shift >> 1)) >> shift
+    elif operation == Operation.MAXIMUM:
+        for i in range(count):
+            a[i] = max(a[i], b[i])
+    elif operation == Operation.MINIMUM:
+        for i in range(count):
+            a[i] = min(a[i], b[i])
+    elif operation == Operation.AND:
+        for i in range(count):
+            a[i] &= b[i]
+    elif operation == Operation.OR:
+        for i in range(count):
+            a[i] |= b[i]
+    elif operation == Operation.XOR:
+        for i in range(count):
+            a[i] ^= b[i]
+    elif operation == Operation.EQUAL:
+        for i in range(count):
+            a[i] = a[i] == b[i]
+    elif operation == Operation.GREATER:
+        for i in range(count):
+            a[i] = a[i] > b[i]
+    elif operation == Operation.GREATER_EQUAL:
+        for i in range(count):
+            a[i] = a[i] >= b[i]
+    elif operation == Operation.SELECT:
+        for i in range(count):
+            a[i] = b[i] if a[i] else c[i]
+    elif operation == Operation.COUNT_LEADING_ZEROS:
+        for i in range(count):
+            a[i] = leading_zeros(np.uint32(a[i]))
+    elif operation == Operation.JOIN_HALVES:
+        for i in range(count):
+            a[i] = np.int32(a[i]) + (a[i] >> 32 << 8) + b[i]
+
+
+@helper
+def _shift(operation: int, bits: int, count: int, a: Pointer, b: Pointer) -> bool:
+    if _outside(b, count, 0, bits - 1):
+        return True
+    if operation == Operation.SHIFT_LEFT:
+        for i in range(count):
+            a[i] <<= b[i]
+    elif operation == Operation.SHIFT_RIGHT:
+        for i in range(count):
+            a[i] >>= b[i]
+    elif operation == Operation.SHIFT_RIGHT_UNSIGNED:
+        for i in range(count):
+            a[i] = np.uint64(a[i] << (64 - bits)) >> np.uint64(64 - bits) >> np.uint64(b[i])
+    else:
+        for i in range(count):
+            a[i] = (a[i] >> b[i]) + ((a[i] << 1 >> b[i]) & 1)
+    return False
+
+
+@helper
+def _scale(operation: int, table: int, period: int, count: int, a: Pointer) -> bool:
+    """The table has a row of `period` values for each field of `IntegerScale`, or one row of floats."""
+    too_large = False
+    if operation == Operation.SCALE:
+        rows = pointer(table, np.int64)
+        for i in range(count):
+            multiplier, shift, limit = rows[i], rows[period + i], rows[4 * period + i]
+            addend, negative_addend = rows[2 * period + i], rows[3 * period + i]
+            too_large |= (a[i] < -limit) | (a[i] >= limit)
+            a[i] = (a[i] * multiplier + (negative_addend if a[i] < 0 else addend)) >> shift
+    elif operation == Operation.SCALE_FLOAT32:
+        for i in range(count):
+            product = np.float32(a[i]) * np.float32(pointer(table, np.float64)[i])
+            a[i] = np.int64(min(max(np.rint(product), -_HUGE), _HUGE))
+    else:
+        for i in range(count):
+            product = min(max(a[i] * pointer(table, np.float64)[i], -_HUGE), _HUGE)
+            whole = np.int64(product)
+            a[i] = whole + np.int64(2 * (product - whole))
+    return too_large
+
+
+@helper
+def _use_table(step: Elementwise, count: int, a: Pointer) -> bool:
+    """The table holds entries to look up, or a count of overflows to add to."""
+    table = pointer(step.table, np.int64)
+    if step.operation == Operation.GATHER:
+        if _outside(a, count, 0, step.parameter - 1):
+            return True
+        for i in range(count):
+            a[i] = table[a[i]]
+    elif step.operation == Operation.INTERPOLATE:
+        steep = False
+        for i in range(count):
+            index = (a[i] + 32768) >> 7
+            slope = table[index + 1] - table[index]
+            steep |= slope != np.int16(slope)
+            a[i] = (table[index] << 7) + slope * (a[i] & 127)
+        return steep
+    else:
+        table[0] += _outside(a, count, step.low, step.high)
+        spare = 64 - step.parameter
+        for i in range(count):
+            a[i] = a[i] << spare >> spare
+    return False

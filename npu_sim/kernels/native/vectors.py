@@ -1,0 +1,151 @@
+"""Emits vector instructions. All that differs between instruction sets is in this file."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from npu_sim.kernels.isa import AVX2, PORTABLE, VNNI, InstructionSet
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+Value = Any
+
+
+class Vectors:
+    """Plain LLVM vector code, which any processor can run. Addresses are int64 values."""
+
+    def __init__(self, builder: ir.IRBuilder, isa: InstructionSet) -> None:
+        self.builder, self.lanes, self.size = builder, isa.lanes, isa.vector_bytes
+        self.bytes, self.shorts, self.ints, self.longs = (
+            ir.VectorType(element, 8 * self.size // element.width) for element in (I8, I16, I32, I64)
+        )
+        self.floats = ir.VectorType(ir.FloatType(), self.lanes)
+
+    def offset(self, address: Value, index: Value | int, stride: Value | int = 1) -> Value:
+        index, stride = (I64(term) if isinstance(term, int) else term for term in (index, stride))
+        return self.builder.add(address, self.builder.mul(index, stride))
+
+    def load(self, address: Value, kind: ir.Type) -> Value:
+        return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1)
+
+    def store(self, address: Value, value: Value) -> None:
+        self.builder.store(value, self.builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+    def entry(self, table: Value, index: Value | int) -> Value:
+        """An entry of a table of int32 offsets."""
+        return self.builder.sext(self.load(self.offset(table, index, 4), I32), I64)
+
+    def splat(self, scalar: Value, kind: ir.VectorType) -> Value:
+        if isinstance(scalar, int | float):
+            return kind([scalar] * kind.count)
+        single = self.builder.insert_element(kind(None), self.builder.trunc(scalar, kind.element), I32(0))
+        return self.shuffle(single, single, [0] * kind.count)
+
+    def shuffle(self, first: Value, second: Value, order: Sequence[int]) -> Value:
+        return self.builder.shuffle_vector(first, second, ir.VectorType(I32, len(order))(list(order)))
+
+    def intrinsic(self, name: str, result: ir.Type, *arguments: Value) -> Value:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}")
+        return self.builder.call(function, arguments)
+
+    def lanewise(self, name: str, *arguments: Value) -> Value:
+        """One of LLVM's own intrinsics, such as smax, whose operands and result have one type."""
+        kind = arguments[0].type
+        return self.intrinsic(f"{name}.v{kind.count}{kind.element.intrinsic_name}", kind, *arguments)
+
+    @contextmanager
+    def summing(self, count: Value, sums: list[Value]) -> Iterator[Value]:
+        """A loop of at least one pass, whose body replaces the items of `sums`. Gives the pass's number."""
+        builder, before = self.builder, self.builder.block
+        body, after = builder.append_basic_block("sum"), builder.append_basic_block("summed")
+        builder.branch(body)
+        builder.position_at_end(body)
+        index, *carried = (builder.phi(value.type) for value in (count, *sums))
+        initial, sums[:] = list(sums), carried
+        yield index
+        following = builder.add(index, I64(1))
+        for phi, first, later in zip((index, *carried), (I64(0), *initial), (following, *sums), strict=True):
+            phi.add_incoming(first, before)
+            phi.add_incoming(later, builder.block)
+        builder.cbranch(builder.icmp_signed("<", following, count), body, after)
+        builder.position_at_end(after)
+
+    def switch(self, selector: Value, cases: Mapping[int, Callable[[], None]]) -> None:
+        after = self.builder.append_basic_block("switched")
+        switch = self.builder.switch(selector, after)
+        for key, emit in cases.items():
+            block = self.builder.append_basic_block("case")
+            switch.add_case(I64(int(key)), block)
+            self.builder.position_at_end(block)
+            emit()
+            self.builder.branch(after)
+        self.builder.position_at_end(after)
+
+    def halves(self, value: Value, wide: ir.VectorType, *, signed: bool) -> tuple[Value, Value]:
+        """The even and the odd lanes of a vector, each extended to the lanes of `wide`."""
+        value, bits = self.builder.bitcast(value, wide), self.splat(wide.element.width // 2, wide)
+        extend = self.builder.ashr if signed else self.builder.lshr
+        return extend(self.builder.shl(value, bits), bits), extend(value, bits)
+
+    def dot(self, sums: Value, activations: Value, weights: Value) -> Value:
+        """Add to each int32 lane the products of its four unsigned and four signed bytes."""
+        unsigned = self.halves(activations, self.shorts, signed=False)
+        signed = self.halves(weights, self.shorts, signed=True)
+        for left, right in zip(unsigned, signed, strict=True):
+            sums = self.builder.add(sums, self.pair_products(left, right))
+        return sums
+
+    def pair_products(self, left: Value, right: Value) -> Value:
+        """Sums of neighbouring products. One product fits int16: it is at most 255 * 128."""
+        products = self.builder.sext(self.builder.mul(left, right), ir.VectorType(I32, 2 * self.lanes))
+        even, odd = (self.shuffle(products, products, range(at, 2 * self.lanes, 2)) for at in (0, 1))
+        return self.builder.add(even, odd)
+
+    def pack(self, first: Value, second: Value) -> Value:
+        """Saturate int32 to int16, or int16 to uint8. Each 16 bytes hold 8 of `first`, then 8 of `second`."""
+        narrow, low, high = (self.shorts, -32768, 32767) if first.type == self.ints else (self.bytes, 0, 255)
+        both = self.shuffle(first, second, range(narrow.count))
+        both = self.lanewise("smax", both, self.splat(low, both.type))
+        return self.builder.trunc(self.lanewise("smin", both, self.splat(high, both.type)), narrow)
+
+    def interleave(self, first: Value, second: Value, kind: ir.VectorType) -> tuple[Value, Value]:
+        """Alternate the lanes of two vectors, within each 16 bytes: first their low halves, then the high."""
+        first, second = self.builder.bitcast(first, kind), self.builder.bitcast(second, kind)
+        half = 64 // kind.element.width
+        low = [
+            block + lane + side
+            for block in range(0, kind.count, 2 * half)
+            for lane in range(half)
+            for side in (0, kind.count)
+        ]
+        return self.shuffle(first, second, low), self.shuffle(first, second, [at + half for at in low])
+
+
+class Avx2Vectors(Vectors):
+    """`vpmaddwd` on bytes widened to 16 bits. `vpmaddubsw` would halve the work, but it saturates."""
+
+    def pair_products(self, left: Value, right: Value) -> Value:
+        return self.intrinsic("x86.avx2.pmadd.wd", self.ints, left, right)
+
+    def pack(self, first: Value, second: Value) -> Value:
+        if first.type == self.ints:
+            return self.intrinsic("x86.avx2.packssdw", self.shorts, first, second)
+        return self.intrinsic("x86.avx2.packuswb", self.bytes, first, second)
+
+
+class VnniVectors(Vectors):
+    def dot(self, sums: Value, activations: Value, weights: Value) -> Value:
+        operands = (self.builder.bitcast(value, self.ints) for value in (activations, weights))
+        return self.intrinsic("x86.avx512.vpdpbusd.512", self.ints, sums, *operands)
+
+    def pack(self, first: Value, second: Value) -> Value:
+        if first.type == self.ints:
+            return self.intrinsic("x86.avx512.packssdw.512", self.shorts, first, second)
+        return self.intrinsic("x86.avx512.packuswb.512", self.bytes, first, second)
+
+
+def vectors_for(builder: ir.IRBuilder, isa: InstructionSet) -> Vectors:
+    return {VNNI: VnniVectors, AVX2: Avx2Vectors, PORTABLE: Vectors}[isa](builder, isa)

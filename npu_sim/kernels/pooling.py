@@ -1,0 +1,84 @@
+"""Pooling and reductions, as steps of the reducing kernel."""
+
+from typing import cast
+
+import numpy as np
+
+from npu_sim import ops
+from npu_sim.fixedpoint.accumulator import bits_needed
+from npu_sim.ir import DType, TensorType
+from npu_sim.kernels import pointwise
+from npu_sim.kernels.assembly import Assembly, Link, Value, bias_of, cover
+from npu_sim.kernels.movement import in_buffer, numbered, rearrange
+from npu_sim.kernels.steps import Narrowing, Operation, Reduce
+from npu_sim.kernels.windows import padded_positions, window_offsets
+
+
+def _reduce_axis(assembly: Assembly, link: Link, data: Value, result: TensorType) -> Value:
+    operator = cast(ops.Reduction, link.operator)
+    sums, extent = isinstance(operator, ops.ReduceSum), data.shape[operator.axis]
+    channels = int(np.prod(data.shape[operator.axis + 1 :]))
+    rows = numbered((result.size // max(channels, 1),)) * extent
+    reduced = _reduce(assembly, in_buffer(assembly, data), rows, numbered((extent,)), channels, result, sums)
+    return pointwise.accumulated(assembly, reduced, result.dtype, link.layer) if sums else reduced
+
+
+def _max_pool(assembly: Assembly, link: Link, data: Value, result: TensorType) -> Value:
+    cover(data.dtype.is_integer)
+    return _pool(assembly, cast(ops.Pool, link.operator), data, result, data.dtype.range[0], sums=False)
+
+
+def _average_pool(assembly: Assembly, link: Link, data: Value, result: TensorType) -> Value:
+    operator = cast(ops.AvgPool2d, link.operator)
+    cover(data.dtype.is_integer)
+    (low, high), taps = data.dtype.range, int(np.prod(operator.kernel))
+    cover(low <= operator.input_zp <= high)
+    widest = bits_needed(taps * (low - operator.input_zp), taps * (high - operator.input_zp))
+    cover(widest <= min(32, assembly.datapath.accumulator_bits))
+    sums = _pool(assembly, operator, data, result, operator.input_zp, sums=True)
+    multipliers, shifts = operator.reciprocals(data.shape, result.shape)
+    half, no_limit = 1 << (shifts - 1), np.full_like(shifts, 1 << 32)
+    return pointwise.operate(
+        assembly,
+        Operation.SCALE,
+        [sums],
+        result,
+        Narrowing.SATURATE,
+        zero_points=(taps * (operator.input_zp + bias_of(data.dtype)), operator.output_zp),
+        factors=[multipliers, shifts, half, half, no_limit],
+    )
+
+
+def _pool(
+    assembly: Assembly, operator: ops.Pool, data: Value, result: TensorType, fill: int, *, sums: bool
+) -> Value:
+    positions, channels = padded_positions(data.shape, operator.pad), data.shape[-1]
+    padded = rearrange(assembly, data, positions, (channels,), fill)
+    rows, taps = window_offsets(positions.shape, operator.window)
+    return _reduce(assembly, padded, rows, taps, channels, result, sums)
+
+
+def _reduce(
+    assembly: Assembly,
+    data: Value,
+    rows: np.ndarray,
+    taps: np.ndarray,
+    channels: int,
+    result: TensorType,
+    sums: bool,
+) -> Value:
+    """`rows` and `taps` count whole runs of channels."""
+    cover(data.dtype.is_integer and data.itemsize <= 4)
+    output = assembly.new_value(result.shape, DType.INT64 if sums else result.dtype)
+    rows, taps = ((offsets.ravel() * channels * data.itemsize).astype(np.int32) for offsets in (rows, taps))
+    source = data.held, data.itemsize, data.type.size * data.itemsize
+    assembly.steps.append(Reduce(*source, rows, len(rows), taps, len(taps), channels, output.held, sums))
+    return output
+
+
+EMITTERS = {
+    ops.AvgPool2d: _average_pool,
+    ops.MaxPool2d: _max_pool,
+    ops.ReduceMax: _reduce_axis,
+    ops.ReduceSum: _reduce_axis,
+}

@@ -1,0 +1,158 @@
+"""Packs weights and tables of offsets for the two multiplying kernels. Everything here is in bytes."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from npu_sim.ir import Shape
+from npu_sim.kernels.assembly import Assembly, Value, aligned_bytes
+from npu_sim.kernels.isa import InstructionSet
+from npu_sim.kernels.scaling import FusedStage
+from npu_sim.kernels.steps import DEPTHWISE_ROWS, Depthwise, Gemm, Product
+
+_OUTPUT_STAGE_QUADS = 5
+"""Scaling a vector of sums takes about as long as this many dot products."""
+_BAND_BYTES = 16 << 10
+"""The input and output of a band of rows stay in the first-level cache."""
+
+
+class Sums(NamedTuple):
+    """output[row, channel] = initial[channel] + source[rows[row] + taps] @ weights[channel], modulo 2**32."""
+
+    source: Value
+    rows: np.ndarray
+    taps: np.ndarray
+    weights: np.ndarray
+    initial: np.ndarray
+
+
+def gemm(assembly: Assembly, sums: Sums, fused: FusedStage, shape: Shape) -> Value:
+    """`taps` ascends. The last axis of `rows` is evenly spaced."""
+    isa, channels = assembly.isa, len(sums.weights)
+    fold, (vectors, tile_rows) = _best_shape(isa, sums)
+    taps, weights = _quads(*_folded(sums, fold))
+    rows, width = sums.rows[..., ::fold], fold * channels
+    lanes = np.arange(-(-width // (vectors * isa.lanes)) * vectors * isa.lanes).reshape(
+        -1, vectors, isa.lanes
+    )
+    panels = _panels(weights[lanes % width], sums.initial, fused, lanes % channels)
+    output = assembly.new_value(shape, fused.dtype, tile_rows * width)
+    product = _product(assembly, sums.source, rows, tile_rows, taps, len(taps), panels, output, fused)
+    band_tiles = max(_BAND_BYTES // (tile_rows * (4 * len(taps) + width)), 1)
+    if panels.nbytes > _BAND_BYTES:  # Then each panel should be fetched as seldom as possible.
+        band_tiles *= 8
+    assembly.steps.append(Gemm(product, len(panels), vectors, tile_rows, band_tiles * tile_rows))
+    return output
+
+
+def depthwise(assembly: Assembly, sums: Sums, fused: FusedStage, shape: Shape) -> Value:
+    """A row is a whole line, and each of its bytes reads the taps from its own place."""
+    size, channels = assembly.isa.vector_bytes, len(sums.weights)
+    line = math.prod(shape) // sums.rows.size
+    taps, weights = _as_bytes(sums.taps, sums.weights[..., None])
+    taps, weights = (
+        np.pad(taps, (0, -len(taps) % 4), "edge"),
+        np.pad(weights[..., 0], [(0, 0), (0, -len(taps) % 4)]),
+    )
+    starts = np.minimum(np.arange(0, line, size), max(line - size, 0))
+    phases, panel_numbers = np.unique(starts % channels, return_inverse=True)
+    interleaved = np.arange(size).reshape(-1, 4, 4).transpose(1, 0, 2).reshape(4, -1)
+    lanes = (phases[:, None, None] + interleaved) % channels
+    panels = _panels(weights.reshape(channels, -1, 4)[lanes], sums.initial, fused, lanes)
+    spans = np.stack([starts, panel_numbers], axis=1)[np.argsort(panel_numbers, kind="stable")]
+    output = assembly.new_value(shape, fused.dtype, DEPTHWISE_ROWS * line)
+    product = _product(
+        assembly, sums.source, sums.rows, DEPTHWISE_ROWS, taps, len(taps) // 4, panels, output, fused
+    )
+    assembly.steps.append(Depthwise(product, spans.astype(np.int32), len(spans)))
+    return output
+
+
+def _product(
+    assembly: Assembly,
+    source: Value,
+    rows: np.ndarray,
+    tile_rows: int,
+    taps: np.ndarray,
+    quad_count: int,
+    panels: np.ndarray,
+    output: Value,
+    fused: FusedStage,
+) -> Product:
+    samples = np.arange(assembly.group) * source.type.size * source.itemsize
+    table = np.append(np.add.outer(samples, rows), [0] * tile_rows).astype(np.int32)
+    reading = source.held, table, rows.size, taps.astype(np.int32), quad_count
+    return Product(*reading, panels, panels.shape[1], output.held, output.type.size // rows.size, fused.stage)
+
+
+def _panels(weights: np.ndarray, initial: np.ndarray, fused: FusedStage, channels: np.ndarray) -> np.ndarray:
+    """`channels` is [panel, vector, lane], and `weights` has the axes [quad, 4] after those."""
+    quads = weights.view(np.int32)[..., 0].transpose(0, 3, 1, 2)
+    parts = (initial[channels].astype(np.int32), quads, fused.factors(channels))
+    rows = [part.reshape(len(channels), -1) for part in parts]
+    panels = aligned_bytes(sum(part.nbytes for part in parts)).reshape(len(channels), -1)
+    np.concatenate(rows, axis=1, out=panels.view(np.int32))
+    return panels
+
+
+def _best_shape(isa: InstructionSet, sums: Sums) -> tuple[int, tuple[int, int]]:
+    """The fold and the tile that take the fewest instructions.
+
+    Folding treats neighbouring positions as one with more channels, which fills the lanes of a narrow layer.
+    """
+    channels = len(sums.weights)
+    folds = [f for f in (1, 2, 4, 8) if f == 1 or (channels < 2 * isa.lanes and sums.rows.shape[-1] % f == 0)]
+    quads = {fold: len(_quad_starts(np.unique(_folded_taps(sums, fold)))) for fold in folds}
+
+    def cost(shape: tuple[int, tuple[int, int]]) -> float:
+        fold, (vectors, rows) = shape
+        panels, loads = -(-fold * channels // (vectors * isa.lanes)), rows + vectors
+        per_tile = (quads[fold] + _OUTPUT_STAGE_QUADS) * (rows * vectors + loads / 4)
+        return panels * per_tile / (rows * fold)
+
+    return min(((fold, tile) for fold in folds for tile in isa.tiles), key=cost)
+
+
+def _folded_taps(sums: Sums, fold: int) -> np.ndarray:
+    firsts = sums.rows.ravel()[:fold]
+    return np.add.outer(firsts - firsts[0], sums.taps)
+
+
+def _folded(sums: Sums, fold: int) -> tuple[np.ndarray, np.ndarray]:
+    if fold == 1:
+        return sums.taps, sums.weights
+    each = _folded_taps(sums, fold)
+    taps = np.unique(each)
+    weights = np.zeros((fold, len(sums.weights), len(taps)), sums.weights.dtype)
+    for position, own in enumerate(each):
+        weights[position][:, np.searchsorted(taps, own)] = sums.weights
+    return taps, weights.reshape(-1, len(taps))
+
+
+def _quad_starts(taps: np.ndarray) -> np.ndarray:
+    """The first byte of each four, where each run of neighbouring taps starts afresh."""
+    starts_run = np.diff(taps, prepend=taps[0] - 2) != 1
+    run_start = np.maximum.accumulate(np.where(starts_run, taps, taps[0]))
+    return taps[(taps - run_start) % 4 == 0]
+
+
+def _quads(taps: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    starts = _quad_starts(taps)
+    if len(taps) != 4 * len(starts):
+        quad = np.searchsorted(starts, taps, side="right") - 1
+        spread = np.zeros((len(weights), 4 * len(starts)), weights.dtype)
+        spread[:, 4 * quad + taps - starts[quad]] = weights
+        weights = spread
+    return _as_bytes(starts, weights.reshape(len(weights), -1, 4))
+
+
+def _as_bytes(taps: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Weights [channel, tap, n] as int8. Less a zero point they have nine bits: then a tap is repeated."""
+    part = np.clip(weights, -128, 127)
+    rest = weights - part
+    if not rest.any():
+        return taps, np.ascontiguousarray(part, np.int8)
+    needed = rest.any(axis=(0, 2))
+    more_taps, more = _as_bytes(taps[needed], rest[:, needed])
+    return np.append(taps, more_taps), np.concatenate([part.astype(np.int8, order="C"), more], axis=1)

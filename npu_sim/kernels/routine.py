@@ -1,0 +1,108 @@
+"""A finished list of steps with its memory: one native call runs them all, for any number of samples."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from npu_sim.ir import Context
+from npu_sim.kernels import library
+from npu_sim.kernels.assembly import ALIGNMENT, Assembly, Buffer, Slot, aligned_bytes
+from npu_sim.kernels.steps import Step
+
+
+class Arena:
+    """Scratch memory, which the routines of one thread take turns to use."""
+
+    def __init__(self) -> None:
+        self._memory = aligned_bytes(0)
+
+    def at_least(self, size: int) -> np.ndarray:
+        """Earlier callers keep a smaller block; doubling bounds the sum of them."""
+        if size > len(self._memory):
+            self._memory = aligned_bytes(max(size, 2 * len(self._memory)))
+        return self._memory
+
+
+class Routine:
+    """For one thread at a time. Routines made from one assembly share its packed weights."""
+
+    def __init__(self, assembly: Assembly, arena: Arena | None = None) -> None:
+        self._assembly = assembly
+        kernels = library.load(assembly.isa)
+        self._sequence = kernels.sequence
+        fields = [list(_flatten(step)) for step in assembly.steps]
+        self._offsets = _place_buffers(fields)
+        size = max(offset + buffer.size for buffer, offset in self._offsets.items())
+        self._memory = (arena or Arena()).at_least(size)
+        self._slots = np.zeros(assembly.new_slot().number, np.int64)
+        self._arguments = np.array([self._resolve(item) for step in fields for item in step], np.int64)
+        table, address = [], self._arguments.ctypes.data
+        for step, items in zip(assembly.steps, fields, strict=True):
+            table += [kernels.addresses[type(step).__name__.lower()], address]
+            address += 8 * len(items)
+        self._table = np.array([*table, 0], np.int64)
+        self._table_address = self._table.ctypes.data
+
+    def run(self, inputs: Sequence[np.ndarray], samples: int, context: Context) -> list[np.ndarray] | None:
+        """The outputs, each with a leading axis of samples.
+
+        None means that the data may break a rule. Nothing was reported, and the plain operators must run.
+        """
+        assembly = self._assembly
+        arrays = [
+            np.ascontiguousarray(values, type_.dtype.numpy).reshape(samples, type_.size)
+            for values, (_, type_) in zip(inputs, assembly.inputs, strict=True)
+        ]
+        outputs = [np.empty((samples, *type_.shape), type_.dtype.numpy) for _, type_ in assembly.outputs]
+        self._slots[:] = 0
+        for (slot, _), array in zip(assembly.inputs + assembly.outputs, arrays + outputs, strict=True):
+            self._slots[slot.number] = array.ctypes.data
+        if self._sequence(self._table_address, assembly.group, samples):
+            return None
+        for slot, layer, rule in assembly.tallies:
+            context.layer = layer
+            context.report(rule, self._slots[slot.number])
+        return outputs
+
+    def _resolve(self, item: Any) -> int:
+        if isinstance(item, Buffer):
+            return self._memory.ctypes.data + self._offsets[item]
+        if isinstance(item, Slot):
+            return self._slots.ctypes.data + 8 * item.number
+        if isinstance(item, np.ndarray):
+            assert item.flags.c_contiguous
+            return item.ctypes.data
+        return int(item)
+
+
+def _flatten(step: Step | tuple) -> Iterator[Any]:
+    for item in step:
+        if isinstance(item, tuple) and not isinstance(item, Slot):
+            yield from _flatten(item)
+        else:
+            yield item
+
+
+def _place_buffers(steps: Sequence[Sequence[Any]]) -> dict[Buffer, int]:
+    """Each buffer takes the lowest gap that is free from its first step to its last."""
+    mentions = [[item for item in step if isinstance(item, Buffer)] for step in steps]
+    last_use = {buffer: index for index, buffers in enumerate(mentions) for buffer in buffers}
+    offsets: dict[Buffer, int] = {}
+    live: list[Buffer] = []
+    for index, buffers in enumerate(mentions):
+        live = [buffer for buffer in live if last_use[buffer] >= index]
+        for buffer in buffers:
+            if buffer not in offsets:
+                offsets[buffer] = _lowest_gap(buffer.size, sorted((offsets[b], b.size) for b in live))
+                live.append(buffer)
+    return offsets
+
+
+def _lowest_gap(size: int, taken: Sequence[tuple[int, int]]) -> int:
+    start = 0
+    for offset, length in taken:
+        if start + size <= offset:
+            break
+        start = offset + length + -length % ALIGNMENT
+    return start

@@ -1,0 +1,136 @@
+"""A RESCALE as the constants that the kernels compute it from."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from npu_sim import ops
+from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.fixedpoint.multiplier import shorten
+from npu_sim.fixedpoint.rounding import Rounding, addend
+from npu_sim.ir import DType
+from npu_sim.kernels.assembly import Link, bias_of, cover
+from npu_sim.kernels.steps import Factor, OutputStage, Scaling
+
+_BY_ADDEND = (Rounding.SINGLE, Rounding.DOUBLE, Rounding.DOUBLE_UP, Rounding.TRUNCATE, Rounding.HALF_AWAY)
+
+
+class IntegerScale(NamedTuple):
+    """(value * multiplier + addend) >> shift, for each channel or for all."""
+
+    multiplier: np.ndarray
+    shift: np.ndarray
+    addend: np.ndarray
+    negative_addend: np.ndarray
+    limit: np.ndarray
+    """Values in [-limit, limit) overflow nothing and break no rule."""
+
+
+def _factors(rescale: ops.Rescale, datapath: Datapath) -> tuple[np.ndarray, np.ndarray]:
+    multipliers, shifts = (np.atleast_1d(factor) for factor in rescale.factors)
+    if datapath.multiplier_bits < 32:
+        return shorten(multipliers, shifts, datapath.multiplier_bits)
+    return multipliers, shifts
+
+
+def real_scale(rescale: ops.Rescale, datapath: Datapath) -> np.ndarray:
+    """The scale of a rule that rounds in floats."""
+    multipliers, shifts = _factors(rescale, datapath)
+    real = np.ldexp(multipliers.astype(np.float64), -shifts)
+    cover(real.max() < 2.0**31 and rescale.rounding.uses_floats)
+    return real
+
+
+def integer_scale(rescale: ops.Rescale, source: DType, datapath: Datapath) -> IntegerScale:
+    rounding = datapath.rounding_for(rescale.rounding)
+    multipliers, shifts = _factors(rescale, datapath)
+    cover(rounding in _BY_ADDEND and multipliers.max() < 1 << 31 and 0 <= shifts.min() <= shifts.max() <= 63)
+    positive, negative = (addend(np.full_like(shifts, sign), shifts, rounding) for sign in (0, -1))
+    divisors = np.maximum(multipliers, 1)
+    limit = (np.iinfo(np.int64).max - positive) // divisors
+    if not rescale.scale32 or source.numpy.itemsize == 8:
+        limit = np.minimum(limit, (((1 << 31) - 2) << np.minimum(shifts, 32)) // divisors)
+    else:
+        limit = np.minimum(limit, 1 << np.maximum(np.atleast_1d(rescale.factors[1]) - 1, 0))
+    return IntegerScale(multipliers, shifts, positive, negative, limit)
+
+
+class _UpperWordScale(NamedTuple):
+    """((value << left_shift) * multiplier + addend) >> 32 >> shift"""
+
+    multiplier: np.ndarray
+    shift: np.ndarray
+    addend: np.ndarray
+    negative_addend: np.ndarray
+    left_shift: np.ndarray
+
+
+class FusedStage(NamedTuple):
+    """What a multiplying kernel does to its sums itself."""
+
+    stage: OutputStage
+    dtype: DType
+    links: int
+    """How many links of the chain that covers."""
+    scale: _UpperWordScale | np.ndarray | None
+
+    def factors(self, channels: np.ndarray) -> np.ndarray:
+        """The int32 `Factor`s for vectors of channels: [..., lanes] gives [..., factor, lanes]."""
+        vectors = np.zeros((len(Factor), *channels.shape), np.int32)
+        if isinstance(self.scale, np.ndarray):
+            vectors[Factor.EVEN_MULTIPLIER] = self.scale.take(channels, mode="wrap").view(np.int32)
+        elif self.scale:
+            multiplier, shift, positive, negative, left = (
+                row.take(channels, mode="wrap") for row in self.scale
+            )
+            vectors[Factor.SHIFT], vectors[Factor.LEFT_SHIFT] = shift, left
+            for even, wide in (
+                (Factor.EVEN_MULTIPLIER, multiplier),
+                (Factor.EVEN_ADDEND, positive),
+                (Factor.EVEN_NEGATIVE_ADDEND, negative),
+            ):
+                for parity in (0, 1):
+                    vectors[even + parity] = np.ascontiguousarray(wide[..., parity::2]).view(np.int32)
+        return np.moveaxis(vectors, 0, -2)
+
+
+RAW_SUMS = FusedStage(OutputStage(Scaling.NONE), DType.INT32, 0, None)
+
+
+def fuse_stage(chain: Sequence[Link], largest: np.ndarray, datapath: Datapath) -> FusedStage:
+    """The rescale to bytes and the clamp that start a chain. No channel's sum exceeds `largest` in size."""
+    rescale = chain[0].operator if chain else None
+    if not isinstance(rescale, ops.Rescale):
+        return RAW_SUMS
+    dtype, bias = rescale.dtype, bias_of(rescale.dtype)
+    cover(
+        dtype.bits == 8 and not (rescale.input_zp or rescale.output_unsigned) and abs(rescale.output_zp) < 256
+    )
+    clamp = chain[1].operator if len(chain) > 1 else None
+    low, high = (int(clamp.low), int(clamp.high)) if isinstance(clamp, ops.Clamp) else dtype.range
+    scale: _UpperWordScale | np.ndarray
+    if datapath.rounding_for(rescale.rounding) is Rounding.FLOAT32_EVEN:
+        scaling, scale = Scaling.FLOAT, real_scale(rescale, datapath).astype(np.float32)
+        cover((scale * largest < 1 << 30).all())
+    else:
+        scale = _to_upper_word(integer_scale(rescale, DType.INT32, datapath), largest)
+        # After a ReLU it does not matter how negative sums are rounded.
+        one_addend = low >= rescale.output_zp or (scale.addend == scale.negative_addend).all()
+        scaling = Scaling.UNIFORM if one_addend and not scale.left_shift.any() else Scaling.SIGNED
+    stage = OutputStage(scaling, rescale.output_zp + bias, low + bias, high + bias)
+    return FusedStage(stage, dtype, 1 + isinstance(clamp, ops.Clamp), scale)
+
+
+def _to_upper_word(scale: IntegerScale, largest: np.ndarray) -> _UpperWordScale:
+    """The same scale with every shift at least 32, so that a result is in the product's upper word.
+
+    What a shift lacks is made up by shifting the multiplier left, as far as it has room, and then the sum.
+    """
+    lacking = np.maximum(32 - scale.shift, 0)
+    room = np.where(scale.multiplier > 0, 31 - np.frexp(scale.multiplier)[1], 32)
+    left = np.maximum(lacking - room, 0)
+    cover((largest < np.minimum(scale.limit, 1 << (31 - left))).all())
+    multiplier = scale.multiplier << (lacking - left)
+    addends = scale.addend << lacking, scale.negative_addend << lacking
+    return _UpperWordScale(multiplier, scale.shift + lacking - 32, *addends, left)

@@ -1,0 +1,215 @@
+"""The arguments of each kernel. Python fills in a step once; native code reads it as a row of int64.
+
+Activations of 8 and 16 bits are held unsigned, a signed type with half its range added, because
+the processors' dot products multiply unsigned bytes by signed ones. A step covers a group of samples,
+which lie end to end in each buffer. Counts are for one sample.
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+Address = Any
+"""A constant array, a `Buffer` or a `Slot`. Native code sees its address."""
+
+DEPTHWISE_ROWS = 4
+"""Output rows that the depthwise kernel makes at once, to share the loads of weights."""
+
+
+class Scaling(IntEnum):
+    """What the output stage does with a finished int32 sum."""
+
+    NONE = 0
+    """Store it as it is."""
+    UNIFORM = 1
+    """(sum * multiplier + addend) >> 32 >> shift"""
+    SIGNED = 2
+    """The same after a left shift, with another addend for negative sums."""
+    FLOAT = 3
+    """rint(float32(sum) * multiplier)"""
+
+
+class Factor(IntEnum):
+    """The vectors that scale one vector of sums. Products take 64 bits, so even and odd lanes go apart."""
+
+    EVEN_MULTIPLIER = 0
+    ODD_MULTIPLIER = 1
+    EVEN_ADDEND = 2
+    ODD_ADDEND = 3
+    SHIFT = 4
+    LEFT_SHIFT = 5
+    EVEN_NEGATIVE_ADDEND = 6
+    ODD_NEGATIVE_ADDEND = 7
+
+
+class OutputStage(NamedTuple):
+    scaling: int
+    zero_point: int = 0
+    low: int = 0
+    high: int = 255
+
+
+class Product(NamedTuple):
+    """What the two multiplying kernels share. An output row sums, over the taps, source[row + tap] * weight.
+
+    A panel holds all that a few vectors of channels need: their biases, then for each four taps a
+    vector of weights with four bytes a lane, then their `Factor`s.
+    """
+
+    source: Address
+    rows: Address
+    """int32 offsets, for a whole group of samples and on to the end of the last tile."""
+    row_count: int
+    taps: Address
+    quad_count: int
+    panels: Address
+    panel_bytes: int
+    output: Address
+    row_length: int
+    stage: OutputStage
+
+
+class Gemm(NamedTuple):
+    """A row is an output position. Each int32 offset in `taps` stands for four neighbouring bytes."""
+
+    product: Product
+    panel_count: int
+    vectors: int
+    tile_rows: int
+    band_rows: int
+    """Rows that meet every panel before the next rows are read."""
+
+
+class Depthwise(NamedTuple):
+    """A row is a line of the image, made a register of bytes at a time. Each tap has its own offset."""
+
+    product: Product
+    spans: Address
+    """int32 pairs: where a register's bytes start in the line, and the panel for their channels."""
+    span_count: int
+
+
+class Copy(NamedTuple):
+    """Copies runs of equal length."""
+
+    source: Address
+    source_stride: int
+    output: Address
+    output_stride: int
+    runs: Address
+    """int32 pairs: the offset in the source and in the output."""
+    run_count: int
+    run_bytes: int
+
+
+class Transfer(NamedTuple):
+    """Copies samples between a buffer and the caller's array, whose address is in `port`."""
+
+    port: Address
+    buffer: Address
+    sample_bytes: int
+    flip: int
+    """Sign bits to invert, as a pattern of two bytes."""
+    inward: int
+
+
+class Quantize(NamedTuple):
+    """float32 to bytes, ties to even."""
+
+    source: Address
+    output: Address
+    length: int
+    scale: Address
+    zero_point: int
+
+
+class Lookup(NamedTuple):
+    """table[first], or table[256 * first + second]. Indices are bytes."""
+
+    first: Address
+    second: Address
+    table: Address
+    output: Address
+    length: int
+    itemsize: int
+
+
+class Reduce(NamedTuple):
+    """For each row, the greatest or the int64 sum of source[row + tap + channel] over the taps."""
+
+    source: Address
+    itemsize: int
+    source_stride: int
+    rows: Address
+    row_count: int
+    taps: Address
+    tap_count: int
+    channels: int
+    output: Address
+    sums: int
+
+
+class Operation(IntEnum):
+    COPY = 0
+    ADD = 1
+    SUBTRACT = 2
+    MULTIPLY = 3
+    MAXIMUM = 4
+    MINIMUM = 5
+    AND = 6
+    OR = 7
+    XOR = 8
+    EQUAL = 9
+    GREATER = 10
+    GREATER_EQUAL = 11
+    SELECT = 12
+    COUNT_LEADING_ZEROS = 13
+    JOIN_HALVES = 14
+    SHIFT_LEFT = 15
+    SHIFT_RIGHT = 16
+    SHIFT_RIGHT_UNSIGNED = 17
+    SHIFT_RIGHT_ROUNDING = 18
+    SCALE = 19
+    SCALE_FLOAT32 = 20
+    SCALE_FLOAT64 = 21
+    INTERPOLATE = 22
+    GATHER = 23
+    ACCUMULATE = 24
+    """Count the values outside [low, high], and wrap to `parameter` bits."""
+
+
+class Narrowing(IntEnum):
+    """What becomes of a result outside [low, high]."""
+
+    TRUNCATE = 0
+    SATURATE = 1
+    GIVE_UP = 2
+
+
+class Stream(NamedTuple):
+    """Integers in memory: a value is what is stored, less `bias`."""
+
+    address: Address = 0
+    itemsize: int = 0
+    bias: int = 0
+    repeats: int = 0
+    """1 for a constant, which starts again after each period."""
+
+
+class Elementwise(NamedTuple):
+    """One integer operation, in int64."""
+
+    operation: int
+    first: Stream
+    second: Stream
+    third: Stream
+    output: Stream
+    length: int
+    period: int
+    narrowing: int
+    low: int
+    high: int
+    parameter: int
+    table: Address
+
+
+Step = Gemm | Depthwise | Copy | Transfer | Quantize | Lookup | Reduce | Elementwise

@@ -1,0 +1,78 @@
+"""Any chain of elementwise operators on one or two bytes, as a table of every result.
+
+The plain operators fill the table. That gives their bits for every rounding rule and datapath, and
+proves that no input can cause a hazard.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from npu_sim import ops
+from npu_sim.errors import UnpredictableError
+from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.ir import Context, DType, Shape, TensorType
+from npu_sim.kernels.assembly import Assembly, Link, NotCoveredError, Value, as_held, bias_of, cover
+from npu_sim.kernels.movement import broadcast
+from npu_sim.kernels.steps import Lookup
+
+Chain = tuple[Link, ...]
+_Source = tuple[DType, bytes | None]
+"""An operand's type, and its value if that is a single constant."""
+
+
+def tabulate(
+    assembly: Assembly, operands: Sequence[Value], before: Sequence[Chain], chain: Chain, shape: Shape
+) -> Value:
+    """Each operand goes through its chain in `before`; the first link of `chain` then takes them all."""
+    cover(all(_ignores_position(link) for links in (*before, chain) for link in links))
+    single = [operand.is_constant and operand.type.size == 1 for operand in operands]
+    varying = [operand for operand, is_single in zip(operands, single, strict=True) if not is_single]
+    cover(all(operand.dtype.bits == 8 and operand.dtype.is_integer for operand in varying))
+    output = assembly.new_value(shape, chain[-1].dtype)
+    cover((len(varying), output.itemsize) in ((1, 1), (1, 2), (1, 4), (2, 1)))
+    sources = tuple(
+        (operand.dtype, operand.constant.tobytes() if is_single else None)
+        for operand, is_single in zip(operands, single, strict=True)
+    )
+    table = _every_result(sources, tuple(before), chain, assembly.datapath)
+    first, second = (*(broadcast(assembly, operand, shape).held for operand in varying), 0)[:2]
+    assembly.steps.append(Lookup(first, second, table, output.held, output.type.size, output.itemsize))
+    return output
+
+
+def _ignores_position(link: Link) -> bool:
+    operator = link.operator
+    return isinstance(operator, ops.Elementwise) and not (
+        isinstance(operator, ops.Rescale) and operator.per_channel
+    )
+
+
+@functools.lru_cache(maxsize=32)  # The tiles of a layer share a table.
+def _every_result(
+    sources: tuple[_Source, ...], before: tuple[Chain, ...], chain: Chain, datapath: Datapath
+) -> np.ndarray:
+    context, axes = Context(datapath), iter([(256, 1), (1, 256)])
+
+    def every_value(dtype: DType, single: bytes | None) -> np.ndarray:
+        if single is not None:
+            return np.frombuffer(single, dtype.numpy).reshape(1, 1)
+        return (np.arange(256) - bias_of(dtype)).astype(dtype.numpy).reshape(next(axes))
+
+    def through(links: Chain, *values: np.ndarray) -> np.ndarray:
+        for link in links:
+            result = TensorType(np.broadcast_shapes(*(each.shape for each in values)), link.dtype)
+            values = (link.operator.compute(context, values, result),)
+        return values[0]
+
+    try:
+        with np.errstate(all="ignore"):
+            operands = [
+                through(links, every_value(*source)) for links, source in zip(before, sources, strict=True)
+            ]
+            table = through(chain, *operands)
+    except UnpredictableError:
+        raise NotCoveredError from None
+    cover(not context.hazards)
+    return as_held(table, chain[-1].dtype)

@@ -1,0 +1,25 @@
+"""Where a sliding window finds its values, counted in positions: runs of all channels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from npu_sim.ir import Shape
+from npu_sim.kernels.movement import FILL, numbered
+from npu_sim.ops.windows import Window
+
+
+def padded_positions(shape: Shape, pad: Sequence[int]) -> np.ndarray:
+    """The numbers of the positions of a channels-last tensor, with `FILL` around them."""
+    positions = numbered(shape[:-1])
+    if not any(pad):
+        return positions
+    return np.pad(positions, [(0, 0), *zip(pad[::2], pad[1::2], strict=True)], constant_values=FILL)
+
+
+def window_offsets(padded: Shape, window: Window) -> tuple[np.ndarray, np.ndarray]:
+    """In a dense array of positions: where each window starts, and where each tap lies from there."""
+    places = numbered(padded)
+    axes = list(zip(padded[1:], window.reach, window.stride, window.dilation, strict=True))
+    starts = places[:, *(slice(0, extent - reach + 1, stride) for extent, reach, stride, _ in axes)]
+    return starts, places[0, *(slice(0, reach, gap) for _, reach, _, gap in axes)]
