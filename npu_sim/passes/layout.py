@@ -38,6 +38,7 @@ class _Layout:
         self._transposes: dict[tuple[Tensor, Perm], Tensor] = {}
         self._private: set[Tensor] = set()
         """New tensors with one reader, so that computing them in another way leaves no duplicate."""
+        self._marked: set[tuple[str, int | None]] = set()
         self._uses = Counter([*graph.results, *(tensor for node in graph.nodes for tensor in node.inputs)])
         self._layer_sizes = Counter(node.layer for node in graph.nodes)
 
@@ -74,22 +75,23 @@ class _Layout:
         if self._uses[old] > 1:
             self._private.discard(view.base)
         if old.origin:
-            self._mark(view.base, permutations.origin_before_transpose(old.origin, view.perm), node.layer)
+            self._mark(view.base, permutations.origin_before_transpose(old.origin, view.perm))
 
-    def _mark(self, tensor: Tensor, origin: Origin, layer: Layer) -> None:
-        """Put a layer's origin on what it computed, since a reshape after that may yet be merged away."""
+    def _mark(self, tensor: Tensor, origin: Origin) -> None:
+        """Put an origin where its values are computed, since a reshape after that may yet be merged away."""
         writer = self._new.producers.get(tensor)
-        if writer is None or writer.layer != layer or tensor.origin:
+        if writer is None or tensor.origin or (origin.name, origin.index) in self._marked:
             return
         if isinstance(writer.operator, ops.Reshape):
             (source,) = writer.inputs
             earlier = permutations.origin_before_reshape(origin, source.shape, tensor.shape)
             if earlier and source.origin is None:
-                self._mark(source, earlier, layer)
+                self._mark(source, earlier)
                 source.quantization = source.quantization or (tensor.quantization if source.origin else None)
                 if source.origin:
                     return
         tensor.origin = origin
+        self._marked.add((origin.name, origin.index))
 
     def _settle(self, old: Tensor, layer: Layer) -> None:
         self._new.replace(old, self._held_as(old, identity(old.type.rank), layer))
@@ -110,7 +112,7 @@ class _Layout:
     def _add_before_reshape(self, operator: Primitive, inputs: list[Tensor], node: Node) -> Tensor:
         """An activation goes next to the operator that it follows, where the two can be fused."""
         writer = self._new.producers.get(inputs[0])
-        widens = node.output.dtype.bits > inputs[0].dtype.bits
+        widens = _widens(inputs[0], node.output)
         if writer and isinstance(writer.operator, ops.Reshape) and _is_unary(operator) and not widens:
             result = self._new.add(operator, writer.inputs, node.layer, node.output)
             return self._new.add(writer.operator, [result], node.layer, node.output)
@@ -139,7 +141,7 @@ class _Layout:
         """The node that only widens another tensor into this one. That other is cheaper to move."""
         writer = self._new.producers.get(tensor)
         if writer and tensor in self._private and _is_unary(writer.operator):
-            return writer if writer.inputs[0].dtype.bits < tensor.dtype.bits else None
+            return writer if _widens(writer.inputs[0], tensor) else None
         return None
 
     def _held_as(self, old: Tensor, perm: Perm, layer: Layer) -> Tensor:
@@ -147,7 +149,7 @@ class _Layout:
         view = self._view(old)
         held = self._transposed(view.base, permuted(view.perm, inverse(perm)), view.asked_by or layer)
         if old.origin and view.asked_by:
-            self._mark(held, permutations.origin_before_transpose(old.origin, perm), view.asked_by)
+            self._mark(held, permutations.origin_before_transpose(old.origin, perm))
         return held
 
     def _transposed(self, base: Tensor, order: Perm, layer: Layer) -> Tensor:
@@ -189,6 +191,11 @@ class _Layout:
         if writer and expendable and isinstance(writer.operator, ops.Reshape) and base.shape != shape:
             base = writer.inputs[0]
         return base if base.shape == shape else self._new.add(ops.Reshape(shape), [base], layer, like)
+
+
+def _widens(source: Tensor, result: Tensor) -> bool:
+    """Becoming unsigned counts too, because TOSA cannot move unsigned tensors."""
+    return (source.dtype.bits, source.dtype.is_unsigned) < (result.dtype.bits, result.dtype.is_unsigned)
 
 
 def _is_unary(operator: object) -> bool:

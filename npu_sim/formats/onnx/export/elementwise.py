@@ -4,10 +4,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu_sim import ops
-from npu_sim.fixedpoint import rounding as rules
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.multiplier import LONGEST_SHIFT
-from npu_sim.fixedpoint.rounding import Rounding
+from npu_sim.fixedpoint.rounding import Rounding, addend
 from npu_sim.fixedpoint.tables import FRACTION_BITS
 from npu_sim.formats.onnx.export.emitter import Emitter, exports, operator_of
 from npu_sim.ir import DType, Node, Operator, require
@@ -196,7 +195,7 @@ def _addend(out: Emitter, x: str, shifts: np.ndarray, rounding: Rounding) -> str
     """What a rule adds before the flooring shift, for the rules where that depends on the sign alone."""
     by_sign = not rounding.uses_floats and rounding is not Rounding.HALF_EVEN
     require(by_sign, f"ONNX cannot express '{rounding}' rounding exactly")
-    positive, negative = (rules.addend(np.array(sign), shifts, rounding) for sign in (1, -1))
+    positive, negative = (addend(np.array(sign), shifts, rounding) for sign in (1, -1))
     if np.array_equal(positive, negative):
         return out.constant(positive)
     return out.where(out.test("Less", x, out.constant(0)), out.constant(negative), out.constant(positive))

@@ -1,0 +1,88 @@
+"""A model's inputs, with every free dimension bound."""
+
+from collections.abc import Mapping
+
+import onnx
+
+from npu_sim.errors import InputError, ModelError, UnsupportedError
+from npu_sim.formats.onnx.file import numpy_type
+from npu_sim.formats.onnx.nodes import text
+from npu_sim.ir import DType, GraphBuilder, Shape, Tensor
+
+_Declared = list[int | str]
+"""For each axis, its extent or, if that is free, its name, which may be empty."""
+
+
+def declare_inputs(builder: GraphBuilder, graph: onnx.GraphProto, given: Mapping[str, Shape]) -> list[Tensor]:
+    """A dimension's name is bound for all inputs by the shape given for one. A free first axis defaults to 1."""
+    stored = {tensor.name for tensor in graph.initializer}
+    inputs = {text(value.name): value for value in graph.input if value.name not in stored}
+    for name in given.keys() - inputs.keys():
+        raise InputError(f"the model has no input '{name}'; its inputs are {list(inputs)}")
+    declared = {name: _declared(name, value) for name, value in inputs.items()}
+    bound: dict[str, int] = {}
+    for name, shape in given.items():
+        _bind(name, declared[name], shape, bound)
+    for axes in declared.values():
+        if axes and isinstance(axes[0], str):
+            bound.setdefault(axes[0], 1)
+    return [
+        builder.input(
+            name, given.get(name) or _shape(name, declared[name], bound), _element_type(name, value)
+        )
+        for name, value in inputs.items()
+    ]
+
+
+def _declared(name: str, value: onnx.ValueInfoProto) -> _Declared | None:
+    if not value.type.HasField("tensor_type"):
+        raise UnsupportedError(f"input '{name}' is not a tensor")
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    return [
+        axis.dim_value if axis.dim_value > 0 else text(axis.dim_param)
+        for axis in value.type.tensor_type.shape.dim
+    ]
+
+
+def _bind(name: str, declared: _Declared | None, shape: Shape, bound: dict[str, int]) -> None:
+    if min(shape, default=1) < 1:
+        raise InputError(f"the shape of input '{name}' must be positive, not {list(shape)}")
+    if declared is None:
+        return
+    pairs = list(zip(declared, shape, strict=False))
+    if len(declared) != len(shape) or any(isinstance(axis, int) and axis != extent for axis, extent in pairs):
+        raise ModelError(f"input '{name}' has the shape {_listed(declared)}, which cannot be {list(shape)}")
+    for axis, extent in pairs:
+        # Some exporters call every free dimension "?".
+        if isinstance(axis, str) and axis not in ("", "?") and bound.setdefault(axis, extent) != extent:
+            raise InputError(
+                f"input '{name}' makes dimension '{axis}' {extent}, but it is already {bound[axis]}"
+            )
+
+
+def _shape(name: str, declared: _Declared | None, bound: Mapping[str, int]) -> list[int]:
+    shape = [
+        axis if isinstance(axis, int) else bound.get(axis, 0) if position == 0 or axis not in ("", "?") else 0
+        for position, axis in enumerate(declared or ())
+    ]
+    if declared is None or 0 in shape:
+        stated = "states no shape" if declared is None else f"has the free shape {_listed(declared)}"
+        raise ModelError(
+            f"input '{name}' {stated}; give one with shapes={{'{name}': (...)}} or --shape {name}=..."
+        )
+    return shape
+
+
+def _element_type(name: str, value: onnx.ValueInfoProto) -> DType:
+    dtype = numpy_type(value.type.tensor_type.elem_type, f"input '{name}'")
+    try:
+        return DType.from_numpy(dtype)
+    except KeyError:
+        raise UnsupportedError(
+            f"input '{name}' has the element type {dtype}, which is not supported"
+        ) from None
+
+
+def _listed(declared: _Declared) -> str:
+    return f"[{', '.join(str(axis or '?') for axis in declared)}]"

@@ -1,0 +1,1 @@
+"""How each of ONNX's operators is lowered to the graph's."""

@@ -1,0 +1,203 @@
+"""Reads an ONNX model: binds its input shapes, lowers its nodes in turn, and tidies the graph."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.inliner
+
+from npu_sim import limits, ops
+from npu_sim.errors import ModelError, UnsupportedError
+from npu_sim.fixedpoint.arithmetic import arithmetic_named
+from npu_sim.formats.onnx import interface
+from npu_sim.formats.onnx.codes import Codebook, Encoding, offset_of
+from npu_sim.formats.onnx.file import load_proto
+from npu_sim.formats.onnx.nodes import Body, SourceNode, destinations, text
+from npu_sim.formats.onnx.operators import (  # noqa: F401  (They fill RULES.)
+    einsum,
+    elementwise,
+    indexing,
+    normalization,
+    pooling,
+    products,
+    qoperators,
+    quantization,
+    recurrent,
+    reductions,
+    resizing,
+    shapes,
+)
+from npu_sim.formats.onnx.site import ORDER_PRESERVING, RULES, Refusal, Site, known
+from npu_sim.formats.options import LoadOptions
+from npu_sim.ir import Graph, GraphBuilder, Layer, Origin, RuleError, Tensor, require
+from npu_sim.lowering.expression import Expr
+from npu_sim.passes.simplify import simplify
+
+DEFAULT_ARITHMETIC = "single-rounding"
+"""The NPU's integer rules: a 32-bit multiplier and one rounding, with ties up."""
+OLDEST_OPSET = 7
+
+
+def read(path: Path, options: LoadOptions) -> Graph:
+    model = _inlined(load_proto(path), path)
+    opset = max(
+        (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=13
+    )
+    if opset < OLDEST_OPSET:
+        raise UnsupportedError(
+            f"{path.name} has opset {opset}; the oldest that is supported is {OLDEST_OPSET}"
+        )
+    builder = GraphBuilder(text(model.graph.name) or path.stem)
+    arithmetic = arithmetic_named(options.arithmetic or DEFAULT_ARITHMETIC)
+    inputs = interface.declare_inputs(builder, model.graph, options.shapes)
+    reader = _Reader(Site(builder, Codebook(), arithmetic, opset, kind=""), inputs)
+    body = Body.of(model.graph)
+    results = reader.lower(body, {tensor.name: Expr(builder, tensor) for tensor in inputs})
+    if reader.refusals:
+        raise UnsupportedError("\n  ".join([f"{path.name} cannot be loaded:", *reader.refusals]))
+    return simplify(builder.finish(reader.outputs(body, results)))
+
+
+def _inlined(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
+    try:
+        return onnx.inliner.inline_local_functions(model) if model.functions else model
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as cause:
+        raise ModelError(f"cannot expand the functions of {path}: {cause}") from cause
+
+
+class _Reader:
+    """A value is None if it depends on a refused node, so that every other refusal is still found."""
+
+    def __init__(self, site: Site, inputs: list[Tensor]) -> None:
+        self.refusals: list[str] = []
+        self._site, self._inputs = site, inputs
+        self._layers: dict[str, Layer] = {}
+        self._depth = 0
+
+    def lower(
+        self, body: Body, outer: Mapping[str, Expr | None], layer: Layer | None = None
+    ) -> list[Expr | None]:
+        """The values of a body's outputs. A subgraph's nodes all belong to `layer`."""
+        values = {**outer, **{name: self._constant(name, data) for name, data in body.constants.items()}}
+        varying = []
+        for node in body.nodes:
+            if all((value := values.get(name)) and value.data is not None for name in node.reads()):
+                self._lower_node(node, values, layer or node.layer, None)
+            else:
+                varying.append(node)
+        varying = products.with_biases(varying, values, body.outputs)
+        targets = destinations(
+            dataclasses.replace(body, nodes=varying), lambda node: self._target(node, values), _passed_on
+        )
+        for node in varying:
+            target = targets.get(node.outputs[0])
+            self._lower_node(node, values, layer or self._group_of(node, targets), target)
+        for name in body.outputs:
+            if name not in values:
+                raise ModelError(f"nothing writes the output '{name}'")
+        return [values[name] for name in body.outputs]
+
+    def outputs(self, body: Body, results: list[Expr | None]) -> list[Tensor]:
+        """Each output is a tensor of its own, with the file's name. `simplify` removes the copies."""
+        builder, outputs = self._site.builder, {}
+        for name, value in zip(body.outputs, results, strict=True):
+            assert value
+            outputs[name] = value.tensor
+            if layer := self._layers.get(
+                name, Layer(0, name, "Constant") if value.data is not None else None
+            ):
+                with builder.layer(layer.name, layer.kind, layer.index):
+                    outputs[name] = builder.add(
+                        ops.Identity(), value.tensor, quantization=value.tensor.quantization
+                    )
+                outputs[name].name, outputs[name].origin = name, Origin(name, value.shape, value.dtype)
+        return list(outputs.values())
+
+    def _constant(self, name: str, data: np.ndarray) -> Expr:
+        value = self._site.constant(data)
+        self._site.builder.rename(value.tensor, name)
+        return value
+
+    def _target(self, node: SourceNode, values: Mapping[str, Expr | None]) -> Encoding | None:
+        if node.kind != "QuantizeLinear" or not all(values.get(name) for name in node.inputs[1:] if name):
+            return None
+        with self._blaming(node):
+            parameters = [values[name] if name else None for name in node.inputs[1:]]
+            return quantization.constant_encoding(
+                *parameters, output_dtype=node.attributes.get("output_dtype", 0)
+            )
+        return None
+
+    def _group_of(self, node: SourceNode, targets: Mapping[str, Encoding]) -> Layer:
+        """An activation between an operator and its QuantizeLinear is part of that operator's layer."""
+        source = node.inputs[0] if node.inputs else ""
+        before = self._layers.get(source)
+        joins = node.kind in ("Relu", "Clip") and source in targets and before
+        return before if joins and before and before.kind != "DequantizeLinear" else node.layer
+
+    def _lower_node(
+        self, node: SourceNode, values: dict[str, Expr | None], layer: Layer, target: Encoding | None
+    ) -> None:
+        for name in filter(None, node.inputs):
+            if name not in values:
+                raise ModelError(f"{node.layer}: reads '{name}', which nothing before it writes")
+        inputs = [values[name] if name else None for name in node.inputs]
+        computable = all(values[name] for name in node.inputs if name)
+        values.update(dict.fromkeys(filter(None, node.outputs)))
+        if not computable and (node.kind in RULES or node.kind == "If"):
+            return
+        site = dataclasses.replace(self._site, kind=node.kind, results=len(node.outputs), target=target)
+        with site.builder.layer(layer.name, layer.kind, layer.index), self._blaming(node):
+            if node.kind == "If":
+                results = self._branch(node, inputs, values, layer)
+            else:
+                results = [*quantization.lower_with_tables(site, inputs, node.attributes)]
+            if any(node.outputs[len(results) :]):
+                raise Refusal(f"only its first {len(results)} outputs are supported")
+            for name, value in zip(node.outputs, results, strict=False):
+                if name and value:
+                    values[name], self._layers[name] = value, layer
+                    self._record(name, value, rounded=bool(target and site.book.codes_of(value)))
+
+    def _branch(
+        self, node: SourceNode, inputs: list[Expr | None], values: Mapping[str, Expr | None], layer: Layer
+    ) -> list[Expr | None]:
+        require(len(inputs) == 1 and inputs[0], "needs one input")
+        assert inputs[0]
+        body = node.attributes["then_branch" if known(inputs[0], "the condition").item() else "else_branch"]
+        require(isinstance(body, Body), "its branches must be graphs")
+        self._depth += 1
+        limits.check_limit("the nesting of If", self._depth, limits.NESTING_DEPTH)
+        results = self.lower(body, values, layer)
+        self._depth -= 1
+        return results
+
+    def _record(self, name: str, value: Expr, *, rounded: bool) -> None:
+        """Say which of the file's tensors a result is. One that was `rounded` early is none of them."""
+        held = self._site.book.signed(value).tensor if offset_of(value.dtype) else value.tensor
+        if self._depth or rounded or held.is_constant or held.origin or held in self._inputs:
+            return
+        held.origin = Origin(name, value.shape, value.dtype, offset=offset_of(value.dtype))
+        self._site.builder.rename(held, name)
+
+    @contextmanager
+    def _blaming(self, node: SourceNode) -> Iterator[None]:
+        """A rule takes the types and counts that ONNX prescribes for granted; a damaged file may not keep to them."""
+        try:
+            yield
+        except Refusal as refusal:
+            self.refusals.append(f"{node.layer}: {refusal}")
+        except RuleError as broken:
+            raise ModelError(f"{node.layer}: {broken}") from None
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as cause:
+            raise ModelError(f"{node.layer}: its inputs or attributes are malformed: {cause}") from cause
+
+
+def _passed_on(node: SourceNode) -> tuple[str, ...]:
+    interpolates = node.kind in ("Resize", "Upsample") and node.attributes.get("mode", "nearest") != "nearest"
+    if node.kind not in ORDER_PRESERVING or interpolates:
+        return ()
+    return node.inputs if node.kind == "Concat" else node.inputs[:1]
