@@ -30,6 +30,11 @@ class Kind(StrEnum):
     MEAN = "MEAN ReduceMean GlobalAveragePool QLinearGlobalAveragePool"
     SOFTMAX = "SOFTMAX Softmax QLinearSoftmax"
     SIGMOID = "LOGISTIC TANH Sigmoid Tanh QLinearSigmoid"
+    HARD_SWISH = "HARD_SWISH"
+    RECTIFIER = "RELU RELU_N1_TO_1 RELU_0_TO_1 ABS"
+    RELU6 = "RELU6"
+    LEAKY = "LEAKY_RELU"
+    PRELU = "PRELU"
     OTHER = ""
 
     @classmethod
@@ -44,6 +49,7 @@ class Method(StrEnum):
     ALIGNED = "the inputs are shifted left and brought to one scale, and their sum is rescaled"
     WEIGHTED = "the inputs are weighted by 21-bit multipliers, and their sum is shifted once"
     DIVIDED = "the codes are summed and divided by their count"
+    CLAMPED = "the codes are clamped and not rescaled"
     FIXED_POINT = "the function is computed in fixed point"
     FLOAT = "the layer is computed in float32"
 
@@ -107,7 +113,7 @@ class Rule:
             return int(math.ldexp(fraction, 53)), 53 - exponent
         if self.fraction_bits is not None:
             real = math.ldexp(round(math.ldexp(real, self.fraction_bits)), -self.fraction_bits)
-        multiplier, shift = to_multiplier(real if real >= 2.0 ** (30 - LONGEST_SHIFT) else 0.0)
+        multiplier, shift = to_multiplier(real) if real >= 2.0 ** (30 - LONGEST_SHIFT) else (0, LONGEST_SHIFT)
         if self.multiplier_bits == 16:
             return min((multiplier + (1 << 15)) >> 16, (1 << 15) - 1), shift - 16
         return multiplier, shift
@@ -140,6 +146,7 @@ _FLOAT32 = Rule(Rounding.FLOAT32_EVEN, precision=Precision.FLOAT32)
 _IN_FLOATS = replace(_FLOAT32, method=Method.FLOAT)
 _FLOAT64 = Rule(Rounding.FLOAT64_AWAY)
 _DOUBLE_UP = Rule(Rounding.DOUBLE_UP)
+_SHORT_SCALE = Rule(precision=Precision.FLOAT32)
 _ALIGNED = Rule(method=Method.ALIGNED)
 
 _TFLM = {
@@ -149,11 +156,17 @@ _TFLM = {
     Kind.AVERAGE: Rule(Rounding.HALF_AWAY, Method.DIVIDED),
     Kind.SOFTMAX: Rule(method=Method.FIXED_POINT),
     Kind.SIGMOID: Rule(method=Method.FIXED_POINT),
+    Kind.HARD_SWISH: Rule(method=Method.FIXED_POINT),
+    Kind.RECTIFIER: _SHORT_SCALE,
+    Kind.RELU6: Rule(method=Method.CLAMPED),
+    Kind.LEAKY: _SHORT_SCALE,
 }
 _TFLM_INT16 = dict.fromkeys(_WEIGHTED, _SCALE16)
 _REFERENCE = _TFLM | {
     Kind.FULLY_CONNECTED: _FLOAT64,
     Kind.SUB: _ALIGNED,
+    Kind.RELU6: _SHORT_SCALE,
+    Kind.PRELU: _SHORT_SCALE,
     Kind.SIGMOID: Rule(Rounding.HALF_AWAY, Method.FLOAT),
 }
 _REFERENCE_INT16 = _TFLM_INT16 | {Kind.FULLY_CONNECTED: _FLOAT64, Kind.SIGMOID: _TFLM[Kind.SIGMOID]}

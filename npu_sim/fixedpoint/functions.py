@@ -15,6 +15,7 @@ ONE = (1 << 31) - 1
 NEWTON_START = (round(48 / 17 * 2**29), round(-32 / 17 * 2**29))
 """The Q2 intercept and slope of the best straight line through 1 / x on [0.5, 1]."""
 NEWTON_STEPS = 3
+INVERSE_SQRT_STEPS = 5
 
 
 def multiply(left: ArrayLike, right: ArrayLike) -> np.ndarray:
@@ -40,11 +41,11 @@ def exp_of_negative(values: np.ndarray, integer_bits: int) -> np.ndarray:
     part = (values & (quarter - 1)) - quarter
     x = (part << integer_bits) + (1 << 28)  # The series is centred on -1/8.
     square = multiply(x, x)
-    higher_terms = multiply(shift_right(multiply(square, square), 2) + multiply(square, x), _q0(1 / 3))
-    centre = _q0(math.exp(-1 / 8))
+    higher_terms = multiply(shift_right(multiply(square, square), 2) + multiply(square, x), q0(1 / 3))
+    centre = q0(math.exp(-1 / 8))
     result = centre + multiply(centre, x + shift_right(higher_terms + square, 1))
     for bit in range(integer_bits + 2):
-        factor = _q0(math.exp(-(2.0 ** (bit - 2))))
+        factor = q0(math.exp(-(2.0 ** (bit - 2))))
         result = np.where((part - values) & (quarter << bit), multiply(result, factor), result)
     return np.where(values == 0, ONE, result)
 
@@ -64,10 +65,10 @@ def inverse_sqrt(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     pairs = (31 - np.frexp(np.maximum(values, 1))[1].astype(np.int64)) // 2 - 1
     half = shift_right((values << (2 * pairs)) >> 1, 1)
     x = np.full_like(values, 1 << 28)
-    for _ in range(5):  # Newton's x = 1.5 x - 0.5 value x**3, in Q3.
+    for _ in range(INVERSE_SQRT_STEPS):  # Newton's x = 1.5 x - 0.5 value x**3, in Q3.
         cube = shift_left(multiply(multiply(x, x), x), 6)
         x = shift_left(multiply(3 << 27, x) - multiply(half, cube), 3)
-    multipliers = multiply(x, _q0(math.sqrt(0.5))) << np.maximum(pairs - 11, 0)
+    multipliers = multiply(x, q0(math.sqrt(0.5))) << np.maximum(pairs - 11, 0)
     return np.where(values > 1, multipliers, ONE), np.where(values > 1, 31 + np.maximum(11 - pairs, 0), 31)
 
 
@@ -80,5 +81,5 @@ def _two_over_one_plus(values: np.ndarray) -> np.ndarray:
     return x
 
 
-def _q0(real: float) -> int:
+def q0(real: float) -> int:
     return round(real * 2**31)

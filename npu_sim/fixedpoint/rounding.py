@@ -43,7 +43,7 @@ def scale(values: np.ndarray, multiplier: ArrayLike, shift: ArrayLike, rounding:
     if rounding.uses_floats:
         return _scale_in_floats(values, np.ldexp(multipliers.astype(np.float64), -shifts), rounding)
     values = values.astype(np.int64, copy=False)
-    result = _shifted_product(values, multipliers, _addend(values, shifts, rounding), shifts)
+    result = _shifted_product(values, multipliers, addend(values, shifts, rounding), shifts)
     if rounding is Rounding.HALF_EVEN:
         # `result` took ties upwards; it differs from taking them downwards only at a tie.
         below_half = np.maximum(_half(shifts) - 1, 0)
@@ -62,7 +62,7 @@ def _half(shifts: np.ndarray) -> np.ndarray:
     return np.where(shifts > 0, np.int64(1) << np.maximum(shifts - 1, 0), 0)
 
 
-def _addend(values: np.ndarray, shifts: np.ndarray, rounding: Rounding) -> np.ndarray:
+def addend(values: np.ndarray, shifts: np.ndarray, rounding: Rounding) -> np.ndarray:
     """What a rule adds to the product before the flooring shift."""
     if rounding is Rounding.TRUNCATE:
         return np.zeros_like(shifts)

@@ -134,7 +134,7 @@ def gather_nd(builder: GraphBuilder, tensor: Tensor, indices: Tensor) -> Tensor:
 def depth_to_space(
     builder: GraphBuilder, tensor: Tensor, block: int, *, channel_major: bool = False
 ) -> Tensor:
-    """Channels last. They are ordered [row, column, channel], or [channel, row, column] if `channel_major`."""
+    """The last axis holds [row, column, channel], or [channel, row, column] if `channel_major`."""
     ops.rules.require_rank(tensor.type, 4)
     batch, height, width, depth = tensor.shape
     require(block > 0 and depth % block**2 == 0, f"{depth} channels do not fill blocks of {block} by {block}")

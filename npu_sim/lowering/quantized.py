@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,12 +11,24 @@ from npu_sim import ops
 from npu_sim.fixedpoint import functions
 from npu_sim.fixedpoint.arithmetic import Method, Rule
 from npu_sim.fixedpoint.floats import Ties, round_to_whole
+from npu_sim.fixedpoint.multiplier import to_multiplier
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.ir import DType, GraphBuilder, Primitive, Tensor, require
+from npu_sim.lowering import newton
 from npu_sim.lowering.emit import clamp, elementwise, reduce, same_rank
 from npu_sim.lowering.geometry import pool
-from npu_sim.lowering.rescaling import Codes, centred, dequantize, multiply, quantize, rescale, scale_of
+from npu_sim.lowering.rescaling import (
+    Codes,
+    centred,
+    dequantize,
+    multiply,
+    quantize,
+    rescale,
+    saturate,
+    scale_of,
+)
 from npu_sim.lowering.weighted import zero_point
+from npu_sim.ops import rules
 
 INT8_CODES = np.arange(-128, 128)
 
@@ -36,6 +49,38 @@ def mul(builder: GraphBuilder, left: Tensor, right: Tensor, rule: Rule, output: 
         operands = [centred(builder, operand) for operand in operands]
     real = rule.real_scale(scale_of(left), scale_of(right), output.scale)
     return rescale(builder, builder.add(ops.Mul(), *operands), real, rule, output)
+
+
+def divide(builder: GraphBuilder, left: Tensor, right: Tensor, output: Codes) -> Tensor:
+    """TFLite's int8 quotient: the normalised dividend times a fixed-point reciprocal."""
+    step = partial(elementwise, builder)
+    real = np.float32(scale_of(left)) / (np.float32(scale_of(right)) * np.float32(output.scale))
+    require(2**-16 < real < 2**22, f"the scales give a factor of {real}, not 2**-16 to 2**22")
+    multiplier, shift = to_multiplier(float(real))
+    dividend, divisor = (centred(builder, side) for side in same_rank(builder, left, right))
+    dividend = step(ops.Select(), step(ops.Greater(), 0, divisor), step(ops.Negate(), dividend), dividend)
+    divisor = step(ops.Maximum(), step(ops.Abs(), divisor), 1)
+    signs = step(ops.ArithmeticRightShift(), dividend, 31)
+    spare = [
+        step(ops.Sub(), step(ops.Clz(), side), 1)
+        for side in (step(ops.BitwiseXor(), dividend, signs), divisor)
+    ]
+    inverse = newton.reciprocal(builder, step(ops.LogicalLeftShift(), divisor, spare[1]))
+    quotient = step(ops.Mul(31), step(ops.LogicalLeftShift(), dividend, spare[0]), inverse)
+    bits = step(ops.Add(), step(ops.Sub(), *spare), shift - 1)
+    steps = newton.shift_right(builder, step(ops.Mul(31), quotient, multiplier), bits)
+    return multiply(builder, steps, 1 << 14, 14, output=output, scale32=False)
+
+
+def l2_normalize(builder: GraphBuilder, data: Tensor) -> Tensor:
+    """int8 rows of unit length, at a scale of 1/128."""
+    rules.require_type(data.type, (DType.INT8,))
+    step, values = partial(elementwise, builder), centred(builder, data)
+    energy = reduce(builder, ops.ReduceSum(0), step(ops.Mul(), values, values), [-1])
+    multiplier, bits = newton.inverse_sqrt(builder, energy)
+    left = step(ops.Maximum(), step(ops.Sub(), 7, bits), 0)
+    product = step(ops.Mul(31), step(ops.LogicalLeftShift(), values, left), multiplier)
+    return saturate(builder, newton.shift_right(builder, product, step(ops.Sub(), bits, 7)), DType.INT8)
 
 
 def aligned(builder: GraphBuilder, data: Tensor, real: float, headroom: int, rule: Rule) -> Tensor:

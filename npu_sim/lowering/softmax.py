@@ -11,10 +11,12 @@ from npu_sim.fixedpoint.arithmetic import Method, Rule
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.multiplier import to_multiplier
 from npu_sim.ir import DType, GraphBuilder, Quantization, Tensor, require
+from npu_sim.lowering import newton
 from npu_sim.lowering.emit import axis_of, elementwise, reduce
 from npu_sim.lowering.movement import gather
 from npu_sim.lowering.quantized import interpolated, ties_of
 from npu_sim.lowering.rescaling import RAW, Codes, multiply, quantize, rescale, saturate, scale_of
+from npu_sim.ops import rules
 from npu_sim.ops.float32_sum import Float32Sum
 
 _DIFFERENCE_BITS = 5
@@ -37,9 +39,9 @@ def softmax(builder: GraphBuilder, data: Tensor, rule: Rule, output: Codes, beta
 def _softmax_int8(builder: GraphBuilder, data: Tensor, steepness: float, output: Codes) -> Tensor:
     step = partial(elementwise, builder)
     powers = _look_up_int32(builder, _below_peak(builder, data, 127), _exponentials(steepness))
-    total = reduce(builder, ops.ReduceSum(0), multiply(builder, powers, 1 << 30, 30 + _SUM_BITS), [-1])
+    total = _total(builder, powers)
     zeros = step(ops.Clz(), total)
-    inverse = _reciprocal(builder, step(ops.LogicalLeftShift(), total, step(ops.Sub(), zeros, 1)))
+    inverse = newton.reciprocal(builder, step(ops.LogicalLeftShift(), total, step(ops.Sub(), zeros, 1)))
     # One rounding shift by 43 - zeros - bits can exceed 31, so it is split; flooring first loses nothing.
     rest = max(_SUM_BITS - output.dtype.bits, 1)
     first = step(ops.Sub(), 31 + _SUM_BITS - output.dtype.bits - rest, zeros)
@@ -48,15 +50,35 @@ def _softmax_int8(builder: GraphBuilder, data: Tensor, steepness: float, output:
     return multiply(builder, shares, 1 << 30, 30 + rest, output=Codes(output.dtype, lowest))
 
 
-def _exponentials(steepness: float) -> np.ndarray:
-    """The Q0 exponential of each difference from -255 to 0; 0 where Q5 cannot hold the argument."""
+def log_softmax(builder: GraphBuilder, data: Tensor, output: Codes) -> Tensor:
+    """int8 gives int8 codes at a scale of 1/16 and a zero point of 127."""
+    rules.require_type(data.type, (DType.INT8,))
+    step, positions = partial(elementwise, builder), _below_peak(builder, data, 127)
+    total = _total(builder, _look_up_int32(builder, positions, _exponentials(scale_of(data))))
+    arguments, fits = _arguments(scale_of(data))
+    # Anything from -16 down gives the lowest code, so the table stops there and the sum cannot overflow.
+    depths = np.where(fits, np.minimum(-arguments, 16 << 26), 16 << 26)
+    loss = step(ops.Add(), _look_up_int32(builder, positions, depths), newton.log(builder, total, _SUM_BITS))
+    codes = step(ops.Sub(), 127, multiply(builder, loss, 1 << 30, 52))
+    return saturate(builder, codes, output.dtype)
+
+
+def _total(builder: GraphBuilder, powers: Tensor) -> Tensor:
+    return reduce(builder, ops.ReduceSum(0), multiply(builder, powers, 1 << 30, 30 + _SUM_BITS), [-1])
+
+
+def _arguments(steepness: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each difference from -255 to 0 in Q5, and whether Q5 can hold it."""
     multiplier, shift = to_multiplier(min(steepness * 2 ** (31 - _DIFFERENCE_BITS), functions.ONE))
     require(shift <= 31, f"beta times the input's scale is {steepness}, too small for fixed point")
     differences = np.arange(-255, 1) << (31 - shift)
     fits = differences >= -(31 << (31 - _DIFFERENCE_BITS))
-    return fits * functions.exp_of_negative(
-        functions.multiply(fits * differences, multiplier), _DIFFERENCE_BITS
-    )
+    return functions.multiply(fits * differences, multiplier), fits
+
+
+def _exponentials(steepness: float) -> np.ndarray:
+    arguments, fits = _arguments(steepness)
+    return fits * functions.exp_of_negative(arguments, _DIFFERENCE_BITS)
 
 
 def _below_peak(builder: GraphBuilder, data: Tensor, peak_at: int) -> Tensor:
@@ -85,18 +107,6 @@ def _look_up_int32(builder: GraphBuilder, positions: Tensor, entries: np.ndarray
         for half, shift in ((low, 21), ((low - entries) >> 16, 5))
     ]
     return builder.add(ops.Sub(), *halves)
-
-
-def _reciprocal(builder: GraphBuilder, half: Tensor) -> Tensor:
-    """Q0 `0.5 / half`, for Q0 values from 0.5 to 1: `fixedpoint.functions`' Newton steps as operators."""
-    step = partial(elementwise, builder)
-    intercept, slope = functions.NEWTON_START
-    x = step(ops.Add(), step(ops.Mul(31), half, slope), intercept)
-    for _ in range(functions.NEWTON_STEPS):
-        error = step(ops.Sub(), 1 << 29, step(ops.Mul(31), half, x))
-        x = step(ops.Add(), x, multiply(builder, step(ops.Mul(31), x, error), 1 << 30, 28))
-    # A saturating doubling.
-    return step(ops.Add(), x, step(ops.Minimum(), x, step(ops.Sub(), functions.ONE, x)))
 
 
 def _softmax_int16(

@@ -1,0 +1,80 @@
+"""Lowers a .tflite file to a graph: each of its operators becomes one layer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from npu_sim import files
+from npu_sim.errors import InputError, ModelError, UnsupportedError
+from npu_sim.fixedpoint.arithmetic import arithmetic_named
+from npu_sim.formats.options import LoadOptions
+from npu_sim.formats.tflite.call import Call
+from npu_sim.formats.tflite.container import FileOperator, FileTensor, ModelFile, Subgraph, parse
+from npu_sim.formats.tflite.operators import LOWERINGS
+from npu_sim.formats.tflite.scope import Scope
+from npu_sim.ir import Graph, Layer, Shape, Tensor, require
+
+DEFAULT_ARITHMETIC = "tflm"
+
+
+def read(path: Path, options: LoadOptions) -> Graph:
+    arithmetic = arithmetic_named(options.arithmetic or DEFAULT_ARITHMETIC)
+    file = parse(files.read_bytes(path, ModelError), str(path))
+    _require_supported(file, path)
+    scope = Scope(file, entry_point(file, options.function), arithmetic, _lower)
+    names = map(scope.name_of, scope.subgraph.inputs)
+    return scope.lower([_shape(*pair, options) for pair in zip(scope.subgraph.inputs, names, strict=True)])
+
+
+def entry_point(file: ModelFile, function: str | None) -> Subgraph:
+    if function is not None and function not in file.signatures:
+        raise InputError(f"the model has no signature '{function}'; it has {list(file.signatures)}")
+    return file.subgraphs[0 if function is None else file.signatures[function]]
+
+
+def _shape(tensor: FileTensor, name: str, options: LoadOptions) -> Shape:
+    wanted = options.shapes.get(name, tensor.shape)
+    fits = len(wanted) == len(tensor.signature) and all(
+        allowed in (-1, extent) for allowed, extent in zip(tensor.signature, wanted, strict=True)
+    )
+    if not fits and wanted != tensor.shape:
+        raise ModelError(
+            f"input '{name}' has the shape {list(tensor.signature)}, where only a -1 is free to choose; "
+            f"{list(wanted)} does not fit it"
+        )
+    return wanted
+
+
+def _require_supported(file: ModelFile, path: Path) -> None:
+    missing = [
+        f"  {_layer(operator)}" + (f" in subgraph {index}" if index else "")
+        for index, subgraph in enumerate(file.subgraphs)
+        for operator in subgraph.operators
+        if operator.kind not in LOWERINGS
+    ]
+    if missing:
+        raise UnsupportedError("\n".join([f"{path.name} has operators that are not supported:", *missing]))
+
+
+def _layer(operator: FileOperator) -> Layer:
+    return Layer(operator.index, operator.outputs[0].name if operator.outputs else "", operator.kind)
+
+
+def _lower(scope: Scope, shapes: Sequence[Shape]) -> Graph:
+    inputs = scope.subgraph.inputs
+    require(len(shapes) == len(inputs), f"subgraph '{scope.subgraph.name}' takes {len(inputs)} inputs")
+    for tensor, shape in zip(inputs, shapes, strict=True):
+        scope.add_input(tensor, shape)
+    for operator in scope.subgraph.operators:
+        name = scope.name_of(operator.outputs[0]) if operator.outputs else operator.kind.lower()
+        with scope.builder.layer(name, operator.kind, operator.index):
+            _lower_operator(scope, operator)
+    return scope.finish()
+
+
+def _lower_operator(scope: Scope, operator: FileOperator) -> None:
+    made = LOWERINGS[operator.kind](Call(scope, operator))
+    results = [made] if isinstance(made, Tensor) else made
+    outputs = [tensor for tensor in operator.outputs if tensor not in scope.handles]
+    require(len(results) == len(outputs), f"gives {len(results)} results, but has {len(outputs)} outputs")
+    for tensor, value in zip(outputs, results, strict=True):
+        scope.assign(tensor, value)
