@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from npu_sim.fastpath.runner import BatchRunner
 
 TargetLike = Target | str | os.PathLike[str]
-CompilerName = Literal["npu-sim", "vela"]
 
 
 def default_target(model: Model) -> str:
@@ -34,13 +33,13 @@ def default_target(model: Model) -> str:
 
 
 class Emulator:
-    """Compiles `model` for `target`. Raises DoesNotFitError if it cannot be made to fit."""
+    """Compiles `model` for `target`, with `compiler` "npu-sim" or "vela". May raise DoesNotFitError."""
 
     def __init__(
         self,
         model: Model,
         target: TargetLike | None = None,
-        compiler: CompilerName | None = None,
+        compiler: str | None = None,
         threads: int = 1,
     ) -> None:
         if threads < 1:

@@ -1,0 +1,71 @@
+"""Estimates on the terminal."""
+
+from collections.abc import Sequence
+
+from rich.console import RenderableType
+
+from npu_sim.report.tables import short_name, table
+from npu_sim.report.text import format_bytes, format_ms
+from npu_sim.timing.estimate import Estimate
+
+
+def summary(estimate: Estimate) -> str:
+    parts = [f"{estimate.npu_cycles:,} NPU cycles at {estimate.clock_mhz:g} MHz"]
+    if estimate.host_ms:
+        parts.append(f"roughly {format_ms(estimate.host_ms)} on the host")
+    if estimate.driver_ms:
+        parts.append(f"{format_ms(estimate.driver_ms)} in the driver")
+    return (
+        f"Target   {estimate.target}\n"
+        f"Latency  {format_ms(estimate.latency_ms)} ({', '.join(parts)})\n"
+        f"Memory   {format_bytes(estimate.sram_bytes)} of SRAM ({estimate.sram_bytes:,} bytes), "
+        f"{format_bytes(estimate.external_bytes)} external\n"
+        f"Timing   {estimate.validation}"
+    )
+
+
+def by_layer(estimate: Estimate) -> list[RenderableType]:
+    rows = [
+        (
+            layer.index,
+            short_name(layer.name),
+            layer.kind,
+            f"{layer.cycles:,}",
+            f"{layer.mac_use:.0%}" if layer.macs else "",
+            format_bytes(sum(layer.bytes_moved.values())),
+            format_bytes(layer.sram_bytes),
+            layer.bound,
+        )
+        for layer in estimate.layers
+    ]
+    headers = ("#", "Layer", "Kind", "Cycles", "MAC use", "Bytes moved", "SRAM", "Bound by")
+    remarks = [
+        f"Layer {layer.index} runs on the host, for roughly {format_ms(layer.host_ms)}: {layer.reason}"
+        for layer in estimate.layers
+        if layer.reason
+    ]
+    return [table(headers, rows, ("Layer", "Kind", "Bound by")), "", *remarks, *estimate.notes]
+
+
+def side_by_side(estimates: Sequence[Estimate]) -> list[RenderableType]:
+    """One column for each target: every layer's cycles, then the totals."""
+    cells: dict[tuple[int, str, str], list[str]] = {}
+    for column, estimate in enumerate(estimates):
+        for layer in estimate.layers:
+            row = cells.setdefault((layer.index, short_name(layer.name), layer.kind), [""] * len(estimates))
+            row[column] = "host" if layer.runs_on == "host" else f"{layer.cycles:,}"
+    totals = {
+        "NPU cycles": [f"{each.npu_cycles:,}" for each in estimates],
+        "Latency": [format_ms(each.latency_ms) for each in estimates],
+        "MAC use": [f"{each.mac_use:.0%}" for each in estimates],
+        "SRAM": [format_bytes(each.sram_bytes) for each in estimates],
+    }
+    names = [each.target for each in estimates]
+    rows = [(*layer, *row) for layer, row in sorted(cells.items())]
+    return [
+        table(("#", "Layer", "Kind", *names), rows, ("Layer", "Kind")),
+        "",
+        table(("Total", *names), [(name, *row) for name, row in totals.items()], ("Total",)),
+        "",
+        *(f"{each.target}: {each.validation}" for each in estimates),
+    ]

@@ -1,0 +1,30 @@
+"""Terminal tables."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.table import Column, Table
+from rich.text import Text
+
+from npu_sim.report.text import printable
+
+_LONGEST_NAME = 44
+
+
+def table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], text_columns: Iterable[str] = ()
+) -> Table:
+    """Columns are aligned as numbers, but for `text_columns`. Cells are shown literally."""
+    left = set(text_columns)
+    columns = [
+        Column(Text(printable(h)), justify="left" if h in left else "right", overflow="fold") for h in headers
+    ]
+    result = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for row in rows:
+        result.add_row(*(Text(printable(str(cell))) for cell in row))
+    return result
+
+
+def short_name(name: str) -> str:
+    """Converters join the names of everything that they fused; the end tells layers apart best."""
+    return name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"

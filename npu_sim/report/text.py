@@ -1,0 +1,26 @@
+"""Figures and users' names as text."""
+
+_KIB = 1024
+
+
+def printable(text: str, lines: bool = False) -> str:
+    """With control characters spelled out, so that a name cannot steer a terminal."""
+    kept = "\n" if lines else ""
+    return "".join(c if c.isprintable() or c in kept else c.encode("unicode_escape").decode() for c in text)
+
+
+def spreadsheet_cell(value: object) -> object:
+    """A CSV cell that a spreadsheet will not take for a formula."""
+    if isinstance(value, str) and value.lstrip()[:1] in tuple("=+-@"):
+        return f"'{printable(value)}"
+    return printable(value) if isinstance(value, str) else value
+
+
+def format_bytes(count: float) -> str:
+    if count < _KIB:
+        return f"{count:.0f} B"
+    return f"{count / _KIB:.1f} KiB" if count < _KIB**2 else f"{count / _KIB**2:.2f} MiB"
+
+
+def format_ms(milliseconds: float) -> str:
+    return f"{milliseconds:,.3f} ms" if milliseconds >= 0.01 or not milliseconds else f"{milliseconds:.2g} ms"
