@@ -1,17 +1,33 @@
-"""Compiles with Arm's Vela, in a process of its own."""
+"""Compiles with Arm's Vela, in a process of its own, and fits compiled models to a target."""
 
+import csv
+import dataclasses
 import importlib.util
+import math
 import os
+import re
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from npu_sim.errors import UnavailableError, UnsupportedError
+from npu_sim import files
+from npu_sim.errors import TargetError, UnavailableError, UnsupportedError
+from npu_sim.ethosu.configuration import CONFIGURATIONS, Family
+from npu_sim.ethosu.interface import with_interface
+from npu_sim.ethosu.segment import EthosUSegment, segments_of, with_segments
 from npu_sim.extras import missing_extra
+from npu_sim.formats.detect import read_graph
+from npu_sim.formats.options import LoadOptions
+from npu_sim.ir import Graph, Layer
+from npu_sim.machine.memory import Memory
+from npu_sim.model import Model
+from npu_sim.target.schema import Store, Target
 
 _MESSAGE_LINES = 6
+_LARGEST_CACHE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -48,3 +64,138 @@ def run_vela(
             f"Vela could not compile {source.name} (exit status {done.returncode}):\n{said}"
         )
     return VelaResult(compiled, done.stdout)
+
+
+def placed_for(graph: Graph, target: Target) -> Graph:
+    """A compiled model in the target's memories. Its file says where the arena is, if the target allows."""
+    external = target.memory.external
+    constants = None if external else Memory.SRAM
+    arena = None if external and external.writable else Memory.SRAM
+    return with_segments(graph, lambda segment: segment.placed(constants=constants, arena=arena))
+
+
+def compile_with_vela(model: Model, target: Target, arguments: Sequence[str] = ()) -> Graph:
+    """What Vela makes of the model for this target, with the model's own interface and layers.
+
+    A TFLite file is given to Vela as it is, and any other model as TOSA 1.0.
+    """
+    if segments_of(model.graph):
+        return placed_for(model.graph, target)
+    if target.npu.configuration not in CONFIGURATIONS:
+        raise TargetError(f"Vela compiles only for Ethos-U targets, and {target.name} is not one")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        source, layers = _source_for_vela(model, folder)
+        files.write_file(folder / "target.ini", vela_configuration(target))
+        options = ["--accelerator-config", target.npu.configuration, "--enable-debug-db"]
+        options += [
+            "--config",
+            f"{folder}/target.ini",
+            "--system-config",
+            "Target",
+            "--memory-mode",
+            "Target",
+        ]
+        graph = read_graph(run_vela(source, folder, [*options, *arguments]).path, LoadOptions())
+        streams = _source_keys(files.read_bytes(folder / f"{source.stem}_debug.xml").decode(errors="replace"))
+    graph = _with_source_layers(graph, model.graph, streams, layers)
+    return placed_for(with_interface(graph, model.graph), target)
+
+
+def vela_configuration(target: Target) -> str:
+    """The target's memories as a Vela .ini file, with a system and a memory mode named Target."""
+    sram, external = target.memory.sram, target.memory.external
+    family = CONFIGURATIONS[target.npu.configuration or ""].family
+    # A U55 cannot write through its second port.
+    dedicated = external is not None and external.writable and family is not Family.U55
+    second = "Dram" if dedicated else "OffChipFlash"
+    lines = [
+        "[System_Config.Target]",
+        f"core_clock={target.npu.clock_mhz * 1e6}",
+        "axi0_port=Sram",
+        f"axi1_port={second}",
+        *_port_settings("Sram", sram, family, burst_bytes=64 if family is Family.U85 else 32),
+        *_port_settings(second, external or sram, family, burst_bytes=128),
+        "[Memory_Mode.Target]",
+        f"const_mem_area={'Axi1' if external else 'Axi0'}",
+        f"arena_mem_area={'Axi1' if dedicated else 'Axi0'}",
+        "cache_mem_area=Axi0",
+        f"arena_cache_size={min(sram.size_bytes, _LARGEST_CACHE_BYTES)}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _port_settings(memory: str, store: Store, family: Family, burst_bytes: int) -> list[str]:
+    """Vela states a bandwidth as a share of its ports' width. The bursts are those of Arm's own files."""
+    port_bytes = 8 if family is Family.U55 else 16
+    ports = math.ceil(store.bytes_per_cycle / port_bytes) if family is Family.U85 else 1
+    settings = {
+        "clock_scale": store.bytes_per_cycle / (ports * port_bytes),
+        "burst_length": burst_bytes,
+        "read_latency": round(store.read_latency_cycles),
+        "write_latency": round(store.write_latency_cycles),
+    }
+    if family is Family.U85:
+        pending = {"max_reads": store.pending_reads, "max_writes": store.pending_writes}
+        settings |= {"ports_used": ports} | {
+            key: max(most // ports, 1) for key, most in pending.items() if most
+        }
+    return [f"{memory}_{key}={value}" for key, value in settings.items()]
+
+
+def _source_for_vela(model: Model, folder: Path) -> tuple[Path, dict[int, Layer]]:
+    """The file to compile, and the model's layer for each operator in it."""
+    if model.format == "tflite" and model.path:
+        return model.path, {layer.index: layer for layer in model.graph.layers}
+    from npu_sim.formats.tosa.legalize import legalize
+    from npu_sim.formats.tosa.writer import to_binary
+
+    legal, _ = legalize(model.graph)
+    path = folder / f"{files.file_stems([Path(model.name).stem])[Path(model.name).stem]}.tosa"
+    files.write_file(path, to_binary(legal))
+    makers = {tensor.name: node.layer for tensor, node in legal.producers().items()}
+    written = read_graph(path, LoadOptions()).nodes
+    return path, {
+        node.layer.index: makers[node.output.name] for node in written if node.output.name in makers
+    }
+
+
+def _source_keys(debug_database: str) -> list[dict[int, int]]:
+    """For each command stream, the position in the source file of the operator behind each command."""
+    found = re.findall(
+        r'<table name="(source|optimised|queue)">\s*<!\[CDATA\[\s*(.*?)\]\]>', debug_database, re.S
+    )
+    tables = {name: list(csv.DictReader(text.splitlines())) for name, text in found}
+    positions = {row["id"]: int(row["ext_key"]) for row in tables.get("source", [])}
+    sources = {row["id"]: positions.get(row["source_id"], -1) for row in tables.get("optimised", [])}
+    streams: dict[int, dict[int, int]] = {}
+    for row in tables.get("queue", []):
+        streams.setdefault(int(row["cmdstream_id"]), {})[int(row["offset"])] = sources.get(
+            row["optimised_id"], -1
+        )
+    return [streams[number] for number in sorted(streams)]
+
+
+def _with_source_layers(
+    graph: Graph, source: Graph, streams: Sequence[Mapping[int, int]], layers: Mapping[int, Layer]
+) -> Graph:
+    remaining = iter(streams)
+
+    def relabelled(segment: EthosUSegment) -> EthosUSegment:
+        known = {offset: layers[key] for offset, key in next(remaining).items() if key in layers}
+        return segment.of(dataclasses.replace(segment.compiled, layers=known))
+
+    # Vela counts each subgraph's operators from 0, and does not say which subgraph it means.
+    if (
+        len(streams)
+        == sum(isinstance(node.operator, EthosUSegment) for node in graph.nodes)
+        == len(segments_of(graph))
+    ):
+        graph = with_segments(graph, relabelled)
+    # What stays on the CPU keeps its name and kind, but not its position.
+    originals = {(layer.name, layer.kind): layer for layer in source.layers}
+    nodes = [
+        dataclasses.replace(node, layer=originals.get((node.layer.name, node.layer.kind), node.layer))
+        for node in graph.nodes
+    ]
+    return dataclasses.replace(graph, nodes=nodes)

@@ -113,6 +113,7 @@ def _u85_scale(name: str, rounding: Choice) -> Opcode:
     return _set(name, Field("shift", 0, 6), Field("dbl_rnd", 6, 5), rounding, Field("scale", 16, 31))
 
 
+_POOLS = "MAX AVERAGE REDUCE_SUM"
 _ELEMENTWISE = "MUL ADD SUB MIN MAX LRELU ABS CLZ SHR SHL"
 _SCALE_MODE = _choice("scale_mode", 8, 1, "PER_CHANNEL GLOBAL", "ofm_scale_mode")
 _DMA_REGION = (Field("region", 0, 3), _choice("region_mode", 8, 1, "EXTERNAL INTERNAL", "dma_region_mode"))
@@ -167,7 +168,7 @@ _SHARED = {
 _U55_ROUNDING = _choice("round_mode", 14, 2, "DBL TRUNCATE NATURAL")
 _U55 = _SHARED | {
     0x002: _op("CONV"),
-    0x005: _op("POOL", _choice("pooling_mode", 0, 3, "MAX AVERAGE REDUCE_SUM")),
+    0x005: _op("POOL", _choice("pooling_mode", 0, 3, _POOLS)),
     0x006: _op("ELEMENTWISE", _choice("elementwise_mode", 0, 6, _ELEMENTWISE)),
     0x011: _op("DMA_WAIT", Field("k", 0, 1)),
     0x012: _op("KERNEL_WAIT", Field("n", 0, 2)),
@@ -227,7 +228,7 @@ _RESIZE_STEP = (
 )
 _U85 = _SHARED | {
     0x002: _op("CONV", Field("weights_ifm2", 0, 1)),
-    0x005: _op("POOL", _choice("pooling_mode", 0, 3, "MAX AVERAGE REDUCE_SUM SUM NONE MIN ARGMAX_X ARGMAX_Y")),
+    0x005: _op("POOL", _choice("pooling_mode", 0, 3, f"{_POOLS} SUM NONE MIN ARGMAX_X ARGMAX_Y")),
     0x006: _op(
         "ELEMENTWISE",
         _choice(

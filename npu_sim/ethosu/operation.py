@@ -88,7 +88,9 @@ class Operation(ABC):
 
     def factor(self, name: str) -> Factor:
         fields = self.registers[f"{name}_SCALE"]
-        return Factor(fields["scale"], fields.get("shift", 0))
+        # A product of 32-bit operands is only shifted, though Vela writes a multiplier.
+        wide_product = self.fields.get("elementwise_mode") == "MUL" and self.registers.dtype("IFM").bits == 32
+        return Factor(1 if wide_product and name == "OFM" else fields["scale"], fields.get("shift", 0))
 
     def windowed_input(self, depth: int) -> Operand:
         """No register holds the IFM's height and width: they are whatever the windows cover."""

@@ -1,14 +1,14 @@
 """One `ethos-u` operator of a compiled model, as a graph node."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from npu_sim import limits
 from npu_sim.ethosu.decoder import decode
 from npu_sim.ethosu.stream import Stream
-from npu_sim.ir import Graph, Layer, TensorType
+from npu_sim.ir import Graph, Layer, Node, TensorType
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Program
 from npu_sim.machine.segment import Segment
@@ -73,7 +73,33 @@ class EthosUSegment(Segment):
 
 
 def segments_of(graph: Graph) -> list[EthosUSegment]:
-    return [node.operator for node in graph.nodes if isinstance(node.operator, EthosUSegment)]
+    """In the order of the nodes, with those of branches and loops."""
+    segments = []
+    for node in graph.nodes:
+        if isinstance(node.operator, EthosUSegment):
+            segments.append(node.operator)
+        segments += [inner for body in _bodies(node).values() for inner in segments_of(body)]
+    return segments
+
+
+def with_segments(graph: Graph, change: Callable[[EthosUSegment], EthosUSegment]) -> Graph:
+    """The graph with each of `segments_of` replaced, in that order."""
+
+    def changed(node: Node) -> Node:
+        if isinstance(node.operator, EthosUSegment):
+            return dataclasses.replace(node, operator=change(node.operator))
+        bodies = {name: with_segments(body, change) for name, body in _bodies(node).items()}
+        return (
+            dataclasses.replace(node, operator=dataclasses.replace(node.operator, **bodies))
+            if bodies
+            else node
+        )
+
+    return dataclasses.replace(graph, nodes=[changed(node) for node in graph.nodes])
+
+
+def _bodies(node: Node) -> dict[str, Graph]:
+    return {name: value for name, value in vars(node.operator).items() if isinstance(value, Graph)}
 
 
 def _regions(compiled: CompiledOperator) -> dict[int, Region]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from npu_sim.ethosu.arithmetic import Stage
+from npu_sim.fixedpoint.activations import sigmoid_knots
 from npu_sim.ir import Context, DType, Primitive, TensorType
 
 SEGMENTS = 512
@@ -28,11 +29,15 @@ class Lookup(Stage):
     def nbytes(self) -> int:
         return 256 * self.dtype.itemsize
 
+    @property
+    def points(self) -> np.ndarray:
+        return self.dtype.unpack(self.entries, 256)
+
     def decode(self, chunks: Sequence[bytes]) -> Primitive:
         return Lookup(self.dtype, self.lowest, chunks[0])
 
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
-        return self.dtype.unpack(self.entries, 256)[(inputs[0].astype(np.intp) - self.lowest) & 0xFF]
+        return self.points[(inputs[0].astype(np.intp) - self.lowest) & 0xFF]
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,16 @@ class Interpolation(Stage):
 
     entries: bytes = field(default=b"", repr=False)
 
+    @functools.cached_property
+    def segments(self) -> np.ndarray:
+        """The bases, and the slopes."""
+        return DType.INT16.unpack(self.entries, 2 * SEGMENTS).reshape(SEGMENTS, 2).T.astype(np.int64)
+
+    @property
+    def points(self) -> np.ndarray:
+        """Where each segment starts, and where the last ends."""
+        return np.append(self.segments[0], self.segments[:, -1].sum())
+
     def decode(self, chunks: Sequence[bytes]) -> Primitive:
         return type(self)(chunks[0])
 
@@ -54,8 +69,7 @@ class Interpolation(Stage):
     def _along(self, values: np.ndarray, fraction_bits: int) -> np.ndarray:
         limit = SEGMENTS // 2 << fraction_bits
         position = np.clip(values, -limit, limit - 1) + limit
-        pairs = DType.INT16.unpack(self.entries, 2 * SEGMENTS).reshape(SEGMENTS, 2).astype(np.int64)
-        base, slope = pairs.T[:, position >> fraction_bits]
+        base, slope = self.segments[:, position >> fraction_bits]
         return (base << fraction_bits) + slope * (position & ((1 << fraction_bits) - 1))
 
 
@@ -84,8 +98,6 @@ class Sigmoid(Interpolation):
 @functools.cache
 def built_in_entries() -> bytes:
     """The segments that a U55 or U65 has in ROM, and that Vela loads into a U85."""
-    from npu_sim.fixedpoint.tables import SIGMOID_TABLE
-
-    upper = np.array(SIGMOID_TABLE, np.int64) - 0x8000
+    upper = sigmoid_knots() - 0x8000
     points = np.concatenate([-upper[-1:], -upper[:0:-1], upper, upper[-1:]])
     return DType.INT16.pack(np.stack([points[:-1], np.diff(points)], axis=-1))

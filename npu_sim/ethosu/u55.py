@@ -51,8 +51,6 @@ class U55Operation(Operation):
             operator = ShiftRight(self._rounding("OFM"))
         if mode not in ("MUL", "ADD", "SUB", "ABS"):
             factor = UNIT
-        elif mode == "MUL" and self.registers.dtype("IFM").bits == 32:
-            factor = Factor(1, factor.shift)
         steps = self._output_steps(factor)
         return self.command(WorkKind.ELEMENTWISE, operator, self._operands(mode), steps, self._output())
 

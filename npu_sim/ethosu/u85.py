@@ -216,7 +216,7 @@ class U85Operation(Operation):
         )
 
     def _taps(self, rows: range, columns: range, by_phase: bool) -> list[int]:
-        """Taps a stride apart see the same inputs, so they may go together. Every other row runs backwards."""
+        """Taps a stride apart share inputs, so they may go together. Every other row runs backwards."""
         down, across = self.window.stride if by_phase else (1, 1)
         return [
             row * self.window.kernel[1] + column

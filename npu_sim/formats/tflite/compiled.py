@@ -1,25 +1,22 @@
 """The `ethos-u` operator that Vela leaves in place of each run of layers that the NPU can do."""
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from npu_sim.ethosu.segment import INPUTS, OUTPUTS, SCRATCH, CompiledOperator, EthosUSegment, Port
 from npu_sim.ethosu.stream import Stream, read_stream
 from npu_sim.formats.tflite.container import FileOperator, FileTensor, ModelFile, Subgraph
-from npu_sim.ir import Layer, RuleError, Tensor, TensorType, require
+from npu_sim.formats.tflite.scope import Scope
+from npu_sim.ir import Layer, Tensor, TensorType, require
 from npu_sim.machine.memory import Memory
-
-if TYPE_CHECKING:
-    from npu_sim.formats.tflite.scope import Scope
 
 _ALLOCATION = "OfflineMemoryAllocation"
 _ALLOCATION_HEADER_WORDS = 3
 _FIXED_INPUTS = 4
 
 
-def lower_ethos_u(scope: "Scope", operator: FileOperator) -> list[Tensor]:
+def lower_ethos_u(scope: Scope, operator: FileOperator) -> list[Tensor]:
     """State lies in the arena, where the operator changes it. In the graph it goes in and comes out."""
     tensors = [tensor for tensor in operator.inputs if tensor]
     require(
@@ -27,9 +24,13 @@ def lower_ethos_u(scope: "Scope", operator: FileOperator) -> list[Tensor]:
         "its first inputs must be the command stream, the constants, the scratch and the fast scratch",
     )
     commands, constants, scratch, fast_scratch, *given = tensors
-    layer = Layer(operator.index, operator.outputs[0].name if operator.outputs else "", operator.kind)
+    layer = Layer(
+        operator.index, scope.name_of(operator.outputs[0]) if operator.outputs else "", operator.kind
+    )
     stream = read_stream(commands.content or b"", layer)
     arena = _Arena(scope.file, scope.subgraph, scratch, stream)
+    # An input that no command needs, such as a transposed convolution's shape, is given no address.
+    given = [tensor for tensor in given if arena.holds(tensor)]
     states = {arena.port(tensor, SCRATCH): tensor for tensor in reversed(given) if tensor.is_variable}
     inputs = {arena.port(tensor, INPUTS): tensor for tensor in given} | states
     results = [arena.port(tensor, OUTPUTS) for tensor in operator.outputs]
@@ -81,7 +82,10 @@ class _Arena:
         require(base >= 0, f"'{_ALLOCATION}' puts {tensor} {-base} bytes before the scratch arena")
         return Port(SCRATCH, base, type_)
 
+    def holds(self, tensor: FileTensor) -> bool:
+        require(tensor.index < len(self._offsets), f"'{_ALLOCATION}' ends before {tensor}")
+        return bool(self._offsets[tensor.index] >= 0)
+
     def _offset(self, tensor: FileTensor) -> int:
-        if tensor.index >= len(self._offsets) or self._offsets[tensor.index] < 0:
-            raise RuleError(f"'{_ALLOCATION}' gives no address for {tensor}")
+        require(self.holds(tensor), f"'{_ALLOCATION}' gives no address for {tensor}")
         return int(self._offsets[tensor.index])
