@@ -29,6 +29,7 @@ _HOMES = {
     "evaluate_layers": "model",
     "load": "model",
     "load_target": "target.loader",
+    "quantize": "quantizer.quantize",
     "Target": "target.schema",
     "Estimate": "timing.estimate",
 }

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu_sim.errors import InputError
+from npu_sim.fixedpoint.rounding import round_half_away
 from npu_sim.ir import DType, Graph, Tensor
 
 
@@ -41,7 +42,7 @@ def _bind(tensor: Tensor, given: ArrayLike, batched: bool) -> np.ndarray:
 def convert(value: np.ndarray, dtype: DType, place: str) -> np.ndarray:
     """Integers of any type are accepted if they fit; real numbers only for a float tensor."""
     if value.dtype.kind not in ("biuf" if dtype.is_float else "biu"):
-        advice = "; quantise real values first" if value.dtype.kind == "f" else ""
+        advice = "; quantise real values first (--quantize-input)" if value.dtype.kind == "f" else ""
         raise InputError(f"{place} must be {dtype}, not {value.dtype}{advice}")
     if not dtype.is_float and (value.dtype != dtype.numpy or dtype in (DType.INT4, DType.INT48)):
         low, high = dtype.range
@@ -50,6 +51,18 @@ def convert(value: np.ndarray, dtype: DType, place: str) -> np.ndarray:
                 raise InputError(f"{place} holds {extreme}, which does not fit {dtype} ({low} to {high})")
     with np.errstate(over="ignore"):
         return value.astype(dtype.numpy, copy=False)
+
+
+def quantize_values(value: np.ndarray, tensor: Tensor, place: str) -> np.ndarray:
+    """Real values as the tensor's codes: the nearest, saturated. A float tensor takes them as they are."""
+    if tensor.dtype.is_float or value.dtype.kind not in "biuf":
+        return convert(value, tensor.dtype, place)
+    if tensor.quantization is None:
+        raise InputError(f"cannot quantise {place}: the model gives no scale for '{tensor.name}'")
+    if np.isnan(value).any():
+        raise InputError(f"cannot quantise {place}: it holds NaN")
+    steps = round_half_away(value.astype(np.float64) / tensor.quantization.scale)
+    return np.clip(steps + tensor.quantization.zero_point, *tensor.dtype.range).astype(tensor.dtype.numpy)
 
 
 def random_inputs(graph: Graph, rng: np.random.Generator, spread: float = 1.0) -> dict[str, np.ndarray]:

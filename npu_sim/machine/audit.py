@@ -62,7 +62,7 @@ class _Ledger:
     def read(self, place: str, views: Sequence[View]) -> None:
         for view in views:
             for owners in self._windows(place, view):
-                if view.region.contents is not None:
+                if view.region.contents is not None or view.region.may_read_unwritten:
                     continue
                 if not owners.all():
                     raise ProgramError(f"{place} reads {view}, part of which nothing has written")

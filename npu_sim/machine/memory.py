@@ -29,6 +29,8 @@ class Region:
     size: int
     contents: bytes | None = None
     persistent: bool = False
+    may_read_unwritten: bool = False
+    """Commands may carry along bytes that nothing has written, as another compiler's padding does."""
 
     @property
     def writable(self) -> bool:

@@ -1,0 +1,218 @@
+"""A model's inputs from users' files: one sample or many, read as they are needed."""
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from npu_sim import files
+from npu_sim.errors import InputError
+from npu_sim.formats.tensors import numpy_files
+from npu_sim.formats.tensors.opening import SUFFIXES, open_array
+from npu_sim.formats.tensors.stored import StoredArray
+from npu_sim.formats.values import bind_inputs, convert, quantize_values, random_inputs
+from npu_sim.ir import Graph, Tensor
+
+Sample = dict[str, np.ndarray]
+
+_BATCH_BYTES = 8 << 20
+_LARGEST_BATCH = 1024
+# Full-range noise saturates a classifier, which hides most errors; so seeded samples vary in size.
+_SPREADS = (1.0, 1 / 4, 1 / 16)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Iterating gives one sample at a time, each a dictionary as `Emulator.run` takes it."""
+
+    count: int
+    samples: Callable[[], Iterator[Sample]]
+    is_batch: bool = True
+    """False for a single sample that came with no axis of samples."""
+    files: tuple[Path, ...] = ()
+    """Each sample's file or folder, where they have one each."""
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Sample]:
+        return self.samples()
+
+    def first(self, count: int) -> "Dataset":
+        kept = min(count, self.count)
+        return Dataset(kept, lambda: itertools.islice(self, kept), self.is_batch, self.files[:kept])
+
+    def batches(self) -> Iterator[Sample]:
+        """A few megabytes at a time, as `Emulator.run_batch` takes them."""
+        samples = iter(self)
+        for first in samples:
+            size = _BATCH_BYTES // max(sum(value.nbytes for value in first.values()), 1)
+            batch = [first, *itertools.islice(samples, max(min(size, _LARGEST_BATCH) - 1, 0))]
+            yield {name: np.stack([sample[name] for sample in batch]) for name in first}
+
+
+def seeded_dataset(graph: Graph, count: int, seed: int = 0) -> Dataset:
+    def samples() -> Iterator[Sample]:
+        rng = np.random.default_rng(seed)
+        return (random_inputs(graph, rng, _SPREADS[at % len(_SPREADS)]) for at in range(count))
+
+    return Dataset(count, samples, is_batch=count > 1)
+
+
+def array_dataset(graph: Graph, arrays: Mapping[str, ArrayLike]) -> Dataset:
+    """From arrays that each have the input's shape, or each one more leading axis."""
+    is_batch = any(np.ndim(arrays.get(tensor.name, 0)) > tensor.type.rank for tensor in graph.inputs[:1])
+    values = bind_inputs(graph, arrays, batched=is_batch)
+    stacked = {
+        t.name: value if is_batch else value[None] for t, value in zip(graph.inputs, values, strict=True)
+    }
+    count = len(values[0]) if is_batch else 1
+    return Dataset(
+        count, lambda: ({n: v[at, ...] for n, v in stacked.items()} for at in range(count)), is_batch
+    )
+
+
+def open_dataset(
+    graph: Graph,
+    sources: Sequence[str | os.PathLike[str]],
+    *,
+    many: bool = False,
+    quantize: bool = False,
+) -> Dataset:
+    """Each source is `FILE`, `FOLDER` or `NAME=FILE`; those without a name go to the inputs in order.
+
+    An array with one more leading axis is a data set, and so is a folder with a file, or a folder of
+    files, for each sample. With `many`, so is any file that holds a whole number of samples. With
+    `quantize`, the files hold real values.
+    """
+    reader = _Reader(many, quantize)
+    named, unnamed = _split(graph, sources)
+    waiting = [tensor for tensor in graph.inputs if tensor.name not in named]
+    if len(unnamed) == 1 and waiting and (whole := reader.all_inputs(waiting, unnamed[0])):
+        parts = [whole]
+    elif len(unnamed) == len(waiting):
+        parts = [reader.one_input(tensor, path) for tensor, path in zip(waiting, unnamed, strict=True)]
+    else:
+        names = [tensor.name for tensor in graph.inputs]
+        raise InputError(f"the model's inputs are {names}, but {len(sources)} input files were given")
+    parts += [reader.one_input(tensor, named[tensor.name]) for tensor in graph.inputs if tensor.name in named]
+    return _side_by_side(parts)
+
+
+def _split(graph: Graph, sources: Sequence[str | os.PathLike[str]]) -> tuple[dict[str, Path], list[Path]]:
+    names = [tensor.name for tensor in graph.inputs]
+    named: dict[str, Path] = {}
+    unnamed = []
+    for source in map(os.fspath, sources):
+        name = max((name for name in names if source.startswith(f"{name}=")), key=len, default=None)
+        if name in named:
+            raise InputError(f"input '{name}' is given twice")
+        if name is not None:
+            named[name] = Path(source.removeprefix(f"{name}="))
+        elif "=" in source and not Path(source).exists():
+            raise InputError(f"the model has no input '{source.partition('=')[0]}'; its inputs are {names}")
+        else:
+            unnamed.append(Path(source))
+    return named, unnamed
+
+
+@dataclass(frozen=True)
+class _Reader:
+    many: bool
+    quantize: bool
+
+    def all_inputs(self, tensors: Sequence[Tensor], path: Path) -> Dataset | None:
+        """From an .npz or a folder with something named after each input, or from a folder of those."""
+        if path.suffix.lower() == ".npz" and path.is_file():
+            names = numpy_files.npz_names(path)
+            has_all = all(tensor.name in names for tensor in tensors)
+            return _side_by_side([self.one_input(tensor, path) for tensor in tensors]) if has_all else None
+        if not path.is_dir():
+            return None
+        entries = _entries(path)
+        by_stem = {entry.stem: entry for entry in entries if entry.suffix.lower() in SUFFIXES}
+        stems = files.file_stems(tensor.name for tensor in tensors)
+        if all(stem in by_stem for stem in stems.values()):
+            return _side_by_side([self.one_input(tensor, by_stem[stems[tensor.name]]) for tensor in tensors])
+        found = {entry: part for entry in entries if (part := self.all_inputs(tensors, entry))}
+        return _in_turn(found) if found else None
+
+    def one_input(self, tensor: Tensor, path: Path) -> Dataset:
+        if path.is_dir():
+            entries = [e for e in _entries(path) if e.suffix.lower() in SUFFIXES and not is_label_file(e)]
+            if not entries:
+                raise InputError(f"{path} holds no file that ends in one of {', '.join(SUFFIXES)}")
+            return _in_turn({entry: self.one_input(tensor, entry) for entry in entries})
+        count, is_batch = self._count(tensor, self._open(tensor, path))
+
+        def samples() -> Iterator[Sample]:
+            stored = self._open(tensor, path)
+            place = f"input '{tensor.name}' ({stored.place})"
+            for piece in stored.pieces(tensor.type.size):
+                value = (
+                    quantize_values(piece, tensor, place)
+                    if self.quantize
+                    else convert(piece, tensor.dtype, place)
+                )
+                yield {tensor.name: value.reshape(tensor.shape)}
+
+        return Dataset(count, samples, is_batch)
+
+    def _open(self, tensor: Tensor, path: Path) -> StoredArray:
+        is_real = self.quantize and not tensor.dtype.is_float
+        return open_array(path, tensor.name, None if is_real else tensor.dtype)
+
+    def _count(self, tensor: Tensor, stored: StoredArray) -> tuple[int, bool]:
+        count, rest = divmod(stored.size, max(tensor.type.size, 1))
+        if not stored.size:
+            raise InputError(f"{stored.place} holds no values")
+        if stored.has_shape:
+            if tensor.shape in (stored.shape, stored.shape[1:]):
+                return count, stored.shape != tensor.shape
+            # Samples of a model with a batch of one are often stacked along that axis itself.
+            could_be_many = tensor.shape[:1] == (1,) and stored.shape[1:] == tensor.shape[1:]
+            fault = f"must have shape {list(tensor.shape)}, but {stored.place} has {list(stored.shape)}"
+        else:
+            if (count, rest) == (1, 0) and not self.many:
+                return 1, False
+            could_be_many = not rest
+            fault = f"is {tensor.type}, which is {tensor.type.size:,} values, but {stored.place} has {stored.size:,}"
+        if could_be_many and self.many:
+            return count, True
+        advice = f"; if those are {count:,} samples, add --dataset" if could_be_many else ""
+        raise InputError(f"input '{tensor.name}' {fault}{advice}")
+
+
+def is_label_file(path: Path) -> bool:
+    return path.stem.lower() in ("labels", "y_labels")
+
+
+def _entries(folder: Path) -> list[Path]:
+    """What is not hidden, with numbers in names sorted as numbers."""
+    try:
+        visible = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
+    except OSError as cause:
+        raise InputError(f"cannot read {folder}: {cause.strerror}") from cause
+    return sorted(visible, key=lambda entry: re.sub(r"\d+", lambda number: number[0].zfill(20), entry.name))
+
+
+def _side_by_side(parts: Sequence[Dataset]) -> Dataset:
+    counts = [part.count for part in parts]
+    if len(set(counts)) > 1:
+        raise InputError(f"the inputs hold different numbers of samples: {counts}")
+
+    def samples() -> Iterator[Sample]:
+        for pieces in zip(*parts, strict=True):
+            yield {name: value for piece in pieces for name, value in piece.items()}
+
+    return Dataset(counts[0], samples, any(part.is_batch for part in parts), parts[0].files)
+
+
+def _in_turn(parts: Mapping[Path, Dataset]) -> Dataset:
+    origins = tuple(path for path, part in parts.items() for _ in range(part.count))
+    return Dataset(len(origins), lambda: itertools.chain.from_iterable(parts.values()), True, origins)

@@ -1,0 +1,127 @@
+"""Numbers written as text: CSV, C arrays and TOSA's JSON tensors."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from npu_sim import files
+from npu_sim.errors import InputError
+from npu_sim.ir import DType
+
+_NUMBER = re.compile(r"[+-]?(0x[0-9a-f]+|(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|nan)", re.IGNORECASE | re.ASCII)
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+_C_NOISE = re.compile(r"/\*.*?(?:\*/|\Z)|//[^\n]*|^[ \t]*#(?!define)[^\n]*", re.DOTALL | re.MULTILINE)
+_C_ARRAY = re.compile(
+    r"\b(\w+)\s*(?:\[[^\][]*\]\s*)+[^=;{}[\]]*=\s*\{([^;]*)\}|#define\s+(\w+)[\s\\]+\{([^;#]*)\}"
+)
+_C_BYTES = re.compile(r"\b(char|uint8_t)\b[^;{}]*$")
+_C_SUFFIX = re.compile(r"(?<=[0-9a-f])[ul]+$|(?<=[\d.])f$", re.IGNORECASE)
+
+
+def table_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, with its line number. Semicolons or tabs, if any, part the cells."""
+    text = files.read_text(path)
+    delimiter = ";" if ";" in text else "\t" if re.search(r"[^,\s] *\t", text) else ","
+    reader = csv.reader(text.splitlines(), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells and not cells[0].startswith("#"):
+                yield reader.line_num, cells
+    except csv.Error as cause:
+        raise InputError(f"{path}, line {reader.line_num}: {cause}") from cause
+
+
+def read_csv(path: Path, dtype: DType | None) -> np.ndarray:
+    """Every number, row by row. Rows of words before the first number are titles.
+
+    `dtype` is the type of the codes in the file, or None if it holds real values.
+    """
+    numbers: list[int | float] = []
+    for line, cells in table_rows(path):
+        words = [word for cell in cells for word in cell.replace("\N{MINUS SIGN}", "-").split() or [""]]
+        if not numbers and not _NUMBER.fullmatch(next(filter(None, words)).replace(",", ".")):
+            continue
+        for word in words:
+            if (thousands := _THOUSANDS.fullmatch(word)) and (
+                thousands[1] == "," or (dtype and dtype.is_integer)
+            ):
+                raise InputError(
+                    f"{path}, line {line}: '{word}' could hold a decimal or a thousands separator; "
+                    "write numbers with a decimal point and no grouping"
+                )
+            numbers.append(_number(word.replace(",", "."), dtype, f"{path}, line {line}"))
+    return _array(numbers, path, dtype)
+
+
+def read_c_array(path: Path, name: str, dtype: DType | None) -> np.ndarray:
+    """The file's only array, or the one called `name`. Hexadecimal bytes, as from xxd, are a memory image."""
+    text = _C_NOISE.sub(" ", files.read_text(path))
+    arrays = {match[1] or match[3]: match for match in _C_ARRAY.finditer(text)}
+    match = arrays.get(re.sub(r"\W", "_", name)) or (
+        next(iter(arrays.values())) if len(arrays) == 1 else None
+    )
+    if match is None and (arrays or "{" in text):
+        raise InputError(f"{path} must hold one array, or one named like input '{name}', not {list(arrays)}")
+    words = re.findall(r"[^\s,{}\\]+", (match[2] or match[4] or "") if match else text)
+    in_hex = [word.lower().startswith("0x") for word in words]
+    if match and words and all(in_hex) and _C_BYTES.search(text[max(match.start() - 200, 0) : match.start()]):
+        image = _array([_number(word, DType.UINT8, str(path)) for word in words], path, DType.UINT8)
+        return from_bytes(image.astype(np.uint8).tobytes(), dtype, str(path))
+    bare = [
+        word.rstrip("uUlL") if is_hex else _C_SUFFIX.sub("", word)
+        for word, is_hex in zip(words, in_hex, strict=True)
+    ]
+    return _array([_number(word, dtype, str(path)) for word in bare], path, dtype)
+
+
+def from_bytes(data: bytes, dtype: DType | None, place: str) -> np.ndarray:
+    return np.frombuffer(data, raw_type(len(data), dtype, place))
+
+
+def raw_type(length: int, dtype: DType | None, place: str) -> np.dtype:
+    """How a memory image is read: in the tensor's own type, or as float32 if it holds real values."""
+    element = (dtype or DType.FP32).numpy.newbyteorder("<")
+    if length % element.itemsize:
+        raise InputError(
+            f"{place} has {length:,} bytes, which is not a whole number of {element.name} values"
+        )
+    return element
+
+
+def read_tosa_json(path: Path) -> np.ndarray:
+    """An object with a NumPy `type` and nested `data`, as Arm's tools write it."""
+    try:
+        stored = json.loads(files.read_text(path))
+        if np.dtype(stored["type"]).kind not in "biuf":
+            raise ValueError(f"its type is {stored['type']}")
+        return np.array(stored["data"], stored["type"])
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as cause:
+        raise InputError(f"{path} is not a JSON tensor with 'type' and 'data': {cause}") from cause
+
+
+def _number(word: str, dtype: DType | None, place: str) -> int | float:
+    if not _NUMBER.fullmatch(word) or len(word) > 100:
+        raise InputError(f"{place}: '{word[:40]}' is not a number" if word else f"{place}: a cell is empty")
+    if "x" not in word.lower():
+        return int(word) if word.lstrip("+-").isdigit() else float(word)
+    value = int(word, 16)
+    # Hexadecimal gives a signed type's bits.
+    is_negative = dtype and dtype.is_integer and dtype.range[1] < value < 1 << dtype.bits
+    return value - (1 << dtype.bits) if dtype and is_negative else value
+
+
+def _array(numbers: list[int | float], path: Path, dtype: DType | None) -> np.ndarray:
+    """Text has no types, so 3.0 is as good an integer as 3."""
+    if dtype is None or dtype.is_float or not all(isinstance(n, int) or n.is_integer() for n in numbers):
+        return np.array(numbers, np.float64)
+    try:
+        return np.array([int(number) for number in numbers], np.int64)
+    except OverflowError:
+        raise InputError(f"{path} holds a number that does not fit {dtype}") from None
