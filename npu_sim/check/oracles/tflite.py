@@ -28,7 +28,7 @@ from npu_sim.model import Model, PathLike
 KERNELS = ("reference", "optimised", "xnnpack")
 _OUTPUTS_SLOT = 8
 """Where a SubGraph's table of fields points to its outputs."""
-_LOG_BYTES = 600
+_LOG_BYTES = 300
 _ARENA_SLACK = 1 << 22
 
 
@@ -83,7 +83,9 @@ class _Worker:
                 "Name the Python of an environment that has it; tflite-runtime 2.14 needs NumPy 1"
             )
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
-        said = " ".join(f"{reply['error']}. {self._log.read().decode(errors='replace')}".split())
+        said = " ".join(
+            f"{reply['error'].item()[:_LOG_BYTES].rstrip('.')}. {self._log.read().decode(errors='replace')}".split()
+        )
         return UnavailableError(f"{self._name} cannot run this model: {said}")
 
 

@@ -74,7 +74,11 @@ def _lower(scope: Scope, shapes: Sequence[Shape]) -> Graph:
 def _lower_operator(scope: Scope, operator: FileOperator) -> None:
     made = LOWERINGS[operator.kind](Call(scope, operator))
     results = [made] if isinstance(made, Tensor) else made
-    outputs = [tensor for tensor in operator.outputs if tensor not in scope.handles]
+    outputs = [
+        tensor
+        for tensor in operator.outputs
+        if tensor not in scope.handles and tensor not in scope.unfinished
+    ]
     require(len(results) == len(outputs), f"gives {len(results)} results, but has {len(outputs)} outputs")
     for tensor, value in zip(outputs, results, strict=True):
         scope.assign(tensor, value)

@@ -32,6 +32,8 @@ class Scope:
         """Whether an input's shape was changed, so that the file's other shapes no longer hold."""
         self.handles: dict[FileTensor, str] = {}
         """The resource variable that each handle names."""
+        self.unfinished: dict[FileTensor, Tensor] = {}
+        """What an ethos-u operator leaves for a later one: the arena, and tensors that are partly written."""
         self.variables: dict[str, Tensor] = {}
         """The latest value of each resource variable."""
         self.variable_states: dict[str, Tensor] = {}
