@@ -150,14 +150,17 @@ def _source_for_vela(model: Model, folder: Path) -> tuple[Path, dict[int, Layer]
     from npu_sim.formats.tosa.legalize import legalize
     from npu_sim.formats.tosa.writer import to_binary
 
-    legal, _ = legalize(model.graph)
-    path = folder / f"{files.file_stems([Path(model.name).stem])[Path(model.name).stem]}.tosa"
-    files.write_file(path, to_binary(legal))
-    makers = {tensor.name: node.layer for tensor, node in legal.producers().items()}
-    written = read_graph(path, LoadOptions()).nodes
-    return path, {
-        node.layer.index: makers[node.output.name] for node in written if node.output.name in makers
-    }
+    legal, holders = legalize(model.graph)
+    (stem,) = files.file_stems([Path(model.name).stem]).values()
+    files.write_file(path := folder / f"{stem}.tosa", to_binary(legal))
+    producers = reversed(model.graph.producers().items())
+    makers = {holders[tensor].name: node.layer for tensor, node in producers if tensor in holders}
+    # What a layer was rewritten to comes just before the operator that gives its result.
+    layers, layer = {}, None
+    for node in reversed(read_graph(path, LoadOptions()).nodes):
+        if layer := makers.get(node.output.name, layer):
+            layers[node.layer.index] = layer
+    return path, layers
 
 
 def _source_keys(debug_database: str) -> list[dict[int, int]]:

@@ -2,12 +2,12 @@
 
 from npu_sim import limits
 from npu_sim.ethosu.configuration import Family
-from npu_sim.ethosu.registers import Registers, inside
+from npu_sim.ethosu.registers import Registers
 from npu_sim.ir import DType, Layer, Shape
 from npu_sim.machine.memory import View, dense_strides
 from npu_sim.machine.program import Dma
 
-_SIDES = {"SRC": "the DMA's source", "DST": "the DMA's destination"}
+_SIDES = ("SRC", "DST")
 
 
 def decode_dma(registers: Registers, layer: Layer) -> Dma:
@@ -15,7 +15,7 @@ def decode_dma(registers: Registers, layer: Layer) -> Dma:
     outer = [registers.value(f"DMA0_SIZE{level}") for level in range(int(max(modes)[1]) - 1)]
     shape = (*reversed(outer), registers.value("DMA0_LEN"))
     limits.check_shape("the DMA", shape)
-    return Dma(layer, *(inside(name, _view(registers, side, shape)) for side, name in _SIDES.items()))
+    return Dma(layer, *(registers.inside(_view(registers, side, shape), f"DMA0_{side}") for side in _SIDES))
 
 
 def is_indexed(registers: Registers) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from npu_sim import limits
 from npu_sim.ethosu.arithmetic import Pool, Scale, Upscale
 from npu_sim.ethosu.encodings import RECORD_BYTES, Place, ScaleRecords
-from npu_sim.ethosu.registers import Registers, inside
+from npu_sim.ethosu.registers import Registers
 from npu_sim.ethosu.stream import Instruction
 from npu_sim.ethosu.tables import Interpolation, Lookup
 from npu_sim.fixedpoint.rounding import Rounding
@@ -169,7 +169,9 @@ class Operation(ABC):
         return [] if (low, high) == (least, greatest) else [self.step(Clamp(low, high), dtype)]
 
     def lookup(self, table: Lookup | Interpolation, base: int) -> Step:
-        entries = inside("the table", View.of_bytes(self.registers.internal, base, table.nbytes))
+        entries = self.registers.inside(
+            View.of_bytes(self.registers.internal, base, table.nbytes), "ACTIVATION"
+        )
         return self.step(Encoded((entries,), table), self.registers.dtype("OFM"))
 
     def command(

@@ -35,6 +35,7 @@ class Registers:
         self.internal = Region("table RAM", Memory.TABLE, configuration.internal_bytes)
         self.chaining_buffers: dict[tuple[int, int], Region] = {}
         self._regions = regions
+        self._set_at: dict[str, int] = {}
         self._fields = {
             opcode.name.removeprefix(_PREFIX): fields_of(opcode, 0)
             for opcode in OPCODES[configuration.family].values()
@@ -45,7 +46,7 @@ class Registers:
         """Obey the instruction if it sets a register, and say whether it did."""
         name = instruction.opcode.name.removeprefix(_PREFIX)
         if name in self._fields:
-            self._fields[name] = instruction.fields
+            self._fields[name], self._set_at[name] = instruction.fields, instruction.offset
         return name in self._fields
 
     def __getitem__(self, name: str) -> Fields:
@@ -91,7 +92,7 @@ class Registers:
         own = f"{name}{stream or ''}"
         length = self.value(f"{own}_LENGTH")
         base = self.value(f"{own}_BASE") if length else 0
-        return inside(own, View.of_bytes(self.region(name), base, length))
+        return self.inside(View.of_bytes(self.region(name), base, length), f"{own}_BASE")
 
     def feature_map(self, name: str, extents: Shape) -> View:
         """IFM, IFM2 or OFM as [1, height, width, channels]."""
@@ -105,8 +106,25 @@ class Registers:
         tiles = self._tiles(name, shape, precision.get("activation_storage") == "TILE3X1")
         brick_stride = self.stride(f"{name}_STRIDE_C") if bricks else None
         wraps = tiles if len(tiles) > 1 else ()
-        return inside(
-            name, View(self.region(name), tiles[0].base, shape, dtype, strides, brick_stride, wraps)
+        view = View(self.region(name), tiles[0].base, shape, dtype, strides, brick_stride, wraps)
+        return self.inside(view, *(f"{name}_BASE{tile}" for tile in range(4 if wraps else 1)))
+
+    def inside(self, view: View, *bases: str) -> View:
+        """The view, once it is known to lie within its region. `bases` are the registers that point to it."""
+        for piece in view.pieces:
+            low, high = piece.bounds(view.dtype.itemsize)
+            if low < 0 or high > view.region.size:
+                setters = " or ".join(map(self._origin, bases))
+                raise RuleError(
+                    f"it addresses bytes {low:#x} to {high:#x}, outside {view.region.name}, which has "
+                    f"{view.region.size:#x}; the address is from {setters}"
+                )
+        return view
+
+    def _origin(self, name: str) -> str:
+        offset = self._set_at.get(name)
+        return (
+            f"{name}, which was never set" if offset is None else f"{_PREFIX}{name} at offset {offset:#08x}"
         )
 
     def _tiles(self, name: str, shape: Shape, stacked: bool) -> tuple[Wrap, ...]:
@@ -133,15 +151,3 @@ class Registers:
         return dataclasses.replace(
             view, region=self.chaining_buffers.setdefault((number, view.nbytes), fresh)
         )
-
-
-def inside(name: str, view: View) -> View:
-    """The view, once it is known to lie within its region."""
-    for piece in view.pieces:
-        low, high = piece.bounds(view.dtype.itemsize)
-        require(
-            low >= 0 and high <= view.region.size,
-            f"{name} addresses bytes {low:#x} to {high:#x}, outside {view.region.name}, "
-            f"which has {view.region.size:#x}",
-        )
-    return view

@@ -115,5 +115,6 @@ def _regions(compiled: CompiledOperator) -> dict[int, Region]:
         name = f"region {number} ({_REGION_NAMES[number]})"
         limits.check_limit(f"{compiled.layer}: the size of {name} in bytes", size, limits.TENSOR_ELEMENTS)
         contents = compiled.constants if number == CONSTANTS else None
-        regions[number] = Region(name, memories.get(number, compiled.arena_memory), size, contents)
+        memory = memories.get(number, compiled.arena_memory)
+        regions[number] = Region(name, memory, size, contents, may_read_unwritten=True)
     return regions

@@ -1,0 +1,61 @@
+"""Compiles with Vela, and compares what we make of the result with a runtime on the source."""
+
+import os
+
+import numpy as np
+import pytest
+
+import npu_sim
+from npu_sim.check.compiled import like_source, vela_departures
+from npu_sim.check.oracles.tflite import LiteRT, TfliteMicro
+from npu_sim.compiler.vela import run_vela
+from tests.support import package
+
+OLDER_VELA = "NPU_SIM_VELA_5_0_PYTHON"
+
+
+def vela(source, folder, configuration="u55-128", *arguments, python=None):
+    package("ethosu")
+    return run_vela(
+        source, folder, ["--accelerator-config", f"ethos-{configuration}", *arguments], python=python
+    )
+
+
+def older_vela():
+    if OLDER_VELA not in os.environ:
+        pytest.skip(f"needs {OLDER_VELA}: the Python of an environment with ethos-u-vela 5.0.0")
+    return os.environ[OLDER_VELA]
+
+
+def random_inputs(model, count=2):
+    rng = np.random.default_rng(0)
+
+    def draw(tensor):
+        if tensor.dtype.kind == "f":
+            return rng.normal(size=tensor.shape).astype(tensor.dtype)
+        limits = np.iinfo(tensor.dtype)
+        return rng.integers(limits.min, limits.max, tensor.shape, tensor.dtype, endpoint=True)
+
+    return [{tensor.name: draw(tensor) for tensor in model.inputs} for _ in range(count)]
+
+
+class Golden:
+    """A source model, samples, and a runtime's outputs for them in order."""
+
+    def __init__(self, path, litert=False, count=2):
+        package("tflite_micro")
+        self.path, self.model = path, npu_sim.load(path, arithmetic="litert-reference" if litert else None)
+        self.samples = random_inputs(self.model, count)
+        with LiteRT(self.model, "reference") if litert else TfliteMicro(self.model) as oracle:
+            self.expected = [oracle.run(sample) for sample in self.samples]
+
+    def mismatches(self, compiled):
+        model, state, count = like_source(compiled, self.model), {}, 0
+        for sample, expected in zip(self.samples, self.expected, strict=True):
+            for name, value in npu_sim.evaluate(model, sample, state=state).items():
+                assert value.dtype == expected[name].dtype
+                count += np.count_nonzero(value != expected[name])
+        return count
+
+    def departures(self, compiled):
+        return vela_departures(compiled, self.model, self.samples, self.expected)
