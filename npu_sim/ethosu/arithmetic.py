@@ -95,7 +95,9 @@ class Pool(Stage, Accumulating):
         """[1, height, width, channels, kernel height, kernel width]."""
         if any(self.pad):
             values = np.pad(values, ((0, 0), self.pad[:2], self.pad[2:], (0, 0)), constant_values=fill)
-        return sliding_window_view(values, self.kernel, (1, 2))[:, :: self.stride[0], :: self.stride[1]]
+        for axis in range(2):
+            values = sliding_window_view(values, self.kernel[axis], 1 + axis)
+        return values[:, :: self.stride[0], :: self.stride[1]]
 
 
 def _sum(pool: Pool, values: np.ndarray) -> np.ndarray:

@@ -84,7 +84,8 @@ def test_a_file_from_vela_3_equals_its_source():
 def test_running_needs_no_vela():
     script = (
         "import sys; sys.modules['ethosu'] = None; import numpy, npu_sim; model = npu_sim.load(sys.argv[1]); "
-        "print(npu_sim.Emulator(model).run({'input': numpy.zeros((1, 96, 96, 1), 'int8')}).popitem()[1].shape)"
+        "image = numpy.zeros((1, 96, 96, 1), 'int8'); "
+        "print(npu_sim.Emulator(model).run({'input': image}).popitem()[1].shape)"
     )
     path = shared("corpus/tflite/person_detect_vela.tflite")
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "(1, 2)\n"
