@@ -35,12 +35,13 @@ class TosaSUTRunner(_Runner):
     def _run(self) -> list[Hazard]:
         target, test = self._target(), read_test(Path(self.descFile))
         model = load(test.model_path)
+        inputs = test.read_inputs(model.graph)
         if target:
             emulator = Emulator(model, target)
-            outputs, hazards = emulator.run(test.read_inputs()), emulator.hazards
+            outputs, hazards = emulator.run(inputs), emulator.hazards
         else:
             context = Context()
-            results = run_graph(model.graph, bind_inputs(model.graph, test.read_inputs()), context)
+            results = run_graph(model.graph, bind_inputs(model.graph, inputs), context)
             outputs, hazards = model.named_outputs(results), context.hazards
         test.write_outputs(outputs, self.testDirPath)
         return hazards

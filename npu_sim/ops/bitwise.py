@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npu_sim.fixedpoint.rounding import Rounding, scale
 from npu_sim.ir import Context, DType, TensorType
 from npu_sim.ops import rules
 from npu_sim.ops.elementwise import Elementwise, Exact
@@ -86,6 +85,8 @@ class ArithmeticRightShift(Shift):
 
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         counts = self.checked_counts(context, inputs[1], result.dtype)
+        floored = inputs[0] >> counts
         if not self.round:
-            return inputs[0] >> counts
-        return scale(inputs[0], 1, counts, Rounding.SINGLE).astype(result.dtype.numpy)
+            return floored
+        # Adding the last bit shifted out is exact at every width; adding half first could overflow.
+        return floored + (((inputs[0] << 1) >> counts) & 1)

@@ -57,7 +57,8 @@ class Scatter(Indexed):
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         values, indices, updates = inputs
         ordered = np.sort(indices, axis=1)
-        context.require(ordered[:, 1:] != ordered[:, :-1], ordered[:, 1:], "no index may occur twice")
+        repeats = np.count_nonzero(ordered[:, 1:] == ordered[:, :-1])
+        context.report("an index occurred twice, and its last row was kept", repeats)
         scattered = values.copy()
         scattered[self.selection(context, values, indices)] = updates
         return scattered

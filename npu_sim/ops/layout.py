@@ -15,11 +15,17 @@ from npu_sim.ops import rules
 class Movement(rules.Typed):
     tosa_types: ClassVar[tuple[DType, ...]] = (DType.BOOL, *rules.INTEGERS, *rules.FLOATS)
     extra_types = rules.ALL_TYPES
+    least_tosa_rank: ClassVar[int] = 1
+
+    def check_tosa(self, inputs: Sequence[TensorType]) -> None:
+        super().check_tosa(inputs)
+        require(inputs[0].rank >= self.least_tosa_rank, "the input must have rank 1 or more, not rank 0")
 
 
 class Identity(Movement):
     name = "IDENTITY"
     tosa_types = (*Movement.tosa_types, DType.INT4, DType.INT48)
+    least_tosa_rank = 0
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         return inputs[0]
@@ -31,6 +37,7 @@ class Identity(Movement):
 @dataclass(frozen=True)
 class Reshape(Movement):
     name = "RESHAPE"
+    least_tosa_rank = 0
 
     shape: Shape
 

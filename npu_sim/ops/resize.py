@@ -9,8 +9,8 @@ from npu_sim.ir import Context, DType, TensorType, require
 from npu_sim.ops import rules
 from npu_sim.ops.sums import widen
 
-_LARGEST_EXTENT = 16383
-_LARGEST_NUMERATOR = 1 << 11
+LARGEST_EXTENT = 16383
+LARGEST_NUMERATOR = 1 << 11
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,12 +50,12 @@ class Resize(rules.Typed):
     def check_tosa(self, inputs: Sequence[TensorType]) -> None:
         largest = max(*inputs[0].shape[1:3], *self.infer(inputs).shape[1:3])
         require(
-            largest <= _LARGEST_EXTENT, f"height and width must be at most {_LARGEST_EXTENT}, not {largest}"
+            largest <= LARGEST_EXTENT, f"height and width must be at most {LARGEST_EXTENT}, not {largest}"
         )
         for axis in range(2):
             numerator, denominator = self.ratio(axis)
             offset, border = self.offset[axis], self.border[axis]
-            require(numerator <= _LARGEST_NUMERATOR, f"numerator {numerator} exceeds {_LARGEST_NUMERATOR}")
+            require(numerator <= LARGEST_NUMERATOR, f"numerator {numerator} exceeds {LARGEST_NUMERATOR}")
             require(denominator < 16 * numerator, f"scale {numerator}/{denominator} must be above 1/16")
             require(
                 -numerator <= offset < 16 * numerator, f"offset {offset} must be in [-1, 16) x {numerator}"

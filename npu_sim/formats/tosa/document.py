@@ -139,7 +139,7 @@ class _Json:
 
 
 def _decode(source: _Binary | _Json, stated: Version | None) -> Document:
-    label = source.read(Table(version=schema.VERSION))["version"] or schema.VERSION.defaults
+    label: Record = source.read(Table(version=schema.VERSION))["version"] or schema.VERSION.defaults
     written = (max(label["_major"], 0), max(label["_minor"], 0))
     version = stated if written == (0, 0) else written
     if stated and stated != version:
@@ -175,7 +175,8 @@ def _refuse_before_0_30(block: Record) -> None:
         attributes = operator["attribute"] if isinstance(operator["attribute"], dict) else {}
         if _is_int32_table(attributes.get("table", ())):
             raise UnsupportedError(
-                "a table has int32 entries, so this seems to be TOSA 0.23 (state the version if it is not)"
+                "a table looks like int32 entries, so this seems to be TOSA 0.23 "
+                "(state the TOSA version to have it read as the int16 entries of 0.30 and later)"
             )
         if len(attributes.get("out_pad", ())) == 2:
             raise UnsupportedError("this is TOSA 0.23, whose TRANSPOSE_CONV2D has another definition")

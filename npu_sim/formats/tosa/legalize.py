@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 from npu_sim import ops
 from npu_sim.errors import UnsupportedError
 from npu_sim.formats.tosa.rewrites import Emitter, rewrite
@@ -11,7 +13,10 @@ from npu_sim.ops.interpreter import require_runnable
 
 
 def legalize(graph: Graph) -> tuple[Graph, dict[Tensor, Tensor]]:
-    """The legal graph, and which of its tensors holds each of `graph`'s, in the type of `STORED_AS`."""
+    """The legal graph, and which of its tensors holds each of `graph`'s.
+
+    That tensor has the type of `STORED_AS` and, if it is int48, perhaps another shape.
+    """
     require_runnable(graph)
     problems: dict[Layer | str, str] = {}
     legalizer = _Legalizer(graph, problems)
@@ -19,7 +24,7 @@ def legalize(graph: Graph) -> tuple[Graph, dict[Tensor, Tensor]]:
     if problems:
         listed = "".join(f"\n  {place}: {problem}" for place, problem in problems.items())
         raise UnsupportedError(f"TOSA 1.0 cannot say this model exactly:{listed}")
-    return legal, {old: new for old, new in legalizer.values.items() if old.shape == new.shape}
+    return legal, legalizer.values
 
 
 class _Legalizer:
@@ -45,9 +50,12 @@ class _Legalizer:
             self._add(node)
         for state, variable in zip(graph.states, variables, strict=True):
             builder.update_state(variable, self._result(state.update))
-        outputs = [self._result(tensor) for tensor in graph.outputs]
         if is_body:  # The reference model links a body's outputs only if operators write them.
-            return builder.finish([self._copy(tensor) for tensor in outputs])
+            return builder.finish([self._copy(self._result(tensor)) for tensor in graph.outputs])
+        outputs = [self._value(tensor) for tensor in graph.outputs]
+        for position, (wanted, tensor) in enumerate(zip(graph.outputs, outputs, strict=True)):
+            if tensor.shape != wanted.shape:  # An int48 keeps its old shape, and the side file the new one.
+                outputs[position] = self.values[wanted] = self._copy(tensor)
         for wanted, tensor in zip(graph.outputs, outputs, strict=True):
             self._name(tensor, wanted.name, variables)
         return builder.finish(outputs)
@@ -66,7 +74,7 @@ class _Legalizer:
         if tensor not in self.values:
             assert tensor.data is not None
             stored = self._builder.constant(tensor.data, _stored(tensor), tensor.name)
-            if tensor.dtype is DType.INT64 and (stored.data != tensor.data).any():
+            if tensor.dtype is DType.INT64 and (tensor.data.astype(np.int32) != tensor.data).any():
                 self._problems[f"constant '{tensor.name}'"] = "TOSA has no int64"
             self.values[tensor] = stored
         return self.values[tensor]

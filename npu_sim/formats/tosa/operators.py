@@ -13,9 +13,9 @@ from npu_sim.formats.tosa.call import Call
 from npu_sim.ir import DType, Operator, Tensor, require
 
 CLASSES: dict[str, Any] = {
-    member.name: member
+    vars(member)["name"]: member
     for _, member in inspect.getmembers(ops, inspect.isclass)
-    if getattr(member, "name", None) in schema.ATTRIBUTES
+    if vars(member).get("name") in schema.ATTRIBUTES
 }
 """Our class for each operator of 1.0 that computes something."""
 

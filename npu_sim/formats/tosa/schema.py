@@ -1,5 +1,7 @@
 """The field tables of TOSA 1.0, which 1.1 only appends to."""
 
+from collections.abc import Mapping
+
 from npu_sim.formats.tosa.fields import (
     BOOL,
     BYTES,
@@ -50,37 +52,34 @@ _CONVOLUTION = {"pad": INTS, "stride": INTS, "dilation": INTS, "local_bound": BO
 _WINDOW = {"kernel": INTS, "stride": INTS, "pad": INTS}
 _AXIS = {"axis": INT32}
 _NAN = {"nan_mode": _NAN_MODE}
-ATTRIBUTES: dict[str, dict[str, Field]] = {
-    name: dict(fields)
-    for names, fields in {
-        _OPERATORS_1_0: {},
-        "ARGMAX REDUCE_MAX REDUCE_MIN": {**_AXIS, **_NAN},
-        "AVG_POOL2D": {**_WINDOW, "acc_type": DTYPE},
-        "MAX_POOL2D": {**_WINDOW, **_NAN},
-        "CONV2D CONV3D DEPTHWISE_CONV2D": _CONVOLUTION,
-        "TRANSPOSE_CONV2D": {"out_pad": INTS, "stride": INTS, "local_bound": BOOL, "acc_type": DTYPE},
-        "FFT2D": {"inverse": BOOL, "local_bound": BOOL},
-        "RFFT2D": {"local_bound": BOOL},
-        "CLAMP": {"min_val": BYTES, "max_val": BYTES, **_NAN},
-        "ARITHMETIC_RIGHT_SHIFT": {"round": BOOL},
-        "MAXIMUM MINIMUM": _NAN,
-        "REDUCE_ALL REDUCE_ANY REDUCE_PRODUCT REDUCE_SUM CONCAT REVERSE": _AXIS,
-        "TRANSPOSE": {"perms": INTS},
-        "RESIZE": {"mode": RESIZE_MODE},
-        "CAST": {"input_unsigned": BOOL},
-        "RESCALE": {
-            "scale32": BOOL,
-            "rounding_mode": _ROUNDING_MODE,
-            "per_channel": BOOL,
-            "input_unsigned": BOOL,
-            "output_unsigned": BOOL,
-        },
-        "CUSTOM": {"operator_name": STRING, "domain_name": STRING, "implementation_attrs": BYTES},
-        "COND_IF": {"then_graph": STRING, "else_graph": STRING},
-        "WHILE_LOOP": {"cond_graph": STRING, "body_graph": STRING},
-    }.items()
-    for name in names.split()
+_FIELDS: dict[str, Mapping[str, Field]] = {
+    _OPERATORS_1_0: {},
+    "ARGMAX REDUCE_MAX REDUCE_MIN": {**_AXIS, **_NAN},
+    "AVG_POOL2D": {**_WINDOW, "acc_type": DTYPE},
+    "MAX_POOL2D": {**_WINDOW, **_NAN},
+    "CONV2D CONV3D DEPTHWISE_CONV2D": _CONVOLUTION,
+    "TRANSPOSE_CONV2D": {"out_pad": INTS, "stride": INTS, "local_bound": BOOL, "acc_type": DTYPE},
+    "FFT2D": {"inverse": BOOL, "local_bound": BOOL},
+    "RFFT2D": {"local_bound": BOOL},
+    "CLAMP": {"min_val": BYTES, "max_val": BYTES, **_NAN},
+    "ARITHMETIC_RIGHT_SHIFT": {"round": BOOL},
+    "MAXIMUM MINIMUM": _NAN,
+    "REDUCE_ALL REDUCE_ANY REDUCE_PRODUCT REDUCE_SUM CONCAT REVERSE": _AXIS,
+    "TRANSPOSE": {"perms": INTS},
+    "RESIZE": {"mode": RESIZE_MODE},
+    "CAST": {"input_unsigned": BOOL},
+    "RESCALE": {
+        "scale32": BOOL,
+        "rounding_mode": _ROUNDING_MODE,
+        "per_channel": BOOL,
+        "input_unsigned": BOOL,
+        "output_unsigned": BOOL,
+    },
+    "CUSTOM": {"operator_name": STRING, "domain_name": STRING, "implementation_attrs": BYTES},
+    "COND_IF": {"then_graph": STRING, "else_graph": STRING},
+    "WHILE_LOOP": {"cond_graph": STRING, "body_graph": STRING},
 }
+ATTRIBUTES = {name: fields for names, fields in _FIELDS.items() for name in names.split()}
 """The attribute fields of each operator of 1.0."""
 
 _SPELLINGS = {"Argmax": "ArgMax", "Argmin": "ArgMin", "Intdiv": "IntDiv", "Matmul": "MatMul"}

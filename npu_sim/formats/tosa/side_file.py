@@ -1,4 +1,4 @@
-"""What TOSA 1.0 cannot say of a model's interface: scales, zero points, and unsigned or 64-bit types.
+"""What TOSA 1.0 cannot say of a model's interface: scales, zero points, some types and int48 shapes.
 
 It is kept in `<model file>.interface`, as JSON, with a hash that ties it to that one model.
 """
@@ -12,7 +12,7 @@ from typing import Any
 
 from npu_sim import files, ops
 from npu_sim.errors import ModelError, OutputError
-from npu_sim.ir import DType, Graph, Layer, Node, Quantization, Tensor, TensorType
+from npu_sim.ir import DType, Graph, Layer, Node, Primitive, Quantization, Tensor
 
 VERSION = 1
 STORED_AS = {DType.UINT8: DType.INT8, DType.UINT16: DType.INT16, DType.INT64: DType.INT32}
@@ -23,9 +23,10 @@ def path_for(model: Path) -> Path:
     return model.with_name(f"{model.name}.interface")
 
 
-def save(graph: Graph, model: Path, content: bytes) -> None:
+def save(graph: Graph, legal: Graph, model: Path, content: bytes) -> None:
     """Write the side file of the model whose bytes are `content`, or remove one that is left over."""
-    entries = {tensor.name: _entry(tensor) for tensor in graph.inputs + graph.outputs}
+    pairs = zip(graph.inputs + graph.outputs, legal.inputs + legal.outputs, strict=True)
+    entries = {tensor.name: _entry(tensor, stored) for tensor, stored in pairs}
     entries = {name: entry for name, entry in entries.items() if entry}
     if entries:
         stored = {"version": VERSION, "model_sha256": _digest(model, content), "tensors": entries}
@@ -62,35 +63,44 @@ def _digest(model: Path, content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _entry(tensor: Tensor) -> dict[str, Any]:
+def _entry(tensor: Tensor, stored: Tensor) -> dict[str, Any]:
     known = tensor.quantization
-    meaning = {"scale": float(known.scale), "zero_point": int(known.zero_point)} if known else {}
-    return meaning | ({"dtype": str(tensor.dtype)} if tensor.dtype in STORED_AS else {})
+    entry: dict[str, Any] = (
+        {"scale": float(known.scale), "zero_point": int(known.zero_point)} if known else {}
+    )
+    if tensor.dtype is not stored.dtype:
+        entry["dtype"] = str(tensor.dtype)
+    if tensor.shape != stored.shape:
+        entry["shape"] = list(map(int, tensor.shape))
+    return entry
 
 
 def _apply(graph: Graph, tensor: Tensor, entry: dict[str, Any]) -> None:
     if "dtype" in entry:
-        tensor = _retyped(graph, tensor, DType[entry["dtype"].upper()])
+        dtype = DType[entry["dtype"].upper()]
+        if STORED_AS[dtype] is not tensor.dtype:
+            raise ValueError(f"'{tensor.name}' is {tensor.dtype}, which cannot hold {dtype}")
+        tensor = _wrapped(graph, tensor, ops.Cast(dtype))
+    if "shape" in entry and tensor not in graph.inputs:
+        tensor = _wrapped(graph, tensor, ops.Reshape(tuple(map(int, entry["shape"]))))
     if "scale" in entry:
         if not math.isfinite(entry["scale"]):
             raise ValueError(f"the scale of '{tensor.name}' is {entry['scale']}")
         tensor.quantization = Quantization(float(entry["scale"]), int(entry["zero_point"]))
 
 
-def _retyped(graph: Graph, stored: Tensor, dtype: DType) -> Tensor:
-    """Put a tensor of the model's own type in the interface, with a cast between it and the file's."""
-    if STORED_AS[dtype] is not stored.dtype:
-        raise ValueError(f"'{stored.name}' is {stored.dtype}, which cannot hold {dtype}")
-    outer = Tensor(stored.name, TensorType(stored.shape, dtype))
+def _wrapped(graph: Graph, stored: Tensor, outwards: Primitive) -> Tensor:
+    """Put the model's own tensor in the interface, one operator away from the file's."""
+    outer = Tensor(stored.name, outwards.infer([stored.type]))
     taken = {tensor.name for tensor in graph.tensors()}
     while stored.name in taken:
         stored.name += "/stored"
     stored.origin = None
-    layer = Layer(max((known.index for known in graph.layers), default=-1) + 1, outer.name, "CAST")
+    layer = Layer(max((known.index for known in graph.layers), default=-1) + 1, outer.name, outwards.name)
     if stored in graph.inputs:
         graph.nodes.insert(0, Node(ops.Cast(stored.dtype), (outer,), (stored,), layer))
     else:
-        graph.nodes.append(Node(ops.Cast(dtype), (stored,), (outer,), layer))
+        graph.nodes.append(Node(outwards, (stored,), (outer,), layer))
     graph.inputs = [outer if tensor is stored else tensor for tensor in graph.inputs]
     graph.outputs = [outer if tensor is stored else tensor for tensor in graph.outputs]
     return outer

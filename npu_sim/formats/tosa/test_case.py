@@ -9,7 +9,10 @@ import numpy as np
 
 from npu_sim import files, limits
 from npu_sim.errors import InputError
+from npu_sim.formats.tensors.numpy_files import save_npy
+from npu_sim.formats.tensors.opening import open_array
 from npu_sim.formats.tosa.document import read_json
+from npu_sim.ir import Graph
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,11 @@ class TosaTest:
     expected_failure: bool
     """Whether the graph is illegal on purpose."""
 
-    def read_inputs(self) -> dict[str, np.ndarray]:
-        return {name: _read_input(name, path) for name, path in self.input_files.items()}
+    def read_inputs(self, graph: Graph | None = None) -> dict[str, np.ndarray]:
+        """Older tools stored a scalar with the shape [1]; given the graph, it gets its own shape back."""
+        values = {name: _read_input(name, path) for name, path in self.input_files.items()}
+        scalars = {tensor.name for tensor in graph.inputs if not tensor.shape} if graph else set()
+        return {name: v.reshape(()) if name in scalars and v.size == 1 else v for name, v in values.items()}
 
     def write_outputs(self, outputs: Mapping[str, np.ndarray], folder: Path) -> dict[str, Path]:
         for name in self.output_files:
@@ -30,8 +36,7 @@ class TosaTest:
                 raise InputError(f"the test names the output '{name}', but the model has {list(outputs)}")
         paths = {name: folder / file for name, file in self.output_files.items()}
         for name, path in paths.items():
-            with files.writing(path) as stream:
-                np.save(stream, np.asarray(outputs[name], order="C"))
+            save_npy(path, outputs[name])
         return paths
 
 
@@ -70,18 +75,11 @@ def _files(path: Path, description: dict[str, Any], role: str) -> dict[str, str]
 
 def _read_input(name: str, path: Path) -> np.ndarray:
     """A suite in JSON form still names .npy files, and holds a .json beside where each would be."""
-    try:
-        if path.suffix != ".json" and path.is_file():
-            mapped = np.lib.format.open_memmap(path, "r")
-            limits.check_shape(name, mapped.shape)
-            return np.array(mapped)
-        if path.with_suffix(".json").is_file():
-            stored = read_json(path.with_suffix(".json"))
-            if np.dtype(stored["type"]).kind not in "biuf":
-                raise ValueError(f"its type is {stored['type']}")
-            return np.array(stored["data"], stored["type"])
-    except (OSError, ValueError, TypeError, KeyError, OverflowError) as cause:
-        raise InputError(f"cannot read input '{name}' from {path}: {cause}") from cause
+    for candidate in (path, path.with_suffix(".json")):
+        if candidate.is_file():
+            stored = open_array(candidate, name, None)
+            limits.check_shape(name, stored.shape)
+            return next(stored.pieces(max(stored.size, 1)), np.empty(0)).reshape(stored.shape)
     raise InputError(
         f"input '{name}' is missing: there is no {path}. "
         "If the test was generated lazily, tosa_verif_run_tests writes its data"

@@ -14,8 +14,7 @@ from npu_sim.formats.tosa.call import Call
 from npu_sim.formats.tosa.operators import CLASSES, Fields
 from npu_sim.ir import DType, Tensor, require
 from npu_sim.ops import rules
-
-_LARGEST_NUMERATOR = 1 << 11
+from npu_sim.ops.resize import LARGEST_EXTENT, LARGEST_NUMERATOR
 
 
 def add_operator(call: Call) -> Sequence[Tensor]:
@@ -28,7 +27,8 @@ def add_operator(call: Call) -> Sequence[Tensor]:
     fields = operators.plain_fields(call) | (_FIELDS[kind](call) if kind in _FIELDS else {})
     operator = CLASSES[kind](**fields)
     # Data could be moved at rank 0, and converters moved unsigned data too.
-    return call.finish(operator, call.inputs, checked=not isinstance(operator, ops.Movement))
+    was_legal = isinstance(operator, ops.Movement) and (call.dtype.is_unsigned or not call.inputs[0].shape)
+    return call.finish(operator, call.inputs, checked=not was_legal)
 
 
 def _copied(*names: str) -> Callable[[Call], Fields]:
@@ -137,8 +137,11 @@ def _resize(call: Call) -> Sequence[Tensor]:
     # Up to 0.30, output position p samples the input at p * stride + offset, in fixed or floating point.
     rules.require_rank(call.inputs[0].type, 4)
     rules.require_values("output_size", call["output_size"], 2, least=1)
+    largest = max(*call["output_size"], *call.inputs[0].shape[1:3])
+    require(largest <= LARGEST_EXTENT, f"height and width must be at most {LARGEST_EXTENT}, not {largest}")
     scale, offsets, borders = [], [], []
     for axis, (numerator, stride, offset) in enumerate(_sampling_grid(call)):
+        require(max(stride, abs(offset)) < 16 * numerator, "the stride and offset must be below 16 pixels")
         last_sample = (call["output_size"][axis] - 1) * stride + offset
         scale += [numerator, stride]
         offsets.append(offset)
@@ -167,7 +170,7 @@ def _sampling_grid(call: Call) -> list[tuple[int, int, int]]:
 def _fraction(call: Call, value: float) -> Fraction:
     """The ratio of sizes that a float32 stands for. JSON keeps only six decimals of it."""
     require(isfinite(value), f"a stride or offset must be finite, not {value}")
-    fraction = Fraction(value).limit_denominator(_LARGEST_NUMERATOR)
+    fraction = Fraction(value).limit_denominator(LARGEST_NUMERATOR)
     if abs(fraction - value) > 1e-6:
         raise UnsupportedError(
             f"{call.layer}: the stride or offset {value} of TOSA 0.30 is not a fraction that 1.0 can state"

@@ -21,7 +21,7 @@ def write(graph: Graph, path: Path) -> None:
     legal, _ = legalize(graph)
     content = to_json(legal) if path.suffix.lower() == ".json" else to_binary(legal)
     files.write_file(path, content)
-    side_file.save(graph, path, content)
+    side_file.save(graph, legal, path, content)
 
 
 def to_binary(legal: Graph) -> bytes:

@@ -44,7 +44,7 @@ def test_a_folder_gives_its_model_inputs_and_output_names(tmp_path):
     np.save(tmp_path / "x.npy", np.int32([5, 6]))
     assert test.read_inputs()["x"].tolist() == [5, 6]
     (tmp_path / "x.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:-3])
-    with pytest.raises(npu_sim.InputError, match="cannot read input 'x'"):
+    with pytest.raises(npu_sim.InputError, match=r"x\.npy"):
         test.read_inputs()
 
 

@@ -185,3 +185,8 @@ def test_quantize_and_dequantize_are_exact_at_every_edge(dtype, ties):
     quantize = ops.Quantize(dtype=dtype, scale=scale, zero_point=5, ties=ties)
     assert_matches_reference(*single(quantize, (np.concatenate(near), DType.FP32)))
     assert_matches_reference(*single(ops.Dequantize(scale=scale, zero_point=5), (codes[3:-2], dtype)))
+
+
+def test_an_int48_output_gets_its_shape_back(tmp_path):
+    model, inputs = single(ops.Reshape((3, 2)), (np.arange(6) << 40, DType.INT48))
+    assert_survives(model, tmp_path, inputs)
