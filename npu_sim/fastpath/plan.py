@@ -9,13 +9,12 @@ from npu_sim import ops
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Graph, Node, Primitive, Tensor
 from npu_sim.kernels import fused
-from npu_sim.kernels.assembly import Assembly, Link, NotCoveredError, Value, cover
+from npu_sim.kernels.assembly import Assembly, Chain, Link, NotCoveredError, Value, cover
 from npu_sim.kernels.isa import InstructionSet
-from npu_sim.kernels.tabulation import Chain
 from npu_sim.passes.folding import constant_result
 from npu_sim.passes.fusion import Unit, fuse, steps_of
 
-_GROUP_BYTES = 64 << 10
+_GROUP_BYTES = 160 << 10
 """Samples go through the kernels in groups whose largest tensor has about this size, to stay in cache."""
 _LARGEST_GROUP = 48
 

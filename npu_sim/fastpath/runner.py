@@ -9,10 +9,10 @@ import numpy as np
 from npu_sim.fastpath.batched import Samples, run_nodes, samples_of
 from npu_sim.fastpath.plan import Stage, kernel_plan, plain_plan
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.ir import Context, Graph, Hazard, Primitive, Tensor
-from npu_sim.kernels import isa, policy
+from npu_sim.ir import Context, Graph, Hazard, Node, Primitive, Tensor
+from npu_sim.kernels.policy import Policy, plain_seconds
 from npu_sim.kernels.routine import Arena, Routine
-from npu_sim.ops import Weighted
+from npu_sim.ops import MatMul, Weighted
 from npu_sim.ops.interpreter import require_runnable
 
 # Samples are taken in chunks, so that no tensor that Python handles is much larger than this.
@@ -37,12 +37,7 @@ class BatchRunner:
         self.graph, self.datapath = graph, datapath or Datapath()
         # A compiled segment has one set of memories; it and control flow hold the interpreter's lock anyway.
         self._threads = threads if all(isinstance(node.operator, Primitive) for node in graph.nodes) else 1
-        self._isa, self._insists = isa.choose(instruction_set), instruction_set is not None
-        self._seconds_per_sample = sum(
-            policy.plain_seconds(node.operator, tensor.type.size, [each.shape for each in node.inputs[1:]])
-            for node in graph.nodes
-            for tensor in node.outputs
-        )
+        self._policy = Policy(sum(map(_plain_seconds, graph.nodes)), instruction_set)
         self._plain = _Plan(graph, plain_plan(graph))
         self._tuned: _Plan | None = None
 
@@ -75,10 +70,8 @@ class BatchRunner:
         return outputs
 
     def _plan_for(self, count: int) -> "_Plan":
-        if not self._tuned and (
-            self._insists or policy.use_kernels(self._isa, count * self._seconds_per_sample)
-        ):
-            self._tuned = _Plan(self.graph, kernel_plan(self.graph, self.datapath, self._isa))
+        if not self._tuned and (isa := self._policy.kernels_for(count)):
+            self._tuned = _Plan(self.graph, kernel_plan(self.graph, self.datapath, isa))
         return self._tuned or self._plain
 
 
@@ -122,6 +115,15 @@ class _Plan:
         except IndexError:
             arena = Arena()
             return [Routine(stage.assembly, arena) if stage.assembly else None for stage in self.stages]
+
+
+def _plain_seconds(node: Node) -> float:
+    elements, terms = sum(tensor.type.size for tensor in node.outputs), 0
+    if isinstance(node.operator, Weighted):
+        terms = node.inputs[1].type.size // max(node.output.shape[-1], 1)
+    elif isinstance(node.operator, MatMul):
+        terms = node.inputs[0].shape[-1]
+    return plain_seconds(1, elements, elements * terms)
 
 
 def _run_plainly(stage: Stage, values: Samples, count: int, context: Context) -> None:

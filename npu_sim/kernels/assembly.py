@@ -80,6 +80,9 @@ class Link(NamedTuple):
     layer: Layer
 
 
+Chain = tuple[Link, ...]
+
+
 class Tally(NamedTuple):
     """A hazard that the kernels count themselves."""
 

@@ -10,7 +10,7 @@ from npu_sim import ops
 from npu_sim.ir import DType, Shape, TensorType
 from npu_sim.kernels import pointwise, products
 from npu_sim.kernels.assembly import Assembly, Link, NotCoveredError, Value, bias_of, cover
-from npu_sim.kernels.movement import FILL, in_buffer, numbered, rearrange
+from npu_sim.kernels.movement import FILL, broadcast, in_buffer, modest, numbered, rearrange
 from npu_sim.kernels.products import Sums
 from npu_sim.kernels.scaling import RAW_SUMS, FusedStage, fuse_stage
 from npu_sim.kernels.steps import Operation
@@ -33,7 +33,7 @@ def convolve(
 ) -> tuple[Value, int]:
     """The result of the first links of `chain`, and how many they are."""
     operator, data = chain[0].operator, operands[0]
-    cover(data.dtype.is_integer and operands[1].dtype.bits <= 8 and data.type.size and operands[1].type.size)
+    cover(data.dtype.is_integer and data.type.size and operands[1].type.size)
     if isinstance(operator, ops.MatMul):
         zero_point, weight_zp, bias = operator.a_zp, operator.b_zp, np.zeros(1, np.int64)
     else:
@@ -43,7 +43,8 @@ def convolve(
             operator.weight_zp,
             operands[2].constant.astype(np.int64),
         )
-    cover(data.dtype.range[0] <= zero_point <= data.dtype.range[1] and abs(weight_zp) < 256)
+    cover(data.dtype.range[0] <= zero_point <= data.dtype.range[1])
+    cover(max(-int(operands[1].constant.min()), int(operands[1].constant.max()), abs(weight_zp)) < 256)
     weights = operands[1].constant.astype(np.int16) - weight_zp
     layout = _LAYOUTS[type(operator)](assembly, operator, data, weights, shape)
     return _sum(assembly, layout, zero_point + bias_of(data.dtype), bias, chain, shape)
@@ -111,8 +112,9 @@ def _transposed(
 ) -> _Layout:
     """A convolution by the mirrored kernel, of the input spread out by the stride."""
     kernel, positions = weights.shape[1:3], numbered(data.shape[:-1])
+    spread = modest((shape[0], shape[1] + kernel[0] - 1, shape[2] + kernel[1] - 1))
     for axis, taps in enumerate(kernel):
-        places = np.arange(shape[1 + axis] + taps - 1) - (taps - 1) - conv.out_pad[2 * axis]
+        places = np.arange(spread[1 + axis]) - (taps - 1) - conv.out_pad[2 * axis]
         index, between = np.divmod(places, conv.stride[axis])
         positions = positions.take(index, 1 + axis, mode="clip")
         positions.swapaxes(0, 1 + axis)[(between != 0) | (index < 0) | (index >= data.shape[1 + axis])] = FILL
@@ -138,7 +140,8 @@ def _depthwise(
     if depth == 1:
         return _dense(assembly, data, positions, conv.input_zp, window, by_channel)
     if multiplier > 1:
-        data = rearrange(assembly, data, numbered(data.shape).repeat(multiplier, axis=-1))
+        copies = broadcast(assembly, data.reshaped((*data.shape, 1)), (*data.shape, multiplier))
+        data = copies.reshaped((*data.shape[:-1], shape[-1]))
     stride = conv.stride[1] if shape[2] > 1 else 1
     rows, taps = window_offsets(positions.shape, window)
     width = positions.shape[2]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from npu_sim import ops
 from npu_sim.ir import Shape, TensorType
 from npu_sim.kernels import convolution, movement, pointwise, pooling
-from npu_sim.kernels.assembly import Assembly, Link, NotCoveredError, Value
-from npu_sim.kernels.tabulation import Chain, tabulate
+from npu_sim.kernels.assembly import Assembly, Chain, Link, NotCoveredError, Value
+from npu_sim.kernels.tabulation import tabulate
 
 _FIXED_MOVEMENTS = (
     ops.Concat,

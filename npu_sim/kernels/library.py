@@ -50,7 +50,11 @@ def cache_folder() -> Path:
 
 
 def is_compiled(isa: InstructionSet) -> bool:
-    return isa in _loaded or all(_read_cached(name, isa) for name in _KERNELS)
+    return isa in _loaded or is_cached(isa)
+
+
+def is_cached(isa: InstructionSet) -> bool:
+    return all(_read_cached(name, isa) for name in _KERNELS)
 
 
 def load(isa: InstructionSet) -> Library:

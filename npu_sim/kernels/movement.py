@@ -1,6 +1,7 @@
 """Data movement. The plain operator moves the elements' numbers once, which says what to copy where."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,21 +16,24 @@ FILL = -1
 _MOST_NUMBERED_ELEMENTS = 1 << 24
 
 
+def modest(shape: Shape) -> Shape:
+    """A shape whose elements can be numbered without taking much memory."""
+    cover(0 < math.prod(shape) <= _MOST_NUMBERED_ELEMENTS)
+    return shape
+
+
 def numbered(shape: Shape, first: int = 0) -> np.ndarray:
-    size = int(np.prod(shape))
-    cover(0 < size <= _MOST_NUMBERED_ELEMENTS)
-    return np.arange(first, first + size, dtype=np.int32).reshape(shape)
+    return np.arange(first, first + math.prod(modest(shape)), dtype=np.int32).reshape(shape)
 
 
 def move(assembly: Assembly, operator: Primitive, operands: Sequence[Value], result: TensorType) -> Value:
     if isinstance(operator, ops.Reshape | ops.Identity):
         return in_buffer(assembly, operands[0]).reshaped(result.shape)
-    cover(result.size <= _MOST_NUMBERED_ELEMENTS)
     firsts = np.cumsum([0, *(operand.type.size for operand in operands)]).tolist()
     numbers = [numbered(operand.shape, first) for operand, first in zip(operands, firsts, strict=False)]
     padding = isinstance(operator, ops.Pad)
     on_numbers = dataclasses.replace(operator, value=FILL) if isinstance(operator, ops.Pad) else operator
-    moved = on_numbers.compute(Context(), numbers, TensorType(result.shape, DType.INT32))
+    moved = on_numbers.compute(Context(), numbers, TensorType(modest(result.shape), DType.INT32))
     if len(operands) == 1:
         return rearrange(assembly, operands[0], np.asarray(moved), fill=operator.value if padding else 0)
     output = assembly.new_value(result.shape, result.dtype)
@@ -43,8 +47,7 @@ def broadcast(assembly: Assembly, value: Value, shape: Shape) -> Value:
     """The value in a buffer, at full size."""
     if value.shape == shape and not value.is_constant:
         return value
-    cover(np.prod(shape) <= _MOST_NUMBERED_ELEMENTS)
-    return rearrange(assembly, value, np.broadcast_to(numbered(value.shape), shape))
+    return rearrange(assembly, value, np.broadcast_to(numbered(value.shape), modest(shape)))
 
 
 def in_buffer(assembly: Assembly, value: Value) -> Value:
@@ -56,12 +59,8 @@ def rearrange(
 ) -> Value:
     """The items of `value` that `numbers` names, each of shape `unit`, with `fill` where it names none."""
     shape, flat = (*numbers.shape, *unit), numbers.ravel()
-    unit_bytes = int(np.prod(unit)) * value.itemsize
-    if (
-        not value.is_constant
-        and int(np.prod(shape)) == value.type.size
-        and (flat == np.arange(flat.size)).all()
-    ):
+    unit_bytes = math.prod(unit) * value.itemsize
+    if not value.is_constant and math.prod(shape) == value.type.size and (flat == np.arange(flat.size)).all():
         return value.reshaped(shape)
     output = assembly.new_value(shape, value.dtype)
     (gaps,), (places,) = np.nonzero(flat == FILL), np.nonzero(flat != FILL)

@@ -1,36 +1,47 @@
-"""Decides when the kernels are worth compiling.
+"""Decides when the kernels are worth loading, and when they are worth waiting for the compiler.
 
-A small job must not wait for the compiler, yet a run of small jobs should end up fast. So a process
-adds up the work that it gives to the plain operators, and compiles once that is no longer small.
+It goes by an estimate of the plain operators' time. Unlike a clock, that decides alike on a busy machine.
 """
 
-import math
-from collections.abc import Sequence
-
-from npu_sim import ops
-from npu_sim.ir import Operator, Shape
-from npu_sim.kernels import library
+from npu_sim.kernels import isa, library
 from npu_sim.kernels.isa import InstructionSet
 
-SMALL_JOB_SECONDS = 1.0
-# What the plain operators roughly take. An estimate, unlike a clock, decides the same way on a busy machine.
 _OPERATOR_SECONDS, _ELEMENT_SECONDS, _PRODUCT_SECONDS = 1e-4, 1e-8, 3e-10
+_TRIVIAL_SECONDS = 0.004
+"""A single job below this is done before the kernels could be loaded."""
+_SMALL_SECONDS = 1.0
+"""A process that gives the plain operators more than this, in all, compiles the kernels."""
+_REPEATED = 3
+"""So does the third job of one model, unless it is trivial."""
 
-_plain_seconds = 0.0
-
-
-def plain_seconds(operator: Operator, elements: int, weights: Sequence[Shape] = ()) -> float:
-    """For an operator that makes so many elements from its data and, if it has them, `weights`."""
-    terms = 0
-    if isinstance(operator, ops.Weighted):
-        terms = math.prod(weights[0]) // max(operator.channels(weights[0])[1], 1)
-    elif isinstance(operator, ops.MatMul):
-        terms = weights[0][1]
-    return _OPERATOR_SECONDS + elements * (_ELEMENT_SECONDS + terms * _PRODUCT_SECONDS)
+_plain_seconds_so_far = 0.0
 
 
-def use_kernels(isa: InstructionSet, seconds: float) -> bool:
-    """Whether to run on the kernels a job that would take the plain operators so long."""
-    global _plain_seconds
-    _plain_seconds += seconds
-    return _plain_seconds > SMALL_JOB_SECONDS or library.is_compiled(isa)
+def plain_seconds(operators: int, elements: int, products: int) -> float:
+    """For a chain of operators that each make so many elements, with so many products in all."""
+    return operators * (_OPERATOR_SECONDS + elements * _ELEMENT_SECONDS) + products * _PRODUCT_SECONDS
+
+
+class Policy:
+    """For the jobs of one model. Naming an instruction set insists on its kernels."""
+
+    def __init__(self, seconds_per_sample: float, instruction_set: str | None = None) -> None:
+        self._seconds_per_sample, self._jobs = seconds_per_sample, 0
+        self._chosen = isa.choose(instruction_set) if instruction_set else None
+
+    def kernels_for(self, samples: int) -> InstructionSet | None:
+        """The kernels for the next job and all later ones, or None for the plain operators."""
+        global _plain_seconds_so_far
+        if not self._chosen:
+            seconds = samples * self._seconds_per_sample
+            self._jobs += 1
+            _plain_seconds_so_far += seconds
+            trivial = seconds < _TRIVIAL_SECONDS
+            if trivial and self._jobs == 1:
+                return None
+            worth_waiting = _plain_seconds_so_far > _SMALL_SECONDS or (
+                self._jobs >= _REPEATED and not trivial
+            )
+            if worth_waiting or library.is_compiled(isa.choose()):
+                self._chosen = isa.choose()
+        return self._chosen

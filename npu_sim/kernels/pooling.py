@@ -10,6 +10,7 @@ from npu_sim.ir import DType, TensorType
 from npu_sim.kernels import pointwise
 from npu_sim.kernels.assembly import Assembly, Link, Value, bias_of, cover
 from npu_sim.kernels.movement import in_buffer, numbered, rearrange
+from npu_sim.kernels.scaling import IntegerScale
 from npu_sim.kernels.steps import Narrowing, Operation, Reduce
 from npu_sim.kernels.windows import padded_positions, window_offsets
 
@@ -45,7 +46,7 @@ def _average_pool(assembly: Assembly, link: Link, data: Value, result: TensorTyp
         result,
         Narrowing.SATURATE,
         zero_points=(taps * (operator.input_zp + bias_of(data.dtype)), operator.output_zp),
-        factors=[multipliers, shifts, half, half, no_limit],
+        factors=IntegerScale(multipliers, shifts, half, half, -no_limit, no_limit),
     )
 
 

@@ -23,8 +23,9 @@ class IntegerScale(NamedTuple):
     shift: np.ndarray
     addend: np.ndarray
     negative_addend: np.ndarray
-    limit: np.ndarray
-    """Values in [-limit, limit) overflow nothing and break no rule."""
+    lowest: np.ndarray
+    highest: np.ndarray
+    """Values from `lowest` to `highest` overflow nothing and break no rule."""
 
 
 def _factors(rescale: ops.Rescale, datapath: Datapath) -> tuple[np.ndarray, np.ndarray]:
@@ -47,13 +48,15 @@ def integer_scale(rescale: ops.Rescale, source: DType, datapath: Datapath) -> In
     multipliers, shifts = _factors(rescale, datapath)
     cover(rounding in _BY_ADDEND and multipliers.max() < 1 << 31 and 0 <= shifts.min() <= shifts.max() <= 63)
     positive, negative = (addend(np.full_like(shifts, sign), shifts, rounding) for sign in (0, -1))
+    must_fit_int32 = not rescale.scale32 or source.numpy.itemsize == 8
+    # The greatest product plus addend: what shifts to the greatest int32, or else the greatest int64.
+    ceiling = np.iinfo(np.int64).max >> (np.maximum(32 - shifts, 0) if must_fit_int32 else 0)
     divisors = np.maximum(multipliers, 1)
-    limit = (np.iinfo(np.int64).max - positive) // divisors
-    if not rescale.scale32 or source.numpy.itemsize == 8:
-        limit = np.minimum(limit, (((1 << 31) - 2) << np.minimum(shifts, 32)) // divisors)
-    else:
-        limit = np.minimum(limit, 1 << np.maximum(np.atleast_1d(rescale.factors[1]) - 1, 0))
-    return IntegerScale(multipliers, shifts, positive, negative, limit)
+    lowest, highest = -((ceiling - divisors + 1) // divisors) - 1, (ceiling - positive) // divisors
+    if not must_fit_int32:
+        reach = 1 << np.maximum(np.atleast_1d(rescale.factors[1]) - 1, 0)
+        lowest, highest = np.maximum(lowest, -reach), np.minimum(highest, reach - 1)
+    return IntegerScale(multipliers, shifts, positive, negative, lowest, highest)
 
 
 class _UpperWordScale(NamedTuple):
@@ -130,7 +133,7 @@ def _to_upper_word(scale: IntegerScale, largest: np.ndarray) -> _UpperWordScale:
     lacking = np.maximum(32 - scale.shift, 0)
     room = np.where(scale.multiplier > 0, 31 - np.frexp(scale.multiplier)[1], 32)
     left = np.maximum(lacking - room, 0)
-    cover((largest < np.minimum(scale.limit, 1 << (31 - left))).all())
+    cover(((largest <= scale.highest) & (largest < 1 << (31 - left))).all())
     multiplier = scale.multiplier << (lacking - left)
     addends = scale.addend << lacking, scale.negative_addend << lacking
     return _UpperWordScale(multiplier, scale.shift + lacking - 32, *addends, left)

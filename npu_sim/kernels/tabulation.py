@@ -13,11 +13,10 @@ from npu_sim import ops
 from npu_sim.errors import UnpredictableError
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Context, DType, Shape, TensorType
-from npu_sim.kernels.assembly import Assembly, Link, NotCoveredError, Value, as_held, bias_of, cover
+from npu_sim.kernels.assembly import Assembly, Chain, Link, NotCoveredError, Value, as_held, bias_of, cover
 from npu_sim.kernels.movement import broadcast
 from npu_sim.kernels.steps import Lookup
 
-Chain = tuple[Link, ...]
 _Source = tuple[DType, bytes | None]
 """An operand's type, and its value if that is a single constant."""
 

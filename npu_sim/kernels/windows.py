@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from npu_sim.ir import Shape
-from npu_sim.kernels.movement import FILL, numbered
+from npu_sim.kernels.movement import FILL, modest, numbered
 from npu_sim.ops.windows import Window
 
 
@@ -14,7 +14,12 @@ def padded_positions(shape: Shape, pad: Sequence[int]) -> np.ndarray:
     positions = numbered(shape[:-1])
     if not any(pad):
         return positions
-    return np.pad(positions, [(0, 0), *zip(pad[::2], pad[1::2], strict=True)], constant_values=FILL)
+    befores, afters = (0, *pad[::2]), (0, *pad[1::2])
+    padded = np.full(
+        modest(tuple(map(sum, zip(befores, positions.shape, afters, strict=True)))), FILL, np.int32
+    )
+    padded[*(slice(at, at + extent) for at, extent in zip(befores, positions.shape, strict=True))] = positions
+    return padded
 
 
 def window_offsets(padded: Shape, window: Window) -> tuple[np.ndarray, np.ndarray]:

@@ -1,37 +1,26 @@
 """Runs a program command by command, through its memories."""
 
-import dataclasses
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from npu_sim.errors import ProgramError
 from npu_sim.ir import Context, Primitive, TensorType
 from npu_sim.ir.graph import outside_inputs
+from npu_sim.kernels.assembly import Link
+from npu_sim.kernels.policy import Policy, plain_seconds
 from npu_sim.machine.audit import audit
-from npu_sim.machine.encodings import Encoded, Records
 from npu_sim.machine.memory import View
-from npu_sim.machine.program import (
-    Branch,
-    Call,
-    Compute,
-    Dma,
-    Handover,
-    HostCall,
-    Loop,
-    Operand,
-    Program,
-    ScaleByRecords,
-    Step,
-)
+from npu_sim.machine.operation import Decoded, Operation
+from npu_sim.machine.program import Branch, Call, Compute, Dma, Handover, HostCall, Loop, Program
 from npu_sim.machine.storage import Storage
-from npu_sim.ops import Accumulating, Rescale
+from npu_sim.machine.tuned import TunedOperations
+from npu_sim.ops import Accumulating
 from npu_sim.ops.control_flow import check_iterations
 from npu_sim.ops.interpreter import run_node
-
-Decoded = TypeVar("Decoded")
 
 
 @dataclass(frozen=True)
@@ -50,20 +39,35 @@ Observer = Callable[[Executed], None]
 
 
 class Machine:
-    """A program loaded into its memories. State lasts from one run to the next."""
+    """A program loaded into its memories. State lasts from one run to the next.
 
-    def __init__(self, program: Program) -> None:
+    `instruction_set` names the tuned kernels to use even for a small job.
+    """
+
+    def __init__(self, program: Program, instruction_set: str | None = None) -> None:
         audit(program)
         self.program = program
-        self.storage = Storage(program.regions)
-        self._kept_sums: np.ndarray | None = None
-        self._by_content: dict[Hashable, Any] = {}
+        self.storage = storage = Storage(program.regions)
+        by_content: dict[Hashable, Any] = {}
+        self._operations = {
+            command: Operation(command, storage, by_content)
+            for command in program.commands
+            if isinstance(command, Compute)
+        }
+        self._transfers = {
+            command: (storage.access(command.source), storage.access(command.destination))
+            for command in program.commands
+            if isinstance(command, Dma)
+        }
         self._callees = {
-            callee: Machine(callee)
+            callee: Machine(callee, instruction_set)
             for command in program.commands
             if isinstance(command, Handover)
             for callee in command.programs
         }
+        self._kept_sums: np.ndarray | None = None
+        self._policy = Policy(sum(map(_plain_seconds, self._operations)), instruction_set)
+        self._tuned: TunedOperations | None = None
 
     def reset(self) -> None:
         self.storage.reset()
@@ -71,34 +75,45 @@ class Machine:
     def run(
         self, inputs: Sequence[np.ndarray], context: Context, observer: Observer | None = None
     ) -> list[np.ndarray]:
+        # An observer, or a context that meters, sees values that the kernels never store.
+        tuned = self._kernels() if observer is None and type(context) is Context else None
         self._write(self.program.inputs, inputs)
         with np.errstate(all="ignore"):
             for command in self.program.commands:
                 if isinstance(command, Compute):
-                    self._compute(command, context, observer)
+                    operation = self._operations[command]
+                    decoded = operation.decoded()
+                    if not (tuned and tuned.run(operation, decoded, context)):
+                        self._compute(operation, decoded, context, observer)
                 elif isinstance(command, Dma):
-                    self.storage.write(command.destination, self.storage.read(command.source))
+                    source, destination = self._transfers[command]
+                    destination.write(source.read())
                 elif isinstance(command, Handover):
                     results = self._hand_over(command, self._copies(command.reads), context, observer)
                     self._write(command.writes, results)
         return self._copies(self.program.outputs)
 
-    def _compute(self, command: Compute, context: Context, observer: Observer | None) -> None:
-        inputs = [self._operand(operand, context) for operand in command.operands]
-        records = self._decode(command.records) if command.records else None
-        if command.weights:
-            inputs.append(self._decode(command.weights))
-        if records:
-            inputs.append(records.bias)
+    def _kernels(self) -> TunedOperations | None:
+        if not self._tuned and (isa := self._policy.kernels_for(1)):
+            self._tuned = TunedOperations(isa)
+        return self._tuned
+
+    def _compute(
+        self, operation: Operation, decoded: Decoded, context: Context, observer: Observer | None
+    ) -> None:
+        command, inputs = operation.command, operation.operands()
+        for position, links in enumerate(decoded.before):
+            for link in links:
+                inputs[position] = _apply(link, inputs[position], context)
+        inputs += decoded.constants
         context.layer = command.layer
         stages = [(command.operator, self._operate(command, inputs, context))]
-        if not command.keeps:
-            for step in command.steps:
-                stages.append(self._apply(step, stages[-1][1], records, context))
+        for link in decoded.chain[1:]:
+            stages.append((link.operator, _apply(link, stages[-1][1], context)))
         if observer:
             observer(Executed(command, inputs, stages, self.storage))
         if not command.keeps:
-            self.storage.write(command.output, stages[-1][1])
+            operation.output.write(stages[-1][1])
 
     def _operate(self, command: Compute, inputs: Sequence[np.ndarray], context: Context) -> np.ndarray:
         operator, result = command.operator, TensorType(command.output.shape, command.dtype)
@@ -113,43 +128,6 @@ class Machine:
             sums = sums + self._kept_sums
         self._kept_sums = sums if command.keeps else None
         return sums if command.keeps else operator.finish(context, sums, inputs, result)
-
-    def _operand(self, operand: Operand, context: Context) -> np.ndarray:
-        values = self.storage.read(operand.source) if isinstance(operand.source, View) else operand.source
-        for step in operand.steps:
-            _, values = self._apply(step, values, None, context)
-        return values
-
-    def _apply(
-        self, step: Step, values: np.ndarray, records: Records | None, context: Context
-    ) -> tuple[Primitive, np.ndarray]:
-        operator: Primitive
-        if isinstance(step.action, Encoded):
-            operator = self._decode(step.action)
-        elif isinstance(step.action, ScaleByRecords):
-            if records is None:
-                raise ProgramError(f"{step.layer}: scales by records, but has none")
-            operator = self._rescale_by(step.action.template, records)
-        else:
-            operator = step.action
-        context.layer = step.layer
-        return operator, np.asarray(operator.compute(context, [values], TensorType(values.shape, step.dtype)))
-
-    def _rescale_by(self, template: Rescale, records: Records) -> Rescale:
-        key = (template, records.multiplier, records.shift)
-        if key not in self._by_content:
-            self._by_content[key] = dataclasses.replace(
-                template, multiplier=records.multiplier, shift=records.shift
-            )
-        return self._by_content[key]
-
-    def _decode(self, encoded: Encoded[Decoded]) -> Decoded:
-        """Buffers are reused, so the bytes are read every time and only their decoding is cached."""
-        chunks = tuple(self.storage.read(view).tobytes() for view in encoded.ranges)
-        key = (encoded.encoding, chunks)
-        if key not in self._by_content:
-            self._by_content[key] = encoded.encoding.decode(chunks)
-        return self._by_content[key]
 
     def _hand_over(
         self, command: Handover, values: list[np.ndarray], context: Context, observer: Observer | None
@@ -182,3 +160,12 @@ class Machine:
     def _write(self, views: Sequence[View], values: Sequence[np.ndarray]) -> None:
         for view, value in zip(views, values, strict=True):
             self.storage.write(view, value)
+
+
+def _plain_seconds(command: Compute) -> float:
+    return plain_seconds(1 + len(command.steps), math.prod(command.output.shape), command.work.macs)
+
+
+def _apply(link: Link, values: np.ndarray, context: Context) -> np.ndarray:
+    context.layer = link.layer
+    return np.asarray(link.operator.compute(context, [values], TensorType(values.shape, link.dtype)))

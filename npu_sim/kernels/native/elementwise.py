@@ -172,9 +172,9 @@ def _scale(operation: int, table: int, period: int, count: int, a: Pointer) -> b
     if operation == Operation.SCALE:
         rows = pointer(table, np.int64)
         for i in range(count):
-            multiplier, shift, limit = rows[i], rows[period + i], rows[4 * period + i]
+            multiplier, shift = rows[i], rows[period + i]
             addend, negative_addend = rows[2 * period + i], rows[3 * period + i]
-            too_large |= (a[i] < -limit) | (a[i] >= limit)
+            too_large |= (a[i] < rows[4 * period + i]) | (a[i] > rows[5 * period + i])
             a[i] = (a[i] * multiplier + (negative_addend if a[i] < 0 else addend)) >> shift
     elif operation == Operation.SCALE_FLOAT32:
         for i in range(count):

@@ -1,0 +1,68 @@
+"""Runs NPU operations on the tuned kernels. Each still reads its tile from memory, and writes one back."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from npu_sim import ops
+from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.ir import Context, DType, RuleError, TensorType
+from npu_sim.kernels import fused
+from npu_sim.kernels.assembly import Assembly, Chain, NotCoveredError, Value, cover
+from npu_sim.kernels.isa import InstructionSet
+from npu_sim.kernels.routine import Arena, Routine
+from npu_sim.machine.memory import View
+from npu_sim.machine.operation import Decoded, Operation
+from npu_sim.machine.program import Compute
+
+
+class TunedOperations:
+    def __init__(self, isa: InstructionSet) -> None:
+        self._isa, self._arena = isa, Arena()
+        self._routines: dict[Operation, tuple[Decoded, Datapath, Routine | None]] = {}
+
+    def run(self, operation: Operation, decoded: Decoded, context: Context) -> bool:
+        """False if it is left to the plain operators."""
+        known = self._routines.get(operation)
+        if not known or known[0] is not decoded or known[1] != context.datapath:
+            routine = self._routine(operation.command, decoded, context.datapath)
+            known = self._routines[operation] = decoded, context.datapath, routine
+        results = known[2].run(operation.feature_maps(), 1, context) if known[2] else None
+        if results:
+            operation.output.write(results[0][0, ...])
+        return results is not None
+
+    def _routine(self, command: Compute, decoded: Decoded, datapath: Datapath) -> Routine | None:
+        assembly = Assembly(self._isa, datapath)
+        try:
+            cover(not (command.keeps or command.resumes))
+            operands = _operands(assembly, command, decoded.constants)
+            before = (*decoded.before, *[()] * len(decoded.constants))
+            # A decoded stream has not been through the verifier, and kernels trust their shapes.
+            types = [_checked(links, [each.type]) for links, each in zip(before, operands, strict=True)]
+            cover(_checked(decoded.chain, types) == command.output.type)
+            assembly.give(fused.emit(assembly, operands, before, decoded.chain, command.output.shape))
+        except (NotCoveredError, RuleError):
+            return None
+        return Routine(assembly, self._arena)
+
+
+def _operands(assembly: Assembly, command: Compute, constants: Sequence[np.ndarray]) -> list[Value]:
+    def constant(values: np.ndarray, dtype: DType | None = None) -> Value:
+        return Value(TensorType(values.shape, dtype or DType.from_numpy(values.dtype)), values)
+
+    operands = [
+        assembly.take(each.source.type) if isinstance(each.source, View) else constant(each.source)
+        for each in command.operands
+    ]
+    if constants:
+        cover(isinstance(command.operator, ops.Weighted) and len(constants) == 2 and command.dtype.is_integer)
+        operands += [constant(constants[0], DType.INT8), constant(constants[1], command.dtype)]
+    return operands
+
+
+def _checked(chain: Chain, types: Sequence[TensorType]) -> TensorType:
+    for link in chain:
+        types = link.operator.output_types(types)
+        cover(types[0].dtype is link.dtype)
+    return types[0]
