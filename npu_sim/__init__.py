@@ -6,13 +6,18 @@ from typing import TYPE_CHECKING, Any
 from npu_sim.errors import *  # noqa: F403
 
 if TYPE_CHECKING:
+    from npu_sim.check.comparison import check_model as check_model
+    from npu_sim.check.results import Tolerance as Tolerance
     from npu_sim.emulator import Emulator as Emulator
     from npu_sim.fixedpoint.datapath import Datapath as Datapath
+    from npu_sim.formats.datasets import open_dataset as open_dataset
     from npu_sim.model import Model as Model
     from npu_sim.model import TensorInfo as TensorInfo
     from npu_sim.model import evaluate as evaluate
     from npu_sim.model import evaluate_layers as evaluate_layers
     from npu_sim.model import load as load
+    from npu_sim.runs import measure_accuracy as measure_accuracy
+    from npu_sim.runs import run_dataset as run_dataset
     from npu_sim.target.loader import load_target as load_target
     from npu_sim.target.schema import Target as Target
     from npu_sim.timing.estimate import Estimate as Estimate
@@ -30,6 +35,11 @@ _HOMES = {
     "load": "model",
     "load_target": "target.loader",
     "quantize": "quantizer.quantize",
+    "check_model": "check.comparison",
+    "Tolerance": "check.results",
+    "open_dataset": "formats.datasets",
+    "run_dataset": "runs",
+    "measure_accuracy": "runs",
     "Target": "target.schema",
     "Estimate": "timing.estimate",
 }

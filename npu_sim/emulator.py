@@ -1,5 +1,6 @@
 """A model on a target."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from functools import cached_property
@@ -10,9 +11,9 @@ from numpy.typing import ArrayLike
 
 from npu_sim.compiler.driver import compile_graph, compiled_for
 from npu_sim.errors import InputError
-from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Graph, Hazard
+from npu_sim.ir.context import host_datapath
 from npu_sim.machine.executor import Machine, Observer
 from npu_sim.machine.program import HostCall, Program
 from npu_sim.model import Model, warn_of
@@ -94,11 +95,9 @@ class Emulator:
 
     def _host_would_differ(self, context: Context) -> bool:
         """The fast path gives every layer the NPU's datapath, which those on the host do not have."""
-        datapath = context.datapath
-        alters_values = (datapath.multiplier_bits, datapath.rounding, datapath.table_entries) != (
-            Datapath.multiplier_bits,
-            Datapath.rounding,
-            Datapath.table_entries,
+        narrowed_sums = {name: getattr(context.datapath, name) for name in ("accumulator_bits", "overflow")}
+        alters_values = context.datapath != dataclasses.replace(
+            host_datapath(context.datapath), **narrowed_sums
         )
         if not (alters_values or any(hazard.unpredictable for hazard in context.hazards)):
             return False
@@ -118,8 +117,9 @@ class Emulator:
 def _graph_for(model: Model, target: Target, compiler: str | None) -> Graph:
     if compiler not in (None, "npu-sim", "vela"):
         raise InputError(f"the compiler must be 'npu-sim' or 'vela', not '{compiler}'")
-    if compiler != "vela" or compiled_for(model.graph):
+    is_compiled = bool(compiled_for(model.graph))
+    if compiler != "vela" and not is_compiled:
         return model.graph
-    from npu_sim.compiler.vela import compile_with_vela
+    from npu_sim.compiler import vela
 
-    return compile_with_vela(model, target)
+    return vela.placed_for(model.graph, target) if is_compiled else vela.compile_with_vela(model, target)

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu_sim.errors import HazardWarning, InputError, ModelError
-from npu_sim.fixedpoint.arithmetic import arithmetic_named
+from npu_sim.fixedpoint.arithmetic import ARITHMETICS, arithmetic_named
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.formats.detect import format_of, read_graph
+from npu_sim.formats.detect import default_arithmetic, format_of, read_graph
 from npu_sim.formats.options import LoadOptions
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Graph, Hazard, Node, Shape, Tensor
@@ -75,6 +75,23 @@ class Model:
         if writer is None:
             raise InputError(f"cannot save to {destination}: its name must end in .tosa, .json or .onnx")
         importlib.import_module(f"npu_sim.formats.{writer}.writer").write(self.graph, destination)
+
+    def with_arithmetic(self, arithmetic: str) -> "Model":
+        """The same file, read again with another runtime's rounding."""
+        if self.path is None:
+            raise InputError(f"{self.name} was not read from a file, so its arithmetic is fixed")
+        return load(self.path, self.options.shapes, arithmetic, function=self.options.function)
+
+    @property
+    def arithmetic(self) -> str | None:
+        """The name of the rounding rules in use; None where the file states its own, as TOSA does."""
+        default = default_arithmetic(self.format) if self.path else None
+        return default and (self.options.arithmetic or default)
+
+    @property
+    def arithmetics(self) -> list[str]:
+        """The names that `with_arithmetic` takes."""
+        return list(ARITHMETICS) if self.arithmetic else []
 
     def named_outputs(self, values: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
         return {tensor.name: value for tensor, value in zip(self.graph.outputs, values, strict=True)}

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import npu_sim
+from npu_sim.cli.output import print_note
+
+if TYPE_CHECKING:
+    from npu_sim.formats.datasets import Dataset
 
 
 class Compiler(StrEnum):
@@ -106,6 +110,19 @@ def open_model(
     function: str | None = None,
 ) -> "npu_sim.Model":
     return npu_sim.load(path, parse_shapes(shapes), arithmetic, tosa_version=tosa_version, function=function)
+
+
+def open_inputs(
+    model: "npu_sim.Model", sources: Sequence[str] | None, many: bool, quantize: bool, samples: int, seed: int
+) -> "Dataset":
+    """The files given or, with none, `samples` seeded random inputs, which is said on standard error."""
+    from npu_sim.formats.datasets import open_dataset, seeded_dataset
+
+    if sources:
+        return open_dataset(model.graph, sources, many=many, quantize=quantize)
+    if model.inputs:
+        print_note(f"No --input was given: using seeded random input (seed {seed}).")
+    return seeded_dataset(model.graph, samples, seed)
 
 
 def open_target(model: "npu_sim.Model", name: str | None, settings: Sequence[str] | None) -> "npu_sim.Target":

@@ -43,7 +43,8 @@ def compile_graph(graph: Graph, target: Target) -> Program:
 
 def compiled_for(graph: Graph) -> list[str]:
     """The NPU configurations for which parts of the graph are already compiled."""
-    return sorted({node.operator.configuration for node in graph.nodes if isinstance(node.operator, Segment)})
+    operators = (node.operator for node in graph.all_nodes())
+    return sorted({operator.configuration for operator in operators if isinstance(operator, Segment)})
 
 
 class Compilation:

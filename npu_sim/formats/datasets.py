@@ -108,7 +108,7 @@ def _split(graph: Graph, sources: Sequence[str | os.PathLike[str]]) -> tuple[dic
     names = [tensor.name for tensor in graph.inputs]
     named: dict[str, Path] = {}
     unnamed = []
-    for source in map(os.fspath, sources):
+    for source in map(str, sources):
         name = max((name for name in names if source.startswith(f"{name}=")), key=len, default=None)
         if name in named:
             raise InputError(f"input '{name}' is given twice")
@@ -181,7 +181,7 @@ class _Reader:
             if (count, rest) == (1, 0) and not self.many:
                 return 1, False
             could_be_many = not rest
-            fault = f"is {tensor.type}, which is {tensor.type.size:,} values, but {stored.place} has {stored.size:,}"
+            fault = f"has {tensor.type.size:,} values ({tensor.type}), but {stored.place} has {stored.size:,}"
         if could_be_many and self.many:
             return count, True
         advice = f"; if those are {count:,} samples, add --dataset" if could_be_many else ""

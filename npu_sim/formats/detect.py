@@ -2,6 +2,7 @@
 
 import importlib
 from pathlib import Path
+from types import ModuleType
 
 from npu_sim.errors import ModelError
 from npu_sim.formats.options import LoadOptions
@@ -30,5 +31,14 @@ def format_of(path: Path) -> str:
 
 
 def read_graph(path: Path, options: LoadOptions) -> Graph:
+    return _reader(format_of(path)).read(path, options)
+
+
+def default_arithmetic(format_name: str) -> str | None:
+    """None for a format whose files state their own rounding."""
+    return getattr(_reader(format_name), "DEFAULT_ARITHMETIC", None)
+
+
+def _reader(format_name: str) -> ModuleType:
     """Each format is a package with a `reader.read`, imported only when needed."""
-    return importlib.import_module(f"npu_sim.formats.{format_of(path)}.reader").read(path, options)
+    return importlib.import_module(f"npu_sim.formats.{format_name}.reader")

@@ -25,9 +25,17 @@ class Hazard:
     unpredictable: bool
     """Whether TOSA leaves the result open. It defines float overflow, but not integer overflow."""
 
+    def to_dict(self) -> dict[str, object]:
+        return vars(self) | {"layer": vars(self.layer)}
+
     def __str__(self) -> str:
         verdict = "; TOSA calls this result unpredictable" if self.unpredictable else ""
         return f"{self.layer}: {self.rule} ({self.count:,} values){verdict}"
+
+
+def host_datapath(npu: Datapath) -> Datapath:
+    """A CPU does integer arithmetic as the model states it, whatever the NPU's datapath is."""
+    return Datapath(float_ties=npu.float_ties, round_ties=npu.round_ties)
 
 
 class Context:
@@ -45,9 +53,7 @@ class Context:
 
     @contextmanager
     def on_host(self) -> Iterator[None]:
-        """A CPU does integer arithmetic as the model states it, whatever the NPU's datapath is."""
-        npu = self.datapath
-        self.datapath = Datapath(float_ties=npu.float_ties, round_ties=npu.round_ties)
+        npu, self.datapath = self.datapath, host_datapath(self.datapath)
         try:
             yield
         finally:

@@ -24,6 +24,10 @@ class Node:
         return self.outputs[0]
 
     @property
+    def bodies(self) -> list["Graph"]:
+        return [value for value in vars(self.operator).values() if isinstance(value, Graph)]
+
+    @property
     def input_types(self) -> list[TensorType]:
         return [tensor.type for tensor in self.inputs]
 
@@ -55,6 +59,13 @@ class Graph:
     @property
     def layers(self) -> list[Layer]:
         return list(dict.fromkeys(node.layer for node in self.nodes))
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Every node, with those of branches and loop bodies after the node that runs them."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.all_nodes()
 
     def tensors(self) -> list[Tensor]:
         """Every tensor, constants included, in the order of first mention."""

@@ -19,8 +19,7 @@ def format_graph(graph: Graph) -> str:
             layer = node.layer
             lines.append(f"# {layer}")
         lines.append(f"{_declared(node.outputs)} = {format_operator(node.operator)}({_used(node.inputs)})")
-        bodies = [value for value in vars(node.operator).values() if isinstance(value, Graph)]
-        lines += [textwrap.indent(format_graph(body), "  ") for body in bodies]
+        lines += [textwrap.indent(format_graph(body), "  ") for body in node.bodies]
     lines.append(f"return {_used(graph.outputs)}")
     body = textwrap.indent("\n".join(lines), "  ")
     return f"graph {graph.name}({_declared(graph.inputs)}) {{\n{body}\n}}"

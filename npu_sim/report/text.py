@@ -16,6 +16,10 @@ def spreadsheet_cell(value: object) -> object:
     return printable(value) if isinstance(value, str) else value
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def format_bytes(count: float) -> str:
     if count < _KIB:
         return f"{count:.0f} B"

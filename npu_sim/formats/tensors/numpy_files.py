@@ -6,7 +6,6 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -31,7 +30,7 @@ _DAMAGE = (
 
 
 def open_npy(path: Path) -> StoredArray:
-    return _open_array(str(path), partial(path.open, "rb"))
+    return _open_array(str(path), lambda: path.open("rb"))
 
 
 def npz_names(path: Path) -> list[str]:

@@ -1,6 +1,5 @@
 """Chooses the reader for a tensor file by its name."""
 
-from functools import partial
 from pathlib import Path
 
 from npu_sim.errors import InputError
@@ -30,7 +29,7 @@ def open_array(path: Path, name: str, dtype: DType | None) -> StoredArray:
         length = path.stat().st_size
         element = text_files.raw_type(length, dtype, place)
         return streamed(
-            place, partial(path.open, "rb"), element, (length // element.itemsize,), has_shape=False
+            place, lambda: path.open("rb"), element, (length // element.itemsize,), has_shape=False
         )
     if suffix in _TABLES:
         return in_memory(place, text_files.read_csv(path, dtype), has_shape=False)

@@ -1,0 +1,3 @@
+from npu_sim.cli.app import main
+
+main()

@@ -1,0 +1,75 @@
+"""Runs a model while watching the tensors of its file, or while replacing them with an oracle's."""
+
+from collections.abc import Collection, Hashable, Mapping, MutableMapping
+
+import numpy as np
+
+from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.formats.values import bind_inputs
+from npu_sim.ir import Context, Graph, Layer, Node, Tensor
+from npu_sim.ir.context import host_datapath
+from npu_sim.ops.interpreter import run_graph
+
+Key = Hashable
+"""Names a tensor of the file, in any graph that was read from that file."""
+Seen = dict[Key, np.ndarray]
+"""Values in the file's layouts and types."""
+
+
+def key_of(tensor: Tensor) -> Key:
+    return (tensor.origin.name, tensor.origin.index) if tensor.origin else tensor.name
+
+
+class Stepper:
+    def __init__(self, graph: Graph, datapath: Datapath, on_host: Collection[Layer] = ()) -> None:
+        self.graph, self._datapath, self._on_host = graph, datapath, on_host
+        self._outputs = set(graph.outputs)
+        self.watched: dict[Key, tuple[Node, Tensor]] = {}
+        """The first tensor that stands for each of the file's, with the node that makes it."""
+        for node in graph.nodes:
+            for tensor in node.outputs:
+                if tensor.origin or tensor in self._outputs:
+                    self.watched.setdefault(key_of(tensor), (node, tensor))
+
+    def step(
+        self,
+        sample: Mapping[str, np.ndarray],
+        state: MutableMapping[str, np.ndarray],
+        replacements: Seen | None = None,
+    ) -> Seen:
+        """What each layer gives. With `replacements`, later layers go on from those values instead."""
+        seen: Seen = {}
+
+        def watch(node: Node, tensor: Tensor, value: np.ndarray) -> np.ndarray:
+            key = key_of(tensor)
+            if key not in self.watched or self.watched[key][1] is not tensor:
+                return value
+            seen[key] = tensor.origin.to_file(value) if tensor.origin else value
+            if replacements is None or key not in replacements:
+                return value
+            return (
+                tensor.origin.from_file(replacements[key], tensor.type)
+                if tensor.origin
+                else replacements[key]
+            )
+
+        context = _PlacedContext(self._datapath, self._on_host)
+        run_graph(self.graph, bind_inputs(self.graph, sample), context, state, watch)
+        return seen
+
+
+class _PlacedContext(Context):
+    """Gives the layers that run on the host the host's arithmetic, as the emulator does."""
+
+    def __init__(self, datapath: Datapath, on_host: Collection[Layer]) -> None:
+        self._npu, self._on_host = datapath, on_host
+        super().__init__(datapath)
+
+    @property
+    def layer(self) -> Layer:
+        return self._layer
+
+    @layer.setter
+    def layer(self, layer: Layer) -> None:
+        self._layer = layer
+        self.datapath = host_datapath(self._npu) if layer in self._on_host else self._npu

@@ -1,0 +1,57 @@
+"""The `npu-sim` program.
+
+Exit 0: fine. Exit 1: a mismatch, or over budget. Exit 2: bad input or a failed link.
+"""
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+import npu_sim
+from npu_sim.cli import check, convert, estimate, inspect, run, targets
+from npu_sim.cli.output import print_error, print_json, print_warning
+
+app = typer.Typer(
+    help="A bit-exact, cycle-approximate NPU emulator for TOSA, TFLite, ONNX and Core ML models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run.run)
+app.command()(estimate.estimate)
+app.command()(check.check)
+app.command()(convert.convert)
+app.command()(inspect.inspect)
+app.command()(targets.targets)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"npu-sim {npu_sim.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *where, **how: print_warning(str(message))
+        try:
+            app(arguments, prog_name="npu-sim")
+        except npu_sim.Error as error:
+            print_error(str(error))
+            if "--json" in arguments:
+                print_json({"error": type(error).__name__, "message": str(error), **vars(error)})
+            sys.exit(1 if isinstance(error, npu_sim.DoesNotFitError) else 2)

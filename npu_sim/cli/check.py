@@ -1,0 +1,95 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import npu_sim
+from npu_sim.cli import options
+from npu_sim.cli.output import print_json, progress_bar, show
+
+_SEEDED_SAMPLES = 10
+
+
+def check(
+    model_path: options.ModelPath,
+    against: Annotated[
+        str | None,
+        typer.Option(
+            "--against",
+            metavar="ORACLE|DIR",
+            help="tosa-ref, tflm, litert (its default, XNNPACK), litert-reference, litert-optimised, "
+            "tflite-runtime, onnxruntime, or a folder of dumps. Default: the format's own.",
+        ),
+    ] = None,
+    samples: Annotated[
+        int | None,
+        typer.Option("--samples", metavar="N", min=1, help="Default: all given, or 10 seeded ones."),
+    ] = None,
+    inputs: options.InputFiles = None,
+    lsb: Annotated[
+        int, typer.Option("--tolerance", metavar="LSB", min=0, help="The integer error that passes.")
+    ] = 0,
+    float_share: Annotated[
+        float | None,
+        typer.Option(
+            "--float-tolerance",
+            metavar="SHARE",
+            min=0,
+            help="The float error that passes, as a share of the tensor's largest value. "
+            "Default: 1e-4, or 1e-2 with fp16.",
+        ),
+    ] = None,
+    layers_only: Annotated[
+        bool,
+        typer.Option("--layers-only", help="Judge each layer's own error, and not what the outputs inherit."),
+    ] = False,
+    source: Annotated[
+        Path | None,
+        typer.Option("--source", metavar="MODEL", help="What a Vela-compiled model was made from."),
+    ] = None,
+    python: Annotated[
+        Path | None, typer.Option("--python", metavar="FILE", help="The interpreter that has tflite-runtime.")
+    ] = None,
+    target: options.TargetName = None,
+    settings: options.Settings = None,
+    shapes: options.Shapes = None,
+    arithmetic: options.ArithmeticName = None,
+    compiler: options.CompilerChoice = options.Compiler.OWN,
+    many: options.IsDataset = False,
+    quantize: options.QuantizeInput = False,
+    labels: options.LabelsFile = None,
+    seed: options.Seed = 0,
+    tosa_version: options.TosaVersion = None,
+    function: options.FunctionName = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Compare with a runtime or with dumps, layer by layer.
+
+    Exits 1 on a mismatch, and 2 if the oracle is unavailable.
+    """
+    from npu_sim.formats.labels import read_labels
+    from npu_sim.report import checks
+
+    model = options.open_model(model_path, shapes, arithmetic, tosa_version, function)
+    original = options.open_model(source, shapes, arithmetic) if source else None
+    given = options.open_inputs(original or model, inputs, many, quantize, samples or _SEEDED_SAMPLES, seed)
+    dataset = given.first(samples or len(given))
+    with progress_bar("Checking", len(dataset)) as advance:
+        result = npu_sim.check_model(
+            model,
+            against,
+            dataset,
+            tolerance=npu_sim.Tolerance(lsb, float_share, layers_only),
+            target=options.open_target(model, target, settings),
+            compiler=compiler,
+            source=original,
+            labels=read_labels(labels, given)[: len(dataset)] if labels else None,
+            python=python,
+            progress=advance,
+        )
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        show(*checks.on_terminal(result))
+    if not result.passed:
+        raise typer.Exit(1)

@@ -1,0 +1,87 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import npu_sim
+from npu_sim.cli import options
+from npu_sim.cli.output import print_json, progress_bar, show
+
+if TYPE_CHECKING:
+    from npu_sim.formats.datasets import Dataset
+
+FORMAT_VERSION = 1
+_VALUES_IN_JSON = 4096
+
+
+def run(
+    model_path: options.ModelPath,
+    inputs: options.InputFiles = None,
+    output_dir: Annotated[
+        Path, typer.Option("--output-dir", metavar="DIR", help="Where each <output>.npy is written.")
+    ] = Path(),
+    target: options.TargetName = None,
+    settings: options.Settings = None,
+    shapes: options.Shapes = None,
+    arithmetic: options.ArithmeticName = None,
+    compiler: options.CompilerChoice = options.Compiler.OWN,
+    many: options.IsDataset = False,
+    quantize: options.QuantizeInput = False,
+    labels: options.LabelsFile = None,
+    threads: Annotated[int, typer.Option("--threads", min=1, help="For a data set.")] = 1,
+    seed: options.Seed = 0,
+    tosa_version: options.TosaVersion = None,
+    function: options.FunctionName = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Execute a model: its outputs, cycles and memory.
+
+    MODEL may also be the folder or desc.json of a TOSA test.
+    """
+    from npu_sim.formats.datasets import array_dataset
+    from npu_sim.formats.labels import read_labels
+    from npu_sim.formats.tosa.test_case import find_test
+    from npu_sim.report import estimates, models
+    from npu_sim.runs import output_paths, save_outputs
+
+    test = find_test(model_path)
+    model = options.open_model(
+        test.model_path if test else model_path, shapes, arithmetic, tosa_version, function
+    )
+    emulator = npu_sim.Emulator(model, options.open_target(model, target, settings), compiler, threads)
+    if test and not inputs:
+        dataset = array_dataset(model.graph, test.read_inputs())
+    else:
+        dataset = options.open_inputs(model, inputs, many, quantize, 1, seed)
+    truth = read_labels(labels, dataset) if labels else None
+    if dataset.is_batch:
+        with progress_bar("Running", len(dataset)) as advance:
+            npu_sim.run_dataset(emulator, dataset, output_dir, advance)
+        values, paths = {}, output_paths(model, output_dir)
+    else:
+        values = emulator.run(next(iter(dataset)))
+        paths = test.write_outputs(values, output_dir) if test else save_outputs(model, values, output_dir)
+    hazards, estimate = emulator.hazards, emulator.estimate()
+    accuracy = _accuracy(emulator, dataset, truth) if truth is not None else {}
+    if as_json:
+        listed = {name: value.tolist() for name, value in values.items() if value.size <= _VALUES_IN_JSON}
+        outputs = [
+            each.to_dict() | {"file": str(paths.get(each.name, "")), "values": listed.get(each.name)}
+            for each in model.outputs
+        ]
+        totals = {name: value for name, value in estimate.to_dict().items() if name != "layers"}
+        facts = {"version": FORMAT_VERSION, "model": model.name, "samples": len(dataset), "outputs": outputs}
+        facts |= {"seed": None if inputs or test else seed, "accuracy": accuracy}
+        print_json(totals | facts | {"hazards": [hazard.to_dict() for hazard in hazards]})
+        return
+    show(*models.preview(values), *([f"Samples  {len(dataset):,}"] if dataset.is_batch else []))
+    show(*(f"Wrote    {path}" for path in paths.values()), estimates.summary(estimate))
+    if accuracy:
+        from npu_sim.report.checks import accuracy_table
+
+        show("", accuracy_table(accuracy))
+
+
+def _accuracy(emulator: "npu_sim.Emulator", dataset: "Dataset", labels: Any) -> dict[str, float]:
+    with progress_bar("Accuracy", len(dataset) * (1 + len(emulator.model.arithmetics))) as advance:
+        return npu_sim.measure_accuracy(emulator, dataset, labels, advance)

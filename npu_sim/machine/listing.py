@@ -1,0 +1,41 @@
+"""A program as text, one command a line."""
+
+import textwrap
+
+from npu_sim.ir import Primitive
+from npu_sim.ir.printer import format_operator
+from npu_sim.machine.encodings import Encoded
+from npu_sim.machine.program import Command, Compute, Dma, Handover, HostCall, Program, Step, Wait
+
+
+def format_program(program: Program) -> str:
+    lines = [f"region {region.name}: {region.size:,} bytes of {region.memory}" for region in program.regions]
+    layer = None
+    for position, command in enumerate(program.commands):
+        if command.layer != layer:
+            layer = command.layer
+            lines.append(f"# {layer}")
+        lines.append(f"{position:5} {format_command(command)}")
+        if isinstance(command, Handover):
+            lines += [textwrap.indent(format_program(callee), " " * 6) for callee in command.programs]
+    return "\n".join(lines)
+
+
+def format_command(command: Command) -> str:
+    if isinstance(command, Wait):
+        return f"wait {command.queue} <= {command.outstanding}"
+    flow = f"{', '.join(map(str, command.reads))} -> {', '.join(map(str, command.writes)) or 'accumulators'}"
+    if isinstance(command, Dma):
+        return f"dma {flow}"
+    if isinstance(command, Compute):
+        stages = " | ".join([format_operator(command.operator), *map(_step_name, command.steps)])
+        return f"{stages} block {'x'.join(map(str, command.work.block))}: {flow}"
+    if isinstance(command, HostCall):
+        return f"host {' | '.join(node.operator.name for node in command.nodes)}: {flow}"
+    return f"{type(command).__name__.lower()} {flow}"
+
+
+def _step_name(step: Step) -> str:
+    if isinstance(step.action, Encoded):
+        return "TABLE"
+    return (step.action if isinstance(step.action, Primitive) else step.action.template).name

@@ -1,0 +1,113 @@
+"""A comparison with an oracle, in words and on the terminal."""
+
+import math
+from collections.abc import Mapping
+
+from rich.console import RenderableType
+
+from npu_sim.check.results import CheckResult, Explanation, LayerCheck, TensorCheck
+from npu_sim.check.statistics import Difference
+from npu_sim.report.tables import short_name, table
+from npu_sim.report.text import counted
+
+
+def verdict(result: CheckResult) -> str:
+    oracle = f"{result.oracle.name} ({result.oracle.version})"
+    scope = f"the outputs and {counted(len(result.layers), 'inner tensor')} on {counted(result.samples, 'sample')}"
+    if not result.passed:
+        return f"MISMATCH: {result.model} differs from {oracle}; compared {scope}."
+    how = "bit for bit" if result.is_exact else "within the tolerance"
+    return f"MATCH: {result.model} equals {oracle} {how}; compared {scope}."
+
+
+def findings(result: CheckResult) -> list[str]:
+    """Where the difference starts and why, and what it does to the outputs."""
+    lines = []
+    if first := result.first_difference:
+        lines += [f"First difference: {first.layer}: {_extent(first, first.own)}."]
+        lines += [f"  Our rule, from the arithmetic {result.arithmetic}: {first.rule}."] * bool(first.rule)
+        lines += _causes(first)
+        later = [
+            row for row in result.layers if row.own.differing and not row.dtype.is_float and row is not first
+        ]
+        if later:
+            unexplained = ", ".join(
+                str(row.layer.index) for row in later if row.layer and not row.explanations
+            )
+            rest = (
+                f"no known rule explains layers {unexplained}"
+                if unexplained
+                else "a known rule explains each"
+            )
+            lines.append(f"Error also arises in {counted(len(later), 'later layer')}; {rest}.")
+    for output in result.outputs:
+        agreement = f"; top-1 agreement {output.top1_agreement:.1%}" if output.rankings else ""
+        lines.append(f"Output '{output.tensor}': {_extent(output, output.total)}{agreement}.")
+    return lines + result.notes
+
+
+def settings(result: CheckResult) -> str:
+    given = ", ".join(f"{name}={value}" for name, value in result.oracle.settings.items())
+    return f"Oracle: {result.oracle.name} {result.oracle.version} ({given}). Target: {result.target}."
+
+
+def best_explanation(row: LayerCheck) -> Explanation | None:
+    return max(row.explanations, key=lambda each: each.explains_all, default=None)
+
+
+def on_terminal(result: CheckResult) -> list[RenderableType]:
+    rows = [
+        (
+            row.layer.index if row.layer else "",
+            short_name(row.tensor),
+            row.layer.kind if row.layer else "",
+            *_figures(row.total),
+            *_figures(row.own)[:2],
+            ", ".join(each.name for each in row.explanations),
+        )
+        for row in result.layers
+    ]
+    headers = (
+        "#",
+        "Tensor",
+        "Kind",
+        "Differ",
+        "Largest",
+        "SQNR",
+        "Own: differ",
+        "Own: largest",
+        "Explained by",
+    )
+    tables = [table(headers, rows, ("Tensor", "Kind", "Explained by"))] if rows else []
+    tables += [accuracy_table(result.accuracy)] if result.accuracy else []
+    return [*tables, "", settings(result), *findings(result), verdict(result)]
+
+
+def accuracy_table(accuracy: Mapping[str, float]) -> RenderableType:
+    rows = [("as loaded" if name == "model" else name, f"{share:.2%}") for name, share in accuracy.items()]
+    return table(("Arithmetic", "Top-1 accuracy"), rows, ("Arithmetic",))
+
+
+def _causes(row: LayerCheck) -> list[str]:
+    best = best_explanation(row)
+    if best is None:
+        return ["  No named arithmetic or rounding rule gives the oracle's values here."]
+    names = ", ".join(each.name for each in row.explanations)
+    lines = [f"  The oracle's rule, as in {names}: {best.rule}."]
+    if best.explains_all:
+        option = "--set" if "=" in best.name else "--arithmetic"
+        lines.append(f"  With {option} {best.name}, every layer matches on the samples examined.")
+    return lines
+
+
+def _extent(row: TensorCheck, difference: Difference) -> str:
+    if not difference.differing:
+        return f"all {difference.elements:,} elements are equal"
+    size = f"{difference.largest_error:.3g} ({row.allowed_error:.3g} passes)"
+    largest = size if row.dtype.is_float else f"{difference.largest_error:,} LSB"
+    return f"{difference.differing:,} of {difference.elements:,} elements differ, by up to {largest}"
+
+
+def _figures(difference: Difference) -> tuple[str, str, str]:
+    sqnr = "exact" if difference.sqnr_db == math.inf else f"{difference.sqnr_db:.1f} dB"
+    return f"{difference.differing:,}", f"{difference.largest_error:.4g}", sqnr

@@ -1,0 +1,84 @@
+"""A model's interface and layers, and the values of its outputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from rich.console import RenderableType
+
+from npu_sim.model import Model
+from npu_sim.report.tables import short_name, table
+from npu_sim.report.text import counted, format_bytes
+
+FORMAT_VERSION = 1
+_VALUES_SHOWN = 16
+
+
+def describe(model: Model) -> dict[str, Any]:
+    graph = model.graph
+    layers: dict[object, dict[str, Any]] = {}
+    for node in graph.nodes:
+        row = layers.setdefault(node.layer, vars(node.layer) | {"operators": []})
+        row["operators"].append(node.operator.name)
+        row["results"] = [str(tensor.type) for tensor in node.outputs]
+    return {
+        "version": FORMAT_VERSION,
+        "model": model.name,
+        "format": model.format,
+        "arithmetic": model.arithmetic,
+        "inputs": [each.to_dict() for each in model.inputs],
+        "outputs": [each.to_dict() for each in model.outputs],
+        "states": [state.tensor.name for state in graph.states],
+        "constant_bytes": sum(tensor.type.nbytes for tensor in graph.tensors() if tensor.is_constant),
+        "cannot_run": graph.cannot_run,
+        "layers": list(layers.values()),
+    }
+
+
+def on_terminal(model: Model) -> list[RenderableType]:
+    facts = describe(model)
+    interface = [
+        (role, each.name, each.dtype.name, list(each.shape), *_meaning(each.scale, each.zero_point))
+        for role, side in (("input", model.inputs), ("output", model.outputs))
+        for each in side
+    ]
+    layers = [
+        (
+            row["index"],
+            short_name(row["name"]),
+            row["kind"],
+            " ".join(row["results"]),
+            _counted(row["operators"]),
+        )
+        for row in facts["layers"]
+    ]
+    contents = [counted(len(layers), "layer"), f"{format_bytes(facts['constant_bytes'])} of constants"]
+    contents += [counted(len(facts["states"]), "state tensor")] if facts["states"] else []
+    return [
+        f"{model.name}: {model.format}, {', '.join(contents)}",
+        *([f"It cannot be run: {facts['cannot_run']}"] if facts["cannot_run"] else []),
+        "",
+        table(("", "Name", "Type", "Shape", "Scale", "Zero point"), interface, ("", "Name", "Type", "Shape")),
+        "",
+        table(
+            ("#", "Layer", "Kind", "Result", "Operators"), layers, ("Layer", "Kind", "Result", "Operators")
+        ),
+    ]
+
+
+def preview(outputs: Mapping[str, np.ndarray]) -> list[str]:
+    def shown(value: np.ndarray) -> str:
+        flat = value.ravel()
+        return np.array2string(
+            flat, threshold=_VALUES_SHOWN, edgeitems=_VALUES_SHOWN // 2, max_line_width=1000
+        )
+
+    return [f"Output   {name}: {v.dtype}{list(v.shape)} = {shown(v)}" for name, v in outputs.items()]
+
+
+def _meaning(scale: float | None, zero_point: int | None) -> tuple[str, str]:
+    return ("", "") if scale is None else (f"{scale:.7g}", str(zero_point))
+
+
+def _counted(names: list[str]) -> str:
+    return " ".join(names) if len(names) <= 5 else f"{len(names)} operators"
