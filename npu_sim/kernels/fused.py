@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from npu_sim import ops
-from npu_sim.ir import Shape, TensorType
+from npu_sim.ir import Primitive, Shape, TensorType
 from npu_sim.kernels import convolution, movement, pointwise, pooling
 from npu_sim.kernels.assembly import Assembly, Chain, Link, NotCoveredError, Value
 from npu_sim.kernels.tabulation import tabulate
@@ -18,6 +18,16 @@ _FIXED_MOVEMENTS = (
     ops.Tile,
     ops.Transpose,
 )
+
+
+def knows(operator: Primitive) -> bool:
+    """Whether there may be a kernel for an operator."""
+    return type(operator) in (
+        *convolution.OPERATORS,
+        *pointwise.EMITTERS,
+        *pooling.EMITTERS,
+        *_FIXED_MOVEMENTS,
+    )
 
 
 def emit(

@@ -133,7 +133,6 @@ def _multiply(assembly: Assembly, mul: ops.Mul, operands: Sequence[Value], resul
 def _shift_right(
     assembly: Assembly, shift: ops.ArithmeticRightShift, operands: Sequence[Value], result: TensorType
 ) -> Value:
-    cover(not shift.round or result.dtype.bits <= 32)
     operation = Operation.SHIFT_RIGHT_ROUNDING if shift.round else Operation.SHIFT_RIGHT
     return operate(assembly, operation, operands, result, parameter=result.dtype.bits)
 

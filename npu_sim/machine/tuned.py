@@ -63,6 +63,7 @@ def _operands(assembly: Assembly, command: Compute, constants: Sequence[np.ndarr
 
 def _checked(chain: Chain, types: Sequence[TensorType]) -> TensorType:
     for link in chain:
+        cover(fused.knows(link.operator))
         types = link.operator.output_types(types)
         cover(types[0].dtype is link.dtype)
     return types[0]
