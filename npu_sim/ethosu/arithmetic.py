@@ -19,6 +19,9 @@ _PAD_VALUE = 1 << 62
 class Stage(Primitive):
     """Part of an NPU operation. The command gives its result's type, and it never stands in a graph."""
 
+    def output_types(self, inputs: Sequence[TensorType]) -> tuple[TensorType, ...]:
+        return (self.infer(inputs),)
+
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         raise RuleError(f"{self.name} exists only inside an Ethos-U program")
 
