@@ -123,7 +123,10 @@ class Expr:
         return self.then(movement.crop_axis, axis, start, size)
 
     def split(self, axis: int, sizes: Sequence[int]) -> list["Expr"]:
-        return [self.wrap(part) for part in movement.split(self.builder, self.tensor, axis, sizes)]
+        parts = map(
+            self.wrap, movement.split(self.builder, self.tensor, axis, [size for size in sizes if size])
+        )
+        return [next(parts) if size else self.constant(np.zeros(self.shape_with(axis, 0))) for size in sizes]
 
     def chunks(self, axis: int, count: int) -> list["Expr"]:
         return self.split(axis, [self.shape[self.axis(axis)] // count] * count)

@@ -90,7 +90,7 @@ class _Layout:
                 source.quantization = source.quantization or (tensor.quantization if source.origin else None)
                 if source.origin:
                     return
-        tensor.origin = origin
+        tensor.name, tensor.origin = origin.name, origin
         self._marked.add((origin.name, origin.index))
 
     def _settle(self, old: Tensor, layer: Layer) -> None:

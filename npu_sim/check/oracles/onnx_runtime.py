@@ -30,19 +30,23 @@ _INPUT_ZP, _WEIGHTS, _WEIGHT_ZP = 2, 3, 5
 
 class OnnxRuntime(Oracle):
     """`optimization` is a key of LEVELS. From "extended" on, QDQ groups are fused into integer kernels.
+    Those kernels are what the "onnxruntime" arithmetic reproduces, so with it that level is the default.
+    Otherwise the default is "none", which runs each operator as the standard defines it.
 
     `unsigned_weights` hands uint8 activations the same weights as uint8, which changes no exact result.
     By default that is done only on a processor whose uint8 x int8 kernels saturate.
     """
 
     def __init__(
-        self, model: Model, optimization: str = "none", unsigned_weights: bool | None = None
+        self, model: Model, optimization: str | None = None, unsigned_weights: bool | None = None
     ) -> None:
+        path = model.path if model.format == "onnx" else None
+        if optimization is None:
+            optimization = "extended" if path and model.options.arithmetic == "onnxruntime" else "none"
         if optimization not in LEVELS:
             raise InputError(
                 f"onnxruntime's optimization must be one of {list(LEVELS)}, not {optimization!r}"
             )
-        path = model.path if model.format == "onnx" else None
         self._model, self._exported = model, path is None
         self._state: dict[str, np.ndarray] = {}
         with self._driving():

@@ -57,7 +57,7 @@ class Weights:
 
 @dataclass(frozen=True)
 class Curve:
-    """A float tensor that is a function of one tensor's codes: `values` holds it for each, from the lowest."""
+    """A float tensor that is a function of `codes`. `values` holds it for every code, from the lowest."""
 
     codes: Expr
     values: Expr
@@ -125,6 +125,12 @@ def described(codes: Expr, meaning: Quantization | None) -> Expr:
     if codes.tensor.quantization in (None, meaning):
         codes.tensor.quantization = meaning
         return codes
+    return codes.wrap(emit.apply(codes.builder, ops.Identity(), codes.tensor, quantization=meaning))
+
+
+def about(codes: Expr, zero_point: int) -> Expr:
+    """`codes` for a recipe that takes a zero point from its operand, and needs no scale."""
+    meaning = Quantization(1.0, zero_point)
     return codes.wrap(emit.apply(codes.builder, ops.Identity(), codes.tensor, quantization=meaning))
 
 

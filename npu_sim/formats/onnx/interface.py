@@ -14,7 +14,7 @@ _Declared = list[int | str]
 
 
 def declare_inputs(builder: GraphBuilder, graph: onnx.GraphProto, given: Mapping[str, Shape]) -> list[Tensor]:
-    """A dimension's name is bound for all inputs by the shape given for one. A free first axis defaults to 1."""
+    """The shape given for one input binds its named dimensions for all. A free first axis defaults to 1."""
     stored = {tensor.name for tensor in graph.initializer}
     inputs = {text(value.name): value for value in graph.input if value.name not in stored}
     for name in given.keys() - inputs.keys():

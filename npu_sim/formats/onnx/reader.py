@@ -106,14 +106,12 @@ class _Reader:
         for name, value in zip(body.outputs, results, strict=True):
             assert value
             outputs[name] = value.tensor
-            if layer := self._layers.get(
-                name, Layer(0, name, "Constant") if value.data is not None else None
-            ):
+            if value.tensor.name != name or value.tensor not in self._inputs:
+                layer = self._layers.get(name, Layer(0, name, "Constant"))
                 with builder.layer(layer.name, layer.kind, layer.index):
-                    outputs[name] = builder.add(
-                        ops.Identity(), value.tensor, quantization=value.tensor.quantization
-                    )
-                outputs[name].name, outputs[name].origin = name, Origin(name, value.shape, value.dtype)
+                    copy = builder.add(ops.Identity(), value.tensor, quantization=value.tensor.quantization)
+                copy.name, copy.origin = name, Origin(name, value.shape, value.dtype)
+                outputs[name] = copy
         return list(outputs.values())
 
     def _constant(self, name: str, data: np.ndarray) -> Expr:
@@ -125,18 +123,16 @@ class _Reader:
         if node.kind != "QuantizeLinear" or not all(values.get(name) for name in node.inputs[1:] if name):
             return None
         with self._blaming(node):
-            parameters = [values[name] if name else None for name in node.inputs[1:]]
-            return quantization.constant_encoding(
-                *parameters, output_dtype=node.attributes.get("output_dtype", 0)
-            )
+            scale, zero_point, *_ = (*map(values.get, node.inputs[1:]), None)
+            return quantization.constant_encoding(scale, zero_point, node.attributes.get("output_dtype", 0))
         return None
 
     def _group_of(self, node: SourceNode, targets: Mapping[str, Encoding]) -> Layer:
         """An activation between an operator and its QuantizeLinear is part of that operator's layer."""
-        source = node.inputs[0] if node.inputs else ""
-        before = self._layers.get(source)
-        joins = node.kind in ("Relu", "Clip") and source in targets and before
-        return before if joins and before and before.kind != "DequantizeLinear" else node.layer
+        if node.kind not in ("Relu", "Clip") or targets.keys().isdisjoint(node.inputs[:1]):
+            return node.layer
+        before = self._layers.get(node.inputs[0], node.layer)
+        return node.layer if before.kind == "DequantizeLinear" else before
 
     def _lower_node(
         self, node: SourceNode, values: dict[str, Expr | None], layer: Layer, target: Encoding | None
@@ -185,7 +181,7 @@ class _Reader:
 
     @contextmanager
     def _blaming(self, node: SourceNode) -> Iterator[None]:
-        """A rule takes the types and counts that ONNX prescribes for granted; a damaged file may not keep to them."""
+        """A rule relies on the types and counts that ONNX prescribes, which a damaged file may break."""
         try:
             yield
         except Refusal as refusal:

@@ -6,8 +6,11 @@ from onnx import helper, numpy_helper
 
 from npu_sim import ops
 from npu_sim.check.oracles.onnx_runtime import OnnxRuntime
+from npu_sim.emulator import Emulator
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context
+from npu_sim.machine.program import HostCall
+from npu_sim.model import evaluate
 from npu_sim.ops.interpreter import run_graph
 
 _MICROSOFT = (
@@ -107,6 +110,15 @@ def float_layers(model):
         for node in model.graph.nodes
         if node.output.dtype.is_float and not isinstance(node.operator, free)
     ]
+
+
+def assert_npu_agrees(model, inputs):
+    emulator = Emulator(model, "reference")
+    on_host = {command.layer.kind for command in emulator.program.commands if isinstance(command, HostCall)}
+    assert on_host <= {"QuantizeLinear", "DequantizeLinear", *float_layers(model)}
+    emulated = emulator.run(inputs)
+    for name, value in evaluate(model, inputs).items():
+        np.testing.assert_array_equal(emulated[name], value, strict=True)
 
 
 def assert_tosa_between_conversions(model):

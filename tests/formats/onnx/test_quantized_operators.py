@@ -8,6 +8,7 @@ from npu_sim.model import evaluate, load
 from tests.formats.onnx.models import (
     Net,
     assert_layers_within_one_step,
+    assert_npu_agrees,
     assert_tosa_between_conversions,
     float_layers,
 )
@@ -142,9 +143,14 @@ QOPERATORS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 150), marks=pytest.mark.long)], ids=len)
 @pytest.mark.parametrize("kind", QOPERATORS)
-def test_qoperator(kind, seed, tmp_path):
+def test_qoperator(kind, seeds, tmp_path):
+    for seed in seeds:
+        check_qoperator(kind, seed, tmp_path)
+
+
+def check_qoperator(kind, seed, tmp_path):
     net = QuantizedNet(seed)
     path = net.save(tmp_path, QOPERATORS[kind](net))
     model = load(path)
@@ -153,7 +159,7 @@ def test_qoperator(kind, seed, tmp_path):
     assert_layers_within_one_step(model, net.feeds, oracle)
     theirs = oracle.run(net.feeds)
     for name, ours in evaluate(load(path, arithmetic="onnxruntime"), net.feeds).items():
-        np.testing.assert_array_equal(ours, theirs[name], strict=True, err_msg=name)
+        np.testing.assert_array_equal(ours, theirs[name], strict=True, err_msg=f"{name}, seed {seed}")
 
 
 def conv(n, **attributes):
@@ -225,6 +231,8 @@ def test_a_qdq_group_becomes_tosa_integer_operators(kind, seed, tmp_path):
     model = load(net.save(tmp_path, net.quantized((GROUPS | NARROW_GROUPS)[kind](net))))
     assert not [node for node in model.graph.nodes if node.output.dtype.is_float]
     assert_tosa_between_conversions(model)
+    if seed == 0:
+        assert_npu_agrees(model, net.feeds)
     assert_layers_within_one_step(model, net.feeds)
 
 

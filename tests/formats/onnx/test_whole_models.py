@@ -11,6 +11,7 @@ from npu_sim.model import evaluate, evaluate_layers, load
 from tests.formats.onnx.models import (
     Net,
     assert_layers_within_one_step,
+    assert_npu_agrees,
     assert_tosa_between_conversions,
     float_layers,
 )
@@ -18,6 +19,11 @@ from tests.support import shared, shared_names
 
 CORPUS = shared_names("corpus/onnx/*.onnx")
 QOPERATOR_MODELS = [name for name in CORPUS if "_qdq" not in name]
+
+# ShuffleNet has biases at the very end of int32. onnxruntime's accumulator wraps there too.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*_quant.*accumulator overflowed:npu_sim.errors.HazardWarning"
+)
 
 
 def samples(model, count, seed=0):
@@ -61,6 +67,16 @@ def test_qoperator_models_equal_onnxruntime_in_its_arithmetic(name, count):
     oracle = OnnxRuntime(model)
     for inputs in samples(model, count):
         assert_equals_onnxruntime(model, inputs, oracle)
+
+
+@pytest.mark.parametrize("arithmetic", [None, "onnxruntime"])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * ("shufflenet" in name)) for name in CORPUS]
+)
+def test_the_npu_gives_the_same_bits(name, arithmetic):
+    model = load(shared(name), arithmetic=arithmetic)
+    (inputs,) = samples(model, 1)
+    assert_npu_agrees(model, inputs)
 
 
 @pytest.mark.parametrize("name", CORPUS)
@@ -148,6 +164,7 @@ def test_the_qoperator_form(build, activations, weights, per_channel, tmp_path):
     model = load(path)
     assert set(float_layers(model)) <= {"LayerNormalization", "Tanh"}
     assert_layers_within_one_step(model, net.feeds)
+    assert_npu_agrees(model, net.feeds)
     if build is convolutional:
         exact = load(path, arithmetic="onnxruntime")
         for inputs in samples(exact, 3):
@@ -159,8 +176,9 @@ def test_the_qoperator_form(build, activations, weights, per_channel, tmp_path):
 def test_the_qdq_form(build, activations, weights, per_channel, tmp_path):
     net, path = quantized(build, tmp_path, QuantFormat.QDQ, activations, weights, per_channel=per_channel)
     model = load(path)
-    assert set(float_layers(model)) <= {"LayerNormalization"}
+    assert set(float_layers(model)) <= {"LayerNormalization", "Tanh"}
     assert_layers_within_one_step(model, net.feeds)
+    assert_npu_agrees(model, net.feeds)
 
 
 @pytest.mark.parametrize(

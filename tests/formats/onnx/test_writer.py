@@ -70,6 +70,9 @@ CASES = [
     *each([ops.Add(), ops.Sub(), ops.Mul(), ops.Maximum(), ops.Minimum(True)], (*FLOATS, I32), 2),
     *each([ops.Equal(), ops.Greater(), ops.GreaterEqual()], (*FLOATS, I32), 2, limits=(-2, 2)),
     *each([ops.ReduceSum(0), ops.Cast(I8), ops.Cast(I16), ops.Cast(DType.FP32)], (*FLOATS, I32)),
+    *each([ops.Cast(I32), ops.Cast(I8)], [DType.FP32], limits=(-9e9, 9e9)),
+    *each([ops.Maximum(), ops.Minimum(), ops.Greater()], [DType.INT64], 2, limits=(-(2**33), 2**33)),
+    *each([rescale(I32, multiplier=(20000,), shift=(11,), scale32=False)], [I32]),
     *each([ops.Mul(31), ops.IntDiv()], [I32], 2),
     *each([ops.BitwiseAnd(), ops.BitwiseOr(), ops.BitwiseXor(), ops.Mul()], INTEGERS, 2),
     *each([ops.BitwiseNot(), ops.Cast(BOOL)], INTEGERS),
@@ -125,6 +128,7 @@ def assert_exports(graph, inputs):
 
 
 @pytest.mark.parametrize(("operator", "operands"), CASES, ids=[f"{c[0].name}-{c[1][0][1]}" for c in CASES])
+@pytest.mark.filterwarnings("ignore::npu_sim.errors.HazardWarning")
 def test_operator(operator, operands):
     rng, builder = np.random.default_rng(1), GraphBuilder()
     tensors = [builder.input("x", *operand[:2]) for operand in operands]

@@ -1,5 +1,7 @@
 """Data movement, reductions and control flow."""
 
+from typing import Any
+
 import numpy as np
 from onnx import helper
 
@@ -80,9 +82,10 @@ def _scatter(out: Emitter, node: Node, values: str, indices: str, updates: str) 
 
 @exports(*_REDUCTIONS)
 def _reduction(out: Emitter, node: Node, x: str) -> str:
+    assert isinstance(node.operator, ops.Reduction)
     kind, neutral = _REDUCTIONS[type(node.operator)]
     x = out.cast(x, DType.INT32) if node.output.dtype is DType.BOOL else without_nan(out, node, x, neutral)
-    return out.op(kind, x, out.constant([operator_of(node, ops.Reduction).axis]))
+    return out.op(kind, x, out.constant([node.operator.axis]))
 
 
 @exports(ops.ArgMax)
@@ -91,9 +94,9 @@ def _argmax(out: Emitter, node: Node, x: str) -> str:
     return out.op("ArgMax", x, dtype=DType.INT64, axis=operator_of(node, ops.ArgMax).axis, keepdims=0)
 
 
-def _with_results(out: Emitter, node: Node, kind: str, inputs: list[str], **bodies: object) -> list[str]:
+def _with_results(out: Emitter, node: Node, kind: str, inputs: list[str], **bodies: Any) -> list[str]:
     results = [out.fresh(tensor.dtype, kind) for tensor in node.outputs]
-    out.nodes.append(helper.make_node(kind, inputs, results, None, None, None, None, **bodies))
+    out.nodes.append(helper.make_node(kind, inputs, results, **bodies))
     return results
 
 

@@ -1,7 +1,6 @@
 """Convolutions, pooling and resizing. ONNX wants channels first, so each stands between transposes."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ def _channels_last(out: Emitter, value: str, rank: int = 4) -> str:
     return out.transpose(value, (0, *range(2, rank), 1))
 
 
-def _geometry(window: Window) -> dict[str, Sequence[int]]:
+def _geometry(window: Window) -> dict[str, Any]:
     pads = [*window.pad[::2], *window.pad[1::2]]
     return {"kernel_shape": window.kernel, "strides": window.stride, "pads": pads}
 
@@ -50,7 +49,7 @@ def _integer_convolution(
 @exports(ops.Conv2d, ops.Conv3d, ops.DepthwiseConv2d)
 def _convolution(out: Emitter, node: Node, x: str, weights: str, bias: str) -> str:
     conv, dtype, shape = operator_of(node, ops.Convolution), node.inputs[0].dtype, node.inputs[1].shape
-    attributes: dict[str, Any] = _geometry(conv.window(shape)) | {"dilations": conv.dilation}
+    attributes = _geometry(conv.window(shape)) | {"dilations": conv.dilation}
     if isinstance(conv, ops.DepthwiseConv2d):
         weights, attributes["group"] = out.transpose(weights, (2, 3, 0, 1)), shape[2]
         weights = out.reshape(weights, (-1, 1, *shape[:2]))
@@ -88,7 +87,7 @@ def _matmul(out: Emitter, node: Node, a: str, b: str) -> str:
 @exports(ops.MaxPool2d)
 def _max_pool(out: Emitter, node: Node, x: str) -> str:
     x = _channels_first(out, out.cast(without_nan(out, node, x, -np.inf), DType.FP32))
-    return _channels_last(out, out.op("MaxPool", x, **_geometry(operator_of(node, ops.Pool).window)))
+    return _channels_last(out, out.op("MaxPool", x, **_geometry(operator_of(node, ops.MaxPool2d).window)))
 
 
 @exports(ops.AvgPool2d)

@@ -29,6 +29,10 @@ from npu_sim.lowering.weighted import zero_point
 _NAMESAKES: dict[str, Primitive] = {
     "Abs": ops.Abs(),
     "And": ops.LogicalAnd(),
+    "BitwiseAnd": ops.BitwiseAnd(),
+    "BitwiseNot": ops.BitwiseNot(),
+    "BitwiseOr": ops.BitwiseOr(),
+    "BitwiseXor": ops.BitwiseXor(),
     "Ceil": ops.Ceil(),
     "Cos": ops.Cos(),
     "Erf": ops.Erf(),
@@ -64,7 +68,6 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Elu": activations.elu,
     "HardSigmoid": activations.hard_sigmoid,
     "HardSwish": lambda x: x.then(floats.hard_swish),
-    "IsInf": lambda x: x.map(ops.Abs()).map(ops.Equal(), math.inf),
     "IsNaN": lambda x: x.map(ops.Equal(), x).map(ops.LogicalNot()),
     "LeakyRelu": lambda x, alpha=0.01: x.then(floats.leaky_relu, alpha),
     "Mish": activations.mish,
@@ -91,7 +94,8 @@ def widened(x: Expr) -> Expr:
 
 @lowers(*_NAMESAKES, group=ELEMENTWISE)
 def _namesake(at: Site, x: Expr, *others: Expr) -> Expr:
-    return (widened(x) if x.dtype.is_integer else x).map(_NAMESAKES[at.kind], *others).cast(x.dtype)
+    first, *rest = (widened(value) if x.dtype.is_integer else value for value in (x, *others))
+    return first.map(_NAMESAKES[at.kind], *rest).cast(x.dtype)
 
 
 @lowers(*_FORMULAS, group=ELEMENTWISE)
@@ -177,6 +181,12 @@ def _pow(at: Site, x: Expr, exponent: Expr) -> Expr:
     if exponent.data is not None and exponent.rank <= x.rank and exponent.data.tolist() in (2, [2]):
         return (base * base).cast(x.dtype)
     return _converted(base.map(ops.Pow(), exponent.cast(base.dtype)), x.dtype)
+
+
+@lowers("IsInf")
+def _is_inf(at: Site, x: Expr, *, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
+    wanted = x.clamp(-math.inf if detect_negative else 0, math.inf if detect_positive else 0)
+    return wanted.map(ops.Abs()).map(ops.Equal(), math.inf)
 
 
 @lowers("Sigmoid", group=ELEMENTWISE)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from npu_sim.fixedpoint.arithmetic import Kind
-from npu_sim.formats.onnx.codes import Weights, described
+from npu_sim.formats.onnx.codes import Weights, about, described
 from npu_sim.formats.onnx.nodes import SourceNode, readers_of
 from npu_sim.formats.onnx.operators.pooling import window_of
 from npu_sim.formats.onnx.site import Site, lowers, refuse
-from npu_sim.ir import DType, Quantization, Tensor, require
+from npu_sim.ir import DType, Tensor, require
 from npu_sim.lowering import channels_first, rescaling, weighted
 from npu_sim.lowering.expression import Expr
 from npu_sim.lowering.weighted import Finish, unfinished
@@ -44,10 +44,10 @@ class Product:
     def sums(self, data: Expr, weights: Weights, bias: Expr | None, finish: Finish = unfinished) -> Expr:
         """The operator has one zero point for all weights. The share of several is a second sum."""
         if not np.ptp(weights.zero_points):
-            return self.recipe(data, _about(weights.codes, int(weights.zero_points.flat[0])), bias, finish)
+            return self.recipe(data, about(weights.codes, int(weights.zero_points.flat[0])), bias, finish)
         spread = weights.codes.constant(np.broadcast_to(weights.zero_points, weights.codes.shape))
         share = self.recipe(data, spread, None, unfinished)
-        total = (self.recipe(data, _about(weights.codes, 0), bias, unfinished) - share).move_axis(
+        total = (self.recipe(data, about(weights.codes, 0), bias, unfinished) - share).move_axis(
             self.result_axis, -1
         )
         return total.wrap(finish(total.tensor, slice(None))).move_axis(-1, self.result_axis)
@@ -56,8 +56,8 @@ class Product:
         data, weights = at.book.codes_of(x), at.book.weights_of(w)
         if not (data and weights and self._suits(data, weights)) or (bias and bias.data is None):
             return None
-        scale, scales = rescaling.scale_of(data.tensor), np.tile(weights.scales.ravel(), self.groups)
-        scales = scales[: 1 if weights.scales.size == 1 else None]
+        scale = rescaling.scale_of(data.tensor)
+        scales = np.tile(weights.scales.ravel(), self.groups if weights.scales.size > 1 else 1)
         steps = self.gain * scale * scales.astype(np.float64)
         held_bias = bias and _in_steps(at, bias, steps, weighted.accumulator_type(data.tensor))
         if bias and not held_bias:
@@ -78,20 +78,11 @@ class Product:
             values.size == 1 or values.size == values.shape[self.weight_axis] > 1 < codes.rank
             for values in (weights.scales, weights.zero_points)
         )
-        if not by_channel or self.gain <= 0 or weights.scales.min() <= 0:
+        if not by_channel or self.gain <= 0 or weights.scales.min() < 0:
             return False
         if self.kind is Kind.MATMUL and (codes.data is None or codes.rank != 2):
             return codes.dtype is data.dtype and weights.scales.size == 1
         return codes.dtype is DType.INT8 and not (wide and np.ptp(weights.zero_points))
-
-
-def _about(codes: Expr, zero_point: int) -> Expr:
-    """The recipes take a zero point from the tensor, and need no scale."""
-    return (
-        codes
-        if weighted.zero_point(codes.tensor) == zero_point
-        else described(codes, Quantization(1.0, zero_point))
-    )
 
 
 def _in_steps(at: Site, bias: Expr, steps: np.ndarray, dtype: DType) -> Expr | None:
@@ -106,7 +97,8 @@ def _in_steps(at: Site, bias: Expr, steps: np.ndarray, dtype: DType) -> Expr | N
         and np.allclose(stored.scales.ravel(), steps, rtol=1e-6, atol=0)
     ):
         return stored.codes.reshape(-1).cast(dtype)
-    counts = np.rint(bias.data.ravel() / steps)
+    with np.errstate(all="ignore"):
+        counts = np.rint(bias.data.ravel() / steps)
     return bias.constant(counts, dtype) if np.abs(counts).max() < dtype.range[1] // 2 else None
 
 

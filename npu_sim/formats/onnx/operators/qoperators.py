@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_sim.formats.onnx.codes import Weights, described, offset_of
+from npu_sim.formats.onnx.codes import Weights, about, offset_of
 from npu_sim.formats.onnx.operators.products import MATMUL, Product, convolution_of
 from npu_sim.formats.onnx.operators.quantization import (
     constant_encoding,
@@ -15,15 +15,15 @@ from npu_sim.formats.onnx.operators.quantization import (
     quantize,
 )
 from npu_sim.formats.onnx.site import Site, known, lowers, refuse
-from npu_sim.ir import DType, Quantization
+from npu_sim.ir import DType
 from npu_sim.lowering.expression import Expr
 
 _Inputs = Sequence[Any]
 """A node's inputs. Those that it leaves out are None."""
 
 
-def _padded(inputs: _Inputs, count: int) -> _Inputs:
-    return [*inputs, *[None] * (count - len(inputs))]
+def _padded(inputs: _Inputs, count: int) -> tuple[Any, ...]:
+    return (*inputs, *[None] * (count - len(inputs)))
 
 
 def _as_group(
@@ -109,9 +109,6 @@ def _integer_sums(at: Site, product: Product, x: Expr, w: Expr, x_zp: Expr | Non
     weights = Weights(at.book.signed(w), np.array(1.0), zero_points - offset_of(w.dtype))
     data = at.book.signed(x)
     if x_zp.data is not None:
-        return product.sums(described(data, Quantization(1.0, x_zp.data.item())), weights, None)
+        return product.sums(about(data, x_zp.data.item()), weights, None)
     ones = product.sums(data.constant(np.ones(data.shape)), weights, None)
-    return (
-        product.sums(described(data, Quantization(1.0)), weights, None)
-        - ones * x_zp.cast(DType.INT32).reshape()
-    )
+    return product.sums(about(data, 0), weights, None) - ones * x_zp.cast(DType.INT32).reshape()

@@ -52,7 +52,7 @@ def encoded(at: Site, real: Expr, encoding: Encoding) -> Expr:
 def affine(
     at: Site, x: Expr, gain: Expr | float, bias: Expr | float, gain_below_zero: Expr | None = None
 ) -> Expr | None:
-    """x * gain + bias on int8 codes, for float constants that vary along some axis. None if it cannot be done.
+    """x * gain + bias on int8 codes, for float constants. None if that cannot be done.
 
     The constants become int32 multiples of a fraction of the output's step, as fine as cannot overflow.
     """

@@ -29,10 +29,10 @@ def _constant(at: Site, **attributes: Any) -> Expr:
 
 
 @lowers("ConstantOfShape")
-def _constant_of_shape(at: Site, shape: Expr, *, value: Any = np.float32(0)) -> Expr:
+def _constant_of_shape(at: Site, shape: Expr, *, value: Any = 0.0) -> Expr:
     extents = integers(shape, "the shape")
     limits.check_shape("ConstantOfShape", extents)
-    return at.constant(np.full(extents, value.reshape(())))
+    return at.constant(np.full(extents, np.reshape(value, ())))
 
 
 @lowers("Range")
@@ -183,8 +183,8 @@ def _pad(
         edges[2 * axis : 2 * axis + 2] = given[2 * position : 2 * position + 2]
     fill = (known(value, "the value").sum().item() if isinstance(value, Expr) else value) or 0
     if at.target and at.book.codes_of(x):
-        codes = _padded(encoded(at, x, at.target), edges, mode, int(at.target.encode(fill)))
-        return at.book.dequantized(codes, x.dtype)
+        padded = _padded(encoded(at, x, at.target), edges, mode, int(at.target.encode(fill)))
+        return at.book.dequantized(padded, x.dtype)
     if fill and at.book.codes_of(x):
         return _padded(x, edges, mode, fill)
     held_fill = zero_point(codes.tensor) if (codes := at.book.codes_of(x)) else fill - offset_of(x.dtype)

@@ -1,0 +1,51 @@
+"""The cases that the onnx package ships for each operator: each matches, or is refused as unsupported."""
+
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from npu_sim.errors import UnsupportedError
+from npu_sim.model import evaluate, load
+
+# The first expect a wrap where the standard saturates; the second is not what onnxruntime computes.
+DISPUTED = ("D_int8_float", "resize_downsample_scales_linear_align_corners")
+
+
+def outputs_of(case, inputs, path):
+    """Only the first input stays one, since shapes and axes must be constants here."""
+    proto = onnx.ModelProto.FromString(case.model.SerializeToString())
+    named = list(zip((value.name for value in proto.graph.input), inputs, strict=True))
+    proto.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in named[1:])
+    onnx.save(proto, path)
+    return evaluate(load(path), dict(named[:1])).values()
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::npu_sim.errors.HazardWarning")
+def test_standard_cases(tmp_path):
+    with warnings.catch_warnings(action="ignore"):
+        from onnx.backend.test.case.node import collect_testcases
+
+        cases = collect_testcases(None)
+    matched = 0
+    for case in cases:
+        inputs, expected = case.data_sets[0]
+        is_plain = all(isinstance(value, np.ndarray | np.generic) for value in (*inputs, *expected))
+        if not is_plain or any(part in case.name for part in DISPUTED) or (inputs and not inputs[0].size):
+            continue
+        try:
+            outputs = outputs_of(case, list(map(np.asarray, inputs)), tmp_path / "case.onnx")
+        except UnsupportedError:
+            continue
+        for ours, theirs in zip(outputs, expected, strict=True):
+            tolerance = {"rtol": 2e-3, "atol": 1e-5} if ours.dtype.kind == "f" else {"rtol": 0}
+            assert ours.shape == theirs.shape, case.name
+            np.testing.assert_allclose(
+                ours.astype(float), theirs.astype(float), err_msg=case.name, **tolerance
+            )
+        matched += 1
+    print(f"{matched} of {len(cases)} cases match")
+    assert matched > len(cases) // 3
