@@ -11,6 +11,7 @@ import argparse
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -116,15 +117,19 @@ def run(command: Sequence[object], **options: object) -> subprocess.CompletedPro
 
 
 def judge(engines: Sequence[str], description: Path) -> Verdict:
-    test = read_test(description)
-    verdict = Verdict(description.parent.name, test.expected_failure)
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore", npu_sim.HazardWarning)
         folder = Path(shutil.copytree(description.parent, Path(scratch, "test")))
-        if test.expected_failure:
-            verdict.problems = dict.fromkeys(engines, problem) if (problem := refusal_problem(test)) else {}
-        else:
-            judge_positive(verdict, engines, folder)
+        test, details = read_test(folder / "desc.json"), json.loads(description.read_text())
+        if not all(path.exists() for path in test.input_files.values()):
+            write_lazy_inputs(details, folder)
+        verdict = Verdict(description.parent.name, test.expected_failure)
+        if not test.expected_failure:
+            judge_positive(verdict, engines, test, details)
+        elif problem := refusal_problem(test):
+            verdict.problems = dict.fromkeys(engines, problem)
+    for engine, problem in verdict.problems.items():
+        print(f"FAILED {verdict.name} ({engine}): {problem}", flush=True)
     return verdict
 
 
@@ -137,11 +142,8 @@ def refusal_problem(test: TosaTest) -> str | None:
     return "the illegal graph was accepted"
 
 
-def judge_positive(verdict: Verdict, engines: Sequence[str], folder: Path) -> None:
-    test, details = read_test(folder / "desc.json"), json.loads((folder / "desc.json").read_text())
-    if not all(path.exists() for path in test.input_files.values()):
-        write_lazy_inputs(details, folder)
-    inputs = test.read_inputs()
+def judge_positive(verdict: Verdict, engines: Sequence[str], test: TosaTest, details: dict) -> None:
+    folder, inputs = test.model_path.parent, test.read_inputs()
     with verdict.timing("reference model"):
         done = run(
             [tosa_tool("tosa_reference_model"), "--test_desc=desc.json", "--precise_mode=1"], cwd=folder
@@ -199,11 +201,8 @@ def report(suite: Suite, verdicts: Sequence[Verdict]) -> bool:
             counts += f"{sum(engine not in test.problems for test in tests)}/{len(tests)}".rjust(14)
         print(f"  {engine:16}{counts}{seconds[engine]:10.1f}")
     print(f"  {'reference model':44}{seconds['reference model']:10.1f}")
-    failed = [verdict for verdict in verdicts if verdict.problems]
-    for verdict in failed:
-        for engine, problem in verdict.problems.items():
-            print(f"  FAILED {verdict.name} ({engine}): {problem}")
-    return bool(verdicts) and len(failed) <= suite.allowed_failures * len(verdicts)
+    failed = sum(bool(verdict.problems) for verdict in verdicts)
+    return bool(verdicts) and failed <= suite.allowed_failures * len(verdicts)
 
 
 def main() -> int:
@@ -212,7 +211,7 @@ def main() -> int:
     parser.add_argument("--engine", choices=ENGINES, action="append", help="default: the suite's own")
     parser.add_argument("--seed", type=int, default=42, help="42 gives the official tests")
     parser.add_argument("--sample", action="store_true", help="generate and run only a few operators")
-    parser.add_argument("--match", default="", help="run only the tests whose names contain this")
+    parser.add_argument("--match", default="", help="run only the tests whose paths match this pattern")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--build", type=Path, default=Path("build/conformance"))
     arguments = parser.parse_args()
@@ -224,7 +223,11 @@ def main() -> int:
         operators = [chooser.choice(group.split()) for group in groups]
         folder = arguments.build.resolve() / "-".join([key, str(arguments.seed), *operators])
         generate(suite, folder, arguments.seed, operators)
-        tests = [path for path in sorted(folder.rglob("desc.json")) if arguments.match in path.parent.name]
+        tests = [
+            path
+            for path in sorted(folder.rglob("desc.json"))
+            if re.search(arguments.match, path.parent.relative_to(folder).as_posix())
+        ]
         with Pool(arguments.jobs) as pool:
             passed &= report(suite, pool.map(partial(judge, suite.engines), tests, chunksize=8))
     return 0 if passed else 1

@@ -1,6 +1,6 @@
 """One operator of a file, with its operands looked up."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ class Call:
     """The results' names."""
     declared: Sequence[TensorType]
     """The results' types as the file gives them. An extent of -1 is left open."""
+    constant_of: Callable[[Tensor], np.ndarray | None]
 
     @property
     def dtype(self) -> DType:
@@ -39,12 +40,13 @@ class Call:
         operand = self.inputs[position]
         require(operand.dtype is dtype, f"the type of {role} must be {dtype}, not {operand.dtype}")
         require(operand.type.rank == 1, f"{role} must have rank 1, not shape {list(operand.shape)}")
-        if operand.data is None:
+        data = self.constant_of(operand)
+        if data is None:
             raise UnsupportedError(
                 f"{self.layer}: {role} must be a constant, but '{operand.name}' is not; "
                 "the EXT-DYNAMIC extension is not supported"
             )
-        return tuple(operand.data.tolist())
+        return tuple(data.tolist())
 
     def value(self, position: int, role: str, dtype: DType) -> Any:
         values = self.values(position, role, dtype)

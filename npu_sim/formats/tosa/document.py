@@ -19,6 +19,7 @@ _READABLE = "npu-sim reads TOSA 0.30 to 0.80, 1.0, and the 1.1 drafts that exten
 
 @dataclass(frozen=True)
 class Document:
+    path: Path
     version: Version | None
     """None for a binary of 0.60 or older, which does not say."""
     regions: tuple[Record, ...]
@@ -102,6 +103,7 @@ def read_json(path: Path) -> Any:
 
 class _Binary:
     def __init__(self, path: Path) -> None:
+        self.path = path
         self.content = files.read_bytes(path, ModelError)
         identifier = self.content[4:8]
         # Writers up to 0.40 left the identifier out, so only another format's is a sure sign.
@@ -125,6 +127,7 @@ class _Json:
     content = b""
 
     def __init__(self, path: Path) -> None:
+        self.path = path
         self._root = read_json(path)
         if not isinstance(self._root, dict) or not {"regions", "blocks"} & self._root.keys():
             is_test = isinstance(self._root, dict) and "tosa_file" in self._root
@@ -152,19 +155,19 @@ def _decode(source: _Binary | _Json, stated: Version | None) -> Document:
         raise UnsupportedError(
             f"this is an early draft of TOSA {_name(version)}, from before its format was settled in May 2025"
         )
-    return Document(version, source.read(schema.GRAPH)["regions"], source.content)
+    return Document(source.path, version, source.read(schema.GRAPH)["regions"], source.content)
 
 
 def _decode_legacy(source: _Binary | _Json, version: Version | None) -> Document:
     if source.has_regions():
-        return Document(version, source.read(legacy_schema.GRAPH)["regions"], source.content)
+        return Document(source.path, version, source.read(legacy_schema.GRAPH)["regions"], source.content)
     blocks = source.read(legacy_schema.GRAPH_OF_BLOCKS)["blocks"]
     for block in blocks:
         if version is None:
             _refuse_before_0_30(block)
         for operator in block["operators"]:
             _move_zero_points(operator)
-    return Document(version, ({"name": "", "blocks": blocks},), source.content)
+    return Document(source.path, version, ({"name": "", "blocks": blocks},), source.content)
 
 
 def _refuse_before_0_30(block: Record) -> None:

@@ -14,6 +14,8 @@ from npu_sim.formats.tosa.call import Call
 from npu_sim.formats.tosa.document import Document, open_document
 from npu_sim.formats.tosa.fields import Record, Table
 from npu_sim.formats.tosa.scopes import Scopes
+from npu_sim.formats.tosa.test_case import read_test
+from npu_sim.formats.values import convert
 from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Origin, Shape, Tensor, TensorType, require
 
 _REFUSED = {
@@ -52,6 +54,7 @@ class _BlockReader:
         self._records = {record["name"]: record for record in block["tensors"] + block["shapes"]}
         self._values: dict[str, Tensor] = {}
         self._variables: dict[str, Tensor] = {}
+        self._lazy_constants: set[Tensor] = set()
 
     def read_entry(self, shapes: Mapping[str, Shape]) -> Graph:
         for name in self._block["inputs"]:
@@ -148,6 +151,9 @@ class _BlockReader:
         if layer.kind == "VARIABLE":  # The tensor's own flag says it all.
             return
         names = operator["outputs"]
+        if layer.kind == "CONST" and len(names) == 1 and names[0] in self._block["inputs"]:
+            self._lazy_constants.add(self._values[names[0]])
+            return
         if layer.kind not in _CONTROL_FLOW:
             require(len(names) == 1, f"needs 1 output, but has {len(names)}")
         for name in operator["inputs"]:
@@ -191,10 +197,32 @@ class _BlockReader:
         attributes = self._attributes(operator)
         if layer.kind in _CONTROL_FLOW:
             return self._control_flow(operator, inputs, names)
-        call = Call(self._builder, layer, self._document.version, attributes, inputs, names, declared)
+        call = Call(
+            self._builder,
+            layer,
+            self._document.version,
+            attributes,
+            inputs,
+            names,
+            declared,
+            self._constant_of,
+        )
         if layer.kind in _COPIES:
             return call.finish(ops.Identity(), inputs)
         return (upgrade if self._document.is_legacy else operators).add_operator(call)
+
+    def _constant_of(self, tensor: Tensor) -> np.ndarray | None:
+        """A lazily generated test lists its constants as inputs, and keeps their data in its folder."""
+        if tensor not in self._lazy_constants:
+            return tensor.data
+        test = read_test(self._document.path.with_name("desc.json"))
+        place = f"constant '{tensor.name}'"
+        value = convert(test.read_input(tensor.name), tensor.dtype, place)
+        require(
+            value.shape == tensor.shape,
+            f"{place} must have shape {list(tensor.shape)}, not {list(value.shape)}",
+        )
+        return value
 
     def _control_flow(
         self, operator: Record, inputs: Sequence[Tensor], names: Sequence[str]

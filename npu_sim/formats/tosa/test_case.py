@@ -26,9 +26,24 @@ class TosaTest:
 
     def read_inputs(self, graph: Graph | None = None) -> dict[str, np.ndarray]:
         """Older tools stored a scalar with the shape [1]; given the graph, it gets its own shape back."""
-        values = {name: _read_input(name, path) for name, path in self.input_files.items()}
+        values = {name: self.read_input(name) for name in self.input_files}
         scalars = {tensor.name for tensor in graph.inputs if not tensor.shape} if graph else set()
         return {name: v.reshape(()) if name in scalars and v.size == 1 else v for name, v in values.items()}
+
+    def read_input(self, name: str) -> np.ndarray:
+        """A suite in JSON form still names .npy files, and holds a .json beside where each would be."""
+        if name not in self.input_files:
+            raise InputError(f"the test of {self.model_path} names no file for '{name}'")
+        path = self.input_files[name]
+        for candidate in (path, path.parent / f"{path.stem}.json"):
+            if candidate.is_file():
+                stored = open_array(candidate, name, None)
+                limits.check_shape(name, stored.shape)
+                return next(stored.pieces(max(stored.size, 1)), np.empty(0)).reshape(stored.shape)
+        raise InputError(
+            f"input '{name}' is missing: there is no {path}. "
+            "If the test was generated lazily, tosa_verif_run_tests writes its data"
+        )
 
     def write_outputs(self, outputs: Mapping[str, np.ndarray], folder: Path) -> dict[str, Path]:
         for name in self.output_files:
@@ -71,16 +86,3 @@ def _files(path: Path, description: dict[str, Any], role: str) -> dict[str, str]
     if not are_lists or not all(isinstance(item, str) for item in names + listed):
         raise InputError(f"{path}: '{role}_name' and '{role}_file' must be equally long lists of strings")
     return dict(zip(names, listed, strict=True))
-
-
-def _read_input(name: str, path: Path) -> np.ndarray:
-    """A suite in JSON form still names .npy files, and holds a .json beside where each would be."""
-    for candidate in (path, path.with_suffix(".json")):
-        if candidate.is_file():
-            stored = open_array(candidate, name, None)
-            limits.check_shape(name, stored.shape)
-            return next(stored.pieces(max(stored.size, 1)), np.empty(0)).reshape(stored.shape)
-    raise InputError(
-        f"input '{name}' is missing: there is no {path}. "
-        "If the test was generated lazily, tosa_verif_run_tests writes its data"
-    )
