@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from npu_sim.fixedpoint import functions
+from npu_sim.fixedpoint.arithmetic import Rule
 from npu_sim.fixedpoint.multiplier import to_multiplier
 from npu_sim.fixedpoint.rounding import Rounding, scale
 
@@ -34,20 +35,19 @@ def rsqrt(values: np.ndarray, input_scale: float, output_scale: float) -> np.nda
     """Steps of the output scale. 0 saturates; so does a negative value, which the kernel refuses."""
     multipliers, shifts = functions.inverse_sqrt(np.maximum(values, 0))
     roots = scale(np.ones_like(values), multipliers, shifts - _RSQRT_FRACTION_BITS, Rounding.DOUBLE)
-    divisor = float(np.sqrt(np.float32(input_scale)) * np.float32(output_scale))
-    multiplier, shift = _factors(1 / max(divisor, 2.0**-100) / 2**_RSQRT_FRACTION_BITS)
+    divisor = math.sqrt(input_scale) * output_scale
+    multiplier, shift = _factors(1 / divisor / 2**_RSQRT_FRACTION_BITS)
     return np.where(values > 0, scale(roots, multiplier, shift, Rounding.DOUBLE), 1 << 16)
 
 
-def hard_swish(values: np.ndarray, input_scale: float, output_scale: float) -> np.ndarray:
+def hard_swish(values: np.ndarray, input_scale: float, output_scale: float, rule: Rule) -> np.ndarray:
     """Steps of the output scale, from 16-bit arithmetic on the input with 7 more fraction bits."""
-    fine, fine_scale = values << 7, np.float32(input_scale) / np.float32(128)
-    multiplier, exponent = _factors16(fine_scale / np.float32(3 / 32768))
+    fine = values << 7
+    multiplier, exponent = _factors16(rule.real_scale(input_scale, 1 / 128, 3 / 32768))
     # The gate runs from -1 at -3 to 1 at 3. Only the last bit of a left shift follows the product.
     gate = _multiply16(_saturate16(fine << min(max(exponent - 1, 0), 31)), multiplier)
     gate = _saturate16(gate << 1) if exponent > 0 else functions.shift_right(gate, -exponent)
-    with np.errstate(over="ignore"):
-        multiplier, exponent = _factors16(fine_scale / np.float32(output_scale))
+    multiplier, exponent = _factors16(rule.real_scale(input_scale, 1 / 128, output_scale))
     product = ((gate + (1 << 15)) >> 1) * _multiply16(fine, multiplier)
     truncated = np.sign(product) * (np.abs(product) >> 15)
     return functions.shift_right(truncated, max(-exponent, 0)) << min(max(exponent, 0), 31)
@@ -73,7 +73,7 @@ def _factors(real: float) -> tuple[int, int]:
     return to_multiplier(min(real, functions.ONE))
 
 
-def _factors16(real: np.floating) -> tuple[int, int]:
+def _factors16(real: np.ndarray) -> tuple[int, int]:
     """A Q0.15 multiplier and a power of two."""
     multiplier, shift = _factors(float(real))
     return min((multiplier + (1 << 15)) >> 16, (1 << 15) - 1), 31 - shift

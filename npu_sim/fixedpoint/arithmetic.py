@@ -31,11 +31,11 @@ class Kind(StrEnum):
     SOFTMAX = "SOFTMAX Softmax QLinearSoftmax"
     SIGMOID = "LOGISTIC TANH Sigmoid Tanh QLinearSigmoid"
     HARD_SWISH = "HARD_SWISH"
-    RECTIFIER = "RELU RELU_N1_TO_1 RELU_0_TO_1 ABS"
     RELU6 = "RELU6"
+    RSQRT = "RSQRT"
     LEAKY = "LEAKY_RELU"
-    PRELU = "PRELU"
-    OTHER = ""
+    RESIZE = "RESIZE_BILINEAR"
+    OTHER = "*"
 
     @classmethod
     def of(cls, layer_kind: str) -> "Kind":
@@ -51,15 +51,19 @@ class Method(StrEnum):
     DIVIDED = "the codes are summed and divided by their count"
     CLAMPED = "the codes are clamped and not rescaled"
     FIXED_POINT = "the function is computed in fixed point"
+    TABLE = "the function is interpolated in a table"
     FLOAT = "the layer is computed in float32"
 
 
 class Precision(StrEnum):
-    """How a layer's real scale is worked out from its tensors' float32 scales."""
+    """The floats in which a runtime works out a constant from a model's float32 scales."""
 
     FLOAT64 = "float64"
     FLOAT32 = "float32"
-    FLOAT32_PRODUCT = "a float32 product and a float64 quotient"
+
+    @property
+    def number(self) -> type[np.floating]:
+        return np.float32 if self is Precision.FLOAT32 else np.float64
 
 
 _ROUNDING_WORDS = {
@@ -83,8 +87,10 @@ class Rule:
     """32, or 16 for the 32-bit multiplier's rounded upper half."""
     fraction_bits: int | None = None
     """Set where the multiplier is not normalised, but has this many fraction bits."""
+    tables: Precision = Precision.FLOAT64
+    """In which an interpolated table is filled."""
     lanes: int = 1
-    """Channels beyond the last whole group of this many take double rounding, as scalar code does."""
+    """Values beyond the last whole vector of this many take double rounding, as scalar code does."""
 
     def __str__(self) -> str:
         parts = [f"{self.method} with '{self.rounding}' rounding ({_ROUNDING_WORDS[self.rounding]})"]
@@ -94,17 +100,17 @@ class Rule:
             parts.append(f"a multiplier with {self.fraction_bits} fraction bits")
         if self.precision is not Precision.FLOAT64:
             parts.append(f"the scale worked out in {self.precision}")
+        if self.method is Method.TABLE:
+            parts.append(f"its entries worked out in {self.tables}")
         if self.lanes > 1:
-            parts.append(f"double rounding for channels beyond the last whole group of {self.lanes}")
+            parts.append(f"double rounding beyond the last whole vector of {self.lanes}")
         return ", ".join(parts)
 
     def real_scale(self, first: float, second: ArrayLike, divisor: float) -> np.ndarray:
         """first * second / divisor, as the runtime works it out."""
-        multiplied = np.float64 if self.precision is Precision.FLOAT64 else np.float32
-        divided = np.float32 if self.precision is Precision.FLOAT32 else np.float64
+        number = self.precision.number
         with np.errstate(over="ignore"):
-            product = np.asarray(first, multiplied) * np.asarray(second, multiplied)
-            return np.asarray(product.astype(divided) / divided(divisor), np.float64)
+            return np.asarray(number(first) * np.asarray(second, number) / number(divisor), np.float64)
 
     def factors(self, real: float) -> tuple[int, int]:
         """The multiplier and right shift that stand for a finite, non-negative scale."""
@@ -129,6 +135,8 @@ class Arithmetic:
     """Where 16-bit activations are treated otherwise."""
     quantize_ties: Ties = Ties.AWAY
     """Where a float that lies halfway between two codes goes."""
+    fallback: "Arithmetic | None" = field(default=None, repr=False)
+    """For a delegate: the arithmetic of the layers that it hands back."""
 
     def rule(self, kind: Kind, bits: int = 8) -> Rule:
         """`bits` is the width of the layer's input."""
@@ -146,44 +154,54 @@ _FLOAT32 = Rule(Rounding.FLOAT32_EVEN, precision=Precision.FLOAT32)
 _IN_FLOATS = replace(_FLOAT32, method=Method.FLOAT)
 _FLOAT64 = Rule(Rounding.FLOAT64_AWAY)
 _DOUBLE_UP = Rule(Rounding.DOUBLE_UP)
-_SHORT_SCALE = Rule(precision=Precision.FLOAT32)
 _ALIGNED = Rule(method=Method.ALIGNED)
 
 _TFLM = {
     Kind.OTHER: Rule(),
     Kind.ADD: _ALIGNED,
-    Kind.SUB: replace(_ALIGNED, precision=Precision.FLOAT32),
+    Kind.SUB: _ALIGNED,
     Kind.AVERAGE: Rule(Rounding.HALF_AWAY, Method.DIVIDED),
     Kind.SOFTMAX: Rule(method=Method.FIXED_POINT),
     Kind.SIGMOID: Rule(method=Method.FIXED_POINT),
     Kind.HARD_SWISH: Rule(method=Method.FIXED_POINT),
-    Kind.RECTIFIER: _SHORT_SCALE,
     Kind.RELU6: Rule(method=Method.CLAMPED),
-    Kind.LEAKY: _SHORT_SCALE,
 }
-_TFLM_INT16 = dict.fromkeys(_WEIGHTED, _SCALE16)
+_TFLM_INT16 = dict.fromkeys(_WEIGHTED, _SCALE16) | {
+    Kind.SOFTMAX: Rule(method=Method.TABLE, tables=Precision.FLOAT32)
+}
 _REFERENCE = _TFLM | {
     Kind.FULLY_CONNECTED: _FLOAT64,
-    Kind.SUB: _ALIGNED,
-    Kind.RELU6: _SHORT_SCALE,
-    Kind.PRELU: _SHORT_SCALE,
+    Kind.RELU6: Rule(),
+    Kind.HARD_SWISH: Rule(method=Method.FIXED_POINT, precision=Precision.FLOAT32),
     Kind.SIGMOID: Rule(Rounding.HALF_AWAY, Method.FLOAT),
 }
-_REFERENCE_INT16 = _TFLM_INT16 | {Kind.FULLY_CONNECTED: _FLOAT64, Kind.SIGMOID: _TFLM[Kind.SIGMOID]}
+_REFERENCE_INT16 = _TFLM_INT16 | {
+    Kind.FULLY_CONNECTED: _FLOAT64,
+    Kind.SIGMOID: _TFLM[Kind.SIGMOID],
+    Kind.SOFTMAX: Rule(method=Method.TABLE),
+    Kind.RSQRT: Rule(Rounding.SINGLE, Method.TABLE, tables=Precision.FLOAT32),
+}
 _OPTIMISED = _REFERENCE | {
-    **dict.fromkeys((Kind.CONVOLUTION, Kind.FULLY_CONNECTED, Kind.MATMUL, Kind.REQUANTIZE), _DOUBLE_UP),
+    **dict.fromkeys((Kind.CONVOLUTION, Kind.FULLY_CONNECTED, Kind.MATMUL), _DOUBLE_UP),
     Kind.DEPTHWISE: replace(_DOUBLE_UP, lanes=8),
+    Kind.REQUANTIZE: replace(_DOUBLE_UP, lanes=16),
     Kind.SOFTMAX: Rule(Rounding.HALF_AWAY, Method.FLOAT),
 }
-_OPTIMISED_INT16 = _REFERENCE_INT16 | {
-    kind: _REFERENCE.get(kind, Rule())
-    for kind in (Kind.ADD, Kind.SUB, Kind.MUL, Kind.REQUANTIZE, Kind.MEAN, Kind.SOFTMAX)
-}
+_OPTIMISED_INT16 = (
+    _REFERENCE
+    | _REFERENCE_INT16
+    | {
+        **dict.fromkeys((Kind.MUL, Kind.REQUANTIZE, Kind.MEAN, Kind.LEAKY, Kind.RESIZE), Rule()),
+    }
+)
 _XNNPACK = _OPTIMISED | {
     **dict.fromkeys((*_WEIGHTED, Kind.MUL, Kind.MEAN), _FLOAT32),
     **dict.fromkeys((Kind.ADD, Kind.SUB), Rule(Rounding.SINGLE, Method.WEIGHTED, Precision.FLOAT32)),
-    Kind.REQUANTIZE: Rule(Rounding.SINGLE, precision=Precision.FLOAT32, fraction_bits=8),
+    **dict.fromkeys(
+        (Kind.REQUANTIZE, Kind.LEAKY), Rule(Rounding.SINGLE, precision=Precision.FLOAT32, fraction_bits=8)
+    ),
     Kind.SIGMOID: _IN_FLOATS,
+    Kind.RESIZE: Rule(Rounding.SINGLE, Method.FLOAT),
 }
 _SINGLE = {
     kind: replace(rule, rounding=Rounding.SINGLE) if rule.rounding is Rounding.DOUBLE else rule
@@ -194,13 +212,17 @@ _ONNXRUNTIME = {
     **dict.fromkeys((Kind.ADD, Kind.SUB, Kind.AVERAGE, Kind.SOFTMAX, Kind.SIGMOID), _IN_FLOATS),
 }
 
+_LITERT = Arithmetic("litert-optimised", "LiteRT's own kernels on x86-64", _OPTIMISED, _OPTIMISED_INT16)
+
 ARITHMETICS: Mapping[str, Arithmetic] = {
     arithmetic.name: arithmetic
     for arithmetic in (
         Arithmetic("tflm", "tflite-micro's reference kernels", _TFLM, _TFLM_INT16),
         Arithmetic("litert-reference", "LiteRT's reference kernels", _REFERENCE, _REFERENCE_INT16),
-        Arithmetic("litert-optimised", "LiteRT's own kernels on x86-64", _OPTIMISED, _OPTIMISED_INT16),
-        Arithmetic("xnnpack", "LiteRT's default: XNNPACK on x86-64", _XNNPACK, _OPTIMISED_INT16, Ties.EVEN),
+        _LITERT,
+        Arithmetic(
+            "xnnpack", "LiteRT's default: XNNPACK on x86-64", _XNNPACK, _OPTIMISED_INT16, Ties.EVEN, _LITERT
+        ),
         Arithmetic("single-rounding", "tflite-micro built with TFLITE_SINGLE_ROUNDING", _SINGLE, _TFLM_INT16),
         Arithmetic("onnxruntime", "onnxruntime's CPU kernels", _ONNXRUNTIME, {}, Ties.EVEN),
     )

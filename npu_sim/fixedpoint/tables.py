@@ -39,20 +39,23 @@ def tabulate(function: Callable[[np.ndarray], np.ndarray], bits: int) -> tuple[i
 
 
 def balanced_table(
-    function: Callable[[np.ndarray], np.ndarray], input_scale: float, zero_point: int, output_scale: float
+    function: Callable[[np.ndarray], np.ndarray],
+    input_scale: float,
+    zero_point: int,
+    output_scale: float,
+    number: type[np.floating],
 ) -> np.ndarray:
-    """TFLite's 513 entries for a real function, worked out in float32.
+    """TFLite's 513 entries for a real function, worked out in the float type `number`.
 
     Each entry is moved by half of the error that interpolation would make in the middle of its segment.
     """
-    single = np.float32
-    first, last = (single(input_scale) * single(code - zero_point) for code in (-32768, 32767))
-    per_unit = single(65536) / (single(output_scale) * single(32767) - single(output_scale) * single(-32768))
-    step = (last - first) / single(INT16_ENTRIES - 1)
-    knots = first + np.arange(INT16_ENTRIES, dtype=single) * step
+    first, last = (number(input_scale) * number(code - zero_point) for code in (-32768, 32767))
+    per_unit = number(65536) / (number(output_scale) * number(32767) - number(output_scale) * number(-32768))
+    step = (last - first) / number(INT16_ENTRIES - 1)
+    knots = first + np.arange(INT16_ENTRIES, dtype=number) * step
 
     def sample(points: np.ndarray) -> np.ndarray:
-        return np.asarray(function(points.astype(np.float64))).astype(single) * per_unit
+        return np.asarray(function(points.astype(np.float64))).astype(number) * per_unit
 
     with np.errstate(all="ignore"):
         exact = sample(knots)

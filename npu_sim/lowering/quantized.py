@@ -54,9 +54,9 @@ def mul(builder: GraphBuilder, left: Tensor, right: Tensor, rule: Rule, output: 
 def divide(builder: GraphBuilder, left: Tensor, right: Tensor, output: Codes) -> Tensor:
     """TFLite's int8 quotient: the normalised dividend times a fixed-point reciprocal."""
     step = partial(elementwise, builder)
-    real = np.float32(scale_of(left)) / (np.float32(scale_of(right)) * np.float32(output.scale))
+    real = scale_of(left) / (scale_of(right) * output.scale)
     require(2**-16 < real < 2**22, f"the scales give a factor of {real}, not 2**-16 to 2**22")
-    multiplier, shift = to_multiplier(float(real))
+    multiplier, shift = to_multiplier(real)
     dividend, divisor = (centred(builder, side) for side in same_rank(builder, left, right))
     dividend = step(ops.Select(), step(ops.Greater(), 0, divisor), step(ops.Negate(), dividend), dividend)
     divisor = step(ops.Maximum(), step(ops.Abs(), divisor), 1)

@@ -116,21 +116,24 @@ def _softmax_int16(
     step = partial(elementwise, builder)
     arguments = rescale(builder, _below_peak(builder, data, 0), steepness / (10 / 65535), rule, RAW)
     index = saturate(builder, step(ops.Add(), arguments, 32767), DType.INT16)
-    powers = interpolated(builder, index, _table(np.exp, 10, 32767), RAW)
+    powers = interpolated(builder, index, _table(np.exp, 10, 32767, rule), RAW)
     total = reduce(builder, ops.ReduceSum(0), powers, [-1])
     zeros = step(ops.Clz(), total)
     normalised = step(ops.LogicalLeftShift(), total, step(ops.Sub(), zeros, 1))
     index = multiply(builder, step(ops.Sub(), normalised, 3 << 29), 1 << 30, 44, output=Codes(DType.INT16))
-    inverse = interpolated(builder, index, _table(lambda x: 1 / (1 + x).astype(np.float32), 1, -32768), RAW)
+    inverse = interpolated(
+        builder, index, _table(lambda x: 1 / (1 + x).astype(rule.tables.number), 1, -32768, rule), RAW
+    )
     shares = step(
         ops.ArithmeticRightShift(True), step(ops.Mul(), powers, inverse), step(ops.Sub(), 31, zeros)
     )
     return saturate(builder, shares, output.dtype)
 
 
-def _table(function: Callable[[np.ndarray], np.ndarray], span: float, zero_point: int) -> np.ndarray:
-    input_scale, output_scale = (float(np.float32(width) / np.float32(65535)) for width in (span, 2))
-    return tables.balanced_table(function, input_scale, zero_point, output_scale)
+def _table(
+    function: Callable[[np.ndarray], np.ndarray], span: int, zero_point: int, rule: Rule
+) -> np.ndarray:
+    return tables.balanced_table(function, span / 65535, zero_point, 2 / 65535, rule.tables.number)
 
 
 def _softmax_in_floats(

@@ -83,9 +83,8 @@ class _Worker:
                 "Name the Python of an environment that has it; tflite-runtime 2.14 needs NumPy 1"
             )
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
-        said = " ".join(
-            f"{reply['error'].item()[:_LOG_BYTES].rstrip('.')}. {self._log.read().decode(errors='replace')}".split()
-        )
+        raised, printed = reply["error"].item()[:_LOG_BYTES], self._log.read().decode(errors="replace")
+        said = " ".join(f"{raised.rstrip('.')}. {printed}".split())
         return UnavailableError(f"{self._name} cannot run this model: {said}")
 
 

@@ -90,9 +90,13 @@ class Call:
         return clamp(self.builder, tensor, self.output.low, self.output.high)
 
     def rule(self, kind: Kind | None = None) -> Rule:
-        """The arithmetic's rule for this kind of operator and the width of its result."""
+        """The arithmetic's rule for this kind of operator and the width of its data."""
         first = self.source(2 if self.operator.kind == "TRANSPOSE_CONV" else 0)
         return self.scope.arithmetic.rule(kind or Kind.of(self.operator.kind), first.dtype.bits)
+
+    def undelegated_rule(self) -> Rule:
+        """The 8-bit rule of the runtime's own kernel, for a form of the operator that a delegate declines."""
+        return (self.scope.arithmetic.fallback or self.scope.arithmetic).rule(Kind.of(self.operator.kind))
 
     def step(self, operator: Primitive, *operands: Tensor | float) -> Tensor:
         return elementwise(self.builder, operator, *operands)

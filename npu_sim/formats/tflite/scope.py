@@ -30,6 +30,7 @@ class Scope:
         limits.check_limit("the nesting of subgraphs", self.depth, limits.NESTING_DEPTH)
         self.resized = False
         """Whether an input's shape was changed, so that the file's other shapes no longer hold."""
+        self.cannot_run: str | None = None
         self.handles: dict[FileTensor, str] = {}
         """The resource variable that each handle names."""
         self.unfinished: dict[FileTensor, Tensor] = {}
@@ -120,7 +121,9 @@ class Scope:
                 )
                 value.name = self.name_of(tensor) if is_free else self._reserve(self.name_of(tensor))
             outputs.append(value)
-        return self.builder.finish(outputs)
+        graph = self.builder.finish(outputs)
+        graph.cannot_run = self.cannot_run
+        return graph
 
     def inner(self, index: int) -> "Scope":
         count = len(self.file.subgraphs)

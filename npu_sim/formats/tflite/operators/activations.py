@@ -9,6 +9,7 @@ from npu_sim import ops
 from npu_sim.fixedpoint import activations
 from npu_sim.fixedpoint.arithmetic import Method
 from npu_sim.fixedpoint.rounding import scale
+from npu_sim.fixedpoint.tables import balanced_table
 from npu_sim.formats.tflite.call import ACTIVATION_LIMITS, Call, Lowering, is_quantized, with_limits
 from npu_sim.ir import DType, Primitive, Tensor, require
 from npu_sim.lowering import floats, quantized, sigmoid
@@ -39,9 +40,11 @@ def _by_table(call: Call, values: np.ndarray) -> Tensor:
 
 
 def _by_function(call: Call, function: RealFunction) -> Tensor:
-    return quantized.tabulated(
-        call.builder, call.input(), function, call.output, quantized.ties_of(call.rule())
-    )
+    data, output = call.input(), call.output
+    if data.dtype is not DType.INT16:
+        return quantized.tabulated(call.builder, data, function, output, quantized.ties_of(call.rule()))
+    entries = balanced_table(function, scale_of(data), zero_point(data), output.scale, np.float32)
+    return quantized.interpolated(call.builder, data, entries, output)
 
 
 def _rectifier(call: Call) -> Tensor:
@@ -65,7 +68,9 @@ def _leaky_relu(call: Call) -> Tensor:
     gains, values = (_gain(call), _gain(call, abs(alpha))), _all_values(data)
     require(all(gain < 2**30 for gain in gains), f"alpha and the scales give factors of {gains}")
     above, below = (scale(values, *rule.factors(gain), rule.rounding) for gain in gains)
-    results = np.where(values >= 0, above, below if alpha >= 0 else -below)
+    # TFLite negates the rounded product; XNNPACK rounds the negated one.
+    negated = scale(-values, *rule.factors(gains[1]), rule.rounding) if rule.fraction_bits else -below
+    results = np.where(values >= 0, above, below if alpha >= 0 else negated)
     if data.dtype is DType.INT8:
         return _by_table(call, results)
     if np.array_equal(results, np.maximum(above, below)):
@@ -112,6 +117,8 @@ def _rsqrt(call: Call) -> Tensor:
     data = call.input()
     if not is_quantized(data):
         return call.step(ops.Rsqrt(), data)
+    if call.rule().method is Method.TABLE:
+        return _by_function(call, lambda x: np.where(x > 0, 1 / np.sqrt(x), 32767 * call.output.scale))
     return _by_table(call, activations.rsqrt(_all_values(data), scale_of(data), call.output.scale))
 
 
@@ -121,7 +128,9 @@ def _hard_swish(call: Call) -> Tensor:
         return floats.hard_swish(call.builder, data)
     if call.rule().method is Method.FLOAT or data.dtype is not DType.INT8:
         return _by_function(call, lambda x: x * np.clip(x + 3, 0, 6) / 6)
-    return _by_table(call, activations.hard_swish(_all_values(data), scale_of(data), call.output.scale))
+    return _by_table(
+        call, activations.hard_swish(_all_values(data), scale_of(data), call.output.scale, call.rule())
+    )
 
 
 def _logistic(call: Call) -> Tensor:
@@ -176,6 +185,15 @@ def _gelu(call: Call) -> Tensor:
     return call.step(ops.Mul(), call.step(ops.Mul(), data, 0.5), call.step(ops.Add(), odd, 1))
 
 
+def _sqrt(call: Call) -> Tensor:
+    data = call.input()
+    if not is_quantized(data):
+        return call.step(ops.Sqrt(), data)
+    reals = np.float32(scale_of(data)) * np.maximum(_all_values(data), 0).astype(np.float32)
+    steps = np.sqrt(reals) / np.float32(call.output.scale)
+    return _by_table(call, np.floor(steps))  # LiteRT truncates.
+
+
 def _function(operator: Primitive, function: RealFunction) -> Lowering:
     def lower(call: Call) -> Tensor:
         if is_quantized(call.input()):
@@ -214,7 +232,7 @@ LOWERINGS: dict[str, Lowering] = {
     "GELU": _gelu,
     "EXP": _function(ops.Exp(), np.exp),
     "LOG": _function(ops.Log(), np.log),
-    "SQRT": _function(ops.Sqrt(), np.sqrt),
+    "SQRT": _sqrt,
     "SIN": _function(ops.Sin(), np.sin),
     "COS": _function(ops.Cos(), np.cos),
     "NEG": _function(ops.Negate(), np.negative),

@@ -8,7 +8,8 @@ from npu_sim.formats.tflite.call import Call, Lowering, is_quantized
 from npu_sim.ir import DType, Primitive, Tensor, require
 from npu_sim.lowering import quantized
 from npu_sim.lowering.emit import cast, reshape, same_rank
-from npu_sim.lowering.rescaling import multiply, rescale, saturate, scale_of
+from npu_sim.lowering.rescaling import centred, multiply, rescale, saturate, scale_of
+from npu_sim.lowering.weighted import zero_point
 
 _COMPARISON_HEADROOM = 8
 
@@ -38,13 +39,11 @@ def _add_n(call: Call) -> Tensor:
     terms, add = call.inputs(), partial(call.step, ops.Add())
     if not is_quantized(terms[0]):
         return functools.reduce(add, terms)
-    # All inputs have one scale, so alignment is an exact shift by 19 bits.
-    total = functools.reduce(
-        add, (quantized.aligned(call.builder, term, 0.5, 20, call.rule()) for term in terms)
-    )
-    return rescale(
-        call.builder, total, scale_of(terms[0]) / 2**19 / call.output.scale, call.rule(), call.output
-    )
+    # The kernel takes the zero point away once more than there are inputs. All have one scale.
+    values = [centred(call.builder, term) for term in terms]
+    total = functools.reduce(add, values, call.builder.constant(-zero_point(terms[0]), DType.INT32))
+    real = scale_of(terms[0]) / 2**19 / call.output.scale
+    return rescale(call.builder, call.step(ops.Mul(), total, 2**19), real, call.rule(), call.output)
 
 
 def _mul(call: Call) -> Tensor:

@@ -3,10 +3,11 @@
 import numpy as np
 
 from npu_sim import ops
+from npu_sim.fixedpoint.arithmetic import Kind
 from npu_sim.formats.tflite.call import Call, Lowering
 from npu_sim.formats.tflite.scope import offset_of
 from npu_sim.ir import DType, Tensor, require
-from npu_sim.lowering.emit import cast
+from npu_sim.lowering.emit import cast, reshape
 from npu_sim.lowering.rescaling import dequantize, quantize, requantize
 
 
@@ -29,7 +30,12 @@ def _quantize(call: Call) -> Tensor:
     data = call.input()
     if data.dtype.is_float:
         return quantize(call.builder, data, call.output, call.scope.arithmetic.quantize_ties)
-    return requantize(call.builder, data, call.rule(), call.output)
+    types = (call.source(0).dtype, call.target.dtype)
+    if any(dtype.bits > 8 for dtype in types):
+        return requantize(call.builder, data, call.rule(Kind.OTHER), call.output)
+    rule = call.rule() if types[0] is types[1] else call.undelegated_rule()
+    values = data if rule.lanes == 1 else reshape(call.builder, data, (-1,))  # Vectors run across all axes.
+    return reshape(call.builder, requantize(call.builder, values, rule, call.output), data.shape)
 
 
 def _cast(call: Call) -> Tensor:

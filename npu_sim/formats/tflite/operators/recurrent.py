@@ -1,12 +1,11 @@
 """LSTM and SVDF, unrolled, with tflite-micro's integer kernels. Their variable tensors become state."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
 from npu_sim import ops
-from npu_sim.fixedpoint.arithmetic import Kind, Precision
+from npu_sim.fixedpoint.arithmetic import Kind
 from npu_sim.formats.tflite.call import Call, Lowering
 from npu_sim.formats.tflite.operators.weighted import weights_for
 from npu_sim.ir import DType, Quantization, Tensor, require
@@ -144,7 +143,7 @@ def _svdf(call: Call) -> Tensor:
         sums = call.step(ops.Add(), sums, call.input(3))
     if data.dtype.is_float:
         return call.activated(sums)
-    rule, output = replace(call.rule(), precision=Precision.FLOAT32), call.limited("NONE")
+    rule, output = call.rule(), call.limited("NONE")
     real = rule.real_scale(scale_of(call.input(4)), scale_of(time_weights), output.scale)
     return rescale(builder, sums, real, rule, output)
 
@@ -152,7 +151,7 @@ def _svdf(call: Call) -> Tensor:
 def _features(call: Call, data: Tensor, weights: Tensor, state: Tensor) -> Tensor:
     if data.dtype.is_float:
         return weighted.fully_connected(call.builder, data, weights, None)
-    rule = replace(call.rule(), precision=Precision.FLOAT32)
+    rule = call.rule()
     codes = Codes(state.dtype, Quantization(scale_of(state)))
     finish = finish_with(call.builder, rule, scale_of(data), scale_of(weights), codes)
     features = weighted.fully_connected(call.builder, data, weights, None, finish)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from npu_sim import limits
-from npu_sim.fixedpoint.arithmetic import Rule
+from npu_sim.fixedpoint.arithmetic import Method, Rule
 from npu_sim.fixedpoint.rounding import Rounding, round_half_away
 from npu_sim.formats.tflite.call import Call, Lowering
 from npu_sim.formats.tflite.scope import offset_of
@@ -43,21 +43,23 @@ def _nearest(call: Call) -> Tensor:
 
 
 def _bilinear(call: Call) -> Tensor:
-    data, is_unsigned = call.input(), bool(offset_of(call.source(0)))
-    on_grid = data.dtype.is_integer and not is_unsigned
+    data = call.input()
+    on_grid = (
+        data.dtype.is_integer and not offset_of(call.source(0)) and call.rule().method is not Method.FLOAT
+    )
     rows, columns = ((_on_grid if on_grid else _exact)(call, *axis) for axis in _axes(call))
     weighted = resize_bilinear(call.builder, data, rows, columns)
     if data.dtype.is_float:
         return weighted
     area, output = rows.unit * columns.unit, Codes(data.dtype)
-    ties_up = is_unsigned or call.rule().rounding is Rounding.SINGLE
+    if not on_grid:
+        return rescale(call.builder, weighted, 1 / area, Rule(Rounding.SINGLE), output)
+    ties_up = call.rule().rounding is Rounding.SINGLE
     if data.dtype is DType.INT16:
         rounding = Rounding.SINGLE if ties_up else Rounding.HALF_AWAY
         return multiply(
             call.builder, weighted, 1 << 14, 13 + area.bit_length(), rounding, output, scale32=False
         )
-    if is_unsigned:
-        return rescale(call.builder, weighted, 1 / area, Rule(Rounding.SINGLE), output)
     # The area is a power of two. A multiplier just above it takes ties away from zero, in legal TOSA.
     return multiply(call.builder, weighted, (1 << 30) + (not ties_up), 29 + area.bit_length(), output=output)
 

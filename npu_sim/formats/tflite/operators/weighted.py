@@ -1,10 +1,5 @@
 """Convolutions and matrix products."""
 
-from dataclasses import replace
-
-import numpy as np
-
-from npu_sim.fixedpoint.arithmetic import Kind, Precision, Rule
 from npu_sim.formats.tflite.call import Call, Lowering
 from npu_sim.formats.tflite.container import enum_name
 from npu_sim.formats.tflite.operators.conversions import real_values
@@ -101,30 +96,23 @@ def _dilation(call: Call) -> tuple[int, int]:
 
 def _sums_in_int32(call: Call) -> bool:
     """With int16 activations, the type of the bias chooses the kernel's accumulator."""
-    bias_type = (
-        call.source(2).type_name if call.has(2) else enum_name("TensorType", call.option("quantizedBiasType"))
-    )
-    return call.input().dtype is DType.INT16 and bias_type == "INT32"
+    if call.input().dtype is not DType.INT16:
+        return False
+    if call.has(2):
+        return call.source(2).dtype is DType.INT32
+    return enum_name("TensorType", call.option("quantizedBiasType")) == "INT32"
 
 
 def _finish(call: Call, data: Tensor, channels: int, sums_in_int32: bool = False) -> weighted.Finish:
     if data.dtype.is_float:
         return lambda sums, _: call.activated(sums)
-    scales = np.array(call.source(1).scales)
+    scales = call.source(1).scales
     require(len(scales) in (1, channels), f"the weights must have 1 or {channels} scales, not {len(scales)}")
-    finish = finish_with(call.builder, _rule(call, sums_in_int32), scale_of(data), scales, call.output)
+    rule = call.undelegated_rule() if sums_in_int32 else call.rule()
+    finish = finish_with(call.builder, rule, scale_of(data), scales, call.output)
     if not sums_in_int32:
         return finish
     return lambda sums, part: finish(saturate(call.builder, sums, DType.INT32), part)
-
-
-def _rule(call: Call, sums_in_int32: bool) -> Rule:
-    rule = call.rule()
-    if sums_in_int32 and rule.multiplier_bits < 32:
-        return call.rule(Kind.OTHER)
-    if call.source(1).dtype is DType.UINT8 and rule.precision is Precision.FLOAT64:
-        return replace(rule, precision=Precision.FLOAT32_PRODUCT)
-    return rule
 
 
 LOWERINGS: dict[str, Lowering] = {
