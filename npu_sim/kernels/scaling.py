@@ -104,7 +104,7 @@ RAW_SUMS = FusedStage(OutputStage(Scaling.NONE), DType.INT32, 0, None)
 def fuse_stage(chain: Sequence[Link], largest: np.ndarray, datapath: Datapath) -> FusedStage:
     """The rescale to bytes and the clamp that start a chain. No channel's sum exceeds `largest` in size."""
     rescale = chain[0].operator if chain else None
-    if not isinstance(rescale, ops.Rescale):
+    if type(rescale) is not ops.Rescale:
         return RAW_SUMS
     dtype, bias = rescale.dtype, bias_of(rescale.dtype)
     cover(

@@ -1,12 +1,13 @@
 """Runs NPU operations on the tuned kernels. Each still reads its tile from memory, and writes one back."""
 
 from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from npu_sim import ops
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.ir import Context, DType, RuleError, TensorType
+from npu_sim.ir import Context, DType, Primitive, RuleError, TensorType
 from npu_sim.kernels import fused
 from npu_sim.kernels.assembly import Assembly, Chain, NotCoveredError, Value, cover
 from npu_sim.kernels.isa import InstructionSet
@@ -14,6 +15,15 @@ from npu_sim.kernels.routine import Arena, Routine
 from npu_sim.machine.memory import View
 from npu_sim.machine.operation import Decoded, Operation
 from npu_sim.machine.program import Compute
+from npu_sim.ops.rules import broadcast_shape
+
+
+@runtime_checkable
+class HasEquivalent(Protocol):
+    """An operator that exists only inside programs."""
+
+    def equivalent(self) -> Primitive:
+        """A graph's operator that gives the same bits wherever it reports no hazard, or else this one."""
 
 
 class TunedOperations:
@@ -37,11 +47,11 @@ class TunedOperations:
         try:
             cover(not (command.keeps or command.resumes))
             operands = _operands(assembly, command, decoded.constants)
-            before = (*decoded.before, *[()] * len(decoded.constants))
-            # A decoded stream has not been through the verifier, and kernels trust their shapes.
+            *before, chain = (_equivalents(links, datapath) for links in (*decoded.before, decoded.chain))
+            before += [()] * len(decoded.constants)
             types = [_checked(links, [each.type]) for links, each in zip(before, operands, strict=True)]
-            cover(_checked(decoded.chain, types) == command.output.type)
-            assembly.give(fused.emit(assembly, operands, before, decoded.chain, command.output.shape))
+            cover(_checked(chain, types) == command.output.type)
+            assembly.give(fused.emit(assembly, operands, before, chain, command.output.shape))
         except (NotCoveredError, RuleError):
             return None
         return Routine(assembly, self._arena)
@@ -61,9 +71,26 @@ def _operands(assembly: Assembly, command: Compute, constants: Sequence[np.ndarr
     return operands
 
 
+def _equivalents(chain: Chain, datapath: Datapath) -> Chain:
+    if datapath.rounding != "model":
+        return chain
+    return tuple(
+        link._replace(operator=link.operator.equivalent())
+        if isinstance(link.operator, HasEquivalent)
+        else link
+        for link in chain
+    )
+
+
 def _checked(chain: Chain, types: Sequence[TensorType]) -> TensorType:
-    for link in chain:
-        cover(fused.knows(link.operator))
-        types = link.operator.output_types(types)
-        cover(types[0].dtype is link.dtype)
+    """The result's type. A decoded stream has not been through the verifier, and kernels trust shapes."""
+    for operator, dtype, _ in chain:
+        if isinstance(operator, ops.Elementwise):  # An NPU is freer with their types than TOSA is.
+            types = [TensorType(broadcast_shape(types), dtype)]
+            if isinstance(operator, ops.Rescale) and operator.per_channel:
+                cover(types[0].shape[-1:] == (len(operator.multiplier),))
+        else:
+            cover(fused.knows(operator))
+            types = operator.output_types(types)
+            cover(types[0].dtype is dtype)
     return types[0]
