@@ -112,14 +112,12 @@ class Scope:
     def finish(self) -> Graph:
         outputs: list[Tensor] = []
         for tensor in self.subgraph.outputs:
-            value = self.file_typed(tensor)
-            if value.is_constant or value in outputs or tensor in self.subgraph.inputs or not value.origin:
-                with self.builder.layer(self.name_of(tensor), "OUTPUT", len(self.subgraph.operators)):
+            value, name = self.file_typed(tensor), self.name_of(tensor)
+            is_taken = tensor in self.subgraph.inputs or tensor in self.subgraph.outputs[: len(outputs)]
+            if is_taken or value.name != name:  # An input, a repeat, a constant or a state.
+                with self.builder.layer(name, "OUTPUT", len(self.subgraph.operators)):
                     value = self.builder.add(ops.Identity(), value, quantization=quantization_of(tensor))
-                is_free = (
-                    tensor not in self.subgraph.inputs and tensor not in self.subgraph.outputs[: len(outputs)]
-                )
-                value.name = self.name_of(tensor) if is_free else self._reserve(self.name_of(tensor))
+                value.name = self._reserve(name) if is_taken else name
             outputs.append(value)
         graph = self.builder.finish(outputs)
         graph.cannot_run = self.cannot_run
@@ -139,7 +137,8 @@ class Scope:
 
     def _bind(self, tensor: FileTensor, value: Tensor) -> None:
         self._describe(tensor, value)
-        value.name = self.name_of(tensor)
+        if not value.is_constant:
+            value.name = self.name_of(tensor)
         (self._unsigned if value.dtype is DType.UINT8 else self._held)[tensor] = value
 
     def _describe(self, tensor: FileTensor, value: Tensor) -> None:

@@ -15,7 +15,7 @@ FLOAT = ("float32",)
 
 
 class Draw(Writer):
-    """A writer that picks what it is not told. One model in three has power-of-two scales, which tie often."""
+    """Picks what it is not told. One model in three has power-of-two scales, which tie often."""
 
     def __init__(self, seed, dtype):
         super().__init__()
@@ -164,7 +164,7 @@ def binary(d, kind, table=None, gain=1, shared=False, result_type=None, nonzero=
 
 
 def divide(d):
-    """The int8 kernel shifts by more than 31 bits, which C leaves undefined, unless the output is this fine."""
+    """With a coarser output the int8 kernel shifts by more than 31 bits, which C leaves undefined."""
     binary(d, "DIV", "Div", nonzero=True)
     left, right, output = (d.subgraph.tensors[at].quantization for at in (0, 1, 2))
     if output:

@@ -63,9 +63,9 @@ def judge(form):
 def test_an_operator_equals_the_reference_kernel(form, seeds, tmp_path):
     for seed in seeds:
         draw = drawn(*form.rsplit(" ", 1), seed)
-        model = assert_matches_runtime(draw, tmp_path, judge(form), emulated=seed % 5 == 1)
+        path = assert_matches_runtime(draw, tmp_path, judge(form), emulated=seed % 5 == 1).path
         if "float32" not in form and not form.startswith(NOT_TOSA):
-            for node in model.graph.nodes:
+            for node in npu_sim.load(path).graph.nodes:
                 node.operator.check_tosa(node.input_types)
 
 
