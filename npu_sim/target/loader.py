@@ -19,6 +19,7 @@ Fields = dict[str, Any]
 _PACKAGED = Path(__file__).parent / "builtin"
 BUILTIN_FOLDER = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "targets"
 
+_TEXTS = ("name", "description")
 _UNITS = {"k": 1 << 10, "kib": 1 << 10, "m": 1 << 20, "mib": 1 << 20, "g": 1 << 30, "gib": 1 << 30}
 _SIZE = re.compile(rf"(\d{{1,12}}(?:\.\d+)?) *({'|'.join(_UNITS)})", re.IGNORECASE)
 
@@ -75,7 +76,7 @@ def _read(path: Path, extending: tuple[Path, ...]) -> Fields:
     own.setdefault("name", path.stem)
     parent = own.pop("extends", None)
     if parent is None:
-        return own
+        return _merged({}, own)
     if not isinstance(parent, str):
         raise TargetError(f"{path}: extends must be a target's name or a path, not {parent!r}")
     return _merged(_read(locate(parent, path.parent), (*extending, path.resolve())), own)
@@ -88,7 +89,7 @@ def _merged(base: Fields, changes: Fields) -> Fields:
         if isinstance(value, dict):
             merged[key] = _merged(base[key] if isinstance(base.get(key), dict) else {}, value)
         else:
-            merged[key] = None if isinstance(value, str) and value == "none" else value
+            merged[key] = None if isinstance(value, str) and value == "none" and key not in _TEXTS else value
     return merged
 
 
@@ -109,7 +110,7 @@ def _nested(key: str, value: Any) -> Fields:
 
 
 def _typed(key: str, value: Any) -> Any:
-    if not isinstance(value, str) or key in ("name", "description"):
+    if not isinstance(value, str) or key in _TEXTS:
         return value
     if key.endswith("_bytes") and (size := _SIZE.fullmatch(value.strip())):
         return float(size[1]) * _UNITS[size[2].lower()]

@@ -43,18 +43,26 @@ class Array(Section):
     columns: Count = 1
     cores: Count = 1
     micro_blocks: tuple[Box, ...] = Field(((1, 1, 1),), min_length=1)
+    depthwise_micro_blocks: tuple[Box, ...] = ()
+    row_micro_block: Box | None = None
     step_cycles: Count = 1
+    pads_taps: bool = False
+    weight_load_cycles: Duration = 0
     weights_per_cycle: Rate | None = None
+    fast_weights_per_cycle: Rate | None = None
 
 
 class Buffers(Section):
     input_bytes: Size
     accumulator_bytes: Size
     max_block: Box
+    input_slice_bytes: Count = 32
+    input_slices_kept: Annotated[int, Field(ge=0), _NUMBER] | None = None
+    max_sub_kernel: Count | None = None
 
 
 class OutputStage(Section):
-    """Cycles per element, for each path through the output stage and for each activation."""
+    """Cycles per element: for each path through the output stage, each activation and each wide result."""
 
     unary32: Duration
     binary32: Duration
@@ -67,11 +75,33 @@ class OutputStage(Section):
     other: Duration
     clamp: Duration
     table: Duration
+    result16: Duration = 0
+    result32: Duration = 0
+    result64: Duration = 0
+    channel_multiple: Count = 1
+
+
+class Bus(Section):
+    """The NPU's side of its memory ports. A buffer limits the bytes that its reader has in flight."""
+
+    latency_cycles: Duration = 0
+    turnaround_cycles: Duration = 0
+    output_run_channels: Count | None = None
+    command_buffer_bytes: Size | None = None
+    dma_buffer_bytes: Size | None = None
+    input_buffer_bytes: Size | None = None
+    stream_buffer_bytes: Size | None = None
+    weight_buffer_bytes: Size | None = None
+    fast_weight_buffer_bytes: Size | None = None
+    record_buffer_bytes: Size | None = None
 
 
 class Control(Section):
     operation_cycles: Duration
+    slice_cycles: Duration = 0
     dma_cycles: Duration
+    operation_bytes: Duration = 0
+    dma_bytes: Duration = 0
     operations_in_flight: Count = 2
     dmas_in_flight: Count = 1
 
@@ -83,7 +113,17 @@ class Npu(Section):
     array: Array
     buffers: Buffers
     output_cycles: OutputStage
+    bus: Bus = Bus()
     control: Control
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_systolic_macs(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("macs_per_cycle") is None:
+            match fields.get("array"):
+                case {"rows": int(rows), "columns": int(columns)}:
+                    return {**fields, "macs_per_cycle": rows * columns}
+        return fields
 
     @model_validator(mode="after")
     def _array_has_these_macs(self) -> Self:
@@ -95,7 +135,7 @@ class Npu(Section):
                     f"but array.rows x array.columns is {array.rows * array.columns}"
                 )
             return self
-        for box in array.micro_blocks:
+        for box in filter(None, (*array.micro_blocks, *array.depthwise_micro_blocks, array.row_micro_block)):
             if self.macs_per_cycle % (outputs := array.cores * math.prod(box)):
                 raise ValueError(
                     f"macs_per_cycle ({self.macs_per_cycle}) must be a multiple of the {outputs} outputs "
@@ -109,6 +149,9 @@ class Store(Section):
 
     size_bytes: Size
     bytes_per_cycle: Rate
+    duplex: bool = False
+    rate_window_cycles: Duration = 0
+    open_share: Annotated[float, Field(ge=0.01, le=1), _NUMBER] = 1
     beat_bytes: Count = 16
     burst_bytes: Count = 64
     read_latency_cycles: Duration = 0
@@ -135,6 +178,18 @@ class Host(Section):
     driver_overhead_us: Duration = 0
 
 
+class Validation(Section):
+    """A comparison with measurements. It holds only while the timing fields have this `fingerprint`."""
+
+    fingerprint: str
+    against: str
+    networks: Count
+    held_out: bool = True
+    median_error_percent: Duration
+    worst_error_percent: Duration
+    own_compiler_error_percent: Duration | None = None
+
+
 class Target(Section):
     version: Literal[1] = 1
     name: str
@@ -144,3 +199,4 @@ class Target(Section):
     npu: Npu
     memory: Memories
     host: Host
+    validation: Validation | None = None

@@ -1,26 +1,119 @@
-"""Chooses the block in which an operation accumulates its output."""
+"""Chooses the block in which an operation accumulates its output.
+
+The choice looks at the NPU alone. Were it to depend on a memory's speed, a faster memory could lead to
+a worse choice.
+"""
 
 import dataclasses
 import functools
-import itertools
+import math
+from collections.abc import Callable, Iterator
 
-from npu_sim.machine.work import Work
-from npu_sim.target.schema import Npu, Target
-from npu_sim.timing.costs import mac_cycles, rereads
+from npu_sim.machine.work import Work, WorkKind
+from npu_sim.target.schema import Box, Dataflow, Npu, Target
+from npu_sim.timing import geometry, systolic
+from npu_sim.timing.array import micro_block_time, micro_blocks, output_cycles
+from npu_sim.timing.geometry import ceil_div, input_extent, round_up
+
+_DEPTHS = (16, 32, 48, 64, 128, 256)
+_WIDTHS = (4, 8, 16, 32)
+# Traffic that the array hides still takes bandwidth from the DMA, so a part of it always counts.
+_NOMINAL_MACS_PER_BYTE = 24
+_TRAFFIC_SHARE = 0.25
 
 
 def with_best_block(work: Work, target: Target) -> Work:
-    return _best(work, target.npu)
+    """`work` with the block and the order of weights that promise the fewest cycles."""
+    return _search_for(target.npu)(work)
 
 
-@functools.lru_cache(1 << 16)
-def _best(work: Work, npu: Npu) -> Work:
-    room = npu.buffers.accumulator_bytes * 4 // work.accumulator_bits
-    height, width, depth = (
-        max(min(pair), 1) for pair in zip(work.output, npu.buffers.max_block, strict=True)
-    )
-    choices = []
-    for deep, wide in itertools.product({min(depth, 32), depth}, {min(width, 8), width}):
-        high = min(height, max(room // (deep * wide) // 2 * 2, 2))
-        choices.append(dataclasses.replace(work, block=(high, wide, deep)))
-    return min(choices, key=lambda each: (mac_cycles(each, npu), sum(rereads(each))))
+@functools.lru_cache(16)
+def _search_for(npu: Npu) -> Callable[[Work], Work]:
+    return functools.lru_cache(1 << 16)(lambda work: _Search(work, npu).best())
+
+
+class _Search:
+    """Prices blocks with a cheaper likeness of the cycle model."""
+
+    def __init__(self, work: Work, npu: Npu) -> None:
+        self._npu = npu
+        self._work, self._micro = work, (1, 1, npu.array.columns)
+        self._step = self._feed = 0.0
+        if npu.array.dataflow is Dataflow.BLOCKS and work.kind not in geometry.BYPASSES_ARRAY:
+            self._choose_order()
+        self._output = output_cycles(work, npu)
+        self._taps = [geometry.sub_kernels(work, axis, npu.buffers)[0][0] for axis in (0, 1)]
+        self._slices = geometry.slices_per_block(self._work, npu.buffers)
+
+    def best(self) -> Work:
+        return dataclasses.replace(self._work, block=min(self._candidates(), key=self._price))
+
+    def _choose_order(self) -> None:
+        orders = [self._work]
+        if self._work.kind is WorkKind.CONVOLUTION and self._npu.array.step_cycles > 1:
+            orders.append(dataclasses.replace(self._work, part_kernel=not self._work.part_kernel))
+        choices = [
+            (work, micro, *micro_block_time(work, micro, self._npu))
+            for work in orders
+            for micro in micro_blocks(work, self._npu.array)
+        ]
+        self._work, self._micro, self._step, self._feed = min(choices, key=lambda choice: _cycles(*choice))
+
+    def _candidates(self) -> Iterator[Box]:
+        """For some depths and widths, the tallest block that fits half of each buffer."""
+        work, buffers, micro = self._work, self._npu.buffers, self._micro
+        sums = buffers.accumulator_bytes * 8 // (2 * work.accumulator_bits)
+        height, width, depth = (max(extent, 1) for extent in work.output)
+        found = False
+        for deep in sorted(
+            {min(round_up(each, micro[2]), depth, buffers.max_block[2]) for each in (*_DEPTHS, depth)}
+        ):
+            channels = geometry.slice_channels(work, buffers) if work.kind in geometry.SUMS_CHANNELS else deep
+            pixels = buffers.input_bytes // 2 // round_up(ceil_div(channels * work.input_bits, 8), 8)
+            for wide in sorted(
+                {_even(width, min(each, buffers.max_block[1]), micro[1]) for each in (*_WIDTHS, width)}
+            ):
+                rows = pixels // input_extent(work, 1, wide, self._taps[1]) * work.upscale
+                fitting = (rows - (self._taps[0] - 1) * work.dilation[0] - 1) // work.stride[0] + 1
+                tallest = min(fitting, sums // (round_up(wide, micro[1]) * deep), buffers.max_block[0])
+                if tallest >= min(micro[0], height):
+                    found = True
+                    yield _even(height, tallest, micro[0]), wide, deep
+        if not found:
+            yield micro
+
+    def _price(self, block: Box) -> float:
+        work, (height, width, depth) = self._work, self._work.output
+        down, across, deep = ceil_div(height, block[0]), ceil_div(width, block[1]), ceil_div(depth, block[2])
+        blocks = max(down * across * deep, 1)
+        if self._npu.array.dataflow is not Dataflow.BLOCKS and work.kind not in geometry.BYPASSES_ARRAY:
+            computing = float(blocks * systolic.block_cycles(work, block, self._npu.array))
+        else:
+            computing = _cycles(work, self._micro, self._step, self._feed, down * across)
+        computing += blocks * self._slices * self._npu.control.slice_cycles
+        pixels = (
+            down
+            * across
+            * input_extent(work, 0, block[0], work.kernel[0])
+            * input_extent(work, 1, block[1], work.kernel[1])
+        )
+        nbytes = pixels * work.input_depth * work.input_bits // 8
+        if work.kind is WorkKind.CONVOLUTION:
+            nbytes *= deep if self._slices > 2 else 1
+            nbytes += down * across * depth * math.prod(work.kernel) * work.input_depth
+        moving = nbytes * _NOMINAL_MACS_PER_BYTE / self._npu.macs_per_cycle
+        output = self._output / max(work.repeats, 1)
+        return max(computing, output, moving) + min(computing, output) / blocks + _TRAFFIC_SHARE * moving
+
+
+def _cycles(work: Work, micro: Box, step: float, feed: float, pixel_blocks: int = 1) -> float:
+    down, across, deep = map(ceil_div, work.output, micro)
+    return deep * max(down * across * step, pixel_blocks * feed)
+
+
+def _even(extent: int, largest: int, unit: int) -> int:
+    """The size, in whole units, that cuts `extent` into the fewest and most equal pieces up to `largest`."""
+    if extent <= largest:
+        return extent
+    pieces = ceil_div(extent, max(largest // unit, 1) * unit)
+    return round_up(ceil_div(extent, pieces), unit)

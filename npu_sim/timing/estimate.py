@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from npu_sim.ir import Layer
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Program
 from npu_sim.target.schema import Target
+from npu_sim.target.validation import describe_validation
 from npu_sim.timing.ledger import Interval, Ledger, Residence, Tally
 
 FORMAT_VERSION = 1
@@ -58,6 +60,8 @@ class Estimate:
     mac_use: float
     causes: dict[str, int]
     bytes_moved: dict[str, int]
+    bytes_read: dict[str, int]
+    bytes_written: dict[str, int]
     validation: str
     """How far this target's timing was compared with measurements, as a sentence."""
     notes: tuple[str, ...]
@@ -82,6 +86,9 @@ def estimate_program(program: Program, target: Target) -> Estimate:
     ledger = Ledger(program, target)
     layers = tuple(_row(layer, tally, target) for layer, tally in ledger.tallies.items())
     cycles, macs = sum(row.cycles for row in layers), sum(row.macs for row in layers)
+    read, written = (
+        [getattr(tally, way) for tally in ledger.tallies.values()] for way in ("read", "written")
+    )
     host_ms = sum(row.host_ms for row in layers)
     driver_ms = ledger.jobs * target.host.driver_overhead_us / 1000
     return Estimate(
@@ -96,8 +103,10 @@ def estimate_program(program: Program, target: Target) -> Estimate:
         macs=macs,
         mac_use=_mac_use(macs, cycles, target),
         causes=dict(sum((Counter(row.causes) for row in layers), Counter()).most_common()),
-        bytes_moved={name: sum(row.bytes_moved[name] for row in layers) for name in ("sram", "external")},
-        validation="not validated against measurements",
+        bytes_moved=_by_memory([*read, *written]),
+        bytes_read=_by_memory(read),
+        bytes_written=_by_memory(written),
+        validation=describe_validation(target),
         notes=tuple(ledger.notes),
         layers=layers,
         timeline=tuple(ledger.timeline),
@@ -121,12 +130,16 @@ def _row(layer: Layer, tally: Tally, target: Target) -> LayerEstimate:
         host_ms=_milliseconds(tally.host_cycles, target),
         macs=tally.macs,
         mac_use=_mac_use(tally.macs, cycles, target),
-        bytes_moved={"sram": tally.sram_traffic, "external": tally.external_traffic},
+        bytes_moved=_by_memory([tally.read, tally.written]),
         sram_bytes=tally.sram_bytes,
         rough=bool(tally.host_cycles),
         reason="; ".join(tally.reasons),
         note=tally.note,
     )
+
+
+def _by_memory(counts: Sequence[Counter[Memory]]) -> dict[str, int]:
+    return {str(memory): sum(each[memory] for each in counts) for memory in (Memory.SRAM, Memory.EXTERNAL)}
 
 
 def _milliseconds(cycles: int, target: Target) -> float:

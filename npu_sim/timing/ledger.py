@@ -1,4 +1,4 @@
-"""Charges every cycle of a schedule to one layer and one cause."""
+"""Walks a program and its sub-programs, and keeps what each layer used and when."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -10,13 +10,18 @@ from npu_sim.ir import Layer
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Branch, Compute, Dma, Handover, HostCall, Loop, Program
 from npu_sim.target.schema import Target
+from npu_sim.timing.charges import charges
+from npu_sim.timing.costs import job_start_cycles
 from npu_sim.timing.host import host_cycles
+from npu_sim.timing.pipeline import Cause
 from npu_sim.timing.schedule import Slot, counted_programs, schedule
 
 _NOTES = {Branch: "the dearer branch is counted", Loop: "one iteration is counted"}
 
 
 class Interval(NamedTuple):
+    """Those of one engine do not overlap."""
+
     engine: str
     """One of "compute", "dma" and "host"."""
     layer: Layer
@@ -41,10 +46,11 @@ class Residence(NamedTuple):
 class Tally:
     causes: Counter[str] = field(default_factory=Counter)
     on_npu: bool = False
+    has_begun: bool = False
     host_cycles: int = 0
     macs: int = 0
-    sram_traffic: int = 0
-    external_traffic: int = 0
+    read: Counter[Memory] = field(default_factory=Counter)
+    written: Counter[Memory] = field(default_factory=Counter)
     sram_bytes: int = 0
     reasons: dict[str, None] = field(default_factory=dict)
     note: str = ""
@@ -60,37 +66,44 @@ class Ledger:
         """How often the driver starts the NPU: at first, and again after each host operator."""
         self._target = target
         self._npu_running = False
-        self._enter(program, 0, "")
+        self._engines_free: Counter[str] = Counter()
+        self._enter(program, 0, "", 0)
 
-    def _enter(self, program: Program, origin: int, note: str) -> int:
-        """Account for a program that starts at `origin` on the timeline, and return when it ends."""
+    def _enter(self, program: Program, origin: int, note: str, outer_bytes: int) -> int:
+        """Account for a program that starts at `origin` on the timeline, and return when it ends.
+
+        `outer_bytes` is the SRAM that its callers hold, which includes its own.
+        """
         spans: list[tuple[int, int]] = []
         stretch: list[Slot] = []
-        in_use = _sram_in_use(program)
-        for position, slot in enumerate(schedule(program.commands, self._target)):
-            command, start, end = slot.command, origin + slot.start, origin + slot.end
-            if isinstance(command, Handover):
-                self._charge(stretch)
-                stretch = []
-                end = self._hand_over(command, start, note)
-                origin = end - slot.end
-            elif slot.cost:
-                self._record(slot, origin, note)
+        stretch_start = 0
+        for slot, in_use in zip(
+            schedule(program.commands, self._target), _sram_in_use(program), strict=False
+        ):
+            command = slot.command
+            if isinstance(command, Compute | Dma):
+                origin += self._start_job(command.layer)
+                self._record(slot, origin)
                 stretch.append(slot)
+            start, end = origin + slot.issued, origin + slot.end
+            if isinstance(command, Handover):
+                self._charge(stretch, stretch_start)
+                stretch, stretch_start = [], slot.end
+                end = self._hand_over(command, start, note, max(in_use, outer_bytes))
+                origin = end - slot.end
             if isinstance(command, Compute | Dma | HostCall):
-                tally = self.tallies[command.layer]
-                tally.sram_bytes = max(tally.sram_bytes, in_use[position])
+                tally = self._tally_in_order(command)
+                tally.sram_bytes, tally.note = max(tally.sram_bytes, in_use, outer_bytes), note
             spans.append((start, end))
-        self._charge(stretch)
+        self._charge(stretch, stretch_start)
         self._place(program, spans)
         return max((end for _, end in spans), default=origin)
 
-    def _hand_over(self, command: Handover, now: int, note: str) -> int:
+    def _hand_over(self, command: Handover, now: int, note: str, in_use: int) -> int:
         if isinstance(command, HostCall):
             tally, cycles = self.tallies[command.layer], host_cycles(command.nodes, self._target)
             tally.host_cycles += cycles
             tally.reasons[command.reason] = None
-            tally.note = note
             self.timeline.append(Interval("host", command.layer, now, now + cycles, "host"))
             self._npu_running = False
             return now + cycles
@@ -98,51 +111,43 @@ class Ledger:
             note = f"{command.layer}: {_NOTES[type(command)]}"
             self.notes.append(note)
         for program in counted_programs(command, self._target):
-            now = self._enter(program, now, note)
+            now = self._enter(program, now, note, in_use)
         return now
 
-    def _record(self, slot: Slot, origin: int, note: str) -> None:
-        command, tally = slot.command, self.tallies[slot.command.layer]
-        assert slot.cost
-        self.jobs += not self._npu_running
-        self._npu_running = tally.on_npu = True
-        tally.note = note
-        tally.sram_traffic += slot.cost.moved[0]
-        tally.external_traffic += slot.cost.moved[1]
+    def _tally_in_order(self, command: Compute | Dma | HostCall) -> Tally:
+        """A layer's place is that of its first operation, since its weights may be fetched much earlier."""
+        tally = self.tallies[command.layer]
+        if not (tally.has_begun or isinstance(command, Dma)):
+            tally.has_begun = True
+            self.tallies[command.layer] = self.tallies.pop(command.layer)
+        return tally
+
+    def _start_job(self, layer: Layer) -> int:
+        if self._npu_running:
+            return 0
+        self._npu_running = True
+        self.jobs += 1
+        cycles = job_start_cycles(self._target)
+        self.tallies[layer].causes[Cause.COMMANDS] += cycles
+        return cycles
+
+    def _record(self, slot: Slot, origin: int) -> None:
+        command, cost, tally = slot.command, slot.cost, self.tallies[slot.command.layer]
+        tally.on_npu = True
         if isinstance(command, Compute):
-            tally.macs += command.work.macs
-        engine = "compute" if isinstance(command, Compute) else "dma"
-        self.timeline.append(
-            Interval(engine, command.layer, origin + slot.start, origin + slot.end, slot.cost.cause)
-        )
+            tally.macs += command.work.macs // (1 + command.work.sparse)
+        if cost:
+            tally.read.update(cost.read)
+            tally.written.update(cost.written)
+            engine = "compute" if isinstance(command, Compute) else "dma"
+            start = max(origin + slot.start - cost.fill, self._engines_free[engine])
+            self._engines_free[engine] = end = origin + slot.end
+            bound = max(cost.causes, key=cost.causes.__getitem__)
+            self.timeline.append(Interval(engine, command.layer, start, end, str(bound)))
 
-    def _charge(self, slots: Sequence[Slot]) -> None:
-        """A cycle belongs to the operation that runs in it; failing that, to the DMA that is awaited."""
-        operations = [slot for slot in slots if isinstance(slot.command, Compute)]
-        dmas = [slot for slot in slots if isinstance(slot.command, Dma)][::-1]
-        now = min((slot.start for slot in slots), default=0)
-        for slot in operations:
-            assert slot.cost
-            now = self._charge_dmas(dmas, now, slot.start)
-            causes, left = self.tallies[slot.command.layer].causes, slot.end - now
-            for cause, cycles in (
-                (slot.cost.cause, slot.cost.cycles - slot.cost.overhead),
-                ("overhead", slot.cost.overhead),
-            ):
-                causes[cause] += min(cycles, left)
-                left -= min(cycles, left)
-            causes["contention"] += left
-            now = slot.end
-        self._charge_dmas(dmas, now, dmas[0].end if dmas else now)
-
-    def _charge_dmas(self, dmas: list[Slot], now: int, until: int) -> int:
-        while now < until:
-            while dmas[-1].end <= now:
-                dmas.pop()
-            reached = min(dmas[-1].end, until)
-            self.tallies[dmas[-1].command.layer].causes["dma"] += reached - now
-            now = reached
-        return now
+    def _charge(self, slots: Sequence[Slot], start: int) -> None:
+        for layer, cause, cycles in charges(slots, start):
+            self.tallies[layer].causes[cause] += cycles
 
     def _place(self, program: Program, spans: Sequence[tuple[int, int]]) -> None:
         for each in program.allocations:

@@ -1,25 +1,31 @@
 """Plays commands through the two queues, without values.
 
-Every time here is a sum, a maximum or a minimum of whole costs and earlier times. That is why a
-cheaper command can never make a program slower, and why cycles add up across empty queues.
+Every time here is a sum or a maximum of whole costs and earlier times, and no order depends on a time.
+That is why a cheaper command never makes a program slower, and why cycles add up across empty queues.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from npu_sim.machine.program import Branch, Command, Compute, Dma, Handover, HostCall, Program, Queue, Wait
 from npu_sim.target.schema import Target
-from npu_sim.timing.costs import Cost, cost_model
+from npu_sim.timing.bus import Resource
+from npu_sim.timing.costs import cost_model
 from npu_sim.timing.host import host_cycles
+from npu_sim.timing.pipeline import Cost
 
 
 class Slot(NamedTuple):
-    """When a command ran. A wait or a handover has no cost."""
+    """When a command was issued, began and finished its steady run, and had written everything."""
 
     command: Command
+    issued: int
     start: int
+    done: int
     end: int
     cost: Cost | None = None
+    """None for a wait, a handover, and all of a chain but its first operation."""
 
 
 def count_cycles(commands: Sequence[Command], target: Target) -> int:
@@ -27,42 +33,27 @@ def count_cycles(commands: Sequence[Command], target: Target) -> int:
     return max((slot.end for slot in schedule(commands, target)), default=0)
 
 
-def schedule(commands: Sequence[Command], target: Target) -> Iterator[Slot]:
-    model, control = cost_model(target), target.npu.control
-    dmas: list[int] = []
-    operations: list[int] = []
-    now = sram_free = external_free = 0
+def schedule(commands: Sequence[Command], target: Target) -> list[Slot]:
+    """One slot for each command, in order."""
+    player = _Player(target)
+    chain: list[Compute] = []
     for command in commands:
+        if isinstance(command, Compute):
+            chain.append(command)
+            if command.work.chained:
+                continue
+        if chain:
+            player.compute(chain)
+            chain = []
         if isinstance(command, Wait):
-            ends = dmas if command.queue is Queue.DMA else operations
-            if len(ends) > command.outstanding:
-                now = max(now, ends[-1 - command.outstanding])
-            yield Slot(command, now, now)
-        elif isinstance(command, Dma | Compute):
-            ends, depth = (
-                (dmas, control.dmas_in_flight)
-                if isinstance(command, Dma)
-                else (operations, control.operations_in_flight)
-            )
-            if len(ends) >= depth:
-                now = max(now, ends[-depth])
-            cost = model.of(command)
-            start = max(now, ends[-1]) if ends else now
-            end = start + cost.cycles
-            if cost.sram:
-                sram_free = max(sram_free, start) + cost.sram
-                end = max(end, sram_free)
-            if cost.external:
-                external_free = max(external_free, start) + cost.external
-                end = max(end, external_free)
-            ends.append(end)
-            yield Slot(command, start, end, cost)
-        else:
-            start = max([now, *dmas[-1:], *operations[-1:]])
-            now = start + sum(
-                count_cycles(each.commands, target) for each in counted_programs(command, target)
-            )
-            yield Slot(command, start, now)
+            player.wait(command)
+        elif isinstance(command, Dma):
+            player.copy(command)
+        elif isinstance(command, Handover):
+            player.hand_over(command)
+    if chain:
+        player.compute(chain)
+    return player.slots
 
 
 def counted_programs(command: Handover, target: Target) -> tuple[Program, ...]:
@@ -75,3 +66,84 @@ def counted_programs(command: Handover, target: Target) -> tuple[Program, ...]:
 def _cycles_with_host(program: Program, target: Target) -> int:
     calls = [command for command in program.all_commands() if isinstance(command, HostCall)]
     return count_cycles(program.commands, target) + sum(host_cycles(call.nodes, target) for call in calls)
+
+
+class _Queue:
+    def __init__(self, depth: int) -> None:
+        self.depth = depth
+        self.ends: list[int] = []
+        """Of the commands that no wait has yet seen finish."""
+        self.steady_until = 0
+
+    def drain_to(self, outstanding: int) -> int:
+        """When at most that many commands are unfinished."""
+        finished = len(self.ends) - outstanding
+        if finished <= 0:
+            return 0
+        end = self.ends[finished - 1]
+        del self.ends[:finished]
+        return end
+
+
+class _Player:
+    def __init__(self, target: Target) -> None:
+        self.slots: list[Slot] = []
+        self._target, self._model = target, cost_model(target)
+        self._dmas = _Queue(target.npu.control.dmas_in_flight)
+        self._operations = _Queue(target.npu.control.operations_in_flight)
+        self._now = self._last_issue = self._last_idle = self._last_result = 0
+        self._chain_lengths: deque[int] = deque(maxlen=self._operations.depth - 1)
+        self._free: dict[Resource, int] = {}
+
+    def wait(self, command: Wait) -> None:
+        queue = self._dmas if command.queue is Queue.DMA else self._operations
+        self._now = now = max(self._now, queue.drain_to(command.outstanding))
+        if not (self._dmas.ends or self._operations.ends):
+            self._last_issue = self._last_idle = now
+        self.slots.append(Slot(command, now, now, now, now))
+
+    def hand_over(self, command: Handover) -> None:
+        start = max(self._now, self._dmas.drain_to(0), self._operations.drain_to(0))
+        programs = counted_programs(command, self._target)
+        end = start + sum(count_cycles(program.commands, self._target) for program in programs)
+        self._now = self._last_issue = self._last_idle = end
+        self.slots.append(Slot(command, start, start, end, end))
+
+    def copy(self, command: Dma) -> None:
+        cost, queue = self._model.of_dma(command), self._dmas
+        start = self._issue(cost, queue, queue.depth - 1)
+        queue.steady_until = done = max(start + cost.body, self._share_memories(cost, start))
+        end = max([done + cost.drain, *queue.ends[-1:]])
+        queue.ends.append(end)
+        self.slots.append(Slot(command, self._now, start, done, end, cost))
+
+    def compute(self, chain: list[Compute]) -> None:
+        cost, queue = self._model.of_chain(chain), self._operations
+        # A chain takes one place in the queue, but a wait counts each of its operations.
+        start = self._issue(cost, queue, sum(self._chain_lengths))
+        self._chain_lengths.append(len(chain))
+        memories_done = self._share_memories(cost, start)
+        # All but the first few slices need the previous operation's results.
+        if (free := chain[0].work.block_dependency) < cost.slices:
+            start = max(start, self._last_result + cost.refill - cost.body * free // cost.slices)
+        queue.steady_until = done = max(start + cost.body, memories_done)
+        self._last_result = end = max(done + cost.drain, self._last_result + max(cost.output, 1))
+        for position, command in enumerate(chain):
+            queue.ends.append(end)
+            self.slots.append(Slot(command, self._now, start, done, end, None if position else cost))
+
+    def _issue(self, cost: Cost, queue: _Queue, outstanding: int) -> int:
+        """Returns the earliest start of the steady run."""
+        self._now = self._last_issue = max(
+            self._now, self._last_issue + cost.issue, queue.drain_to(outstanding)
+        )
+        return max(self._now + cost.fill, queue.steady_until)
+
+    def _share_memories(self, cost: Cost, start: int) -> int:
+        """Memories serve commands in the program's order. Returns when they have served this one."""
+        done = 0
+        for resource, cycles in cost.busy:
+            turn = max(self._free.get(resource, 0), self._last_idle, start - resource.advance)
+            self._free[resource] = turn + cycles
+            done = max(done, turn + cycles)
+        return done
