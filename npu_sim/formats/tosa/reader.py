@@ -18,7 +18,7 @@ from npu_sim.formats.tosa.test_case import read_test
 from npu_sim.formats.values import convert
 from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Origin, Shape, Tensor, TensorType, require
 
-_REFUSED = {
+REFUSED = {
     "FFT2D": "the EXT-FFT extension is not supported",
     "RFFT2D": "the EXT-FFT extension is not supported",
     "CUSTOM": "TOSA does not define what a custom operator computes",
@@ -177,8 +177,8 @@ class _BlockReader:
             self._values[name] = result
 
     def _check_known(self, layer: Layer) -> None:
-        if layer.kind in _REFUSED:
-            raise UnsupportedError(f"{layer}: {_REFUSED[layer.kind]}")
+        if layer.kind in REFUSED:
+            raise UnsupportedError(f"{layer}: {REFUSED[layer.kind]}")
         if self._document.is_legacy:
             known = layer.kind in legacy_schema.OP.names and layer.kind not in ("UNKNOWN", "RESERVED")
         elif layer.kind in schema.OPERATORS_1_1.split():
@@ -262,7 +262,8 @@ class _BlockReader:
         require(found in (wanted, "NONE"), f"its attributes must be {wanted}, not {found}")
         if found != "NONE" and operator["attribute"] is not None:
             return operator["attribute"]
-        require(kind in _OPTIONAL_ATTRIBUTES or not (table.fields or kind == "RESIZE"), f"has no {wanted}")
+        is_optional = kind in _OPTIONAL_ATTRIBUTES and operator["attribute"] is None
+        require(is_optional or not (table.fields or kind == "RESIZE"), f"has no {wanted}")
         return table.defaults
 
 
