@@ -17,7 +17,7 @@ from npu_sim.fixedpoint.rounding import Rounding
 class Kind(StrEnum):
     """The layers that runtimes round differently. Each value lists the file formats' names for them."""
 
-    CONVOLUTION = "CONV_2D CONV_3D Conv QLinearConv"
+    CONVOLUTION = "CONV_2D Conv QLinearConv"
     DEPTHWISE = "DEPTHWISE_CONV_2D"
     TRANSPOSED = "TRANSPOSE_CONV ConvTranspose"
     FULLY_CONNECTED = "FULLY_CONNECTED Gemm QGemm"
@@ -132,7 +132,7 @@ class Arithmetic:
     rules: Mapping[Kind, Rule] = field(repr=False)
     """For 8-bit activations. A kind that is not listed takes the rule of OTHER."""
     rules_int16: Mapping[Kind, Rule] = field(repr=False)
-    """Where 16-bit activations are treated otherwise."""
+    """Likewise for 16-bit activations."""
     quantize_ties: Ties = Ties.AWAY
     """Where a float that lies halfway between two codes goes."""
     fallback: "Arithmetic | None" = field(default=None, repr=False)
@@ -140,7 +140,7 @@ class Arithmetic:
 
     def rule(self, kind: Kind, bits: int = 8) -> Rule:
         """`bits` is the width of the layer's input."""
-        rules = self.rules if bits <= 8 else {**self.rules, **self.rules_int16}
+        rules = self.rules if bits <= 8 else self.rules_int16
         return rules.get(kind, rules[Kind.OTHER])
 
     def describe(self, layer_kind: str, bits: int = 8) -> str:
@@ -166,8 +166,9 @@ _TFLM = {
     Kind.HARD_SWISH: Rule(method=Method.FIXED_POINT),
     Kind.RELU6: Rule(method=Method.CLAMPED),
 }
-_TFLM_INT16 = dict.fromkeys(_WEIGHTED, _SCALE16) | {
-    Kind.SOFTMAX: Rule(method=Method.TABLE, tables=Precision.FLOAT32)
+_INT16 = {
+    **dict.fromkeys(_WEIGHTED, _SCALE16),
+    Kind.SOFTMAX: Rule(method=Method.TABLE, tables=Precision.FLOAT32),
 }
 _REFERENCE = _TFLM | {
     Kind.FULLY_CONNECTED: _FLOAT64,
@@ -175,7 +176,9 @@ _REFERENCE = _TFLM | {
     Kind.HARD_SWISH: Rule(method=Method.FIXED_POINT, precision=Precision.FLOAT32),
     Kind.SIGMOID: Rule(Rounding.HALF_AWAY, Method.FLOAT),
 }
-_REFERENCE_INT16 = _TFLM_INT16 | {
+_REFERENCE_INT16 = {
+    **_REFERENCE,
+    **_INT16,
     Kind.FULLY_CONNECTED: _FLOAT64,
     Kind.SIGMOID: _TFLM[Kind.SIGMOID],
     Kind.SOFTMAX: Rule(method=Method.TABLE),
@@ -187,13 +190,6 @@ _OPTIMISED = _REFERENCE | {
     Kind.REQUANTIZE: replace(_DOUBLE_UP, lanes=16),
     Kind.SOFTMAX: Rule(Rounding.HALF_AWAY, Method.FLOAT),
 }
-_OPTIMISED_INT16 = (
-    _REFERENCE
-    | _REFERENCE_INT16
-    | {
-        **dict.fromkeys((Kind.MUL, Kind.REQUANTIZE, Kind.MEAN, Kind.LEAKY, Kind.RESIZE), Rule()),
-    }
-)
 _XNNPACK = _OPTIMISED | {
     **dict.fromkeys((*_WEIGHTED, Kind.MUL, Kind.MEAN), _FLOAT32),
     **dict.fromkeys((Kind.ADD, Kind.SUB), Rule(Rounding.SINGLE, Method.WEIGHTED, Precision.FLOAT32)),
@@ -212,19 +208,19 @@ _ONNXRUNTIME = {
     **dict.fromkeys((Kind.ADD, Kind.SUB, Kind.AVERAGE, Kind.SOFTMAX, Kind.SIGMOID), _IN_FLOATS),
 }
 
-_LITERT = Arithmetic("litert-optimised", "LiteRT's own kernels on x86-64", _OPTIMISED, _OPTIMISED_INT16)
+_LITERT = Arithmetic("litert-optimised", "LiteRT's own kernels on x86-64", _OPTIMISED, _REFERENCE_INT16)
 
 ARITHMETICS: Mapping[str, Arithmetic] = {
     arithmetic.name: arithmetic
     for arithmetic in (
-        Arithmetic("tflm", "tflite-micro's reference kernels", _TFLM, _TFLM_INT16),
+        Arithmetic("tflm", "tflite-micro's reference kernels", _TFLM, _TFLM | _INT16),
         Arithmetic("litert-reference", "LiteRT's reference kernels", _REFERENCE, _REFERENCE_INT16),
         _LITERT,
         Arithmetic(
-            "xnnpack", "LiteRT's default: XNNPACK on x86-64", _XNNPACK, _OPTIMISED_INT16, Ties.EVEN, _LITERT
+            "xnnpack", "LiteRT's default: XNNPACK on x86-64", _XNNPACK, _REFERENCE_INT16, Ties.EVEN, _LITERT
         ),
-        Arithmetic("single-rounding", "tflite-micro built with TFLITE_SINGLE_ROUNDING", _SINGLE, _TFLM_INT16),
-        Arithmetic("onnxruntime", "onnxruntime's CPU kernels", _ONNXRUNTIME, {}, Ties.EVEN),
+        Arithmetic("single-rounding", "tflite-micro with single rounding", _SINGLE, _SINGLE | _INT16),
+        Arithmetic("onnxruntime", "onnxruntime's CPU kernels", _ONNXRUNTIME, _ONNXRUNTIME, Ties.EVEN),
     )
 }
 

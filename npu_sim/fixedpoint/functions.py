@@ -20,7 +20,7 @@ INVERSE_SQRT_STEPS = 5
 
 def multiply(left: ArrayLike, right: ArrayLike) -> np.ndarray:
     """Qm times Qn gives Q(m + n), with ties up. Arm's SQRDMULH."""
-    return np.minimum((np.asarray(left, np.int64) * right + (1 << 30)) >> 31, ONE)
+    return np.minimum((np.asarray(left, np.int64) * np.asarray(right) + (1 << 30)) >> 31, ONE)
 
 
 def shift_right(values: ArrayLike, bits: ArrayLike) -> np.ndarray:

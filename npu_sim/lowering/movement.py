@@ -112,7 +112,7 @@ def gather(builder: GraphBuilder, tensor: Tensor, indices: Tensor, axis: int, ba
         require(not outside.size, f"index {outside[:1].sum()} is outside an axis of {extent}")
         known = known % extent
         if known.size and not batch_axes and (np.diff(known.ravel()) == 1).all():
-            return reshape(builder, crop_axis(builder, tensor, axis, known.flat[0], known.size), shape)
+            return reshape(builder, crop_axis(builder, tensor, axis, int(known.flat[0]), known.size), shape)
         indices = builder.constant(known, DType.INT32)
     batches, repeats = math.prod(shared), math.prod(outer)
     rows = reshape(builder, cast(builder, indices, DType.INT32), (batches, 1, -1))

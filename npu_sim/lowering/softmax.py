@@ -37,7 +37,11 @@ def softmax(builder: GraphBuilder, data: Tensor, rule: Rule, output: Codes, beta
 
 
 def _softmax_int8(builder: GraphBuilder, data: Tensor, steepness: float, output: Codes) -> Tensor:
-    step = partial(elementwise, builder)
+    step, levels = partial(elementwise, builder), 1 << output.dtype.bits
+    require(
+        abs(output.scale * levels - 1) < 1e-3 and output.zero_point == -levels // 2,
+        f"the output must have the scale 1/{levels} and its lowest code for 0, not {output.quantization}",
+    )
     powers = _look_up_int32(builder, _below_peak(builder, data, 127), _exponentials(steepness))
     total = _total(builder, powers)
     zeros = step(ops.Clz(), total)
@@ -46,8 +50,7 @@ def _softmax_int8(builder: GraphBuilder, data: Tensor, steepness: float, output:
     rest = max(_SUM_BITS - output.dtype.bits, 1)
     first = step(ops.Sub(), 31 + _SUM_BITS - output.dtype.bits - rest, zeros)
     shares = step(ops.ArithmeticRightShift(), step(ops.Mul(31), powers, inverse), first)
-    lowest = Quantization(output.scale, output.dtype.range[0])
-    return multiply(builder, shares, 1 << 30, 30 + rest, output=Codes(output.dtype, lowest))
+    return multiply(builder, shares, 1 << 30, 30 + rest, output=output)
 
 
 def log_softmax(builder: GraphBuilder, data: Tensor, output: Codes) -> Tensor:

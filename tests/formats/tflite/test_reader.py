@@ -95,7 +95,7 @@ def test_operators_that_make_constants_or_are_rare(tmp_path):
     draw.operator("ZEROS_LIKE", [x], [draw.result(square)])
     draw.operator("BROADCAST_ARGS", [draw.constant([4, 1]), draw.constant([3])], [draw.output((2,), "int32")])
     draw.operator("EMBEDDING_LOOKUP", [draw.constant([2, 0]), x], [draw.result((2, 3))])
-    draw.operator("POW", [x, draw.constant(3, "float32")], [draw.result(square)])
+    draw.operator("POW", [draw.constant(3, "float32"), x], [draw.result(square)])
     draw.operator("SELECT", [draw.input((3,), bool), x, draw.source(square)], [draw.result(square)])
     assert_matches_runtime(draw, tmp_path, "litert-reference")
 
@@ -116,6 +116,21 @@ def test_int4_weights(tmp_path):
     buffer, weights.type = draw.model.buffers[weights.buffer], 17
     buffer.data = np.frombuffer(npu_sim.ir.DType.INT4.pack(buffer.data.view(np.int8)), np.uint8)
     assert_matches_runtime(draw, tmp_path, emulated=True)
+
+
+def test_int8_convolutions_ignore_the_zero_point_of_their_weights(tmp_path):
+    draw = drawn("CONV_2D", "int8", 1)
+    draw.subgraph.tensors[0].quantization.zeroPoint += 3
+    assert_matches_runtime(draw, tmp_path)
+
+
+def test_a_flat_softmax_of_many_classes_rounds_to_zero(tmp_path):
+    """The runtimes abort here, on a shift of more than 31 bits."""
+    draw = Draw(1, "int8")
+    draw.operator(
+        "SOFTMAX", [draw.source((1001,))], [draw.result((1001,), (1 / 256, -128))], "Softmax", beta=1.0
+    )
+    assert (npu_sim.evaluate(npu_sim.load(saved(draw, tmp_path)), {"t0": [5] * 1001})["t1"] == -128).all()
 
 
 def test_a_transposed_convolution_takes_its_declared_shape(tmp_path):

@@ -73,10 +73,9 @@ def _leaky_relu(call: Call) -> Tensor:
     results = np.where(values >= 0, above, below if alpha >= 0 else negated)
     if data.dtype is DType.INT8:
         return _by_table(call, results)
-    if np.array_equal(results, np.maximum(above, below)):
-        combine, sides = ops.Maximum(), (data, data)
-    else:
-        combine, sides = ops.Add() if alpha >= 0 else ops.Sub(), _halves(call, data)
+    takes_larger = np.array_equal(results, np.maximum(above, below))  # The usual case, and one NPU operation.
+    combine = ops.Maximum() if takes_larger else ops.Add() if alpha >= 0 else ops.Sub()
+    sides = (data, data) if takes_larger else _halves(call, data)
     terms = (
         rescale(call.builder, side, gain, rule, RAW, input_zp=zero_point(data))
         for side, gain in zip(sides, gains, strict=True)

@@ -223,7 +223,7 @@ LOWERINGS: dict[str, Lowering] = {
     "BATCH_TO_SPACE_ND": _batch_to_space,
     "SHAPE": lambda call: call.builder.constant(call.input().shape, call.output.dtype),
     "RANK": lambda call: call.builder.constant(call.input().type.rank, call.output.dtype),
-    "ZEROS_LIKE": lambda call: call.builder.constant(np.zeros(call.input().shape), call.output.dtype),
+    "ZEROS_LIKE": lambda call: call.builder.constant(np.zeros(call.input().shape), call.target.dtype),
     "RANGE": _range,
     "BROADCAST_ARGS": _broadcast_args,
 }

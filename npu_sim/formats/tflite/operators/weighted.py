@@ -86,6 +86,12 @@ def weights_for(call: Call, data: Tensor, position: int) -> Tensor:
     require(weights.type.size, f"input {position} has no elements")
     if data.dtype.is_float:
         return real_values(call, position)
+    if (
+        "CONV" in call.operator.kind
+        and call.source(position).dtype is DType.INT8
+        and weights.data is not None
+    ):
+        return call.builder.constant(weights.data, DType.INT8)  # These kernels ignore a zero point.
     is_narrow = weights.dtype is DType.INT4 and data.dtype is DType.INT16
     return cast(call.builder, weights, DType.INT8) if is_narrow else weights
 
