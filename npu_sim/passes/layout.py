@@ -75,18 +75,20 @@ class _Layout:
         if self._uses[old] > 1:
             self._private.discard(view.base)
         if old.origin:
-            self._mark(view.base, permutations.origin_before_transpose(old.origin, view.perm))
+            self._mark(view.base, permutations.origin_before_transpose(old.origin, view.perm), node.layer)
 
-    def _mark(self, tensor: Tensor, origin: Origin) -> None:
+    def _mark(self, tensor: Tensor, origin: Origin, layer: Layer) -> None:
         """Put an origin where its values are computed, since a reshape after that may yet be merged away."""
         writer = self._new.producers.get(tensor)
         if writer is None or tensor.origin or (origin.name, origin.index) in self._marked:
             return
         if isinstance(writer.operator, ops.Reshape):
             (source,) = writer.inputs
+            if source.origin and writer.layer != layer:
+                return  # `layer` has vanished, and the same values are shown already.
             earlier = permutations.origin_before_reshape(origin, source.shape, tensor.shape)
             if earlier and source.origin is None:
-                self._mark(source, earlier)
+                self._mark(source, earlier, layer)
                 source.quantization = source.quantization or (tensor.quantization if source.origin else None)
                 if source.origin:
                     return
@@ -149,7 +151,7 @@ class _Layout:
         view = self._view(old)
         held = self._transposed(view.base, permuted(view.perm, inverse(perm)), view.asked_by or layer)
         if old.origin and view.asked_by:
-            self._mark(held, permutations.origin_before_transpose(old.origin, perm))
+            self._mark(held, permutations.origin_before_transpose(old.origin, perm), view.asked_by)
         return held
 
     def _transposed(self, base: Tensor, order: Perm, layer: Layer) -> Tensor:

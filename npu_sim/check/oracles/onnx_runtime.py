@@ -23,6 +23,8 @@ LEVELS = {
     "all": "ORT_ENABLE_ALL",
 }
 _FATAL_ONLY = 4
+# Without it, x86 fuses some int8 QDQ groups and leaves others in floats; Arm fuses them all.
+_FUSE_INT8 = "session.qdqisint8allowed"
 _PROVIDER = "CPUExecutionProvider"
 _PRODUCTS = ("QLinearConv", "QLinearMatMul", "QGemm")
 _INPUT_ZP, _WEIGHTS, _WEIGHT_ZP = 2, 3, 5
@@ -64,6 +66,7 @@ class OnnxRuntime(Oracle):
             "runs": f"our export to opset {OPSET}" if self._exported else "the file",
             "provider": _PROVIDER,
             "optimization": optimization,
+            _FUSE_INT8: 1,
             "threads": 1,
             "unsigned_weights": unsigned_weights,
         }
@@ -118,6 +121,7 @@ def open_session(proto: onnx.ModelProto, optimization: str = "none") -> Any:
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, LEVELS[optimization])
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY
+    options.add_session_config_entry(_FUSE_INT8, "1")
     return onnxruntime.InferenceSession(
         proto.SerializeToString(), options, [_PROVIDER], enable_fallback=False
     )

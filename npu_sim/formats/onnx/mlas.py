@@ -1,17 +1,17 @@
 """What onnxruntime's x86-64 kernels compute for the QLinear operators, float32 rounding by rounding.
 
-A sum or product of two 8-bit codes has only 65,536 results, so it is worked out here and looked up when
-the model runs. The operands are taken to have the result's type, as those kernels require.
+Operands are taken to have the result's type, as those kernels require. An integer NPU has no such
+roundings, so it leaves these layers to its host.
 """
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from npu_sim import ops
 from npu_sim.fixedpoint.floats import Ties
+from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.formats.onnx.codes import Encoding, described, offset_of
 from npu_sim.ir import DType, Quantization
 from npu_sim.lowering import channels_first, movement, rescaling
@@ -21,6 +21,7 @@ from npu_sim.ops.float32_sum import Float32Sum
 from npu_sim.ops.windows import Window
 
 _F32 = np.float32
+_SUM_BITS = 52
 # The logistic function's rational approximation on [-18, 18], in powers of x * x from the highest.
 _NUMERATOR = (
     4.37031012579801e-11,
@@ -49,17 +50,27 @@ def add(left: Expr, right: Expr, output: Encoding) -> Expr:
         for side in (left, right)
     )
     fixed = _F32(output.zero_point) - _fma(a_ratio, a_zp, b_ratio * b_zp)
-    return _looked_up(left, right, output, lambda a, b: _fma(a, a_ratio, _fma(b, b_ratio, fixed)))
+    # The last step is a fused multiply-add: an exact sum, kept here in fixed point, rounded once to float32.
+    codes = np.arange(256.0) + output.dtype.range[0]
+    terms = codes * float(a_ratio), _fma(codes, b_ratio, fixed).astype(np.float64)
+    fraction_bits = _SUM_BITS - int(np.abs(terms).max()).bit_length()
+    first, second = (
+        side.constant(np.rint(np.ldexp(table, fraction_bits)), DType.INT64).then(
+            movement.gather, side.then(rescaling.multiply, 1 << 30, 30, input_zp=-128), 0
+        )
+        for side, table in zip((left, right), terms, strict=True)
+    )
+    held = rescaling.Codes(DType.INT8, Quantization(1.0, -offset_of(output.dtype)))
+    total = (first + second).then(rescaling.multiply, 1, fraction_bits, Rounding.FLOAT32_EVEN, held)
+    return described(total, output.held.quantization)
 
 
 def mul(left: Expr, right: Expr, output: Encoding) -> Expr:
-    ratio = (
-        _F32(rescaling.scale_of(left.tensor)) * _F32(rescaling.scale_of(right.tensor)) / _F32(output.scale)
-    )
-    a_zp, b_zp = _zero_point(left, output), _zero_point(right, output)
-    return _looked_up(
-        left, right, output, lambda a, b: (a - a_zp) * (b - b_zp) * ratio + _F32(output.zero_point)
-    )
+    """The zero point is added before the rounding."""
+    a_scale, b_scale = (_F32(rescaling.scale_of(side.tensor)) for side in (left, right))
+    products = (left.then(rescaling.centred) * right.then(rescaling.centred)).cast(DType.FP32)
+    steps = products * float(a_scale * b_scale / _F32(output.scale)) + output.zero_point
+    return _rounded(steps, output, -offset_of(output.dtype))
 
 
 def logistic(values: np.ndarray) -> np.ndarray:
@@ -113,18 +124,3 @@ def _horner(coefficients: tuple[float, ...], x: np.ndarray) -> np.ndarray:
     for coefficient in coefficients:
         total = _fma(total, x, _F32(coefficient))
     return total
-
-
-def _looked_up(
-    left: Expr, right: Expr, output: Encoding, function: Callable[[np.ndarray, np.ndarray], np.ndarray]
-) -> Expr:
-    """`function` takes the file's codes as float32, and gives the result's before rounding."""
-    low, high = output.dtype.range
-    codes = np.arange(low, high + 1, dtype=_F32)
-    entries = np.clip(np.rint(function(codes[:, None], codes)), low, high) - offset_of(output.dtype)
-    rows, columns = (
-        side.then(rescaling.multiply, 1 << 30, shift, input_zp=-128)
-        for side, shift in ((left, 22), (right, 30))
-    )
-    found = left.constant(entries.ravel()).then(movement.gather, rows + columns, 0)
-    return described(found, output.held.quantization)

@@ -115,7 +115,8 @@ def float_layers(model):
 def assert_npu_agrees(model, inputs):
     emulator = Emulator(model, "reference")
     on_host = {command.layer.kind for command in emulator.program.commands if isinstance(command, HostCall)}
-    assert on_host <= {"QuantizeLinear", "DequantizeLinear", *float_layers(model)}
+    if model.options.arithmetic is None:
+        assert on_host <= {"QuantizeLinear", "DequantizeLinear", *float_layers(model)}
     emulated = emulator.run(inputs)
     for name, value in evaluate(model, inputs).items():
         np.testing.assert_array_equal(emulated[name], value, strict=True)

@@ -1,5 +1,7 @@
 """Each operator on seeded inputs, against onnxruntime."""
 
+import re
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
@@ -8,6 +10,7 @@ from npu_sim.check.oracles.onnx_runtime import OnnxRuntime
 from npu_sim.formats.onnx.reader import RULES
 from npu_sim.model import evaluate_layers, load
 from tests.formats.onnx.models import Net
+from tests.support import ROOT
 
 IMAGE = (2, 4, 7, 6)
 END = 2**63 - 1
@@ -274,3 +277,7 @@ def test_every_rule_is_tested():
     tested = {kind for case in FLAT for kind in kinds_of(*case)}
     tested |= {"Conv", "ConvTranspose", "MaxPool", "AveragePool"}
     assert [kind for kind in RULES.keys() - tested if not (kind[0] == "Q" or kind.endswith("Integer"))] == []
+
+
+def test_the_manual_lists_every_operator():
+    assert RULES.keys() <= set(re.findall(r"\w+", (ROOT / "docs" / "onnx.md").read_text()))

@@ -115,7 +115,8 @@ def test_everything_unsupported_is_listed_at_once(tmp_path):
         "  layer 1 'nonzero1' (NonZero): this operator is not supported",
         "  layer 3 'atan3' (Atan): this operator is not supported",
         "  layer 4 'resize4' (Resize): mode must be one of nearest, linear, bilinear, not 'cubic'",
-        "  layer 5 'reshape5' (Reshape): the shape must be known when the model is loaded, but depends on its inputs",
+        "  layer 5 'reshape5' (Reshape): the shape must be known when the model is loaded, "
+        "but depends on its inputs",
         "  layer 6 'softmax6' (Softmax): the attribute 'colour' is not supported",
     ]
 

@@ -18,7 +18,6 @@ from tests.formats.onnx.models import (
 from tests.support import shared, shared_names
 
 CORPUS = shared_names("corpus/onnx/*.onnx")
-QOPERATOR_MODELS = [name for name in CORPUS if "_qdq" not in name]
 
 # ShuffleNet has biases at the very end of int32. onnxruntime's accumulator wraps there too.
 pytestmark = pytest.mark.filterwarnings(
@@ -41,9 +40,10 @@ def samples(model, count, seed=0):
 
 
 def assert_equals_onnxruntime(model, inputs, oracle):
+    """Every tensor, except the result of a softmax that the file itself leaves in floats."""
     ours, theirs = evaluate_layers(model, inputs), oracle.run(inputs)
-    for tensor in model.graph.tensors():
-        if tensor.origin:
+    for tensor, node in model.graph.producers().items():
+        if tensor.origin and not (tensor.dtype.is_float and node.layer.kind == "Softmax"):
             np.testing.assert_array_equal(
                 ours[tensor.origin.name], theirs[tensor.name], tensor.name, strict=True
             )
@@ -61,8 +61,8 @@ def test_every_layer_is_within_one_step_of_onnxruntime(name, count):
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(100, marks=pytest.mark.long)])
-@pytest.mark.parametrize("name", QOPERATOR_MODELS)
-def test_qoperator_models_equal_onnxruntime_in_its_arithmetic(name, count):
+@pytest.mark.parametrize("name", CORPUS)
+def test_integer_layers_equal_onnxruntime_in_its_arithmetic(name, count):
     model = load(shared(name), arithmetic="onnxruntime")
     oracle = OnnxRuntime(model)
     for inputs in samples(model, count):

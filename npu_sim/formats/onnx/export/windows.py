@@ -49,7 +49,7 @@ def _integer_convolution(
 @exports(ops.Conv2d, ops.Conv3d, ops.DepthwiseConv2d)
 def _convolution(out: Emitter, node: Node, x: str, weights: str, bias: str) -> str:
     conv, dtype, shape = operator_of(node, ops.Convolution), node.inputs[0].dtype, node.inputs[1].shape
-    attributes = _geometry(conv.window(shape)) | {"dilations": conv.dilation}
+    attributes: dict[str, Any] = _geometry(conv.window(shape)) | {"dilations": conv.dilation}
     if isinstance(conv, ops.DepthwiseConv2d):
         weights, attributes["group"] = out.transpose(weights, (2, 3, 0, 1)), shape[2]
         weights = out.reshape(weights, (-1, 1, *shape[:2]))
