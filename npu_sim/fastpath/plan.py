@@ -78,8 +78,6 @@ class _Planner:
         try:
             with stage.assembly.attempt():
                 cover(isinstance(unit.core.operator, Primitive))
-                # NumPy does this for nothing, so it is not worth copying a tensor in and out.
-                cover(is_open or not isinstance(unit.core.operator, ops.Reshape | ops.Identity))
                 taken = {tensor: stage.assembly.take(tensor.type) for tensor in needed}
                 result = _emit(stage.assembly, unit, ChainMap(taken, values))
         except NotCoveredError:
@@ -100,6 +98,8 @@ class _Planner:
         needed = set(outputs)
         for stage, values in reversed(self._stages):
             stage.keep = set(needed)
+            if all(isinstance(node.operator, ops.Movement) for node in stage.nodes):
+                stage.assembly = None  # NumPy moves data for less than it costs to copy it in and out.
             if stage.assembly:
                 stage.outputs = [
                     tensor for tensor in values if tensor in needed and tensor not in stage.inputs

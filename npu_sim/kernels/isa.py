@@ -23,7 +23,7 @@ class InstructionSet:
 
 _AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd", "avx512vnni")
 VNNI = InstructionSet("vnni", 16, _AVX512, ((4, 6), (3, 8), (2, 8), (1, 8)))
-AVX2 = InstructionSet("avx2", 8, ("avx2",), ((2, 4), (1, 8)))
+AVX2 = InstructionSet("avx2", 8, ("avx2", "fma"), ((2, 4), (1, 8)))
 PORTABLE = InstructionSet("portable", 4, (), ((2, 4), (1, 8)))
 INSTRUCTION_SETS = (VNNI, AVX2, PORTABLE)
 

@@ -11,6 +11,7 @@ from npu_sim.ir import Context, DType, Primitive, Shape, TensorType
 from npu_sim.kernels.assembly import Assembly, Value, as_held, cover
 from npu_sim.kernels.steps import Address, Copy
 
+OPERATORS = (ops.Concat, ops.Identity, ops.Pad, ops.Reshape, ops.Reverse, ops.Slice, ops.Tile, ops.Transpose)
 FILL = -1
 """The number of an element that comes from no input."""
 _MOST_NUMBERED_ELEMENTS = 1 << 24
@@ -31,11 +32,11 @@ def move(assembly: Assembly, operator: Primitive, operands: Sequence[Value], res
         return in_buffer(assembly, operands[0]).reshaped(result.shape)
     firsts = np.cumsum([0, *(operand.type.size for operand in operands)]).tolist()
     numbers = [numbered(operand.shape, first) for operand, first in zip(operands, firsts, strict=False)]
-    padding = isinstance(operator, ops.Pad)
+    fill = operator.value if isinstance(operator, ops.Pad) else 0
     on_numbers = dataclasses.replace(operator, value=FILL) if isinstance(operator, ops.Pad) else operator
     moved = on_numbers.compute(Context(), numbers, TensorType(modest(result.shape), DType.INT32))
     if len(operands) == 1:
-        return rearrange(assembly, operands[0], np.asarray(moved), fill=operator.value if padding else 0)
+        return rearrange(assembly, operands[0], np.asarray(moved), fill=fill)
     output = assembly.new_value(result.shape, result.dtype)
     for operand, first, end in zip(operands, firsts, firsts[1:], strict=False):
         (places,) = np.nonzero(((moved >= first) & (moved < end)).ravel())

@@ -106,21 +106,31 @@ def _direct(operation: Operation, narrowing: Narrowing = Narrowing.TRUNCATE) -> 
     return emit
 
 
-def _rescale(
-    assembly: Assembly, rescale: ops.Rescale, operands: Sequence[Value], result: TensorType
+def rescale(
+    assembly: Assembly,
+    operator: ops.Rescale,
+    operands: Sequence[Value],
+    result: TensorType,
+    clamp: ops.Clamp | None = None,
 ) -> Value:
-    cover(not (rescale.input_unsigned or rescale.output_unsigned))
+    cover(not (operator.input_unsigned or operator.output_unsigned))
     datapath, factors = assembly.datapath, list[np.ndarray]()
-    rounding = datapath.rounding_for(rescale.rounding)
+    rounding = datapath.rounding_for(operator.rounding)
     if rounding.uses_floats:
         operation = Operation.SCALE_FLOAT32 if rounding is Rounding.FLOAT32_EVEN else Operation.SCALE_FLOAT64
-        factors.append(scaling.real_scale(rescale, datapath))
+        factors.append(scaling.real_scale(operator, datapath))
     else:
         operation = Operation.SCALE
-        factors += scaling.integer_scale(rescale, operands[0].dtype, datapath)
-    zero_points = rescale.input_zp, rescale.output_zp
+        factors += scaling.integer_scale(operator, operands[0].dtype, datapath)
     return operate(
-        assembly, operation, operands, result, Narrowing.SATURATE, zero_points=zero_points, factors=factors
+        assembly,
+        operation,
+        operands,
+        result,
+        Narrowing.SATURATE,
+        bounds=(int(clamp.low), int(clamp.high)) if clamp else None,
+        zero_points=(operator.input_zp, operator.output_zp),
+        factors=factors,
     )
 
 
@@ -128,6 +138,11 @@ def _multiply(assembly: Assembly, mul: ops.Mul, operands: Sequence[Value], resul
     cover(mul.shift < 63)
     narrowing = Narrowing.GIVE_UP if mul.shift else Narrowing.TRUNCATE
     return operate(assembly, Operation.MULTIPLY, operands, result, narrowing, parameter=mul.shift)
+
+
+def _divide(assembly: Assembly, operator: ops.IntDiv, operands: Sequence[Value], result: TensorType) -> Value:
+    cover(result.dtype is DType.INT32)
+    return operate(assembly, Operation.DIVIDE, operands, result, Narrowing.GIVE_UP)
 
 
 def _shift_right(
@@ -191,10 +206,12 @@ def _quantize(
 ) -> Value:
     zero_point = quantize.zero_point + bias_of(result.dtype)
     cover(operands[0].dtype is DType.FP32 and result.dtype.bits == 8)
-    cover(quantize.ties == Ties.EVEN and 0 <= zero_point <= 255)
+    cover(0 <= zero_point <= 255)
     source, output = in_buffer(assembly, operands[0]), assembly.new_value(result.shape, result.dtype)
     scale = np.array([quantize.scale], np.float32)
-    assembly.steps.append(Quantize(source.held, output.held, result.size, scale, zero_point))
+    assembly.steps.append(
+        Quantize(source.held, output.held, result.size, scale, zero_point, quantize.ties == Ties.AWAY)
+    )
     return output
 
 
@@ -213,6 +230,7 @@ EMITTERS: dict[type, Callable[..., Value]] = {
     ops.Gather: _gather,
     ops.Greater: _direct(Operation.GREATER),
     ops.GreaterEqual: _direct(Operation.GREATER_EQUAL),
+    ops.IntDiv: _divide,
     ops.LogicalAnd: _direct(Operation.AND),
     ops.LogicalLeftShift: _direct(Operation.SHIFT_LEFT),
     ops.LogicalOr: _direct(Operation.OR),
@@ -223,7 +241,7 @@ EMITTERS: dict[type, Callable[..., Value]] = {
     ops.Mul: _multiply,
     ops.Negate: _negate,
     ops.Quantize: _quantize,
-    ops.Rescale: _rescale,
+    ops.Rescale: rescale,
     ops.Select: _direct(Operation.SELECT),
     ops.Sub: _direct(Operation.SUBTRACT, Narrowing.GIVE_UP),
     ops.Table: _interpolate,

@@ -10,6 +10,7 @@ from npu_sim.kernels.assembly import Assembly, Value, aligned_bytes
 from npu_sim.kernels.isa import InstructionSet
 from npu_sim.kernels.scaling import FusedStage
 from npu_sim.kernels.steps import DEPTHWISE_ROWS, Depthwise, Gemm, Product
+from npu_sim.kernels.windows import row_table
 
 _OUTPUT_STAGE_QUADS = 5
 """Scaling a vector of sums takes about as long as this many dot products."""
@@ -80,8 +81,7 @@ def _product(
     output: Value,
     fused: FusedStage,
 ) -> Product:
-    samples = np.arange(assembly.group) * source.type.size * source.itemsize
-    table = np.append(np.add.outer(samples, rows), [0] * tile_rows).astype(np.int32)
+    table = row_table(assembly, source, rows, tile_rows)
     reading = source.held, table, rows.size, taps.astype(np.int32), quad_count
     return Product(*reading, panels, panels.shape[1], output.held, output.type.size // rows.size, fused.stage)
 

@@ -13,6 +13,7 @@ Address = Any
 
 DEPTHWISE_ROWS = 4
 """Output rows that the depthwise kernel makes at once, to share the loads of weights."""
+FLOAT_ROWS = 4
 
 
 class Scaling(IntEnum):
@@ -88,6 +89,35 @@ class Depthwise(NamedTuple):
     span_count: int
 
 
+class FloatGemm(NamedTuple):
+    """As `Gemm`, from float32 to float64. A tap is `depth` neighbouring values.
+
+    A panel is a vector of biases, then one of weights for each of those values.
+    """
+
+    source: Address
+    rows: Address
+    row_count: int
+    taps: Address
+    tap_count: int
+    depth: int
+    panels: Address
+    panel_bytes: int
+    panel_count: int
+    output: Address
+    row_length: int
+
+
+class Convert(NamedTuple):
+    """float16 to float32, or float64 to either."""
+
+    source: Address
+    source_itemsize: int
+    output: Address
+    output_itemsize: int
+    length: int
+
+
 class Copy(NamedTuple):
     """Copies runs of equal length."""
 
@@ -113,13 +143,14 @@ class Transfer(NamedTuple):
 
 
 class Quantize(NamedTuple):
-    """float32 to bytes, ties to even."""
+    """float32 to bytes."""
 
     source: Address
     output: Address
     length: int
     scale: Address
     zero_point: int
+    ties_away: int
 
 
 class Lookup(NamedTuple):
@@ -131,6 +162,18 @@ class Lookup(NamedTuple):
     output: Address
     length: int
     itemsize: int
+
+
+class Bilinear(NamedTuple):
+    """The same as a `Lookup` of two bytes, mostly by a formula; see `npu_sim.kernels.formulas`."""
+
+    first: Address
+    second: Address
+    table: Address
+    output: Address
+    length: int
+    formula: Address
+    """float32: the terms for 1, a, b and a * b; the least and greatest result; the trusted distance."""
 
 
 class Reduce(NamedTuple):
@@ -173,7 +216,8 @@ class Operation(IntEnum):
     SCALE_FLOAT64 = 21
     INTERPOLATE = 22
     GATHER = 23
-    ACCUMULATE = 24
+    DIVIDE = 24
+    ACCUMULATE = 25
     """Count the values outside [low, high], and wrap to `parameter` bits."""
 
 
@@ -212,4 +256,16 @@ class Elementwise(NamedTuple):
     table: Address
 
 
-Step = Gemm | Depthwise | Copy | Transfer | Quantize | Lookup | Reduce | Elementwise
+Step = (
+    Gemm
+    | Depthwise
+    | FloatGemm
+    | Convert
+    | Copy
+    | Transfer
+    | Quantize
+    | Lookup
+    | Bilinear
+    | Reduce
+    | Elementwise
+)

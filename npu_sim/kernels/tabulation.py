@@ -13,9 +13,10 @@ from npu_sim import ops
 from npu_sim.errors import UnpredictableError
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Context, DType, Shape, TensorType
+from npu_sim.kernels import formulas
 from npu_sim.kernels.assembly import Assembly, Chain, Link, NotCoveredError, Value, as_held, bias_of, cover
 from npu_sim.kernels.movement import broadcast
-from npu_sim.kernels.steps import Lookup
+from npu_sim.kernels.steps import Bilinear, Lookup
 
 _Source = tuple[DType, bytes | None]
 """An operand's type, and its value if that is a single constant."""
@@ -35,9 +36,12 @@ def tabulate(
         (operand.dtype, operand.constant.tobytes() if is_single else None)
         for operand, is_single in zip(operands, single, strict=True)
     )
-    table = _every_result(sources, tuple(before), chain, assembly.datapath)
+    table, formula = _every_result(sources, tuple(before), chain, assembly.datapath)
     first, second = (*(broadcast(assembly, operand, shape).held for operand in varying), 0)[:2]
-    assembly.steps.append(Lookup(first, second, table, output.held, output.type.size, output.itemsize))
+    arguments = first, second, table, output.held, output.type.size
+    assembly.steps.append(
+        Lookup(*arguments, output.itemsize) if formula is None else Bilinear(*arguments, formula)
+    )
     return output
 
 
@@ -51,27 +55,29 @@ def _ignores_position(link: Link) -> bool:
 @functools.lru_cache(maxsize=32)  # The tiles of a layer share a table.
 def _every_result(
     sources: tuple[_Source, ...], before: tuple[Chain, ...], chain: Chain, datapath: Datapath
-) -> np.ndarray:
-    context, axes = Context(datapath), iter([(256, 1), (1, 256)])
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The table and, if there is one, a formula for it."""
+    context, axes = Context(datapath), [(1, 256), (256, 1)]
 
     def every_value(dtype: DType, single: bytes | None) -> np.ndarray:
         if single is not None:
             return np.frombuffer(single, dtype.numpy).reshape(1, 1)
-        return (np.arange(256) - bias_of(dtype)).astype(dtype.numpy).reshape(next(axes))
+        return (np.arange(256) - bias_of(dtype)).astype(dtype.numpy).reshape(axes.pop())
 
-    def through(links: Chain, *values: np.ndarray) -> np.ndarray:
+    def plainly(links: Chain, *values: np.ndarray) -> np.ndarray:
         for link in links:
             result = TensorType(np.broadcast_shapes(*(each.shape for each in values)), link.dtype)
             values = (link.operator.compute(context, values, result),)
         return values[0]
 
-    try:
-        with np.errstate(all="ignore"):
-            operands = [
-                through(links, every_value(*source)) for links, source in zip(before, sources, strict=True)
-            ]
-            table = through(chain, *operands)
-    except UnpredictableError:
-        raise NotCoveredError from None
-    cover(not context.hazards)
-    return as_held(table, chain[-1].dtype)
+    operands = [every_value(*source) for source in sources]
+    with np.errstate(all="ignore"):
+        try:
+            table = as_held(plainly(chain, *map(plainly, before, operands)), chain[-1].dtype)
+        except UnpredictableError:
+            raise NotCoveredError from None
+        cover(not context.hazards)
+        if axes:
+            return table, None
+        corners = map(formulas.unrounded, before, (each[:2, :2].astype(np.float64) for each in operands))
+        return table, formulas.fit(formulas.unrounded(chain, *corners) + bias_of(chain[-1].dtype), table)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from npu_sim.ir import Shape
+from npu_sim.kernels.assembly import Assembly, Value
 from npu_sim.kernels.movement import FILL, modest, numbered
 from npu_sim.ops.windows import Window
 
@@ -20,6 +21,12 @@ def padded_positions(shape: Shape, pad: Sequence[int]) -> np.ndarray:
     )
     padded[*(slice(at, at + extent) for at, extent in zip(befores, positions.shape, strict=True))] = positions
     return padded
+
+
+def row_table(assembly: Assembly, source: Value, offsets: np.ndarray, tile_rows: int) -> np.ndarray:
+    """One sample's byte offsets, for each sample of a group and then for the rest of the last tile."""
+    samples = np.arange(assembly.group) * source.type.size * source.itemsize
+    return np.append(np.add.outer(samples, offsets), [0] * tile_rows).astype(np.int32)
 
 
 def window_offsets(padded: Shape, window: Window) -> tuple[np.ndarray, np.ndarray]:

@@ -66,8 +66,11 @@ def _operands(assembly: Assembly, command: Compute, constants: Sequence[np.ndarr
         for each in command.operands
     ]
     if constants:
-        cover(isinstance(command.operator, ops.Weighted) and len(constants) == 2 and command.dtype.is_integer)
-        operands += [constant(constants[0], DType.INT8), constant(constants[1], command.dtype)]
+        cover(isinstance(command.operator, ops.Weighted) and len(constants) == 2)
+        operands += [
+            constant(constants[0], command.dtype if command.dtype.is_float else DType.INT8),
+            constant(constants[1], command.dtype),
+        ]
     return operands
 
 

@@ -77,6 +77,7 @@ class Case:
 
     def check(self, outputs, instruction_set=FASTEST, datapath=None, samples=None, threads=1):
         """Compare bits, hazards and errors. Says whether the kernels alone ran the graph."""
+        outputs = outputs if isinstance(outputs, list) else [outputs]
         graph, count = self.builder.finish(outputs), samples or self.pick(1, 2, 5)
         inputs = [np.stack([self.values(t.shape, t.dtype) for _ in range(count)]) for t in graph.inputs]
         runner = BatchRunner(graph, datapath, threads, instruction_set)
@@ -95,5 +96,6 @@ def agree(runner, inputs, label=""):
         return None
     for found, wanted in zip(runner.run(inputs, fast), zip(*expected, strict=True), strict=True):
         np.testing.assert_array_equal(found, np.stack(wanted), label, strict=True)
+        assert found.tobytes() == np.stack(wanted).tobytes() or np.isnan(found).any(), "the sign of a zero"
     assert set(fast.hazards) == set(plain.hazards), label
     return fast.hazards

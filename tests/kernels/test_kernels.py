@@ -9,8 +9,11 @@ from npu_sim import ops
 from npu_sim.fastpath.runner import BatchRunner
 from npu_sim.fixedpoint.accumulator import Overflow
 from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.ir import DType, GraphBuilder
+from npu_sim.ir import Context, DType, GraphBuilder
+from npu_sim.kernels.routine import Routine
+from npu_sim.kernels.steps import Bilinear
 from tests.kernels.cases import Case, agree, every_instruction_set
 
 ROUNDINGS = tuple(rule for rule in Rounding if rule is not Rounding.HALF_EVEN)
@@ -89,7 +92,7 @@ def operands(case, *dtypes):
     return [case.input(shape, dtypes[0]), *made]
 
 
-def quantised_sum(case):
+def quantised_sum(case, operands=operands):
     dtype = case.pick(DType.INT8, DType.INT8, DType.INT16)
     shift = 19 if dtype is DType.INT8 else 11
     wide = [
@@ -114,6 +117,7 @@ def elementwise(case):
         *((kind(), DType.BOOL, DType.BOOL) for kind in (ops.LogicalAnd, ops.LogicalOr, ops.LogicalXor)),
         (ops.Mul(case.pick(1, 15, 31, 62)), DType.INT32, DType.INT32),
         (ops.Select(), DType.BOOL, narrow, narrow),
+        (ops.IntDiv(), DType.INT32, DType.INT32),
         (ops.Abs(), wide),
         (ops.Clz(), DType.INT32),
         (ops.BitwiseNot(), narrow),
@@ -157,7 +161,7 @@ def movement(case):
     dtype = case.pick(DType.BOOL, DType.INT8, DType.UINT8, DType.INT16, DType.INT32, DType.INT48, DType.FP16)
     shape, axis = (case.number(1, 4), case.number(1, 5), case.pick(*CHANNELS)), case.number(0, 2)
     data, start = case.input(shape, dtype), tuple(case.number(0, extent - 1) for extent in shape)
-    return case.pick(
+    moved = case.pick(
         lambda: case.add(ops.Transpose(tuple(case.random.permutation(3).tolist())), data),
         lambda: case.add(ops.Reverse(axis), data),
         lambda: case.add(ops.Slice(start, tuple(np.subtract(shape, start).tolist())), data),
@@ -165,6 +169,39 @@ def movement(case):
         lambda: case.add(ops.Tile(tuple(case.number(1, 3) for _ in shape)), data),
         lambda: case.add(ops.Concat(axis), data, case.constant(shape, dtype), case.input(shape, dtype), data),
     )()
+    return [moved, case.add(ops.BitwiseNot(), case.input((1,), DType.INT8))]  # Alone, NumPy would move it.
+
+
+def resize(case):
+    dtype, extents = case.pick(DType.INT8, DType.INT16), (case.number(1, 6), case.number(1, 6))
+    scale = (case.pick(1, 2, 3, 2048), 1, case.pick(2, 4), case.pick(1, 2))
+    scale = scale if scale[0] < 2048 else (2048, 512, *scale[2:])
+    offset = (-scale[1] * case.number(0, 1), -scale[3] * case.number(0, 1))
+    operator = ops.Resize(scale=scale, offset=offset, bilinear=case.pick(True, False))
+    return case.add(operator, case.input((case.pick(1, 2), *extents, case.pick(1, 5, 16)), dtype))
+
+
+def float_product(case):
+    dtype, depth, made = (
+        case.pick(DType.FP16, DType.FP32),
+        case.pick(*CHANNELS[:10]),
+        case.pick(*CHANNELS[:10]),
+    )
+    kind = case.pick(ops.Conv2d, ops.Conv2d, ops.Conv3d, ops.MatMul)
+    if kind is ops.MatMul:
+        operator = ops.MatMul(widen_result=dtype is DType.FP16 and case.pick(True, False))
+        return case.add(operator, case.input((1, 7, depth), dtype), case.constant((1, depth, made), dtype))
+    kernel, extents, attributes = window(case, kind.rank - 2)
+    constants = case.constant((made, *kernel, depth), dtype), case.constant((case.pick(1, made),), dtype)
+    return case.add(kind(**attributes), case.input((case.pick(1, 2), *extents, depth), dtype), *constants)
+
+
+def quantised_product(case, operands=operands):
+    first, second = (
+        case.rescale(each, DType.INT32, 4, [Rounding.SINGLE], input_zp=case.zero_point(DType.INT8))
+        for each in operands(case, DType.INT8, DType.INT8)
+    )
+    return case.activation(case.rescale(case.add(ops.Mul(), first, second), DType.INT8, 2.0**-11, ROUNDINGS))
 
 
 def gather(case):
@@ -180,7 +217,10 @@ LAYERS = {
         for kind in (ops.Conv2d, ops.DepthwiseConv2d, ops.Conv3d, ops.TransposeConv2d)
     },
     **{each.__name__: each for each in (matmul, pool, quantised_sum, elementwise, shift, rescale)},
-    **{each.__name__: each for each in (reduction, movement, gather)},
+    **{
+        each.__name__: each
+        for each in (reduction, movement, resize, gather, float_product, quantised_product)
+    },
 }
 
 
@@ -188,7 +228,7 @@ def check_layers(name, instruction_set, seeds):
     on_kernels = 0
     for seed in seeds:
         case = Case(seed)
-        on_kernels += case.check([LAYERS[name](case)], instruction_set)
+        on_kernels += case.check(LAYERS[name](case), instruction_set)
     assert on_kernels >= 0.7 * len(seeds)
 
 
@@ -219,7 +259,7 @@ def test_narrow_datapaths(instruction_set):
             rounding=case.pick("model", "model", *Rounding),
             table_entries=case.pick(33, 513),
         )
-        on_kernels += case.check([case.pick(*LAYERS.values())(case)], instruction_set, datapath)
+        on_kernels += case.check(case.pick(*LAYERS.values())(case), instruction_set, datapath)
     assert on_kernels > 50
 
 
@@ -255,9 +295,10 @@ def test_the_largest_products_do_not_saturate(weight, instruction_set):
 
 
 @every_instruction_set
-def test_quantising_ties_infinities_and_nan(instruction_set):
+@pytest.mark.parametrize("ties", Ties)
+def test_quantising_ties_infinities_and_nan(ties, instruction_set):
     builder = GraphBuilder()
-    quantize = ops.Quantize(dtype=DType.INT8, scale=0.25, zero_point=3)
+    quantize = ops.Quantize(dtype=DType.INT8, scale=0.25, zero_point=3, ties=ties)
     graph = builder.finish([builder.add(quantize, builder.input("x", (2400,), DType.FP32))])
     runner, values = (
         BatchRunner(graph, instruction_set=instruction_set),
@@ -267,3 +308,31 @@ def test_quantising_ties_infinities_and_nan(instruction_set):
     assert agree(runner, [values[None]]) == []
     values[5] = np.nan
     assert "NaN" in agree(runner, [values[None]])[0].rule
+
+
+@every_instruction_set
+def test_every_float16_and_every_tie_between_two(instruction_set):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    halves = halves[np.abs(halves) < 40_000].reshape(1, 1, -1, 1)
+    builder = GraphBuilder()
+    weights = builder.constant([[[1, 0.5, 1.5, 1 + 2.0**-10, 2.0**-14]]], DType.FP16)
+    graph = builder.finish(
+        [builder.add(ops.MatMul(), builder.input("x", halves.shape[1:], DType.FP16), weights)]
+    )
+    runner = BatchRunner(graph, instruction_set=instruction_set)
+    assert agree(runner, [halves]) == []
+    assert Routine(runner.stages[0].assembly).run([halves], 1, Context()) is not None
+
+
+@every_instruction_set
+@pytest.mark.parametrize("layer", [quantised_sum, quantised_product])
+def test_formulas_on_every_pair_of_bytes(layer, instruction_set):
+    with_formula = 0
+    for seed in range(40):
+        case = Case(seed)
+        result = layer(case, lambda case, *dtypes: [case.input((256, 256), dtype) for dtype in dtypes])
+        runner = BatchRunner(case.builder.finish([result]), instruction_set=instruction_set)
+        pairs = np.indices((256, 256))[:, None].astype(runner.graph.inputs[0].dtype.numpy)
+        agree(runner, list(pairs))
+        with_formula += any(isinstance(step, Bilinear) for step in runner.stages[0].assembly.steps)
+    assert with_formula >= 8

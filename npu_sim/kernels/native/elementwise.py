@@ -97,7 +97,19 @@ def _operate(step: Elementwise, phase: int, count: int, a: Pointer, b: Pointer, 
         return _shift(step.operation, step.parameter, count, a, b)
     if step.operation <= Operation.SCALE_FLOAT64:
         return _scale(step.operation, step.table + 8 * phase, step.period, count, a)
+    if step.operation == Operation.DIVIDE:
+        return _divide(count, a, b)
     return _use_table(step, count, a)
+
+
+@inlined
+def _divide(count: int, a: Pointer, b: Pointer) -> bool:
+    """Towards zero. A float64 quotient of int32 values never rounds across a whole number."""
+    for i in range(count):
+        if b[i] == 0:
+            return True
+        a[i] = np.int64(a[i] / b[i])
+    return False
 
 
 @helper

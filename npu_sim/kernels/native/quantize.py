@@ -16,7 +16,11 @@ def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
         scale, zero_point = pointer(step.scale, np.float32)[0], np.float32(step.zero_point)
         found_nan = False
         for at in range(samples * step.length):
-            code = np.rint(source[at] / scale) + zero_point
+            steps = source[at] / scale
+            nearest = np.rint(steps)
+            if step.ties_away and abs(steps - nearest) == 0.5:
+                nearest = steps + np.copysign(np.float32(0.5), steps)
+            code = nearest + zero_point
             found_nan |= code != code
             code = code if code > 0 else np.float32(0)
             output[at] = np.int32(code if code < 255 else np.float32(255))

@@ -40,7 +40,9 @@ class Vectors:
     def splat(self, scalar: Value, kind: ir.VectorType) -> Value:
         if isinstance(scalar, int | float):
             return kind([scalar] * kind.count)
-        single = self.builder.insert_element(kind(None), self.builder.trunc(scalar, kind.element), I32(0))
+        if scalar.type != kind.element:
+            scalar = self.builder.trunc(scalar, kind.element)
+        single = self.builder.insert_element(kind(None), scalar, I32(0))
         return self.shuffle(single, single, [0] * kind.count)
 
     def shuffle(self, first: Value, second: Value, order: Sequence[int]) -> Value:
@@ -145,6 +147,32 @@ class VnniVectors(Vectors):
         if first.type == self.ints:
             return self.intrinsic("x86.avx512.packssdw.512", self.shorts, first, second)
         return self.intrinsic("x86.avx512.packuswb.512", self.bytes, first, second)
+
+    def look_up(self, table: Value, indices: Value) -> Value:
+        """table[index] for each byte. Only words can be permuted, so each index fetches two entries."""
+        builder, quarters = (
+            self.builder,
+            [self.load(self.offset(table, 64 * at), self.shorts) for at in range(4)],
+        )
+
+        def where_bit(bit: int, index: Value, if_clear: Value, if_set: Value) -> Value:
+            is_set = builder.icmp_unsigned(
+                "!=", builder.and_(index, self.splat(bit, self.shorts)), self.shorts(None)
+            )
+            return builder.select(is_set, if_set, if_clear)
+
+        found = []
+        for index in self.halves(indices, self.shorts, signed=False):
+            word = builder.lshr(index, self.splat(1, self.shorts))
+            lower, upper = (
+                self.intrinsic(
+                    "x86.avx512.vpermi2var.hi.512", self.shorts, quarters[at], word, quarters[at + 1]
+                )
+                for at in (0, 2)
+            )
+            pair = where_bit(128, index, lower, upper)
+            found.append(where_bit(1, index, *self.halves(pair, self.shorts, signed=False)))
+        return builder.or_(found[0], builder.shl(found[1], self.splat(8, self.shorts)))
 
 
 def vectors_for(builder: ir.IRBuilder, isa: InstructionSet) -> Vectors:

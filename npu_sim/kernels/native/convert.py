@@ -1,0 +1,58 @@
+"""Changes the width of floats, ties to even. It gives up at an infinity or a NaN."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from npu_sim.kernels.isa import InstructionSet
+from npu_sim.kernels.native.memory import Pointer, inlined, pointer, read_step
+from npu_sim.kernels.steps import Convert
+
+
+@inlined
+def _half_to_single(source: Pointer, output: Pointer, count: int) -> bool:
+    special = False
+    for at in range(count):
+        exponent, fraction = (source[at] >> 10) & 31, source[at] & 1023
+        special |= exponent == 31
+        steps = np.int64(fraction + 1024) << (exponent - 1) if exponent else np.int64(fraction)
+        output[at] = np.float32(steps) * np.float32(-(2.0**-24) if source[at] >> 15 else 2.0**-24)
+    return special
+
+
+@inlined
+def _double_to_single(source: Pointer, output: Pointer, count: int) -> bool:
+    special = False
+    for at in range(count):
+        rounded = np.float32(source[at])
+        special |= not abs(rounded) < np.inf
+        output[at] = rounded
+    return special
+
+
+@inlined
+def _double_to_half(source: Pointer, bits: Pointer, output: Pointer, count: int) -> bool:
+    """A normal number drops 42 bits of its fraction, and its exponent's bias falls by 1008."""
+    special = False
+    for at in range(count):
+        size, unsigned = abs(source[at]), bits[at] & ((1 << 63) - 1)
+        special |= not size < 65520
+        normal = ((unsigned + (1 << 41) - 1 + ((unsigned >> 42) & 1)) >> 42) - (1008 << 10)
+        half = np.int64(np.rint(size * 2.0**24)) if size < 2.0**-14 else normal
+        output[at] = half | (bits[at] >> 48 & 0x8000)
+    return special
+
+
+def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
+    def convert(address: int, first: int, samples: int) -> int:
+        step = read_step(Convert, address)
+        count, doubles = samples * step.length, pointer(step.source, np.float64)
+        if step.source_itemsize == 2:
+            return _half_to_single(pointer(step.source, np.uint16), pointer(step.output, np.float32), count)
+        if step.output_itemsize == 4:
+            return _double_to_single(doubles, pointer(step.output, np.float32), count)
+        return _double_to_half(
+            doubles, pointer(step.source, np.int64), pointer(step.output, np.uint16), count
+        )
+
+    return convert
