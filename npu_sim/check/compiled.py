@@ -34,7 +34,7 @@ _FLOAT32_ERROR = 2.0**-22
 
 @dataclass(frozen=True)
 class Departure:
-    """A layer of the source in which Vela's constant changed `count` values of the samples."""
+    """A layer of the source in which Vela changed `count` values of the samples."""
 
     layer: Layer
     cause: str
@@ -63,13 +63,16 @@ def like_source(compiled: Model, source: Model) -> Model:
 def vela_departures(compiled: Model, source: Model, samples: Samples, expected: Samples) -> list[Departure]:
     """Why `compiled` differs from `expected`, an oracle's outputs for `source` on these samples in order.
 
-    The list is empty unless Vela's constants explain every difference. Names are the source's.
+    The list is empty unless what Vela changed explains every difference. Names are the source's.
     """
     graph = source.graph
     wanted = [np.asarray(outputs[tensor.name]) for outputs in expected for tensor in graph.outputs]
     if not _equal(_run(graph, samples), wanted):
         return []
     actual = _run(like_source(compiled, source).graph, samples)
+    afresh = [output for sample in samples for output in _run(graph, [sample])] if graph.states else wanted
+    if _equal(afresh, actual) and not _equal(wanted, actual):
+        return [_lost_state(graph, wanted, actual)]
     constants = _StreamConstants(compiled.graph)
     for with_rounding in (False, True):
         changes = {node: change for node in graph.nodes if (change := constants.change(node, with_rounding))}
@@ -77,6 +80,17 @@ def vela_departures(compiled: Model, source: Model, samples: Samples, expected: 
         if _equal(outputs, actual):
             return departures
     return []
+
+
+def _lost_state(graph: Graph, wanted: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> Departure:
+    states = {state.tensor for state in graph.states}
+    layer = next(node.layer for node in graph.nodes if states & set(node.inputs))
+    count = sum(int(np.count_nonzero(one != other)) for one, other in zip(wanted, actual, strict=True))
+    cause = (
+        "the command stream never stores the state, so every run starts afresh; "
+        "Vela 5.0.0 does this with Dedicated_Sram, and 5.2.0 does not"
+    )
+    return Departure(layer, cause, count)
 
 
 def _equal(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> bool:

@@ -1,15 +1,17 @@
 """What an Ethos-U computes, where no operator of the graph says the same."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from npu_sim import ops
 from npu_sim.fixedpoint.multiplier import shorten
 from npu_sim.fixedpoint.rounding import Rounding, scale
 from npu_sim.ir import Context, DType, Primitive, RuleError, Shape, TensorType
 from npu_sim.ops import Accumulating, Rescale
+from npu_sim.ops.elementwise import Elementwise
 from npu_sim.ops.sums import widen
 
 _PAD_VALUE = 1 << 62
@@ -44,6 +46,13 @@ class Scale(Rescale):
         if self.output_zp:
             values = values + self.output_zp
         return values.astype(self.dtype.numpy) if self.wraps else context.saturated(values, self.dtype)
+
+    def equivalent(self) -> Primitive:
+        """For the tuned kernels. Without `scale32`, a rescale's only rule is that its results fit int32."""
+        if self.headroom or self.on_magnitude or self.wraps:
+            return self
+        kept = {field.name: getattr(self, field.name) for field in fields(Rescale)}
+        return Rescale(**kept | {"scale32": False})
 
     def _scaled(self, context: Context, values: np.ndarray) -> np.ndarray:
         multipliers, shifts = self.factors
@@ -194,6 +203,14 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "NOT": np.invert,
     "AND_NOT": lambda first, second: first & ~second,
 }
+_EQUIVALENTS: dict[str, Primitive] = {
+    "ADD": ops.Add(),
+    "SUB": ops.Sub(),
+    "MUL": ops.Mul(),
+    "MIN": ops.Minimum(),
+    "MAX": ops.Maximum(),
+    "CLZ": ops.Clz(),
+}
 
 
 @dataclass(frozen=True)
@@ -208,6 +225,9 @@ class Combine(Stage):
         if self.mode == "DIV":
             context.require(inputs[1] != 0, inputs[1], "a divisor must not be zero")
         return np.broadcast_to(_FUNCTIONS[self.mode](*inputs), result.shape)
+
+    def equivalent(self) -> Primitive:
+        return _EQUIVALENTS.get(self.mode, self)
 
 
 @dataclass(frozen=True)
@@ -224,9 +244,13 @@ class ShiftRight(Stage):
             values = values & ((1 << self.unsigned_bits) - 1)
         return scale(values, 1, np.clip(shifts, 0, 63), self.rounding)
 
+    def equivalent(self) -> Primitive:
+        plain = self.rounding is Rounding.SINGLE and not self.unsigned_bits
+        return ops.ArithmeticRightShift(round=True) if plain else self
+
 
 @dataclass(frozen=True)
-class LeakyRelu(Stage):
+class LeakyRelu(Stage, Elementwise):
     name = "LEAKY_RELU"
 
     positive: Scale

@@ -9,6 +9,7 @@ import numpy as np
 from npu_sim.ethosu.arithmetic import Stage
 from npu_sim.fixedpoint.activations import sigmoid_knots
 from npu_sim.ir import Context, DType, Primitive, TensorType
+from npu_sim.ops.elementwise import Elementwise
 
 SEGMENTS = 512
 INTERPOLATED_BYTES = 4 * SEGMENTS
@@ -16,7 +17,7 @@ INTERPOLATED_BYTES = 4 * SEGMENTS
 
 
 @dataclass(frozen=True)
-class Lookup(Stage):
+class Lookup(Stage, Elementwise):
     """256 entries, of which the first is for the input `lowest`."""
 
     name = "TABLE"

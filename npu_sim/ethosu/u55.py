@@ -145,7 +145,8 @@ class U55Operation(Operation):
         # A full 32-bit result gets neither zero point nor clamp, whatever the registers hold.
         narrow = clipped.bits < 32
         zero_point = self.registers.element("OFM_ZERO_POINT", clipped) if narrow else 0
-        scale = scale_by(factor, self._rounding("OFM"), clipped, output_zp=zero_point)
+        wraps = not narrow and self.fields.get("elementwise_mode") == "SHL"
+        scale = scale_by(factor, self._rounding("OFM"), clipped, output_zp=zero_point, wraps=wraps)
         if function in _BUILT_IN:
             steps = [
                 self.scaling(dataclasses.replace(scale, dtype=DType.INT32, output_zp=0), by_records),

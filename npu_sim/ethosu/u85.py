@@ -249,7 +249,9 @@ class U85Operation(Operation):
         table, dtype = _TABLES.get(activation["activation_function"], (None, self.registers.dtype("OFM")))
         clips = activation["activation_clip_range"] == "B16"
         zero_point = self.registers.element("OFM_ZERO_POINT", dtype)
-        scale = self._scale("OFM", dtype, output_zp=zero_point, wraps=not clips and dtype.bits < 32)
+        # Without clipping a narrow result is a cast, and a logical shift drops its high bits.
+        wraps = not clips and (dtype.bits < 32 or self.fields.get("elementwise_mode") in ("SHL", "LSR"))
+        scale = self._scale("OFM", dtype, output_zp=zero_point, wraps=wraps)
         steps = [self.scaling(scale, by_records)]
         if isinstance(table, Tanh | Sigmoid):
             return [*steps, self.lookup(table, 0), *self.clamping(DType.INT16, DType.INT16)]

@@ -1,6 +1,9 @@
 """Compiles with Vela, and compares what we make of the result with a runtime on the source."""
 
+import json
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -12,6 +15,15 @@ from npu_sim.compiler.vela import run_vela
 from tests.support import package
 
 OLDER_VELA = "NPU_SIM_VELA_5_0_PYTHON"
+# Importing Vela takes ten times as long as compiling a small model.
+_MANY = """
+import json, multiprocessing, sys
+from ethosu.vela.vela import main
+for arguments in json.loads(sys.argv[1]):
+    job = multiprocessing.get_context("fork").Process(target=main, args=[arguments])
+    job.start()
+    job.join()
+"""
 
 
 def vela(source, folder, configuration="u55-128", *arguments, python=None):
@@ -19,6 +31,18 @@ def vela(source, folder, configuration="u55-128", *arguments, python=None):
     return run_vela(
         source, folder, ["--accelerator-config", f"ethos-{configuration}", *arguments], python=python
     )
+
+
+def vela_many(source, folder, jobs, python=None):
+    """The compiled file for each job, which is a configuration and further arguments."""
+    package("ethosu")
+    folders = [folder / "".join(job) for job in jobs]
+    lines = [
+        [str(source), "--output-dir", str(own), "--accelerator-config", f"ethos-{job[0]}", *job[1:]]
+        for job, own in zip(jobs, folders, strict=True)
+    ]
+    subprocess.run([python or sys.executable, "-c", _MANY, json.dumps(lines)], check=True)
+    return [own / f"{source.stem}_vela.tflite" for own in folders]
 
 
 def older_vela():

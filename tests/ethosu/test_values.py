@@ -10,15 +10,15 @@ import npu_sim
 from npu_sim.ethosu.configuration import CONFIGURATIONS
 from npu_sim.ethosu.segment import segments_of
 from tests.ethosu.models import MODELS, write_model
-from tests.ethosu.support import Golden, older_vela, vela
+from tests.ethosu.support import Golden, older_vela, random_inputs, vela, vela_many
 from tests.support import shared, shared_names
 
 ALL = [name.removeprefix("ethos-") for name in CONFIGURATIONS]
 # tflite-micro refuses these in int16, or gives values that mean nothing.
 LITERT_INT16 = ("bilinear", "mirror_pad", "select", "squared_difference", "gather")
 NO_INT16 = ("arg_max", "hard_swish", "prelu", "greater")
-# Vela 5.2.0 itself fails on these.
-UNCOMPILABLE = {
+# Vela 5.2.0 itself fails on the first three. A gather on the NPU cannot be run.
+LEFT_OUT = {
     "select": ALL[:6],
     "greater": ALL[:6],
     "reverse_channels": ["u85-1024", "u85-2048"],
@@ -35,7 +35,8 @@ def golden_for(folder, name, dtype):
 
 def assert_same_bits(golden, path):
     compiled = npu_sim.load(path)
-    if golden.mismatches(compiled):
+    # Vela leaves some of the single operators wholly to the CPU.
+    if segments_of(compiled.graph) and golden.mismatches(compiled):
         kinds = {departure.layer.kind for departure in golden.departures(compiled)}
         assert kinds, f"{path} differs, and Vela's constants do not explain it"
         assert kinds <= KNOWN_DEPARTURES
@@ -81,6 +82,14 @@ def test_a_file_from_vela_3_equals_its_source():
     assert golden.mismatches(npu_sim.load(shared("corpus/tflite/person_detect_vela.tflite"))) == 0
 
 
+def test_a_gather_on_the_npu_can_be_estimated_but_not_run(tmp_path):
+    model = npu_sim.load(vela(write_model(tmp_path, "gather"), tmp_path, "u85-256").path)
+    emulator = npu_sim.Emulator(model)
+    assert emulator.estimate().npu_cycles > 0
+    with pytest.raises(npu_sim.ModelError, match=r"offset 0x0.*indexed DMA"):
+        emulator.run(random_inputs(model)[0])
+
+
 def test_running_needs_no_vela():
     script = (
         "import sys; sys.modules['ethosu'] = None; import numpy, npu_sim; model = npu_sim.load(sys.argv[1]); "
@@ -99,13 +108,9 @@ def test_running_needs_no_vela():
 )
 def test_every_operator(tmp_path, name, dtype):
     golden = golden_for(tmp_path, name, dtype)
-    # Each model meets one configuration of each family, and all models together meet all.
-    turn = list(MODELS).index(name) + (dtype == "int16")
-    for configuration in (ALL[turn % 4], ALL[4 + turn % 2], ALL[6 + turn % 5]):
-        if configuration not in UNCOMPILABLE.get(name, ()):
-            path = vela(golden.path, tmp_path, configuration).path
-            if segments_of(npu_sim.load(path).graph):
-                assert_same_bits(golden, path)
+    jobs = [[configuration] for configuration in ALL if configuration not in LEFT_OUT.get(name, ())]
+    for path in vela_many(golden.path, tmp_path, jobs):
+        assert_same_bits(golden, path)
 
 
 @pytest.mark.long
@@ -121,11 +126,15 @@ def test_every_operator(tmp_path, name, dtype):
 def test_the_corpus(tmp_path, name, version):
     python = older_vela() if version == "5.0.0" else None
     golden = Golden(shared(name))
-    for configuration in ("u55-32", "u55-128", "u55-256", "u65-512"):
-        for goal in ("Performance", "Size"):
-            path = vela(golden.path, tmp_path, configuration, "--optimise", goal, python=python).path
-            if segments_of(npu_sim.load(path).graph):
-                assert_same_bits(golden, path)
+    configurations = ("u55-32", "u55-128", "u55-256", "u65-512")
+    jobs = [[each, "--optimise", goal] for each in configurations for goal in ("Performance", "Size")]
+    for path in vela_many(golden.path, tmp_path, jobs, python):
+        if python and "dtln" in name and "u65" in path.parent.name:
+            # That stream updates the LSTMs' state in the SRAM cache, and never copies it back.
+            (departure,) = golden.departures(npu_sim.load(path))
+            assert "never stores the state" in departure.cause
+        else:
+            assert_same_bits(golden, path)
 
 
 @pytest.mark.long
