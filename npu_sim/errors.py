@@ -6,6 +6,9 @@ from collections.abc import Mapping
 class Error(Exception):
     """Base of every error that npu-sim raises on purpose."""
 
+    def to_dict(self) -> dict[str, object]:
+        return {"error": type(self).__name__, "message": str(self)}
+
 
 class ModelError(Error):
     """A model file is missing or damaged, or its graph breaks a rule."""
@@ -54,6 +57,9 @@ class DoesNotFitError(Error):
         super().__init__(message)
         self.needed_bytes = needed_bytes
         self.tensors = dict(tensors or {})
+
+    def to_dict(self) -> dict[str, object]:
+        return super().to_dict() | {"needed_bytes": self.needed_bytes, "tensors": self.tensors}
 
 
 class HazardWarning(UserWarning):

@@ -1,5 +1,8 @@
 import os
 
+# Tests run in parallel already, and must be told so before NumPy is imported.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import pytest
 from hypothesis import HealthCheck, settings
 

@@ -5,13 +5,18 @@ Exit 0: fine. Exit 1: a mismatch, or over budget. Exit 2: bad input or a failed 
 
 import sys
 import warnings
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 import npu_sim
 from npu_sim.cli import check, convert, estimate, inspect, run, targets
-from npu_sim.cli.output import print_error, print_json, print_warning
+from npu_sim.cli.output import print_json, print_note, print_warning
+
+_OUTCOMES: dict[type, tuple[str, int]] = {
+    npu_sim.DoesNotFitError: ("over budget", 1),
+    npu_sim.UnavailableError: ("unavailable", 2),
+}
 
 app = typer.Typer(
     help="A bit-exact, cycle-approximate NPU emulator for TOSA, TFLite, ONNX and Core ML models.",
@@ -51,7 +56,12 @@ def main(arguments: list[str] | None = None) -> None:
         try:
             app(arguments, prog_name="npu-sim")
         except npu_sim.Error as error:
-            print_error(str(error))
-            if "--json" in arguments:
-                print_json({"error": type(error).__name__, "message": str(error), **vars(error)})
-            sys.exit(1 if isinstance(error, npu_sim.DoesNotFitError) else 2)
+            _stop(error, as_json="--json" in arguments)
+
+
+def _stop(error: npu_sim.Error, as_json: bool) -> NoReturn:
+    status, code = _OUTCOMES.get(type(error), ("error", 2))
+    print_note(f"{status}: {error}")
+    if as_json:
+        print_json({"status": status, **error.to_dict()})
+    sys.exit(code)

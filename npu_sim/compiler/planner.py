@@ -20,6 +20,8 @@ from npu_sim.compiler.tasks import Job, NpuTask, Task, WholeTask
 from npu_sim.machine.memory import Memory
 
 _LONGEST_CASCADE = 12
+_SMALL_JOB = 8
+"""With so few tasks there is time to try spills and cascades even where SRAM is ample."""
 _JUNCTIONS_KEPT = 24
 """At each point, when a graph has so many live tensors that not every choice can be followed."""
 
@@ -98,7 +100,8 @@ class Planner:
 
     def _moves(self, budget: int, fitting_only: bool, spill_all: bool = False) -> list[Move]:
         """In the order of their starts, and only from junctions that can be reached."""
-        tight = [spill_all or needed > budget for needed in self._ample_bytes]
+        tries_all = spill_all or len(self._job.tasks) <= _SMALL_JOB
+        tight = [tries_all or needed > budget for needed in self._ample_bytes]
         reached: list[dict[Junction, float]] = [{} for _ in range(len(tight) + 1)]
         reached[0][self._start] = 0
         moves = []

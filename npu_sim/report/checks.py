@@ -13,7 +13,8 @@ from npu_sim.report.text import counted
 
 def verdict(result: CheckResult) -> str:
     oracle = f"{result.oracle.name} ({result.oracle.version})"
-    scope = f"the outputs and {counted(len(result.layers), 'inner tensor')} on {counted(result.samples, 'sample')}"
+    inner, samples = counted(len(result.layers), "layer result"), counted(result.samples, "sample")
+    scope = f"the outputs and {inner} on {samples}"
     if not result.passed:
         return f"MISMATCH: {result.model} differs from {oracle}; compared {scope}."
     how = "bit for bit" if result.is_exact else "within the tolerance"
@@ -78,7 +79,7 @@ def on_terminal(result: CheckResult) -> list[RenderableType]:
         "Own: largest",
         "Explained by",
     )
-    tables = [table(headers, rows, ("Tensor", "Kind", "Explained by"))] if rows else []
+    tables: list[RenderableType] = [table(headers, rows, ("Tensor", "Kind", "Explained by"))] if rows else []
     tables += [accuracy_table(result.accuracy)] if result.accuracy else []
     return [*tables, "", settings(result), *findings(result), verdict(result)]
 

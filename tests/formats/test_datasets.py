@@ -1,0 +1,129 @@
+"""Inputs as people have them."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+
+import npu_sim
+from npu_sim import ops
+from npu_sim.formats.labels import read_labels
+from npu_sim.ir import DType, GraphBuilder, Quantization
+
+VALUES = np.array([[1, -2, 3], [-128, 127, 0]], np.int8)
+
+
+def graph_of(*names, dtype=DType.INT8, shape=VALUES.shape):
+    builder = GraphBuilder()
+    inputs = [builder.input(name, shape, dtype, Quantization(0.5, 1)) for name in names or ["x"]]
+    return builder.finish([builder.add(ops.Identity(), inputs[0])])
+
+
+def saved(save, *arrays, **named):
+    stream = io.BytesIO()
+    save(stream, *arrays, **named)
+    return stream.getvalue()
+
+
+def read(tmp_path, name, content, graph=None, **options):
+    path = tmp_path / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return [sample["x"] for sample in npu_sim.open_dataset(graph or graph_of(), [path], **options)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("x.npy", saved(np.save, VALUES)),
+        ("x.npy", saved(np.save, np.asfortranarray(VALUES.astype(">i4")))),
+        ("x.npz", saved(np.savez_compressed, VALUES)),
+        ("x.npz", saved(np.savez, x=VALUES, other=[1])),
+        ("x.BIN", VALUES.tobytes()),
+        ("x.csv", "1,-2,3\n-128,127,0"),
+        ("x.csv", "\ufeffMy input\r\na,b,c\r\n1, -2, 3,\r\n\r\n-128, 127, 0,\r\n,,\r\n"),
+        ("x.csv", '"1";"-2";"3,0"\n-128;127;0\n'),
+        ("x.tsv", "1\t\N{MINUS SIGN}2\t3\n-128\t127\t0\n"),
+        ("x.txt", "# saved by numpy\n1.000000e+00 -2.000000e+00 3.0\n-1.28e2   127 0\n"),
+        (
+            "x.h",
+            "#include <stdint.h>\r\n// {9}\r\nconst int8_t in[2][3] ALIGNED(16) = "
+            "{{1, -2, 3}, /* 7, */ {-128, 127, 0,}};",
+        ),
+        ("x.cc", "unsigned char a[] = {\n 0x01, 0xfe, 0x03, 0x80, 0x7f, 0x00\n};\nunsigned int a_len = 6;"),
+        ("x.c", "int other[] = {5};\nint8_t x[] = {1, 0xFE, 3u, -128, 127, 0};"),
+        ("x.h", "#define INPUT {1, -2, 3, \\\n -128, 127, 0}\n"),
+        ("x.inc", "1, -2, 3,\n-128, 127, 0,\n"),
+        ("x.json", "\ufeff" + json.dumps({"type": "int8", "data": VALUES.tolist()})),
+    ],
+)
+def test_every_form_gives_the_same_tensor(tmp_path, name, content):
+    (value,) = read(tmp_path, name, content)
+    np.testing.assert_array_equal(value, VALUES, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("x.npy", saved(np.save, VALUES.T), r"must have shape \[2, 3\], but .* has \[3, 2\]"),
+        ("x.npy", saved(np.save, VALUES)[:-2], "truncated"),
+        ("x.npy", b"text", "not a NumPy file"),
+        ("x.npy", saved(np.save, np.array([{}], object)), "must hold numbers"),
+        ("x.npy", saved(np.save, VALUES / 2), "--quantize-input"),
+        ("x.npz", saved(np.savez, a=VALUES, b=VALUES), "one array, or one named 'x'"),
+        ("x.bin", bytes(12), "if those are 2 samples, add --dataset"),
+        ("x.csv", "1,2,3\n4,5,200", "holds 200, which does not fit int8"),
+        ("x.csv", "1,2,3\n4,,6", "line 2: a cell is empty"),
+        ("x.csv", "1,2,3\n4,n/a,6", "line 2: 'n/a' is not a number"),
+        ("x.csv", "1;2;3\n4;1.000;6", "line 2: '1.000' could hold a decimal or a thousands separator"),
+        ("x.csv", "1,2,3".encode("utf-16"), "save it as UTF-8"),
+        ("x.csv", "", "holds no values"),
+        ("x.png", "", "cannot tell the format"),
+    ],
+)
+def test_a_file_that_cannot_be_the_input_says_why(tmp_path, name, content, message):
+    with pytest.raises(npu_sim.InputError, match=message):
+        read(tmp_path, name, content)
+
+
+def test_real_values_are_quantised_on_request(tmp_path):
+    reals = np.array([[0, 0.26, -0.26], [1000, -1000, 2]], np.float32)
+    for name, content in {
+        "x.npy": saved(np.save, reals),
+        "x.bin": reals.tobytes(),
+        "x.csv": "0;0,26;-0,26\n1000;-1000;2",
+    }.items():
+        assert read(tmp_path, name, content, quantize=True)[0].tolist() == [[1, 2, 0], [127, -128, 5]]
+
+
+def test_hexadecimal_bytes_are_the_memory_image_of_a_wider_type(tmp_path):
+    graph = graph_of(dtype=DType.INT16, shape=(2,))
+    assert read(tmp_path, "x.h", "uint8_t d[] = {0x01, 0x02, 0xff, 0xff};", graph)[0].tolist() == [0x0201, -1]
+
+
+def test_a_leading_axis_a_folder_or_many_is_a_data_set(tmp_path):
+    stack = np.stack([VALUES + 0, VALUES // 2, VALUES // 3])
+    np.testing.assert_array_equal(read(tmp_path, "x.npy", saved(np.save, stack)), stack)
+    np.testing.assert_array_equal(read(tmp_path, "x.bin", stack.tobytes(), many=True), stack)
+    folder = tmp_path / "samples"
+    folder.mkdir()
+    for number, value in zip((1, 2, 10), stack, strict=True):
+        (folder / f"s{number}.bin").write_bytes(value.tobytes())
+    (folder / ".DS_Store").write_bytes(b"")
+    (folder / "y_labels.csv").write_text("s10.bin,6,5\r\ns1.bin,6,3\r\ns2.bin,6,4\r\n")
+    dataset = npu_sim.open_dataset(graph_of(), [folder])
+    np.testing.assert_array_equal(next(dataset.batches())["x"], stack)
+    assert read_labels(folder / "y_labels.csv", dataset).tolist() == [3, 4, 5]
+
+
+def test_inputs_are_matched_by_name_or_by_order(tmp_path):
+    graph, paths = graph_of("a=1", "b/c"), [tmp_path / "a_1.npy", tmp_path / "b_c.npy"]
+    np.save(paths[0], VALUES)
+    np.save(paths[1], VALUES // 2)
+    for sources in (paths, [f"b/c={paths[1]}", f"a=1={paths[0]}"], [tmp_path]):
+        (sample,) = npu_sim.open_dataset(graph, sources)
+        assert (sample["a=1"][0, 2], sample["b/c"][0, 2]) == (3, 1)
+    with pytest.raises(npu_sim.InputError, match="no input 'z'"):
+        npu_sim.open_dataset(graph, [f"z={paths[0]}"])
+    with pytest.raises(npu_sim.InputError, match="but 1 input files"):
+        npu_sim.open_dataset(graph, paths[:1])
