@@ -1,0 +1,49 @@
+# Every target sets up what it needs in .venv, so a fresh machine needs only Python 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+TFLITE_RUNTIME := build/tflite-runtime
+
+.PHONY: demo test test-long lint models conformance firmware accuracy benchmark fuzz
+
+demo: $(VENV)/.base
+	$(BIN)/npu-sim run models/ds_cnn.tosa --target ethos-u55-128 --output-dir build/demo
+	$(BIN)/npu-sim estimate models/ds_cnn.tosa --target ethos-u55-128
+	$(BIN)/npu-sim check models/tiny_cnn_int8.tflite --against litert-reference --arithmetic litert-reference
+	$(BIN)/npu-sim check models/tiny_cnn_qdq.onnx --against onnxruntime --tolerance 1 --layers-only
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(PYTEST_ARGS)
+
+test-long: $(VENV)/.dev $(TFLITE_RUNTIME)/.ready
+	NPU_SIM_TFLITE_RUNTIME_PYTHON=$(abspath $(TFLITE_RUNTIME))/bin/python \
+		$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m long $(PYTEST_ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+models: $(VENV)/.dev
+	$(BIN)/python -m tools.build_models
+
+conformance: $(VENV)/.dev
+	$(BIN)/python tools/conformance.py $(ARGS)
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(VENV)/bin/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(VENV)/bin/pip
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@ $(VENV)/.base
+
+# tflite-runtime 2.14 fails under NumPy 2, so it gets an environment of its own.
+$(TFLITE_RUNTIME)/.ready:
+	$(PYTHON) -m venv $(TFLITE_RUNTIME)
+	$(TFLITE_RUNTIME)/bin/pip install --quiet "tflite-runtime==2.14.0" "numpy<2"
+	touch $@
