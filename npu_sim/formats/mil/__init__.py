@@ -1,0 +1,1 @@
+"""Core ML programs: the text of a compiled `.mlmodelc`, and the protobuf of an `.mlpackage`."""

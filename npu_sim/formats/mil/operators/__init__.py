@@ -1,0 +1,1 @@
+"""How each MIL operation is lowered. Importing a module here fills `rules.RULES`."""

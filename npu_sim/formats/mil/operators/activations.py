@@ -1,0 +1,83 @@
+"""Activation functions. Those of several steps are computed wide."""
+
+from npu_sim.formats.mil.rules import Operands, choice, lowers
+from npu_sim.lowering import activations, floats
+from npu_sim.lowering.expression import Expr
+from npu_sim.lowering.normalization import per_channel
+
+lowers("relu")(activations.relu)
+lowers("elu", operands=Operands.WIDE)(activations.elu)
+lowers("sigmoid_hard", operands=Operands.WIDE)(activations.hard_sigmoid)
+lowers("softplus", operands=Operands.WIDE)(activations.softplus)
+lowers("softsign", operands=Operands.WIDE)(activations.softsign)
+
+_GELUS = {
+    "EXACT": activations.gelu,
+    "TANH_APPROXIMATION": activations.gelu_by_tanh,
+    "SIGMOID_APPROXIMATION": lambda x: x * activations.sigmoid(x * 1.702),
+}
+
+
+@lowers("relu6")
+def _relu6(x: Expr) -> Expr:
+    return x.clamp(0, 6)
+
+
+@lowers("clip")
+def _clip(x: Expr, alpha: float, beta: float) -> Expr:
+    return x.clamp(alpha, beta)
+
+
+@lowers("threshold")
+def _threshold(x: Expr, alpha: float) -> Expr:
+    return x.clamp(low=alpha)
+
+
+@lowers("thresholded_relu")
+def _thresholded_relu(x: Expr, alpha: Expr) -> Expr:
+    return x.constant(0).where(x < alpha, x)
+
+
+@lowers("leaky_relu")
+def _leaky_relu(x: Expr, alpha: Expr | None = None) -> Expr:
+    return x.then(floats.leaky_relu, alpha or 0.01)
+
+
+@lowers("clamped_relu")
+def _clamped_relu(x: Expr, alpha: Expr, beta: float) -> Expr:
+    return _leaky_relu(x, alpha).clamp(high=beta)
+
+
+@lowers("prelu")
+def _prelu(x: Expr, alpha: Expr) -> Expr:
+    return _leaky_relu(x, per_channel(alpha, x))
+
+
+@lowers("gelu", operands=Operands.WIDE)
+def _gelu(x: Expr, mode: str = "EXACT") -> Expr:
+    return choice(_GELUS, mode, "mode")(x)
+
+
+@lowers("silu", operands=Operands.WIDE)
+def _silu(x: Expr) -> Expr:
+    return x * activations.sigmoid(x)
+
+
+@lowers("linear_activation", operands=Operands.WIDE)
+def _linear_activation(x: Expr, alpha: float, beta: float = 0.0) -> Expr:
+    return x * alpha + beta
+
+
+@lowers("scaled_tanh", operands=Operands.WIDE)
+def _scaled_tanh(x: Expr, alpha: float = 1.0, beta: float = 1.0) -> Expr:
+    return activations.tanh(x * beta) * alpha
+
+
+@lowers("softplus_parametric", operands=Operands.WIDE)
+def _softplus_parametric(x: Expr, alpha: Expr, beta: Expr) -> Expr:
+    return activations.softplus(x * per_channel(beta, x)) * per_channel(alpha, x)
+
+
+@lowers("softmax", operands=Operands.WIDE)
+def _softmax(x: Expr, axis: int = -1) -> Expr:
+    return x.then(floats.softmax, axis)

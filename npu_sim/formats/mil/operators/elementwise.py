@@ -1,0 +1,207 @@
+"""Arithmetic, comparisons and conversions of single elements."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from npu_sim import ops
+from npu_sim.formats.mil.rules import Operands, lowers, refuse
+from npu_sim.formats.mil.weights import element_named
+from npu_sim.ir import DType, Primitive
+from npu_sim.lowering.expression import Expr
+
+_UNARY: dict[str, Primitive] = {
+    "abs": ops.Abs(),
+    "ceil": ops.Ceil(),
+    "cos": ops.Cos(),
+    "erf": ops.Erf(),
+    "exp": ops.Exp(),
+    "floor": ops.Floor(),
+    "logical_not": ops.LogicalNot(),
+    "round": ops.Round(),
+    "sigmoid": ops.Sigmoid(),
+    "sin": ops.Sin(),
+    "sqrt": ops.Sqrt(),
+    "tanh": ops.Tanh(),
+}
+BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "add": lambda x, y: x + y,
+    "sub": lambda x, y: x - y,
+    "mul": lambda x, y: x * y,
+    "real_div": lambda x, y: x / y,
+    "maximum": lambda x, y: x.map(ops.Maximum(), y),
+    "minimum": lambda x, y: x.map(ops.Minimum(), y),
+    "logical_and": lambda x, y: x.map(ops.LogicalAnd(), y),
+    "logical_or": lambda x, y: x.map(ops.LogicalOr(), y),
+    "logical_xor": lambda x, y: x.map(ops.LogicalXor(), y),
+    "greater": lambda x, y: x > y,
+    "less": lambda x, y: x < y,
+    "greater_equal": lambda x, y: x.map(ops.GreaterEqual(), y),
+    "less_equal": lambda x, y: y.map(ops.GreaterEqual(), x),
+    "equal": lambda x, y: _equal(x, y),
+    "not_equal": lambda x, y: _equal(x, y).map(ops.LogicalNot()),
+}
+
+
+def _register_unary(kind: str, operator: Primitive) -> None:
+    @lowers(kind)
+    def lowering(x: Expr) -> Expr:
+        is_whole_already = x.dtype.is_integer and kind in ("ceil", "floor", "round")
+        return x if is_whole_already else x.map(operator)
+
+
+def _register_binary(kind: str, function: Callable[[Expr, Expr], Expr]) -> None:
+    @lowers(kind)
+    def lowering(x: Expr, y: Expr) -> Expr:
+        return function(x, y)
+
+
+for _kind, _operator in _UNARY.items():
+    _register_unary(_kind, _operator)
+for _kind, _function in BINARY.items():
+    _register_binary(_kind, _function)
+
+
+def _equal(x: Expr, y: Expr) -> Expr:
+    if x.dtype is DType.BOOL:
+        return x.map(ops.LogicalXor(), y).map(ops.LogicalNot())
+    return x.map(ops.Equal(), y)
+
+
+def _guarded(x: Expr, operator: Primitive, epsilon: float) -> Expr:
+    """The default epsilon is stated in the type of `x`, where it is often 0."""
+    return (x.cast(DType.FP32) + epsilon if epsilon else x).map(operator)
+
+
+def _default(x: Expr, given: float | None, value: float) -> float:
+    return float(x.dtype.numpy.type(value)) if given is None else given
+
+
+@lowers("log")
+def _log(x: Expr, epsilon: float | None = None) -> Expr:
+    return _guarded(x, ops.Log(), _default(x, epsilon, 1e-45))
+
+
+@lowers("rsqrt")
+def _rsqrt(x: Expr, epsilon: float | None = None) -> Expr:
+    return _guarded(x, ops.Rsqrt(), _default(x, epsilon, 1e-12))
+
+
+@lowers("inverse")
+def _inverse(x: Expr, epsilon: float | None = None) -> Expr:
+    return _guarded(x, ops.Reciprocal(), _default(x, epsilon, 1e-4))
+
+
+@lowers("identity", operands=Operands.AS_GIVEN)
+def _identity(x: Expr) -> Expr:
+    return x
+
+
+@lowers("square")
+def _square(x: Expr) -> Expr:
+    return x * x
+
+
+@lowers("sign")
+def _sign(x: Expr) -> Expr:
+    return x.constant(1).where(x > 0, x.constant(-1).where(x < 0, x))
+
+
+@lowers("exp2", operands=Operands.WIDE)
+def _exp2(x: Expr) -> Expr:
+    return (x * math.log(2)).map(ops.Exp())
+
+
+@lowers("tan", operands=Operands.WIDE)
+def _tan(x: Expr) -> Expr:
+    return x.map(ops.Sin()) / x.map(ops.Cos())
+
+
+@lowers("cosh", operands=Operands.WIDE)
+def _cosh(x: Expr) -> Expr:
+    return (x.map(ops.Exp()) + (-x).map(ops.Exp())) * 0.5
+
+
+@lowers("sinh", operands=Operands.WIDE)
+def _sinh(x: Expr) -> Expr:
+    """A difference of exponentials would cancel near 0."""
+    return x.map(ops.Tanh()) * _cosh(x)
+
+
+@lowers("atanh", operands=Operands.WIDE)
+def _atanh(x: Expr) -> Expr:
+    """Near 0 the logarithm's argument loses the bits of `x`, so the series is used there."""
+    series = x + x * x * x * (x * x * 0.2 + 1 / 3)
+    return series.where(x.map(ops.Abs()) < 0.06, ((x + 1) / (1 - x)).map(ops.Log()) * 0.5)
+
+
+@lowers("pow")
+def _pow(x: Expr, y: Expr) -> Expr:
+    """TOSA's POW takes no negative base, which a whole exponent allows."""
+    exponents = y.data
+    if exponents is not None and exponents.size == 1 and y.rank <= x.rank and exponents.item() in (0, 1, 2):
+        return x * x if exponents.item() == 2 else x if exponents.item() else x.constant(np.ones(x.shape))
+    if not x.dtype.is_float:
+        return _pow(x.cast(DType.FP32), y.cast(DType.FP32)).cast(DType.INT32)
+    if exponents is None or (exponents != np.rint(exponents)).any():
+        return x.map(ops.Pow(), y)
+    size = x.map(ops.Abs()).map(ops.Pow(), y)
+    return (size * y.constant(np.where(exponents % 2, -1, 1))).where(x < 0, size)
+
+
+@lowers("floor_div", operands=Operands.WIDE)
+def _floor_div(x: Expr, y: Expr) -> Expr:
+    quotient = x / y
+    if x.dtype.is_float:
+        return quotient.map(ops.Floor())
+    rest = x - quotient * y
+    return (quotient - 1).where((-rest).where(y < 0, rest) < 0, quotient)
+
+
+@lowers("mod", operands=Operands.WIDE)
+def _mod(x: Expr, y: Expr) -> Expr:
+    """The result has the divisor's sign."""
+    return x - _floor_div(x, y) * y
+
+
+@lowers("select", operands=Operands.AS_GIVEN)
+def _select(cond: Expr, a: Expr, b: Expr) -> Expr:
+    return a.where(cond.cast(DType.BOOL), b)
+
+
+@lowers("cast", operands=Operands.AS_GIVEN)
+def _cast(x: Expr, dtype: str) -> Expr:
+    """A float becomes an integer by truncation."""
+    wanted = element_named(dtype).held
+    if x.dtype.is_float and wanted.is_integer:
+        x = x.map(ops.Ceil()).where(x < 0, x.map(ops.Floor()))
+    return x.cast(wanted)
+
+
+def _along(x: Expr, values: np.ndarray | None, axis: int | None) -> Expr:
+    shape = [1] * x.rank
+    if values is not None and values.size > 1:
+        if axis is None:
+            refuse("several scales or zero points need an 'axis'")
+        shape[x.axis(axis)] = -1
+    return x.constant(np.reshape(0 if values is None else values, shape), DType.FP32)
+
+
+@lowers("quantize", operands=Operands.AS_GIVEN)
+def _quantize(
+    input: Expr,
+    scale: np.ndarray,
+    output_dtype: str,
+    zero_point: np.ndarray | None = None,
+    axis: int | None = None,
+) -> Expr:
+    steps = (input.cast(DType.FP32) / _along(input, scale, axis)).map(ops.Round())
+    return (steps + _along(input, zero_point, axis)).cast(element_named(output_dtype).held)
+
+
+@lowers("dequantize", operands=Operands.AS_GIVEN)
+def _dequantize(
+    input: Expr, scale: np.ndarray, zero_point: np.ndarray | None = None, axis: int | None = None
+) -> Expr:
+    return (input.cast(DType.FP32) - _along(input, zero_point, axis)) * _along(input, scale, axis)

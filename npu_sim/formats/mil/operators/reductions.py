@@ -1,0 +1,139 @@
+"""Reductions, running sums and the search for extremes."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from npu_sim import limits, ops
+from npu_sim.formats.mil.rules import Ints, Operands, lowers
+from npu_sim.ir import DType, require
+from npu_sim.lowering import movement
+from npu_sim.lowering.expression import Expr, concatenate
+
+_Reduction = Callable[[Expr, Sequence[int]], Expr]
+
+
+def _over_one_axis(x: Expr, axes: Sequence[int], reduction: type[ops.Reduction]) -> Expr:
+    """Several axes take several steps, between which nothing may be rounded to fp16."""
+    steps = sum(x.shape[axis] > 1 for axis in axes)
+    return (x.cast(DType.FP32) if steps > 1 and x.dtype.is_float else x).reduce(reduction, axes)
+
+
+def _sum(x: Expr, axes: Sequence[int]) -> Expr:
+    return _over_one_axis(x, axes, ops.ReduceSum)
+
+
+def _mean(x: Expr, axes: Sequence[int]) -> Expr:
+    """The mean of neighbouring axes is an average pool, which rounds once and needs no fp32 tensor."""
+    first, last = min(axes, default=0), max(axes, default=0)
+    count = int(np.prod([x.shape[axis] for axis in axes]))
+    if not x.dtype.is_float:
+        return _sum(x, axes) / count
+    if x.dtype is DType.FP32 or last - first + 1 != len(axes):
+        return x.cast(DType.FP32).mean(axes)
+    columns = x.reshape(int(np.prod(x.shape[:first])), count, 1, -1)
+    means = x.wrap(x.builder.add(ops.AvgPool2d(kernel=(count, 1)), columns.tensor))
+    return means.reshape(*(1 if axis in axes else extent for axis, extent in enumerate(x.shape)))
+
+
+def _log_sum_exp(x: Expr, axes: Sequence[int]) -> Expr:
+    peak = x.reduce(ops.ReduceMax, axes)
+    return _sum((x - peak).map(ops.Exp()), axes).map(ops.Log()) + peak
+
+
+_REDUCTIONS: dict[str, tuple[_Reduction, Operands]] = {
+    "reduce_sum": (_sum, Operands.COMMON),
+    "reduce_mean": (_mean, Operands.COMMON),
+    "reduce_prod": (lambda x, axes: _over_one_axis(x, axes, ops.ReduceProduct), Operands.COMMON),
+    "reduce_max": (lambda x, axes: x.reduce(ops.ReduceMax, axes), Operands.COMMON),
+    "reduce_min": (lambda x, axes: x.reduce(ops.ReduceMin, axes), Operands.COMMON),
+    "reduce_l1_norm": (lambda x, axes: _sum(x.map(ops.Abs()), axes), Operands.COMMON),
+    "reduce_sum_square": (lambda x, axes: _sum(x * x, axes), Operands.WIDE),
+    "reduce_l2_norm": (lambda x, axes: _sum(x * x, axes).map(ops.Sqrt()), Operands.WIDE),
+    "reduce_log_sum": (lambda x, axes: _sum(x, axes).map(ops.Log()), Operands.WIDE),
+    "reduce_log_sum_exp": (_log_sum_exp, Operands.WIDE),
+}
+
+
+def _register(kind: str, reduction: _Reduction, operands: Operands) -> None:
+    @lowers(kind, operands=operands)
+    def lowering(x: Expr, axes: Ints | None = None, keep_dims: bool = False) -> Expr:
+        over = sorted(range(x.rank) if axes is None else set(map(x.axis, axes)))
+        if kind == "reduce_prod" and x.data is not None and x.dtype.is_integer:
+            return x.constant(x.data.prod(tuple(over), keepdims=keep_dims))
+        result = reduction(x, over)
+        return (
+            result
+            if keep_dims
+            else result.reshape(*(n for axis, n in enumerate(x.shape) if axis not in over))
+        )
+
+
+for _kind, _entry in _REDUCTIONS.items():
+    _register(_kind, *_entry)
+
+
+@lowers("reduce_argmax")
+def _argmax(x: Expr, axis: int = -1, keep_dims: bool = False, output_dtype: str = "int32") -> Expr:
+    index = x.map(ops.ArgMax(x.axis(axis)))
+    return index.reshape(*x.shape_with(axis, 1)) if keep_dims else index
+
+
+@lowers("reduce_argmin")
+def _argmin(x: Expr, axis: int = -1, keep_dims: bool = False, output_dtype: str = "int32") -> Expr:
+    return _argmax(-x, axis, keep_dims)
+
+
+@lowers("classify")
+def _classify(probabilities: Expr, classes: object) -> list[Expr]:
+    """A graph has no strings: this gives the best class's position, and the probabilities in their order."""
+    row = probabilities.reshape(-1)
+    return [_argmax(row, keep_dims=True), row]
+
+
+@lowers("cumsum", operands=Operands.WIDE)
+def _cumsum(x: Expr, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Expr:
+    """Each step adds the sums from twice as far back."""
+    extent = x.shape[x.axis(axis)]
+
+    def delayed(values: Expr, steps: int) -> Expr:
+        padded = values.pad(axis, 0, steps) if reverse else values.pad(axis, steps, 0)
+        return padded.narrow(axis, steps if reverse else 0, extent)
+
+    sums = delayed(x, 1) if exclusive else x
+    for power in range((extent - 1).bit_length()):
+        sums = sums + delayed(sums, 1 << power)
+    return sums
+
+
+@lowers("topk")
+def _topk(
+    x: Expr,
+    k: int = 1,
+    axis: int = -1,
+    ascending: bool = False,
+    sort: bool = True,
+    return_indices: bool = True,
+    output_indices_dtype: str = "int32",
+) -> list[Expr]:
+    """Takes the best of those left, `k` times. Of equal values the first comes first."""
+    rows = x.move_axis(axis, -1)
+    require(1 <= k <= rows.shape[-1], f"k must be from 1 to {rows.shape[-1]}, not {k}")
+    limits.check_limit("the number of operators", 8 * k, limits.OPERATORS)
+    positions = x.constant(np.arange(rows.shape[-1]), DType.INT32)
+    left, picks = -rows if ascending else rows, []
+    # Infinities are brought in, so that a value which was taken ranks below every other.
+    left = left.clamp(low=float(np.finfo(x.dtype.numpy).min)) if x.dtype.is_float else left
+    for _ in range(k):
+        picks.append(_argmax(left, keep_dims=True))
+        taken = x.constant(-np.inf if x.dtype.is_float else x.dtype.range[0])
+        left = taken.where(positions.map(ops.Equal(), picks[-1]), left)
+    indices = concatenate(picks, -1)
+    return [
+        each.move_axis(-1, axis) for each in (rows.then(movement.gather, indices, -1, x.rank - 1), indices)
+    ]
+
+
+@lowers("argsort")
+def _argsort(x: Expr, axis: int = -1, ascending: bool = False) -> Expr:
+    return _topk(x, x.shape[x.axis(axis)], axis, ascending)[1]
