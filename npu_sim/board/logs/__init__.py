@@ -1,0 +1,1 @@
+"""Readers of the logs that other projects' firmware prints."""

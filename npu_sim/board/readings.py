@@ -1,0 +1,155 @@
+"""What a board says about a tensor, and whether the emulator agrees."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import ClassVar
+
+import numpy as np
+
+from npu_sim.check.statistics import Difference
+from npu_sim.model import TensorInfo
+
+Tensors = Mapping[str, np.ndarray]
+
+NUMBER = r"[-+]?(?:(?:\d{1,60}\.?\d{0,60}|\.\d{1,60})(?:[eE][-+]?\d{1,2})?|nan|inf)"
+"""A number as C's printf writes it."""
+# Firmware dequantises in float32, and %g keeps six digits.
+_PRINTED_SHARE = 2.0**-22 + 5e-6
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One tensor of one sample. `first_*` describe the first element that differs."""
+
+    tensor: str
+    compared_as: str
+    """"exact", "printed" (real values, to the digits shown) or "score" (one mean squared error)."""
+    elements: int
+    differing: int
+    largest_error: float
+    first_position: tuple[int, ...] | None = None
+    first_board: float | None = None
+    first_emulator: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """The tensor's own values."""
+
+    kind: ClassVar[str] = "exact"
+
+    tensor: TensorInfo
+    values: np.ndarray
+
+    def compare(self, tensors: Tensors, tolerance: float = 0) -> Comparison:
+        """`tolerance` is a share of the emulator's largest value, for what is computed in floats."""
+        ours = self._ours(tensors)
+        board = self.values
+        if board.dtype.kind == "f":
+            allowed = self._margin() + tolerance * np.abs(ours[np.isfinite(ours)]).max(initial=0)
+            close = np.isclose(board.astype(np.float64), ours, rtol=0, atol=allowed, equal_nan=True)
+        else:
+            close = board == ours
+        difference = Difference()
+        difference.add(ours[~close], board[~close])
+        figures = (self.tensor.name, self.kind, board.size, difference.differing, difference.largest_error)
+        if not difference.differing:
+            return Comparison(*figures)
+        first = tuple(map(int, np.unravel_index(np.argmin(close), board.shape)))
+        return Comparison(*figures, first, board[first].item(), ours[first].item())
+
+    def _ours(self, tensors: Tensors) -> np.ndarray:
+        return tensors[self.tensor.name].reshape(self.values.shape)
+
+    def _margin(self) -> np.ndarray | float:
+        return 0
+
+
+@dataclass(frozen=True, eq=False)
+class Printed(Reading):
+    """Real values, rounded or truncated to multiples of `step`."""
+
+    kind = "printed"
+
+    step: float
+
+    @classmethod
+    def of(cls, tensor: TensorInfo, texts: Sequence[str]) -> "Printed":
+        return cls(tensor, np.array(texts, np.float64).reshape(tensor.shape), printing_step(texts))
+
+    def fits_codes(self) -> bool:
+        """Whether every value stands for one that the tensor can hold."""
+        if self.tensor.dtype.kind not in "iu":
+            return True
+        error = np.abs(real_values(self.tensor, self._codes()) - self.values)
+        return bool(np.isfinite(self.values).all() and (error <= self._margin()).all())
+
+    def recovered(self) -> Reading:
+        """The tensor's own integers, if the digits leave no doubt about them."""
+        distinct = self.tensor.dtype.kind in "iu" and (self.tensor.scale or 1) > 2 * np.max(self._margin())
+        return Reading(self.tensor, self._codes()) if distinct and self.fits_codes() else self
+
+    def _codes(self) -> np.ndarray:
+        codes = np.rint(np.nan_to_num(self.values / (self.tensor.scale or 1))) + (self.tensor.zero_point or 0)
+        bounds = np.iinfo(self.tensor.dtype)
+        return np.clip(codes, bounds.min, bounds.max).astype(self.tensor.dtype)
+
+    def _ours(self, tensors: Tensors) -> np.ndarray:
+        return real_values(self.tensor, super()._ours(tensors))
+
+    def _margin(self) -> np.ndarray | float:
+        return self.step + _PRINTED_SHARE * np.abs(np.nan_to_num(self.values, posinf=0, neginf=0))
+
+
+@dataclass(frozen=True, eq=False)
+class Score(Printed):
+    """The mean squared difference between an autoencoder's output and its input, `source`."""
+
+    kind = "score"
+
+    source: TensorInfo
+
+    def _ours(self, tensors: Tensors) -> np.ndarray:
+        made, given = (real_values(each, tensors[each.name]).ravel() for each in (self.tensor, self.source))
+        return np.mean(np.square(made - given), keepdims=True)
+
+    def _margin(self) -> np.ndarray | float:
+        # Each float32 addition may lose half a unit in the last place of the sum.
+        return super()._margin() + np.prod(self.tensor.shape) * 2.0**-24 * np.abs(np.nan_to_num(self.values))
+
+
+def printing_step(texts: Sequence[str]) -> float:
+    """The worth of the last digit. The finest counts, since some formats leave out trailing zeros."""
+    exponents = [Decimal(text).as_tuple().exponent for text in set(texts)]
+    return 10.0 ** min((exponent for exponent in exponents if isinstance(exponent, int)), default=0)
+
+
+def real_values(tensor: TensorInfo, codes: np.ndarray) -> np.ndarray:
+    if tensor.scale is None or tensor.dtype.kind == "f":
+        return codes.astype(np.float64)
+    return (codes.astype(np.float64) - (tensor.zero_point or 0)) * tensor.scale
+
+
+def byte_count(tensor: TensorInfo) -> int:
+    return int(np.prod(tensor.shape)) * tensor.dtype.itemsize
+
+
+def to_bytes(values: np.ndarray) -> bytes:
+    """As a Cortex-M holds a tensor: row-major and little-endian."""
+    return values.astype(values.dtype.newbyteorder("<")).tobytes()
+
+
+def from_bytes(tensors: Sequence[TensorInfo], data: bytes) -> dict[str, np.ndarray]:
+    """Tensors that lie one after another, and fill `data`."""
+    values, offset = {}, 0
+    for tensor in tensors:
+        stored = np.dtype(np.uint8) if tensor.dtype.kind == "b" else tensor.dtype.newbyteorder("<")
+        flat = np.frombuffer(data, stored, int(np.prod(tensor.shape)), offset)
+        values[tensor.name] = flat.astype(tensor.dtype).reshape(tensor.shape)
+        offset += byte_count(tensor)
+    return values
+
+
+def same(first: Sequence[Reading], second: Sequence[Reading]) -> bool:
+    return [each.values.tobytes() for each in first] == [each.values.tobytes() for each in second]

@@ -1,0 +1,189 @@
+"""`npu-sim board`: comparisons with a board, live or from its log."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from npu_sim.cli import options
+from npu_sim.cli.output import print_error, print_json, progress_bar, show
+
+if TYPE_CHECKING:
+    from npu_sim.board.results import BoardReport
+
+app = typer.Typer(help="Compare a board with the emulator, live or from its log.", no_args_is_help=True)
+
+FloatTolerance = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SHARE",
+        help="For outputs computed in floats: the error allowed, as a share of the largest value. "
+        "Default: 1e-4, or 1e-2 for fp16.",
+    ),
+]
+Platform = Annotated[
+    str | None, typer.Option(metavar="fvp|fpga|silicon", help="What the firmware ran on; kept in the report.")
+]
+
+
+@app.command()
+def check(
+    model: options.ModelPath,
+    port: Annotated[
+        str,
+        typer.Option(
+            "--port", metavar="PORT", help="A device such as /dev/ttyACM0 or COM3, or socket://HOST:PORT."
+        ),
+    ],
+    samples: Annotated[
+        int | None, typer.Option(metavar="N", help="How many inputs to send. Default: 5, or all of --input.")
+    ] = None,
+    inputs: options.InputFiles = None,
+    is_dataset: options.IsDataset = False,
+    quantize_input: options.QuantizeInput = False,
+    seed: options.Seed = 0,
+    baud: Annotated[
+        int | None, typer.Option(metavar="RATE", help="Default: try 115200, 921600 and 9600.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for a reply.")] = 5,
+    infer_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long to wait for an inference.")
+    ] = 30,
+    encoding: Annotated[
+        str | None,
+        typer.Option(
+            metavar="raw|unsigned|float32",
+            help="How stock firmware takes its input. Default: by its model id.",
+        ),
+    ] = None,
+    float_tolerance: FloatTolerance = None,
+    platform: Platform = None,
+    output_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Save each sample's inputs and the board's outputs.")
+    ] = None,
+    target: options.TargetName = None,
+    settings: options.Settings = None,
+    compiler: options.CompilerChoice = options.Compiler.OWN,
+    shapes: options.Shapes = None,
+    arithmetic: options.ArithmeticName = None,
+    tosa_version: options.TosaVersion = None,
+    function: options.FunctionName = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Send inputs to a board, and compare its outputs and time with the emulator's.
+
+    A board that does not answer ends this with exit 2, after 10 s with the default time-out.
+    """
+    from npu_sim.board.check import DEFAULT_SAMPLES, check_board
+    from npu_sim.formats.datasets import open_dataset
+
+    loaded = options.open_model(model, shapes, arithmetic, tosa_version, function)
+    dataset = open_dataset(loaded.graph, inputs, many=is_dataset, quantize=quantize_input) if inputs else None
+
+    def compare() -> "BoardReport":
+        with progress_bar("Samples", samples or (len(dataset) if dataset else DEFAULT_SAMPLES)) as advance:
+            return check_board(
+                loaded,
+                port,
+                samples=samples,
+                inputs=dataset,
+                seed=seed,
+                target=options.open_target(loaded, target, settings),
+                compiler=compiler.value,
+                baud=baud,
+                timeout=timeout,
+                infer_timeout=infer_timeout,
+                encoding=encoding,
+                float_tolerance=float_tolerance,
+                platform=platform,
+                output_dir=output_dir,
+                progress=advance,
+            )
+
+    _conclude(compare, as_json)
+
+
+@app.command("import")
+def import_(
+    log: Annotated[
+        Path, typer.Argument(metavar="LOG", help="From Arm's ML evaluation kit or ExecuTorch's Arm runner.")
+    ],
+    model: Annotated[Path, typer.Option("--model", metavar="MODEL", help="The model that the board ran.")],
+    inputs: options.InputFiles = None,
+    is_dataset: options.IsDataset = False,
+    quantize_input: options.QuantizeInput = False,
+    raw_inputs: Annotated[
+        list[Path] | None,
+        typer.Option("--raw-input", metavar="FILE", help="The inputs' bytes, one after another."),
+    ] = None,
+    raw_outputs: Annotated[
+        list[Path] | None,
+        typer.Option("--raw-output", metavar="FILE", help="The outputs' bytes, one after another."),
+    ] = None,
+    float_tolerance: FloatTolerance = None,
+    platform: Platform = None,
+    target: options.TargetName = None,
+    settings: options.Settings = None,
+    compiler: options.CompilerChoice = options.Compiler.OWN,
+    shapes: options.Shapes = None,
+    arithmetic: options.ArithmeticName = None,
+    tosa_version: options.TosaVersion = None,
+    function: options.FunctionName = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Compare the outputs and counters in a board's log with the emulator's.
+
+    Wrong outputs give exit 1, and a damaged capture exit 2.
+    """
+    from npu_sim.board.importer import import_log
+    from npu_sim.formats.datasets import open_dataset
+
+    loaded = options.open_model(model, shapes, arithmetic, tosa_version, function)
+    dataset = open_dataset(loaded.graph, inputs, many=is_dataset, quantize=quantize_input) if inputs else None
+    _conclude(
+        lambda: import_log(
+            log,
+            loaded,
+            inputs=dataset,
+            raw_inputs=raw_inputs or (),
+            raw_outputs=raw_outputs or (),
+            target=options.open_target(loaded, target, settings),
+            compiler=compiler.value,
+            float_tolerance=float_tolerance,
+            platform=platform,
+        ),
+        as_json,
+    )
+
+
+@app.command()
+def ports(as_json: options.AsJson = False) -> None:
+    """List this computer's serial ports."""
+    from npu_sim.board.link import list_ports
+    from npu_sim.report import boards
+
+    found = list_ports()
+    if as_json:
+        print_json({"ports": [vars(port) for port in found]})
+    else:
+        show(boards.ports(found))
+
+
+def _conclude(compare: Callable[[], "BoardReport"], as_json: bool) -> None:
+    """An unfinished comparison still shows its report."""
+    from npu_sim.board.results import UnfinishedError
+    from npu_sim.report import boards
+
+    failure = {}
+    try:
+        report = compare()
+    except UnfinishedError as error:
+        report, failure = error.report, {"error": type(error).__name__}
+    if as_json:
+        print_json(report.to_dict() | failure)
+    else:
+        show(*boards.comparison(report))
+    if report.message:
+        print_error(report.message)
+    raise typer.Exit(2 if failure else 1 if report.mismatches else 0)

@@ -1,0 +1,119 @@
+"""Comparisons with boards on the terminal."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import RenderableType
+
+from npu_sim.report.tables import short_name, table
+from npu_sim.report.text import format_ms
+
+if TYPE_CHECKING:
+    from npu_sim.board.link import Port
+    from npu_sim.board.readings import Comparison
+    from npu_sim.board.results import BoardReport
+
+_SOURCES = {
+    "mlperf-tiny": "the MLPerf Tiny protocol",
+    "npu-sim-agent": "npu-sim's agent",
+    "evaluation-kit": "a log of Arm's ML evaluation kit",
+    "executorch": "a log of ExecuTorch's Arm runner",
+}
+_MOST_ROWS = 10
+
+
+def comparison(report: "BoardReport") -> list[RenderableType]:
+    identity = " ".join(
+        str(report.board[key]) for key in ("vendor", "name", "model_id") if key in report.board
+    )
+    heading = (
+        f"Model    {report.model}\n"
+        f"Board    {identity + ', through' if identity else 'from'} {_SOURCES[report.source]}\n"
+        f"Outputs  {_verdict(report)}"
+    )
+    sections = ([heading], _differences(report), [_times(report)], _counters(report), _remarks(report))
+    return [part for section in sections if section for part in ("", *section)][1:]
+
+
+def ports(found: Sequence["Port"]) -> RenderableType:
+    if not found:
+        return "No serial port was found. --port also takes a pseudo-terminal, or a URL such as socket://HOST:PORT."
+    headers = ("Port", "Description", "Hardware")
+    return table(headers, [(port.device, port.description, port.hardware) for port in found], headers)
+
+
+def _verdict(report: "BoardReport") -> str:
+    count = len(report.samples)
+    samples = f"{count} {'finished ' if report.message else ''}sample{'s' * (count != 1)}"
+    if report.mismatches:
+        return f"MISMATCH in {report.mismatches} of {samples}"
+    if not count:
+        return "not compared"
+    exact = all(each.compared_as == "exact" for sample in report.samples for each in sample.outputs)
+    return f"equal to the emulator's in {samples}{', bit for bit' if exact else ', within tolerance'}"
+
+
+def _differences(report: "BoardReport") -> list[RenderableType]:
+    rows = [
+        (sample.index, short_name(each.tensor), f"{each.differing:,} of {each.elements:,}", *_first(each))
+        for sample in report.samples
+        for each in sample.outputs
+        if each.differing
+    ]
+    if not rows:
+        return []
+    headers = ("Sample", "Output", "Differing", "Largest error", "First at", "Board", "Emulator")
+    parts: list[RenderableType] = [table(headers, rows[:_MOST_ROWS], ("Output", "First at")), ""]
+    for sample in report.samples:
+        if inner := sample.first_wrong_tensor:
+            _, position, board, ours = _first(inner)
+            parts.append(
+                f"The first inner tensor that differs in sample {sample.index} is '{inner.tensor}': "
+                f"{inner.differing:,} of {inner.elements:,} elements, "
+                f"and at {position} it holds {board} instead of {ours}."
+            )
+    if report.matching_arithmetics:
+        names = report.matching_arithmetics
+        parts.append(f"Arithmetics that match the board: {', '.join(names)}. Try --arithmetic {names[0]}.")
+    elif report.matching_arithmetics is not None:
+        parts.append("No named arithmetic gives these outputs: suspect the weights, the kernels or memory.")
+    return parts if parts[-1] else parts[:-1]
+
+
+def _first(compared: "Comparison") -> tuple[str, str, str, str]:
+    position = str(list(compared.first_position or ()))
+    return (
+        f"{compared.largest_error:g}",
+        position,
+        f"{compared.first_board:.8g}",
+        f"{compared.first_emulator:.8g}",
+    )
+
+
+def _times(report: "BoardReport") -> RenderableType:
+    figures = {
+        "Latency": (report.latency_ms, report.estimated_latency_ms, format_ms),
+        "NPU cycles": (report.npu_cycles, report.estimated_npu_cycles, "{:,}".format),
+    }
+    rows = [
+        (
+            name,
+            "unavailable" if measured is None else words(measured),
+            "unavailable" if estimated is None else words(estimated),
+            f"{estimated / measured:.3g}" if measured and estimated else "",
+        )
+        for name, (measured, estimated, words) in figures.items()
+    ]
+    return table(("", "Measured", f"Estimated for {report.target}", "Estimated / measured"), rows, ("",))
+
+
+def _counters(report: "BoardReport") -> list[RenderableType]:
+    rows = [(name, f"{value:,.12g}") for name, value in report.counters.items()]
+    return [table(("Counter", "Per inference"), rows, ("Counter",))] if rows else []
+
+
+def _remarks(report: "BoardReport") -> list[RenderableType]:
+    faults = [f"Link fault in {fault}" for fault in dict.fromkeys(report.faults)]
+    if len(faults) > _MOST_ROWS:
+        faults[_MOST_ROWS:] = [f"There were {len(report.faults)} link faults in all."]
+    return [*faults, *report.notes]
