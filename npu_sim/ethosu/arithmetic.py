@@ -159,9 +159,10 @@ class Preloaded(Stage, Accumulating):
     name = "PRELOADED"
 
     operator: Accumulating
+    merge: str = "ADD"
 
     def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
-        return self.operator.accumulate(inputs[1:], result) + inputs[0]
+        return _FUNCTIONS[self.merge](self.operator.accumulate(inputs[1:], result), inputs[0])
 
     def finish(
         self, context: Context, total: np.ndarray, inputs: Sequence[np.ndarray], result: TensorType

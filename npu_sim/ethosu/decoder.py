@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from npu_sim.errors import LimitError, UnsupportedError
+from npu_sim.errors import LimitError
 from npu_sim.ethosu.configuration import OPERATIONS_IN_FLIGHT, Family
 from npu_sim.ethosu.dma import decode_dma, is_indexed
 from npu_sim.ethosu.encodings import Place
@@ -39,10 +39,10 @@ def decode(
     for instruction, layer in zip(stream.instructions, layers_of(stream, owner, layers), strict=True):
         try:
             decoder.obey(instruction, layer)
-        except (RuleError, LimitError, UnsupportedError) as broken:
+        except (RuleError, LimitError) as broken:
             raise stream_error(owner, instruction.offset, f"{instruction.opcode.name}: {broken}") from None
     registers = decoder.registers
-    internal = (registers.internal, *registers.chaining_buffers.values())
+    internal = (registers.internal, *registers.buffers.values())
     return Decoded(tuple(decoder.commands), internal, decoder.cannot_run)
 
 

@@ -15,7 +15,7 @@ from npu_sim.ethosu.registers import Registers
 from npu_sim.ethosu.stream import Instruction
 from npu_sim.ethosu.tables import Interpolation, Lookup
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.ir import DType, Layer, Primitive, Shape, require
+from npu_sim.ir import DType, Layer, Primitive, require
 from npu_sim.machine.encodings import Encoded, Records
 from npu_sim.machine.memory import View
 from npu_sim.machine.program import Compute, Operand, ScaleByRecords, Step
@@ -236,8 +236,8 @@ def scale_by(factor: Factor, rounding: Rounding, dtype: DType = DType.INT64, **d
     return Scale(dtype=dtype, multiplier=(factor.scale,), shift=(factor.shift,), rounding=rounding, **details)
 
 
-def scalar(value: int, shape: Shape = (1, 1, 1, 1)) -> np.ndarray:
-    return np.full(shape, value, np.int64)
+def scalar(value: int) -> np.ndarray:
+    return np.full((1, 1, 1, 1), value, np.int64)
 
 
 def _activation(steps: Sequence[Step]) -> Activation:

@@ -1,6 +1,6 @@
 """The NPU's registers while a stream is decoded, and the memory that they point to."""
 
-import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,7 +33,7 @@ class Registers:
     def __init__(self, configuration: Configuration, regions: Mapping[int, Region]) -> None:
         self.configuration = configuration
         self.internal = Region("table RAM", Memory.TABLE, configuration.internal_bytes)
-        self.chaining_buffers: dict[tuple[int, int], Region] = {}
+        self.buffers: dict[tuple[str, int], Region] = {}
         self._regions = regions
         self._set_at: dict[str, int] = {}
         self._fields = {
@@ -99,7 +99,8 @@ class Registers:
         shape, dtype, precision = (1, *extents), self.dtype(name), self[f"{name}_PRECISION"]
         limits.check_shape(name, shape)
         if precision.get("activation_storage") == "CHAINED":
-            return self._chained(name, shape, dtype)
+            # The real buffer passes a block at a time. Ours holds all blocks, which gives the same values.
+            return self.buffer(f"chaining buffer {self.value(f'{name}_REGION')}", shape, dtype)
         bricks = precision["activation_format"] == "NHCWB16"
         column = BRICK_CHANNELS * dtype.itemsize if bricks else self.stride(f"{name}_STRIDE_X")
         strides = (0, self.stride(f"{name}_STRIDE_Y"), column, dtype.itemsize)
@@ -108,6 +109,13 @@ class Registers:
         wraps = tiles if len(tiles) > 1 else ()
         view = View(self.region(name), tiles[0].base, shape, dtype, strides, brick_stride, wraps)
         return self.inside(view, *(f"{name}_BASE{tile}" for tile in range(4 if wraps else 1)))
+
+    def buffer(self, name: str, shape: Shape, dtype: DType) -> View:
+        """An array inside the NPU that has no address."""
+        limits.check_shape(name, shape)
+        size = math.prod(shape) * dtype.itemsize
+        region = self.buffers.setdefault((name, size), Region(name, Memory.TABLE, size))
+        return View.dense(region, 0, shape, dtype)
 
     def inside(self, view: View, *bases: str) -> View:
         """The view, once it is known to lie within its region. `bases` are the registers that point to it."""
@@ -141,13 +149,4 @@ class Registers:
             Wrap((0, top, first, 0), (1, bottom - top, end - first, depth), self.value(f"{name}_BASE{tile}"))
             for tile, (top, bottom, first, end) in enumerate(boxes)
             if top < bottom and first < end
-        )
-
-    def _chained(self, name: str, shape: Shape, dtype: DType) -> View:
-        """The real buffer passes a block at a time. Ours holds all blocks, which gives the same values."""
-        view = View.dense(self.internal, 0, shape, dtype)
-        number = self.value(f"{name}_REGION")
-        fresh = Region(f"chaining buffer {number}", Memory.TABLE, view.nbytes)
-        return dataclasses.replace(
-            view, region=self.chaining_buffers.setdefault((number, view.nbytes), fresh)
         )

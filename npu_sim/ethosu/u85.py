@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_sim.errors import UnsupportedError
-from npu_sim.ethosu.arithmetic import Combine, LeakyRelu, PassSums, Preloaded, Scale, ShiftRight
+from npu_sim.ethosu.arithmetic import Combine, LeakyRelu, PassSums, Preloaded, Scale, ShiftRight, unscaled
 from npu_sim.ethosu.encodings import EMPTY, WeightOrder, padded_taps
 from npu_sim.ethosu.operation import UNARY_MODES, Factor, Operation, scalar, scale_by
 from npu_sim.ethosu.registers import signed
@@ -41,6 +40,7 @@ _TABLES: dict[str, tuple[Lookup | Interpolation, DType]] = {
     "LUT_TANH": (Tanh(), DType.INT32),
     "LUT_SIGMOID": (Sigmoid(), DType.INT32),
 }
+_INDIVISIBLE = ("AVERAGE", "ARGMAX_X", "ARGMAX_Y")
 _RESIZE_FRACTION_BITS = 16
 _DEPTHWISE_ROUND = 10
 
@@ -77,7 +77,7 @@ class U85Operation(Operation):
         operator: Primitive = Combine(mode)
         if mode == "LRELU":
             operator = LeakyRelu(self._scale("IFM"), self._scale("IFM2"))
-            scales = [scale_by(Factor(1, 0), Rounding.SINGLE)]
+            scales = [unscaled()]
         elif mode == "SHR":
             operator = ShiftRight(self._scale("OFM").rounding)
         elif mode == "LSR":
@@ -146,34 +146,33 @@ class U85Operation(Operation):
         operands: list[Operand],
         weights: Encoded[np.ndarray] | None = None,
     ) -> Compute:
-        fields = self.registers["ACC_FORMAT"]
-        keeps = fields["acc_output"] == "DISABLE"
-        details: dict[str, Any] = {
-            "weights": weights,
-            "keeps": keeps,
-            "resumes": fields["acc_input"] == "KEEP",
-        }
-        if (keeps or details["resumes"]) and self.fields.get("pooling_mode") in (
-            "MAX",
-            "MIN",
-            "ARGMAX_X",
-            "ARGMAX_Y",
-            "AVERAGE",
-        ):
-            raise UnsupportedError(f"{self.fields['pooling_mode']} pooling in several parts")
+        fields, mode = self.registers["ACC_FORMAT"], self.fields.get("pooling_mode")
+        keeps, resumes = fields["acc_output"] == "DISABLE", fields["acc_input"] == "KEEP"
+        require(not (mode in _INDIVISIBLE and (keeps or resumes)), f"{mode} cannot be done in several parts")
+        records = None
         if not keeps and (weights or not self.global_scale):
-            bias_bytes = self.accumulator_bits // 8
-            details["records"] = self.records(1, bias_bytes, shift_byte=8)
+            records = self.records(1, bias_bytes=self.accumulator_bits // 8, shift_byte=8)
         elif kind is WorkKind.CONVOLUTION and not weights:
-            operands.append(Operand(scalar(0)))
-        if fields["acc_input"] == "IFM2":
-            operator = Preloaded(operator)
-            operands.insert(0, Operand(self.registers.feature_map("IFM2", self.extents)))
-        if keeps:
-            nowhere = View(self.registers.internal, 0, (1, *self.extents), DType.INT8, (0, 0, 0, 0))
-            return self.command(kind, operator, operands, [], nowhere, **details)
-        steps = self._output_steps(by_records=not self.global_scale)
-        return self.command(kind, operator, operands, steps, self._output(), **details)
+            operands = [*operands, Operand(scalar(0))]
+        # A Program keeps only sums. A maximum so far is written to the accumulators like any result.
+        extreme = mode if mode in ("MAX", "MIN") else None
+        if fields["acc_input"] == "IFM2" or (extreme and resumes):
+            start = self._accumulators() if resumes else self.registers.feature_map("IFM2", self.extents)
+            operator, operands = Preloaded(operator, extreme or "ADD"), [Operand(start), *operands]
+        return self.command(
+            kind,
+            operator,
+            operands,
+            [] if keeps else self._output_steps(by_records=not self.global_scale),
+            self._accumulators() if keeps else self._output(),
+            weights=weights,
+            records=records,
+            keeps=keeps and not extreme,
+            resumes=resumes and not extreme,
+        )
+
+    def _accumulators(self) -> View:
+        return self.registers.buffer("accumulators", (1, *self.extents), DType.INT64)
 
     def _weight_order(self, depthwise: bool) -> WeightOrder:
         configuration, lanes = self.registers.configuration, self._micro_block[2]

@@ -317,6 +317,7 @@ MODELS = {
     "matmul_transposed": lambda n: matmul(n, adjY=True),
     "max_pool": lambda n: pool(n, "MAX", n.input(1, 9, 10, 21), (3, 3), (2, 2), SAME),
     "max_pool_large": lambda n: pool(n, "MAX", n.input(1, 20, 20, 5), (12, 11), (4, 5), VALID),
+    "max_pool_long_stride": lambda n: pool(n, "MAX", n.input(1, 29, 36, 3), (2, 2), (3, 5), SAME),
     "average_pool": lambda n: pool(n, "AVERAGE", n.input(1, 9, 10, 21), (2, 3), (2, 1), VALID),
     "average_pool_padded": lambda n: pool(n, "AVERAGE", n.input(1, 9, 10, 21), (4, 3), (1, 2), SAME),
     "average_pool_large": lambda n: pool(n, "AVERAGE", n.input(1, 13, 12, 21), (12, 10), (1, 1), VALID),
