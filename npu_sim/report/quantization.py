@@ -1,0 +1,43 @@
+"""A quantised model's errors on the terminal."""
+
+import math
+
+from rich.console import RenderableType
+
+from npu_sim.quantizer.measurement import QuantizationReport, TensorError
+from npu_sim.report.tables import short_name, table
+
+_HEADERS = ("Type", "Scale", "Zero point", "SQNR", "Largest error", "Clipped")
+
+
+def errors(report: QuantizationReport) -> list[RenderableType]:
+    layers = [(layer.index, short_name(layer.name), layer.kind, *_cells(layer)) for layer in report.layers]
+    ends = [
+        (role, short_name(each.name), *_cells(each))
+        for role, side in (("input", report.inputs), ("output", report.outputs))
+        for each in side
+    ]
+    roundings = [
+        f"Layer {layer.index} '{layer.name}' rounds to {layer.codes} codes; "
+        f"{layer.codes_changed:.2%} of its results changed code."
+        for layer in report.layers
+        if layer.codes_changed is not None
+    ]
+    return [
+        table(("#", "Layer", "Kind", *_HEADERS), layers, ("Layer", "Kind", "Type")),
+        "",
+        table(("Role", "Tensor", *_HEADERS), ends, ("Role", "Tensor", "Type")),
+        "",
+        *roundings,
+    ]
+
+
+def _cells(error: TensorError) -> tuple[object, ...]:
+    return (
+        error.dtype or "fused",
+        "" if error.scale is None else f"{error.scale:.6g}",
+        "" if error.zero_point is None else error.zero_point,
+        "exact" if error.sqnr_db == math.inf else f"{error.sqnr_db:.1f} dB",
+        f"{error.max_error:.3g}",
+        f"{error.clipped:.3%}" if error.clipped else "",
+    )
