@@ -77,7 +77,7 @@ def placed_for(graph: Graph, target: Target) -> Graph:
 def compile_with_vela(model: Model, target: Target, arguments: Sequence[str] = ()) -> Graph:
     """What Vela makes of the model for this target, with the model's own interface and layers.
 
-    A TFLite file is given to Vela as it is, and any other model as TOSA 1.0.
+    A TFLite file is given to Vela as it is. Any other model, or another shape, goes as TOSA 1.0.
     """
     if segments_of(model.graph):
         return placed_for(model.graph, target)
@@ -145,7 +145,7 @@ def _port_settings(memory: str, store: Store, family: Family, burst_bytes: int) 
 
 def _source_for_vela(model: Model, folder: Path) -> tuple[Path, dict[int, Layer]]:
     """The file to compile, and the model's layer for each operator in it."""
-    if model.format == "tflite" and model.path:
+    if model.format == "tflite" and model.path and _is_as_in_file(model, model.path):
         return model.path, {layer.index: layer for layer in model.graph.layers}
     from npu_sim.formats.tosa.legalize import legalize
     from npu_sim.formats.tosa.writer import to_binary
@@ -161,6 +161,17 @@ def _source_for_vela(model: Model, folder: Path) -> tuple[Path, dict[int, Layer]
         if layer := makers.get(node.output.name, layer):
             layers[node.layer.index] = layer
     return path, layers
+
+
+def _is_as_in_file(model: Model, path: Path) -> bool:
+    """Vela compiles a file's first subgraph, with the shapes that the file states."""
+    from npu_sim.formats.tflite.container import parse
+    from npu_sim.formats.tflite.reader import entry_point
+
+    file = parse(files.read_bytes(path), str(path))
+    main = entry_point(file, model.options.function)
+    same_shapes = [tensor.shape for tensor in main.inputs] == [tensor.shape for tensor in model.inputs]
+    return main is file.subgraphs[0] and same_shapes
 
 
 def _source_keys(debug_database: str) -> list[dict[int, int]]:

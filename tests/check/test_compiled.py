@@ -3,7 +3,7 @@ import pytest
 
 import npu_sim
 from npu_sim.check.compiled import like_source
-from tests.ethosu.models import Net, binary, softmax, write_model
+from tests.ethosu.models import Net, binary, reduce, softmax, write_model
 from tests.ethosu.support import Golden, vela
 from tests.support import shared
 
@@ -20,7 +20,15 @@ def product(net, scale=0.77):
 
 @pytest.mark.parametrize(
     ("build", "kind", "cause"),
-    [(product, "MUL", "multiplier in float32"), (lambda net: softmax(net, 3000, 4), "SOFTMAX", "table")],
+    [
+        (
+            lambda net: reduce(net, "SUM", (1, 7, 9, 21), [3], 0.25),
+            "SUM",
+            "'single' rounding in place of 'double'",
+        ),
+        (product, "MUL", "multiplier in float32"),
+        (lambda net: softmax(net, 3000, 4), "SOFTMAX", "table"),
+    ],
 )
 def test_names_the_constant_that_vela_changed(tmp_path, build, kind, cause):
     compiled, golden = compiled_and_golden(tmp_path, build)

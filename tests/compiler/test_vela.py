@@ -46,6 +46,11 @@ def test_a_tosa_model_keeps_its_interface_and_layers():
     assert npu_layers(emulator) == [layer for layer in model.graph.layers if layer.kind == "CONV2D"]
 
 
+def test_a_shape_chosen_at_load_is_what_vela_compiles():
+    model = npu_sim.load(shared("corpus/tflite/ad01_int8.tflite"), shapes={"input_1": (3, 640)})
+    assert_runs_as(model, with_vela(model, "ethos-u55-128"))
+
+
 def test_vela_plans_for_the_targets_sram(tmp_path):
     model = npu_sim.load(write_model(tmp_path, "cascade"))
     small = with_vela(model, npu_sim.load_target("ethos-u55-128", {"memory.sram.size_bytes": 40_000}))

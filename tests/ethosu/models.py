@@ -89,9 +89,13 @@ class Net:
 
     def serialized(self, outputs):
         self.graph.outputs = outputs if isinstance(outputs, list) else [outputs]
-        builder = flatbuffers.Builder()
-        builder.Finish(self.model.Pack(builder), b"TFL3")
-        return bytes(builder.Output())
+        return packed(self.model)
+
+
+def packed(model):
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
 
 
 def windowed(extents, kernel, stride, padding, dilation=(1, 1)):
@@ -383,4 +387,20 @@ MODELS = {
 def write_model(folder, name, dtype="int8"):
     net, path = Net(dtype), folder / f"{name}_{dtype}.tflite"
     path.write_bytes(net.serialized(MODELS[name](net)))
+    return path
+
+
+def without_softmax(source, folder):
+    """A softmax hides most errors, so a classifier is cut off at its logits."""
+    model = schema.ModelT.InitFromPackedBuf(source.read_bytes(), 0)
+    graph = model.subgraphs[0]
+    for position, operator in enumerate(graph.operators):
+        code = model.operatorCodes[operator.opcodeIndex]
+        if max(code.builtinCode, code.deprecatedBuiltinCode) == schema.BuiltinOperator.SOFTMAX:
+            graph.operators, graph.outputs, model.signatureDefs = (
+                graph.operators[:position],
+                operator.inputs,
+                None,
+            )
+    (path := folder / source.name).write_bytes(packed(model))
     return path

@@ -36,7 +36,7 @@ def vela(source, folder, configuration="u55-128", *arguments, python=None):
 def vela_many(source, folder, jobs, python=None):
     """The compiled file for each job, which is a configuration and further arguments."""
     package("ethosu")
-    folders = [folder / "".join(job) for job in jobs]
+    folders = [folder / f"{job[0]}.{number}" for number, job in enumerate(jobs)]
     lines = [
         [str(source), "--output-dir", str(own), "--accelerator-config", f"ethos-{job[0]}", *job[1:]]
         for job, own in zip(jobs, folders, strict=True)

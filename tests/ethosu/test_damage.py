@@ -90,6 +90,13 @@ def test_weights_that_end_early(compiled):
         npu_sim.evaluate(model, random_inputs(model, 1)[0])
 
 
+def test_a_missing_wait_for_a_table(tmp_path):
+    compiled = Compiled(tmp_path, "tanh", "u55-128")
+    model = compiled.load_with(compiled.offset_of("NPU_OP_DMA_WAIT"), b"\x13")
+    with pytest.raises(npu_sim.ProgramError, match="without waiting for the dma queue"):
+        npu_sim.evaluate(model, random_inputs(model, 1)[0])
+
+
 def test_any_flipped_bit_gives_a_result_or_an_error_of_ours(compiled):
     rng, start, refused = np.random.default_rng(0), compiled.content.index(compiled.stream), 0
     for position in start + rng.integers(len(compiled.stream), size=150):

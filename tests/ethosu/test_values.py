@@ -9,7 +9,7 @@ import pytest
 import npu_sim
 from npu_sim.ethosu.configuration import CONFIGURATIONS
 from npu_sim.ethosu.segment import segments_of
-from tests.ethosu.models import MODELS, write_model
+from tests.ethosu.models import MODELS, without_softmax, write_model
 from tests.ethosu.support import Golden, older_vela, random_inputs, vela, vela_many
 from tests.support import shared, shared_names
 
@@ -138,13 +138,29 @@ def test_the_corpus(tmp_path, name, version):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("configuration", ALL[6:])
 @pytest.mark.parametrize(
-    "name", ["mobilenet_v2_1.0_224_INT8", "rnnoise_INT8", "trained_lstm_int8", "yolo-fastest_192_face_v4"]
+    "name",
+    [
+        "mobilenet_v2_1.0_224_INT8",
+        "kws_micronet_m",
+        "rnnoise_INT8",
+        "trained_lstm_int8",
+        "yolo-fastest_192_face_v4",
+    ],
 )
-def test_networks_on_the_u85(tmp_path, name, configuration):
-    golden = Golden(shared(f"corpus/tflite/{name}.tflite"))
-    assert_same_bits(golden, vela(golden.path, tmp_path, configuration).path)
+def test_logits_on_the_u85_and_with_other_options(tmp_path, name):
+    golden = Golden(without_softmax(shared(f"corpus/tflite/{name}.tflite"), tmp_path))
+    system = ["--config", "Arm/vela.ini", "--system-config", "Ethos_U65_High_End", "--memory-mode"]
+    jobs = [[configuration] for configuration in ALL[6:]] + [
+        ["u85-256", "--optimise", "Size"],
+        ["u55-64", "--optimise", "Size", "--debug-force-legacy-core"],
+        ["u65-512", "--debug-force-legacy-core"],
+        ["u55-128", "--arena-cache-size", "400000", "--tensor-allocator", "Greedy", "--cop-format", "COP2"],
+        ["u65-256", *system, "Sram_Only"],
+        ["u65-512", *system, "Shared_Sram"],
+    ]
+    for path in vela_many(golden.path, tmp_path, jobs):
+        assert_same_bits(golden, path)
 
 
 @pytest.mark.long
