@@ -8,6 +8,7 @@ from typing import cast
 from npu_sim import ops
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Graph, Node, Primitive, Tensor
+from npu_sim.ir.graph import outside_inputs
 from npu_sim.kernels import fused
 from npu_sim.kernels.assembly import Assembly, Chain, Link, NotCoveredError, Value, cover
 from npu_sim.kernels.isa import InstructionSet
@@ -32,13 +33,14 @@ class Stage:
 
 
 def plain_plan(graph: Graph) -> list[Stage]:
-    return [Stage(graph.nodes, keep=set(graph.outputs))]
+    return [Stage([node for unit in fuse(graph) for node in unit.nodes], keep=set(graph.outputs))]
 
 
 def kernel_plan(graph: Graph, datapath: Datapath, isa: InstructionSet) -> list[Stage]:
     units = fuse(_with_constants_folded(graph, datapath))
-    largest = max((tensor.type.nbytes for unit in units for tensor in unit.outputs), default=1)
-    planner = _Planner(isa, datapath, min(max(_GROUP_BYTES // max(largest, 1), 1), _LARGEST_GROUP))
+    held = [tensor for unit in units for tensor in (*unit.inputs, *unit.outputs) if not tensor.is_constant]
+    largest = max([1, *(tensor.type.nbytes for tensor in held)])
+    planner = _Planner(isa, datapath, min(max(_GROUP_BYTES // largest, 1), _LARGEST_GROUP))
     for unit in units:
         if not planner.add(unit):
             for node in unit.nodes:
@@ -106,7 +108,8 @@ class _Planner:
                 ]
                 for tensor in stage.outputs:
                     stage.assembly.give(values[tensor])
-            needed.update(tensor for node in stage.nodes for tensor in node.inputs)
+            needed -= {tensor for node in stage.nodes for tensor in node.outputs}
+            needed.update(tensor for tensor in outside_inputs(stage.nodes) if not tensor.is_constant)
         return [stage for stage, _ in self._stages]
 
 

@@ -1,13 +1,14 @@
 """Runs a stateless graph on many samples, with the bits and hazards of the plain operators."""
 
 import itertools
+import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from npu_sim.fastpath.batched import Samples, run_nodes, samples_of
 from npu_sim.fastpath.plan import Stage, kernel_plan, plain_plan
+from npu_sim.fastpath.threads import map_in_threads
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Context, Graph, Hazard, Node, Primitive, Tensor
 from npu_sim.kernels.policy import Policy, plain_seconds
@@ -36,7 +37,8 @@ class BatchRunner:
         require_runnable(graph)
         self.graph, self.datapath = graph, datapath or Datapath()
         # A compiled segment has one set of memories; it and control flow hold the interpreter's lock anyway.
-        self._threads = threads if all(isinstance(node.operator, Primitive) for node in graph.nodes) else 1
+        shareable = all(isinstance(node.operator, Primitive) for node in graph.nodes)
+        self._threads = min(threads, os.cpu_count() or threads) if shareable else 1
         self._policy = Policy(sum(map(_plain_seconds, graph.nodes)), instruction_set)
         self._plain = _Plan(graph, plain_plan(graph))
         self._tuned: _Plan | None = None
@@ -61,12 +63,10 @@ class BatchRunner:
             plan.run(inputs, outputs, chunk, own)
             return own.hazards
 
-        chunks = plan.chunks(count, self._threads)
-        with ThreadPoolExecutor(self._threads) as pool:
-            for hazards in (pool.map if min(self._threads, count) > 1 else map)(run_chunk, chunks):
-                for hazard in hazards:
-                    context.layer = hazard.layer
-                    context.report(hazard.rule, hazard.count, unpredictable=hazard.unpredictable)
+        for hazards in map_in_threads(run_chunk, plan.chunks(count, self._threads), self._threads):
+            for hazard in hazards:
+                context.layer = hazard.layer
+                context.report(hazard.rule, hazard.count, unpredictable=hazard.unpredictable)
         return outputs
 
     def _plan_for(self, count: int) -> "_Plan":
@@ -96,17 +96,21 @@ class _Plan:
     ) -> None:
         count, worker = chunk.stop - chunk.start, self._worker()
         values = {tensor: samples[chunk] for tensor, samples in zip(self.graph.inputs, inputs, strict=True)}
+        parts = [samples[chunk] for samples in outputs]
+        places = dict(zip(self.graph.outputs, parts, strict=True))
         for stage, routine in zip(self.stages, worker, strict=True):
-            made = (
-                routine.run([values[tensor] for tensor in stage.inputs], count, context) if routine else None
+            given, into = (
+                [values[each] for each in stage.inputs],
+                [places.get(each) for each in stage.outputs],
             )
-            if made is None:
-                _run_plainly(stage, values, count, context)
-            else:
+            if routine and (made := routine.run(given, count, context, into)) is not None:
                 values.update(zip(stage.outputs, made, strict=True))
+            else:
+                _run_plainly(stage, values, count, context)
             values = {tensor: samples for tensor, samples in values.items() if tensor in stage.keep}
-        for tensor, samples in zip(self.graph.outputs, outputs, strict=True):
-            samples[chunk] = samples_of(tensor, values, count)
+        for tensor, part in zip(self.graph.outputs, parts, strict=True):
+            if values.get(tensor) is not part:
+                part[...] = samples_of(tensor, values, count)
         self._idle.append(worker)
 
     def _worker(self) -> _Worker:

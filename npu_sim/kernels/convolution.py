@@ -38,11 +38,8 @@ def convolve(
         zero_point, weight_zp, bias = operator.a_zp, operator.b_zp, np.zeros(1, np.int64)
     else:
         assert isinstance(operator, ops.Weighted)
-        zero_point, weight_zp, bias = (
-            operator.input_zp,
-            operator.weight_zp,
-            operands[2].constant.astype(np.int64),
-        )
+        zero_point, weight_zp = operator.input_zp, operator.weight_zp
+        bias = operands[2].constant.astype(np.int64)
     cover(data.dtype.range[0] <= zero_point <= data.dtype.range[1])
     cover(max(-int(operands[1].constant.min()), int(operands[1].constant.max()), abs(weight_zp)) < 256)
     weights = operands[1].constant.astype(np.int16) - weight_zp

@@ -10,8 +10,8 @@ from npu_sim.kernels.assembly import Assembly, Chain, NotCoveredError, Value, co
 from npu_sim.kernels.tabulation import tabulate
 
 # These take the whole link, to blame its layer for an overflow.
-_SUMMING = {**pooling.EMITTERS, ops.Resize: resizing.resize}
-_EMITTERS = {**pointwise.EMITTERS, **dict.fromkeys(movement.OPERATORS, movement.move)}
+_SUMMING = pooling.EMITTERS | {ops.Resize: resizing.resize}
+_EMITTERS = pointwise.EMITTERS | dict.fromkeys(movement.OPERATORS, movement.move)
 
 
 def knows(operator: Primitive) -> bool:

@@ -39,7 +39,7 @@ def operate(
     factors: Sequence[np.ndarray] = (),
 ) -> Value:
     """One step. `factors` broadcast like constant operands, and become the rows of its table."""
-    cover(not any(each.dtype.is_float for each in (*operands, result)))
+    cover(not (result.dtype.is_float or any(operand.dtype.is_float for operand in operands)))
     output = assembly.new_value(result.shape, result.dtype)
     patterns = [*factors, *(operand.constant for operand in operands if operand.is_constant)]
     axes = max((_varying_axes(pattern.shape) for pattern in patterns), default=0)

@@ -1,5 +1,6 @@
 """Pooling and reductions, as steps of the reducing kernel."""
 
+from collections.abc import Callable
 from typing import cast
 
 import numpy as np
@@ -77,7 +78,7 @@ def _reduce(
     return output
 
 
-EMITTERS = {
+EMITTERS: dict[type, Callable[..., Value]] = {
     ops.AvgPool2d: _average_pool,
     ops.MaxPool2d: _max_pool,
     ops.ReduceMax: _reduce_axis,

@@ -1,5 +1,6 @@
 """A finished list of steps with its memory: one native call runs them all, for any number of samples."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -44,8 +45,14 @@ class Routine:
         self._table = np.array([*table, 0], np.int64)
         self._table_address = self._table.ctypes.data
 
-    def run(self, inputs: Sequence[np.ndarray], samples: int, context: Context) -> list[np.ndarray] | None:
-        """The outputs, each with a leading axis of samples.
+    def run(
+        self,
+        inputs: Sequence[np.ndarray],
+        samples: int,
+        context: Context,
+        into: Sequence[np.ndarray | None] = (),
+    ) -> list[np.ndarray] | None:
+        """The outputs, each with a leading axis of samples. `into` may give a dense array for each.
 
         None means that the data may break a rule. Nothing was reported, and the plain operators must run.
         """
@@ -54,7 +61,10 @@ class Routine:
             np.ascontiguousarray(values, type_.dtype.numpy).reshape(samples, type_.size)
             for values, (_, type_) in zip(inputs, assembly.inputs, strict=True)
         ]
-        outputs = [np.empty((samples, *type_.shape), type_.dtype.numpy) for _, type_ in assembly.outputs]
+        outputs = [
+            np.empty((samples, *type_.shape), type_.dtype.numpy) if given is None else given
+            for (_, type_), given in itertools.zip_longest(assembly.outputs, into)
+        ]
         self._slots[:] = 0
         for (slot, _), array in zip(assembly.inputs + assembly.outputs, arrays + outputs, strict=True):
             self._slots[slot.number] = array.ctypes.data

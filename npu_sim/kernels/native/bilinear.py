@@ -15,15 +15,8 @@ def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
     def bilinear(address: int, first: int, samples: int) -> int:
         step = read_step(Bilinear, address)
         table, terms = pointer(step.table, np.uint8), pointer(step.formula, np.float32)
-        one, by_a, by_b, by_both, low, high, trusted = (
-            terms[0],
-            terms[1],
-            terms[2],
-            terms[3],
-            terms[4],
-            terms[5],
-            terms[6],
-        )
+        one, by_a, by_b, by_both = terms[0], terms[1], terms[2], terms[3]
+        low, high, trusted = terms[4], terms[5], terms[6]
         for start in range(0, samples * step.length, _BLOCK):
             firsts, seconds = pointer(step.first + start, np.uint8), pointer(step.second + start, np.uint8)
             output, in_doubt = pointer(step.output + start, np.uint8), False

@@ -5,53 +5,38 @@ undoes. The panels are stored in that order.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
 from npu_sim.kernels.isa import InstructionSet
-from npu_sim.kernels.native.memory import named_values, pointer, read_step
+from npu_sim.kernels.native.memory import pointer, read_step
 from npu_sim.kernels.native.output_stage import finish
-from npu_sim.kernels.native.vectors import Value, Vectors, vectors_for
+from npu_sim.kernels.native.vectors import Value, Vectors, vector_code
 from npu_sim.kernels.steps import DEPTHWISE_ROWS, Depthwise, Product
 
 
 def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
-    @intrinsic
-    def tile(typing: Any, product: Any, row: Any, start: Any, panel: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            _emit_tile(
-                vectors_for(builder, isa), named_values(builder, Product, arguments[0]), *arguments[1:]
-            )
-
-        return types.void(product, types.int64, types.int64, types.int64), emit
+    tile = vector_code(isa, Product, _emit_tile)
 
     def depthwise(address: int, first: int, samples: int) -> int:
         step = read_step(Depthwise, address)
         spans = pointer(step.spans, np.int32)
         for row in range(0, samples * step.product.row_count, DEPTHWISE_ROWS):
             for span in range(step.span_count):
-                tile(step.product, row, spans[2 * span], spans[2 * span + 1])
+                tile(step.product, (row, spans[2 * span], spans[2 * span + 1]))
         return 0
 
     return depthwise
 
 
 def _emit_tile(v: Vectors, step: Product, first_row: Value, start: Value, panel: Value) -> None:
-    table, origin = v.offset(step.rows, first_row, 4), v.offset(step.source, start)
-    sources = [v.offset(origin, v.entry(table, row)) for row in range(DEPTHWISE_ROWS)]
+    sources = v.row_addresses(v.offset(step.source, start), step.rows, first_row, DEPTHWISE_ROWS)
     biases = v.offset(step.panels, panel, step.panel_bytes)
     weights = v.offset(biases, 4, v.size)
-
-    def load_four(address: Value) -> list[Value]:
-        return [v.load(v.offset(address, at, v.size), v.ints) for at in range(4)]
-
-    sums = load_four(biases) * DEPTHWISE_ROWS
+    sums = v.load_ints(biases, 4) * DEPTHWISE_ROWS
     with v.summing(step.quad_count, sums) as quad:
         taps = [v.entry(v.offset(step.taps, quad, 16), tap) for tap in range(4)]
-        quad_weights = load_four(v.offset(weights, quad, 4 * v.size))
+        quad_weights = v.load_ints(v.offset(weights, quad, 4 * v.size), 4)
         for row, source in enumerate(sources):
             quads = _interleave(v, [v.load(v.offset(source, tap), v.bytes) for tap in taps])
             for at in range(4):

@@ -10,7 +10,8 @@ from npu_sim.kernels.native.memory import Pointer, helper, inlined, pointer, rea
 from npu_sim.kernels.steps import Elementwise, Narrowing, Operation, Stream
 
 _BLOCK = 512
-_HUGE = 2.0**40
+_HUGE = np.float32(2.0**40)
+"""Beyond every result type, and within int64."""
 
 
 def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
@@ -191,11 +192,11 @@ def _scale(operation: int, table: int, period: int, count: int, a: Pointer) -> b
     elif operation == Operation.SCALE_FLOAT32:
         for i in range(count):
             product = np.float32(a[i]) * np.float32(pointer(table, np.float64)[i])
-            a[i] = np.int64(min(max(np.rint(product), -_HUGE), _HUGE))
+            a[i] = np.int64(np.minimum(np.maximum(np.rint(product), -_HUGE), _HUGE))
     else:
         for i in range(count):
             product = min(max(a[i] * pointer(table, np.float64)[i], -_HUGE), _HUGE)
-            whole = np.int64(product)
+            whole = np.int64(product)  # Conversion truncates, so this takes ties away from zero.
             a[i] = whole + np.int64(2 * (product - whole))
     return too_large
 

@@ -2,30 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-
-from numba import types
-from numba.extending import intrinsic
 
 from npu_sim.kernels.isa import InstructionSet
-from npu_sim.kernels.native.memory import named_values, read_step
+from npu_sim.kernels.native.memory import read_step
 from npu_sim.kernels.native.output_stage import finish
-from npu_sim.kernels.native.vectors import I32, Value, Vectors, vectors_for
+from npu_sim.kernels.native.vectors import I32, Value, Vectors, vector_code
 from npu_sim.kernels.steps import Gemm, Product
 
 
 def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
-    @intrinsic
-    def tile(typing: Any, step: Any, row: Any, panel: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            v, gemm = vectors_for(builder, isa), named_values(builder, Gemm, arguments[0])
-            shapes = {
-                columns: partial(_emit_tile, v, gemm.product, columns, rows, *arguments[1:])
-                for columns, rows in isa.tiles
-            }
-            v.switch(gemm.vectors, shapes)
-
-        return types.void(step, types.int64, types.int64), emit
+    tile = vector_code(isa, Gemm, _emit_any_tile)
 
     def gemm(address: int, first: int, samples: int) -> int:
         step = read_step(Gemm, address)
@@ -35,7 +21,7 @@ def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
             for panel in range(step.panel_count - 1, -1, -1):
                 row, end = band, min(band + step.band_rows, rows)
                 while row < end:
-                    tile(step, row, panel)
+                    tile(step, (row, panel))
                     row += step.tile_rows
             band += step.band_rows
         return 0
@@ -43,19 +29,22 @@ def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
     return gemm
 
 
+def _emit_any_tile(v: Vectors, step: Gemm, row: Value, panel: Value) -> None:
+    shapes = {
+        columns: partial(_emit_tile, v, step.product, columns, rows, row, panel)
+        for columns, rows in v.isa.tiles
+    }
+    v.switch(step.vectors, shapes)
+
+
 def _emit_tile(v: Vectors, step: Product, columns: int, rows: int, first_row: Value, panel: Value) -> None:
-    table = v.offset(step.rows, first_row, 4)
-    sources = [v.offset(step.source, v.entry(table, row)) for row in range(rows)]
+    sources = v.row_addresses(step.source, step.rows, first_row, rows)
     biases = v.offset(step.panels, panel, step.panel_bytes)
     weights = v.offset(biases, columns, v.size)
-
-    def load_columns(address: Value) -> list[Value]:
-        return [v.load(v.offset(address, column, v.size), v.ints) for column in range(columns)]
-
-    sums = load_columns(biases) * rows
+    sums = v.load_ints(biases, columns) * rows
     with v.summing(step.quad_count, sums) as quad:
         tap = v.entry(step.taps, quad)
-        quad_weights = load_columns(v.offset(weights, quad, columns * v.size))
+        quad_weights = v.load_ints(v.offset(weights, quad, columns * v.size), columns)
         for row, source in enumerate(sources):
             activations = v.splat(v.load(v.offset(source, tap), I32), v.ints)
             for at, column_weights in enumerate(quad_weights, row * columns):
@@ -73,6 +62,7 @@ def _emit_tile(v: Vectors, step: Product, columns: int, rows: int, first_row: Va
             v.store(place(at, 4), value)
 
     def store_bytes(first: int, packed: Value) -> None:
+        """Undo the interleaving of `pack`, then store at once the vectors that are neighbours in a row."""
         words = v.builder.bitcast(packed, v.ints)
         ordered = v.shuffle(words, words, [word for at in range(4) for word in range(at, v.lanes, 4)])
         together = columns if 4 % columns == 0 else 1

@@ -1,15 +1,12 @@
 """Any function of one or two bytes, from a table of all its values."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
 from npu_sim.kernels.isa import VNNI, InstructionSet
 from npu_sim.kernels.native.memory import inlined, pointer, read_step
-from npu_sim.kernels.native.vectors import VnniVectors, vectors_for
+from npu_sim.kernels.native.vectors import Value, Vectors, VnniVectors, vector_code
 from npu_sim.kernels.steps import Lookup
 
 
@@ -29,17 +26,13 @@ def _look_up_pairs(step: Lookup, count: int) -> None:
         output[at] = table[256 * first[at] + second[at]]
 
 
+def _emit_register(v: Vectors, step: Lookup, at: Value) -> None:
+    if isinstance(v, VnniVectors):
+        v.store(v.offset(step.output, at), v.look_up(step.table, v.load(v.offset(step.first, at), v.bytes)))
+
+
 def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
-    permutes = isa is VNNI
-
-    @intrinsic
-    def look_up_register(typing: Any, table: Any, source: Any, output: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            v = vectors_for(builder, isa)
-            if isinstance(v, VnniVectors):
-                v.store(arguments[2], v.look_up(arguments[0], v.load(arguments[1], v.bytes)))
-
-        return types.void(types.int64, types.int64, types.int64), emit
+    permutes, look_up_register = isa is VNNI, vector_code(isa, Lookup, _emit_register)
 
     def lookup(address: int, first: int, samples: int) -> int:
         step = read_step(Lookup, address)
@@ -48,7 +41,7 @@ def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
             _look_up_pairs(step, count)
         elif step.itemsize == 1 and permutes:
             for at in range(0, count, 64):
-                look_up_register(step.table, step.first + at, step.output + at)
+                look_up_register(step, (at,))
         elif step.itemsize == 1:
             _look_up(step, count, np.uint8)
         elif step.itemsize == 2:

@@ -2,38 +2,21 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from npu_sim.kernels.isa import InstructionSet
-from npu_sim.kernels.native.memory import named_values, pointer, read_step
-from npu_sim.kernels.native.vectors import I8, I16, I32, I64, Value, Vectors, vectors_for
+from npu_sim.kernels.native.memory import pointer, read_step
+from npu_sim.kernels.native.vectors import I8, I16, I32, I64, Value, Vectors, vector_code
 from npu_sim.kernels.steps import Reduce
 
-_TYPES = (I8, I16, I32)
 _CHANNELS = 16
 """Channels reduced at once. Any beyond a row's end spill into the next row, which is made later."""
 
 
 def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
-    @intrinsic
-    def reduce_channels(typing: Any, step: Any, source: Any, position: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            v, reduce = vectors_for(builder, isa), named_values(builder, Reduce, arguments[0])
-
-            def by_type(emit_one: Callable[..., None]) -> Callable[[], None]:
-                cases = {
-                    kind.width // 8: partial(emit_one, v, reduce, kind, *arguments[1:]) for kind in _TYPES
-                }
-                return partial(v.switch, reduce.itemsize, cases)
-
-            v.switch(reduce.sums, {False: by_type(_emit_greatest), True: by_type(_emit_sum)})
-
-        return types.void(step, types.int64, types.int64), emit
+    reduce_channels = vector_code(isa, Reduce, _emit_any)
 
     def reduce(address: int, first: int, samples: int) -> int:
         step = read_step(Reduce, address)
@@ -43,10 +26,18 @@ def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
                 source = step.source + sample * step.source_stride + rows[row]
                 position = (sample * step.row_count + row) * step.channels
                 for channel in range(0, step.channels, _CHANNELS):
-                    reduce_channels(step, source + channel * step.itemsize, position + channel)
+                    reduce_channels(step, (source + channel * step.itemsize, position + channel))
         return 0
 
     return reduce
+
+
+def _emit_any(v: Vectors, step: Reduce, source: Value, position: Value) -> None:
+    def for_each_type(emit: Callable[..., None]) -> Callable[[], None]:
+        cases = {kind.width // 8: partial(emit, v, step, kind, source, position) for kind in (I8, I16, I32)}
+        return partial(v.switch, step.itemsize, cases)
+
+    v.switch(step.sums, {False: for_each_type(_emit_greatest), True: for_each_type(_emit_sum)})
 
 
 def _emit_greatest(v: Vectors, step: Reduce, element: ir.IntType, source: Value, position: Value) -> None:

@@ -5,9 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
+from numba.extending import intrinsic
 
 from npu_sim.kernels.isa import AVX2, PORTABLE, VNNI, InstructionSet
+from npu_sim.kernels.native.memory import named_values
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 Value = Any
@@ -17,7 +20,7 @@ class Vectors:
     """Plain LLVM vector code, which any processor can run. Addresses are int64 values."""
 
     def __init__(self, builder: ir.IRBuilder, isa: InstructionSet) -> None:
-        self.builder, self.lanes, self.size = builder, isa.lanes, isa.vector_bytes
+        self.builder, self.isa, self.lanes, self.size = builder, isa, isa.lanes, isa.vector_bytes
         self.bytes, self.shorts, self.ints, self.longs = (
             ir.VectorType(element, 8 * self.size // element.width) for element in (I8, I16, I32, I64)
         )
@@ -37,6 +40,13 @@ class Vectors:
         """An entry of a table of int32 offsets."""
         return self.builder.sext(self.load(self.offset(table, index, 4), I32), I64)
 
+    def row_addresses(self, source: Value, table: Value, first: Value, count: int) -> list[Value]:
+        return [self.offset(source, self.entry(self.offset(table, first, 4), row)) for row in range(count)]
+
+    def load_ints(self, address: Value, count: int) -> list[Value]:
+        """Vectors that lie end to end."""
+        return [self.load(self.offset(address, at, self.size), self.ints) for at in range(count)]
+
     def splat(self, scalar: Value, kind: ir.VectorType) -> Value:
         if isinstance(scalar, int | float):
             return kind([scalar] * kind.count)
@@ -48,7 +58,7 @@ class Vectors:
     def shuffle(self, first: Value, second: Value, order: Sequence[int]) -> Value:
         return self.builder.shuffle_vector(first, second, ir.VectorType(I32, len(order))(list(order)))
 
-    def intrinsic(self, name: str, result: ir.Type, *arguments: Value) -> Value:
+    def call(self, name: str, result: ir.Type, *arguments: Value) -> Value:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}")
         return self.builder.call(function, arguments)
@@ -56,7 +66,7 @@ class Vectors:
     def lanewise(self, name: str, *arguments: Value) -> Value:
         """One of LLVM's own intrinsics, such as smax, whose operands and result have one type."""
         kind = arguments[0].type
-        return self.intrinsic(f"{name}.v{kind.count}{kind.element.intrinsic_name}", kind, *arguments)
+        return self.call(f"{name}.v{kind.count}{kind.element.intrinsic_name}", kind, *arguments)
 
     @contextmanager
     def summing(self, count: Value, sums: list[Value]) -> Iterator[Value]:
@@ -130,23 +140,23 @@ class Avx2Vectors(Vectors):
     """`vpmaddwd` on bytes widened to 16 bits. `vpmaddubsw` would halve the work, but it saturates."""
 
     def pair_products(self, left: Value, right: Value) -> Value:
-        return self.intrinsic("x86.avx2.pmadd.wd", self.ints, left, right)
+        return self.call("x86.avx2.pmadd.wd", self.ints, left, right)
 
     def pack(self, first: Value, second: Value) -> Value:
         if first.type == self.ints:
-            return self.intrinsic("x86.avx2.packssdw", self.shorts, first, second)
-        return self.intrinsic("x86.avx2.packuswb", self.bytes, first, second)
+            return self.call("x86.avx2.packssdw", self.shorts, first, second)
+        return self.call("x86.avx2.packuswb", self.bytes, first, second)
 
 
 class VnniVectors(Vectors):
     def dot(self, sums: Value, activations: Value, weights: Value) -> Value:
         operands = (self.builder.bitcast(value, self.ints) for value in (activations, weights))
-        return self.intrinsic("x86.avx512.vpdpbusd.512", self.ints, sums, *operands)
+        return self.call("x86.avx512.vpdpbusd.512", self.ints, sums, *operands)
 
     def pack(self, first: Value, second: Value) -> Value:
         if first.type == self.ints:
-            return self.intrinsic("x86.avx512.packssdw.512", self.shorts, first, second)
-        return self.intrinsic("x86.avx512.packuswb.512", self.bytes, first, second)
+            return self.call("x86.avx512.packssdw.512", self.shorts, first, second)
+        return self.call("x86.avx512.packuswb.512", self.bytes, first, second)
 
     def look_up(self, table: Value, indices: Value) -> Value:
         """table[index] for each byte. Only words can be permuted, so each index fetches two entries."""
@@ -165,9 +175,7 @@ class VnniVectors(Vectors):
         for index in self.halves(indices, self.shorts, signed=False):
             word = builder.lshr(index, self.splat(1, self.shorts))
             lower, upper = (
-                self.intrinsic(
-                    "x86.avx512.vpermi2var.hi.512", self.shorts, quarters[at], word, quarters[at + 1]
-                )
+                self.call("x86.avx512.vpermi2var.hi.512", self.shorts, quarters[at], word, quarters[at + 1])
                 for at in (0, 2)
             )
             pair = where_bit(128, index, lower, upper)
@@ -175,5 +183,25 @@ class VnniVectors(Vectors):
         return builder.or_(found[0], builder.shl(found[1], self.splat(8, self.shorts)))
 
 
-def vectors_for(builder: ir.IRBuilder, isa: InstructionSet) -> Vectors:
-    return {VNNI: VnniVectors, AVX2: Avx2Vectors, PORTABLE: Vectors}[isa](builder, isa)
+_BY_INSTRUCTION_SET = {VNNI: VnniVectors, AVX2: Avx2Vectors, PORTABLE: Vectors}
+
+
+def vector_code(isa: InstructionSet, fields: type, emit: Callable[..., None]) -> Any:
+    """A function for Numba code, of a step of class `fields` and a tuple of int64 values.
+
+    Where it is called, `emit` writes the instructions. It gets `Vectors`, the step, and those values.
+    """
+
+    @intrinsic
+    def function(typing: Any, step: Any, numbers: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+            vectors = _BY_INSTRUCTION_SET[isa](builder, isa)
+            emit(
+                vectors,
+                named_values(builder, fields, arguments[0]),
+                *cgutils.unpack_tuple(builder, arguments[1]),
+            )
+
+        return types.void(step, types.UniTuple(types.int64, len(numbers))), generate
+
+    return function
