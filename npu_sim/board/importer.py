@@ -129,9 +129,7 @@ def _compare(runs: Sequence[Run], capture: Capture, expectation: Expectation, re
             (expectation.compare(readings, expectation.tensors(inputs)), inputs, readings, notes)
             for inputs, readings, notes in _interpretations(run, capture)
         ]
-        compared, inputs, readings, notes = next(
-            (each for each in tried if not _differing(each[0])), tried[0]
-        )
+        compared, inputs, readings, notes = min(tried, key=lambda each: _differing(each[0]))
         if _differing(compared) and run.doubt:
             run.damage = run.doubt
             continue
@@ -147,8 +145,8 @@ def _compare(runs: Sequence[Run], capture: Capture, expectation: Expectation, re
             report.matching_arithmetics = expectation.matching_arithmetics(evidence)
 
 
-def _differing(compared: Sequence[Comparison]) -> bool:
-    return any(each.differing for each in compared)
+def _differing(compared: Sequence[Comparison]) -> int:
+    return sum(each.differing for each in compared)
 
 
 def _interpretations(run: Run, capture: Capture) -> Iterator[tuple[Tensors, Sequence[Reading], list[str]]]:

@@ -118,7 +118,7 @@ class StockClient(Client):
         rows = [message.removeprefix("m-buffer-") for message in reply if message.startswith("m-buffer-")]
         # Some small printf implementations pad with a space, or not at all.
         held = [digits.strip().lower().zfill(2) for row in rows for digits in row.split("-")]
-        if "".join(held) != data.hex():
+        if "".join(held[: len(data)]) != data.hex():
             raise Fault("the input that was read back differs from the one that was sent")
 
     def _infer(self, runs: int) -> list[str]:

@@ -15,7 +15,7 @@ from npu_sim.ir import Tensor
 from npu_sim.machine.segment import Segment
 from npu_sim.model import Model, TensorInfo
 
-MARK = re.compile(r"\[executorch:|ethosu_pmu_cycle_cntr|NPU Inferences|Output\[\d+\]\[\d+\]")
+MARK = re.compile(r"\[executorch:|ethosu_pmu_cycle_cntr|NPU Inferences|(?:In|Out)put\[\d+\]\[\d+\]")
 
 _END = "Program complete, exiting."
 _ELEMENT = re.compile(
