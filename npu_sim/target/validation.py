@@ -31,4 +31,5 @@ def describe_validation(target: Target) -> str:
     sentence = f"validated against {known.against} on {networks}, each left out of the fit: {errors}"
     if known.own_compiler_error_percent is None:
         return f"{sentence} on Vela's programs"
-    return f"{sentence} on Vela's programs; median {known.own_compiler_error_percent:g}% with npu-sim's own compiler"
+    own = f"median {known.own_compiler_error_percent:g}% with npu-sim's own compiler"
+    return f"{sentence} on Vela's programs; {own}"

@@ -87,9 +87,9 @@ class _Search:
         down, across, deep = ceil_div(height, block[0]), ceil_div(width, block[1]), ceil_div(depth, block[2])
         blocks = max(down * across * deep, 1)
         if self._npu.array.dataflow is not Dataflow.BLOCKS and work.kind not in geometry.BYPASSES_ARRAY:
-            computing = float(blocks * systolic.block_cycles(work, block, self._npu.array))
-        else:
-            computing = _cycles(work, self._micro, self._step, self._feed, down * across)
+            # Each block fills and drains a systolic array again, which outweighs all else.
+            return blocks * (systolic.block_cycles(work, block, self._npu.array) + 1)
+        computing = _cycles(work, self._micro, self._step, self._feed, down * across)
         computing += blocks * self._slices * self._npu.control.slice_cycles
         pixels = (
             down

@@ -1,0 +1,1 @@
+"""Fits a target's timing constants to measurements."""

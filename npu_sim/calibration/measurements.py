@@ -1,0 +1,102 @@
+"""A user's measurements, from a CSV file or from the JSON that the board commands print."""
+
+import csv
+import io
+import json
+import numbers
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from npu_sim import files
+from npu_sim.errors import InputError
+from npu_sim.model import Model
+
+_FIGURES = ("npu_cycles", "latency_ms")
+_ALIASES = {"cycles": "npu_cycles"}
+_LARGEST = 1e18
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One inference of a model: the NPU's active cycles, the whole latency, or both."""
+
+    model: Model | str | os.PathLike[str]
+    npu_cycles: float | None = None
+    latency_ms: float | None = None
+    compiler: str | None = None
+    """Give "vela" if the model is not yet compiled, and Vela made the program that was measured."""
+
+    def __post_init__(self) -> None:
+        if not self.figures:
+            raise InputError(f"a measurement needs {' or '.join(_FIGURES)}")
+        for name, value in self.figures.items():
+            if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < value < _LARGEST:
+                raise InputError(f"{name} must be a positive number, not {value!r}")
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in _FIGURES if getattr(self, name) is not None}
+
+
+def read_measurements(path: str | os.PathLike[str]) -> list[Measurement]:
+    """A model's path is taken from the file's folder or, if it is not there, from the current one."""
+    path = Path(path)
+    text = files.read_text(path)
+    try:
+        records = _json_records(text) if text.lstrip().startswith(("{", "[")) else _csv_records(text)
+    except (ValueError, RecursionError, csv.Error) as cause:
+        raise InputError(f"cannot read measurements from {path}: {cause}") from None
+    if not records:
+        raise InputError(f"{path} holds no measurements")
+    measurements = []
+    for place, record in records.items():
+        try:
+            measurements.append(_measurement(record, path.parent))
+        except InputError as cause:
+            raise InputError(f"{path}, {place}: {cause}") from None
+    return measurements
+
+
+def _json_records(text: str) -> dict[str, Any]:
+    document = json.loads(text)
+    records = document if isinstance(document, list) else [document]
+    return {f"record {number}": record for number, record in enumerate(records, 1)}
+
+
+def _csv_records(text: str) -> dict[str, Any]:
+    reader = csv.reader(io.StringIO(text, newline=""), skipinitialspace=True)
+    rows = {
+        line: [cell.strip() for cell in row] for line, row in enumerate(reader, 1) if "".join(row).strip()
+    }
+    header = [_ALIASES.get(name.lower(), name.lower()) for name in rows.pop(min(rows))] if rows else []
+    if header and ("model" not in header or not set(header) & set(_FIGURES)):
+        raise ValueError(
+            f"the first line must name model and npu_cycles or latency_ms, between commas, not {header}"
+        )
+    for line, cells in rows.items():
+        if any(cells[len(header) :]):
+            raise ValueError(f"line {line} has {len(cells)} cells for {len(header)} columns")
+    return {f"line {line}": dict(zip(header, cells, strict=False)) for line, cells in rows.items()}
+
+
+def _measurement(record: Any, folder: Path) -> Measurement:
+    model = record.get("model") if isinstance(record, Mapping) else None
+    if not (model and isinstance(model, str)):
+        raise InputError("'model' must be the path of a model")
+    beside = folder / model
+    figures = {name: _number(name, record.get(name)) for name in _FIGURES}
+    return Measurement(
+        beside if os.path.exists(beside) else Path(model),  # noqa: PTH110 (it never raises)
+        compiler=record.get("compiler") or None,
+        **figures,
+    )
+
+
+def _number(name: str, value: Any) -> Any:
+    try:
+        return (float(value) if value else None) if isinstance(value, str) else value
+    except ValueError:
+        raise InputError(f"{name} must be a positive number, not {value!r}") from None

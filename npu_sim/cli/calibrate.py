@@ -1,0 +1,42 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from npu_sim.cli.options import AsJson, Settings, TargetName, open_model, open_target
+from npu_sim.cli.output import print_json, show
+
+
+def calibrate(
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="MEASUREMENTS...",
+            help="CSV files with the columns model, and npu_cycles or latency_ms; or the --json output of "
+            "board check or board import.",
+        ),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The target file to write.")],
+    target: TargetName = None,
+    settings: Settings = None,
+    fields: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--fit", metavar="KEY", help="Fit this field. Default: the fewest that explain the figures."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fit a target's memory and overhead constants to your measurements."""
+    from npu_sim.calibration.calibrate import calibrate as fit
+    from npu_sim.calibration.measurements import read_measurements
+    from npu_sim.report import calibration as report
+
+    measurements = [measurement for path in files for measurement in read_measurements(path)]
+    base = open_target(open_model(Path(str(measurements[0].model))), target, settings)
+    calibration = fit(measurements, base, fields or ())
+    calibration.save(output)
+    if as_json:
+        print_json(calibration.to_dict() | {"output": str(output)})
+    else:
+        show(*report.describe(calibration), f"Wrote {output}")

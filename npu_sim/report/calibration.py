@@ -1,0 +1,31 @@
+"""A calibration on the terminal."""
+
+from rich.console import RenderableType
+
+from npu_sim.calibration.calibrate import Calibration
+from npu_sim.report.tables import short_name, table
+
+_LARGEST_GOOD_ERROR_PERCENT = 10
+
+
+def describe(calibration: Calibration) -> list[RenderableType]:
+    rows = [
+        (
+            short_name(each.model),
+            each.figure,
+            f"{each.measured:,.9g}",
+            f"{each.before / each.measured - 1:+.1%}",
+            f"{each.error_percent:+.1f}%",
+        )
+        for each in calibration.comparisons
+    ]
+    before = calibration.to_dict()["before"]
+    lines = [f"{name} = {value:g} (was {before[name]:g})" for name, value in calibration.constants.items()]
+    if not lines:
+        lines.append(
+            f"No constant of {calibration.base.name} was changed: none explains the figures much better."
+        )
+    if any(abs(each.error_percent) > _LARGEST_GOOD_ERROR_PERCENT for each in calibration.comparisons):
+        lines.append("Large errors remain. Check the target's MACs and clock, and that these programs ran.")
+    headers = ("Model", "Figure", "Measured", "Error before", "Error after")
+    return [table(headers, rows, ("Model", "Figure")), "", *lines]
