@@ -30,6 +30,12 @@ class Field:
 
 
 @dataclass(frozen=True)
+class Signed(Field):
+    def read(self, value: int) -> int:
+        return signed(self._bits_of(value), self.bits)
+
+
+@dataclass(frozen=True)
 class Address(Field):
     """The payload, with bits 32 to 39 from the parameter."""
 
@@ -58,6 +64,11 @@ class Choice(Field):
 class Opcode:
     name: str
     fields: tuple[Field, ...]
+
+
+def signed(value: int, bits: int) -> int:
+    half = 1 << (bits - 1)
+    return (value + half) % (2 * half) - half
 
 
 def _choice(name: str, low: int, bits: int, names: str, kind: str = "", **numbered: int) -> Choice:
@@ -271,8 +282,8 @@ _U85 = _SHARED | {
     ),
     0x12A: _number("RESIZE_X_SCALE_N_M1", "resize_x_scale_n_m1", 11),
     0x12B: _number("RESIZE_Y_SCALE_N_M1", "resize_y_scale_n_m1", 11),
-    0x12C: _number("RESIZE_X_OFFSET", "resize_x_offset", 12),
-    0x12D: _number("RESIZE_Y_OFFSET", "resize_y_offset", 12),
+    0x12C: _set("RESIZE_X_OFFSET", Signed("resize_x_offset", 0, 12)),
+    0x12D: _set("RESIZE_Y_OFFSET", Signed("resize_y_offset", 0, 12)),
     0x12E: _set(
         "WEIGHT_FORMAT",
         _choice("weight_format", 0, 1, "SWD FWD"),
@@ -287,7 +298,7 @@ _U85 = _SHARED | {
     0x4024: _u85_scale("OFM_SCALE", _choice("round_mode", 13, 3, _OFM_ROUNDINGS, "round_mode_ofm")),
     0x4025: _u85_scale("IFM_SCALE", _IFM_ROUNDING),
     0x4026: _u85_scale("IFM2_SCALE", _IFM_ROUNDING),
-    0x4027: _set("OP_SCALAR", Field("scalar", 16, 32)),
+    0x4027: _set("OP_SCALAR", Signed("scalar", 16, 32)),
     **_addresses(0x4033, "DMA0_SRC_STRIDE0", "DMA0_SRC_STRIDE1", "DMA0_DST_STRIDE0", "DMA0_DST_STRIDE1"),
     **_addresses(0x4037, "DMA0_IDX"),
     0x4038: _set("DMA0_IDX_MAX", Field("idx_max", 16, 31)),

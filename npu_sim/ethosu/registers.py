@@ -6,7 +6,7 @@ from typing import Any
 
 from npu_sim import limits
 from npu_sim.ethosu.configuration import Configuration
-from npu_sim.ethosu.isa import OPCODES
+from npu_sim.ethosu.isa import OPCODES, signed
 from npu_sim.ethosu.stream import Fields, Instruction, fields_of
 from npu_sim.ir import DType, RuleError, Shape, require
 from npu_sim.machine.memory import BRICK_CHANNELS, Memory, Region, View, Wrap
@@ -20,11 +20,6 @@ _TYPES = {
     ("SIGNED", "B32"): DType.INT32,
     ("SIGNED", "B64"): DType.INT64,
 }
-
-
-def signed(value: int, bits: int) -> int:
-    half = 1 << (bits - 1)
-    return (value + half) % (2 * half) - half
 
 
 class Registers:

@@ -10,7 +10,6 @@ import numpy as np
 from npu_sim.ethosu.arithmetic import Combine, LeakyRelu, PassSums, Preloaded, Scale, ShiftRight, unscaled
 from npu_sim.ethosu.encodings import EMPTY, WeightOrder, padded_taps
 from npu_sim.ethosu.operation import UNARY_MODES, Factor, Operation, scalar, scale_by
-from npu_sim.ethosu.registers import signed
 from npu_sim.ethosu.reordering import as_computed
 from npu_sim.ethosu.tables import Interpolation, Lookup, Sigmoid, Tanh
 from npu_sim.fixedpoint.rounding import Rounding
@@ -95,7 +94,7 @@ class U85Operation(Operation):
         for axis in "YX":
             numerator, step = registers.count(f"RESIZE_{axis}_SCALE_N"), registers[f"RESIZE_{axis}_STEP"]
             ratios += [numerator, step["one_step_int"] * numerator + step["one_step_mod"]]
-            offsets.append(signed(registers.value(f"RESIZE_{axis}_OFFSET"), 12))
+            offsets.append(registers.value(f"RESIZE_{axis}_OFFSET"))
         bilinear = self.fields["resize_mode"] == "BILINEAR"
         operator = Resize(scale=tuple(ratios), offset=tuple(offsets), bilinear=bilinear)
         extents = registers.count("KERNEL_HEIGHT"), registers.count("KERNEL_WIDTH"), self.extents[2]
@@ -228,7 +227,7 @@ class U85Operation(Operation):
         mode = self.registers.value(f"{name}_BROADCAST")
         if mode != "SCALAR":
             return self.broadcast_input(name, "" if mode == "NONE" else mode)
-        return scalar(signed(self.registers.value("OP_SCALAR"), 32))
+        return scalar(self.registers.value("OP_SCALAR"))
 
     def _scale(self, name: str, dtype: DType = DType.INT64, **details: Any) -> Scale:
         fields = self.registers[f"{name}_SCALE"]

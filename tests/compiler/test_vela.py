@@ -78,7 +78,9 @@ def test_a_built_in_target_gives_the_program_of_arms_evaluation_kit(tmp_path, na
         mode,
     ]
     theirs = npu_sim.load(vela(source, tmp_path, name, *settings).path).graph
-    ours = with_vela(npu_sim.load(source), f"ethos-{name}").graph
+    # The kit tells Vela the flash's nominal rate, which whole bursts overshoot.
+    overrides = {"memory.external.bytes_per_cycle": 1} if "u55" in name else {}
+    ours = with_vela(npu_sim.load(source), npu_sim.load_target(f"ethos-{name}", overrides)).graph
     listings = [[str(line) for line in disassemble(graph).segments[0].commands] for graph in (ours, theirs)]
     assert listings[0] == listings[1]
 

@@ -284,6 +284,18 @@ def chain(n):
     return binary(n, "SUB", n.constant(1, 1, 1, 24, scale=0.25), x, scale=0.7)
 
 
+def branches(n):
+    main, x = n.graph, conv(n, n.input(1, 6, 6, 8), 8)
+    flag, result = n.input(1, dtype=bool, scale=None), n.like(x)
+    n.add("IF", [flag, x], result, "If", thenSubgraphIndex=1, elseSubgraphIndex=2)
+    for kernel in ((3, 3), (1, 1)):
+        n.graph = schema.SubGraphT(tensors=[], inputs=[], operators=[], name=f"kernel {kernel}")
+        n.model.subgraphs.append(n.graph)
+        n.graph.outputs = [conv(n, n.input(1, 6, 6, 8), 8, kernel)]
+    n.graph = main
+    return conv(n, result, 4)
+
+
 def few_values(count):
     return lambda rng, shape: rng.choice(rng.integers(-127, 128, count), shape)
 
@@ -381,6 +393,7 @@ MODELS = {
     "around_the_cpu": around_the_cpu,
     "cascade": cascade,
     "chain": chain,
+    "branches": branches,
 }
 
 

@@ -57,6 +57,8 @@ def random_inputs(model, count=2):
     def draw(tensor):
         if tensor.dtype.kind == "f":
             return rng.normal(size=tensor.shape).astype(tensor.dtype)
+        if tensor.dtype.kind == "b":
+            return rng.random(tensor.shape) < 0.5
         limits = np.iinfo(tensor.dtype)
         return rng.integers(limits.min, limits.max, tensor.shape, tensor.dtype, endpoint=True)
 

@@ -19,7 +19,9 @@ def assert_agrees_with_vela(source, folder, configuration):
     result = vela(source, folder, configuration.removeprefix("ethos-"), "--verbose-register-command-stream")
     ours = disassemble(npu_sim.load(result.path).graph)
     assert {listing.configuration for listing in ours.segments} == {configuration}
-    assert commands(str(ours)) == commands(result.log) != []
+    # Vela prints a negative OP_SCALAR as unsigned, and one too low.
+    text = re.sub(r"(?<=scalar = )-\d+", lambda number: str(int(number[0]) + 2**32 - 1), str(ours))
+    assert commands(text) == commands(result.log) != []
 
 
 @pytest.mark.parametrize("configuration", ["ethos-u55-64", "ethos-u65-512", "ethos-u85-1024"])

@@ -17,10 +17,11 @@ ALL = [name.removeprefix("ethos-") for name in CONFIGURATIONS]
 # tflite-micro refuses these in int16, or gives values that mean nothing.
 LITERT_INT16 = ("bilinear", "mirror_pad", "select", "squared_difference", "gather")
 NO_INT16 = ("arg_max", "hard_swish", "prelu", "greater")
-# Vela 5.2.0 itself fails on the first three. A gather on the NPU cannot be run.
+# Vela 5.2.0 itself fails on the first four. A gather on the NPU cannot be run.
 LEFT_OUT = {
     "select": ALL[:6],
     "greater": ALL[:6],
+    "branches": ALL[:6],
     "reverse_channels": ["u85-1024", "u85-2048"],
     "gather": ALL[6:],
 }
