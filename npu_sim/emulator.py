@@ -1,16 +1,17 @@
 """A model on a target."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npu_sim.compiler.driver import compile_graph, compiled_for
-from npu_sim.errors import InputError
+from npu_sim.compiler.driver import Compilation, compiled_for
+from npu_sim.errors import DoesNotFitError, InputError
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Graph, Hazard
 from npu_sim.ir.context import host_datapath
@@ -26,6 +27,10 @@ if TYPE_CHECKING:
     from npu_sim.fastpath.runner import BatchRunner
 
 TargetLike = Target | str | os.PathLike[str]
+
+AMPLE_SRAM = 1 << 32
+_LEAST_SRAM_ON_CURVE = 4096
+_CURVE_POINTS = 8
 
 
 def default_target(model: Model) -> str:
@@ -49,7 +54,9 @@ class Emulator:
         self.target = target if isinstance(target, Target) else load_target(target or default_target(model))
         self.graph = _graph_for(model, self.target, compiler)
         """What runs: the model's own graph, or Vela's rewriting of it."""
-        self.program: Program = compile_graph(self.graph, self.target)
+        self._compiler = compiler
+        self._compilation = Compilation(self.graph, self.target)
+        self.program: Program = self._compilation.program(self.target.memory.sram.size_bytes)
         self.hazards: list[Hazard] = []
         """The overflows and broken rules of the last run. Each also gave a `HazardWarning`."""
 
@@ -85,6 +92,35 @@ class Emulator:
 
     def estimate(self) -> Estimate:
         return estimate_program(self.program, self.target)
+
+    def estimate_with_sram(self, size_bytes: int) -> Estimate:
+        """The estimate if the target had this much SRAM. Raises DoesNotFitError if that is too little."""
+        if size_bytes == self.target.memory.sram.size_bytes:
+            return self.estimate()
+        target = load_target(self.target, {"memory.sram.size_bytes": size_bytes})
+        if self.graph is not self.model.graph:
+            return Emulator(self.model, target, self._compiler).estimate()
+        return estimate_program(self._compilation.program(size_bytes), target)
+
+    def sram_curve(self, sizes: Iterable[int] | None = None) -> list[Estimate]:
+        """Latency against SRAM: the estimate for each size that fits and is faster than the one before.
+
+        By default the sizes run from the least that fits, or 4 KiB, up to where more buys nothing.
+        """
+        curve: list[Estimate] = []
+        for size in self._sram_ladder() if sizes is None else sorted(sizes):
+            with contextlib.suppress(DoesNotFitError):
+                estimate = self.estimate_with_sram(size)
+                if not curve or estimate.npu_cycles < curve[-1].npu_cycles:
+                    curve.append(estimate)
+        return curve
+
+    def _sram_ladder(self) -> list[int]:
+        most = max(self.estimate_with_sram(AMPLE_SRAM).sram_bytes, 1)
+        # Vela's schedule for one size says nothing of the least that it could do with.
+        least = self._compilation.least_need()[0] if self.graph is self.model.graph else most // 8
+        sizes = np.geomspace(min(max(least, _LEAST_SRAM_ON_CURVE), most), most, _CURVE_POINTS)
+        return sorted(set(np.rint(sizes).astype(int).tolist()))
 
     def _run_in_order(self, batches: list[np.ndarray], context: Context) -> list[np.ndarray]:
         outputs = [np.empty((len(batches[0]), *each.shape), each.dtype) for each in self.model.outputs]

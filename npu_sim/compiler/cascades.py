@@ -69,7 +69,7 @@ class Ring:
 
     @cached_property
     def region(self) -> Region:
-        return Region(f"{self.name}: {self.rows} rolling rows", Memory.SRAM, self.size)
+        return Region(f"{self.name}: rolling rows", Memory.SRAM, self.size)
 
     def view(self, box: Box) -> View:
         dtype, shape = self.tensor.dtype, extents(box)

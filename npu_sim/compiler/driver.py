@@ -8,6 +8,7 @@ from npu_sim.compiler.buffers import ALIGNMENT
 from npu_sim.compiler.linker import link
 from npu_sim.compiler.options import Options
 from npu_sim.compiler.planner import Planner
+from npu_sim.compiler.tasks import Job
 from npu_sim.errors import DoesNotFitError, TargetError
 from npu_sim.ir import Graph
 from npu_sim.machine.memory import Memory
@@ -19,28 +20,6 @@ _REPLANS = 6
 _TENSORS_NAMED = 8
 
 
-def compile_graph(graph: Graph, target: Target) -> Program:
-    """Raises DoesNotFitError, with the size that would do, if no plan fits."""
-    for configuration in compiled_for(graph):
-        if configuration != target.npu.configuration:
-            raise TargetError(
-                f"this model was compiled for {configuration}, which target {target.name} is not"
-            )
-    size = target.memory.sram.size_bytes
-    compilation = Compilation(graph, target, size)
-    program = compilation.within(size)
-    if program is None:
-        raise _does_not_fit(*compilation.least_need(), target)
-    external, needed = target.memory.external, program.bytes_in(Memory.EXTERNAL)
-    if external and needed > external.size_bytes:
-        raise DoesNotFitError(
-            f"the model needs {needed:,} bytes of external memory; {target.name} has {external.size_bytes:,}",
-            needed,
-            {region.name: region.size for region in program.regions if region.memory is Memory.EXTERNAL},
-        )
-    return program
-
-
 def compiled_for(graph: Graph) -> list[str]:
     """The NPU configurations for which parts of the graph are already compiled."""
     operators = (node.operator for node in graph.all_nodes())
@@ -48,16 +27,56 @@ def compiled_for(graph: Graph) -> list[str]:
 
 
 class Compilation:
-    """One graph on one target, which can be planned for many sizes of SRAM."""
+    """One graph on one target. It can be planned for many sizes of SRAM, and much of the work is shared."""
 
-    def __init__(self, graph: Graph, target: Target, sram_bytes: int) -> None:
-        # A branch or loop body gets half of the SRAM; the rest is for the tensors that wait for it.
-        share = sram_bytes // 2
-        self._job = assign(
-            graph, target, lambda body: Compilation(body, target, share).within_or_least(share)
-        )
-        self._options = Options(target)
-        self._planner = Planner(self._job, self._options)
+    def __init__(self, graph: Graph, target: Target) -> None:
+        for configuration in compiled_for(graph):
+            if configuration != target.npu.configuration:
+                raise TargetError(
+                    f"this model was compiled for {configuration}, which target {target.name} is not"
+                )
+        self._graph, self._target = graph, target
+        self._has_bodies = any(node.bodies for node in graph.nodes)
+        self._searches: dict[int, _Search] = {}
+
+    def program(self, sram_bytes: int) -> Program:
+        """The fastest that fits. Raises DoesNotFitError, with the size that would do, if none does."""
+        search, target = self._search(sram_bytes), self._target
+        program = search.within(sram_bytes)
+        if program is None:
+            raise _does_not_fit(*self.least_need(), f"{target.name} has {sram_bytes:,}")
+        external, needed = target.memory.external, program.bytes_in(Memory.EXTERNAL)
+        if external and needed > external.size_bytes:
+            raise DoesNotFitError(
+                f"the model needs {needed:,} bytes of external memory, "
+                f"and {target.name} has {external.size_bytes:,}",
+                needed,
+                {region.name: region.size for region in program.regions if region.memory is Memory.EXTERNAL},
+            )
+        return program
+
+    def least_need(self) -> tuple[int, dict[str, int]]:
+        """A size of SRAM that is sure to do, and the buffers that fill it at the peak."""
+        return self._search(0).least_need()
+
+    def _within_or_least(self, sram_bytes: int) -> Program:
+        return self._search(sram_bytes).within(sram_bytes) or self.program(self.least_need()[0])
+
+    def _search(self, sram_bytes: int) -> "_Search":
+        """A branch or loop body gets half of the SRAM or, if the rest needs more, the least that will do."""
+        share = sram_bytes // 2 if self._has_bodies and sram_bytes else 0
+        if share and sram_bytes - share < self.least_need()[0]:
+            share = 0
+        if share not in self._searches:
+            target = self._target
+            job = assign(self._graph, target, lambda body: Compilation(body, target)._within_or_least(share))
+            self._searches[share] = _Search(job, Options(target))
+        return self._searches[share]
+
+
+class _Search:
+    def __init__(self, job: Job, options: Options) -> None:
+        self._job, self._options, self._planner = job, options, Planner(job, options)
 
     def within(self, sram_bytes: int) -> Program | None:
         """The fastest program that fits."""
@@ -75,13 +94,7 @@ class Compilation:
             return self._fastest(sram_bytes, spill_all=True)
         return self._tightest if self._tightest.sram_bytes <= sram_bytes else None
 
-    def within_or_least(self, sram_bytes: int) -> Program:
-        program = self.within(sram_bytes) or self.within(self.least_need()[0])
-        assert program is not None
-        return program
-
     def least_need(self) -> tuple[int, dict[str, int]]:
-        """A size of SRAM that is sure to do, and the buffers that fill it at the peak."""
         if not self._job.can_spill:
             return self._tightest.sram_bytes, _at_peak(self._tightest)
         needs = map(self._options.least_scratch, self._job.tasks)
@@ -120,13 +133,13 @@ def _planned_peak(program: Program) -> int:
     return sum(_at_peak(program).values()) - _fixed_bytes(program)
 
 
-def _does_not_fit(needed: int, tensors: dict[str, int], target: Target) -> DoesNotFitError:
+def _does_not_fit(needed: int, tensors: dict[str, int], available: str) -> DoesNotFitError:
     listed = [f"'{name}' ({size:,})" for name, size in tensors.items()]
     if len(listed) > _TENSORS_NAMED:
         listed[_TENSORS_NAMED:] = [f"and {len(listed) - _TENSORS_NAMED} smaller ones"]
     return DoesNotFitError(
-        f"the model does not fit: it needs {needed:,} bytes of SRAM, and {target.name} has "
-        f"{target.memory.sram.size_bytes:,}. At the peak it holds {', '.join(listed)}",
+        f"the model does not fit: it needs {needed:,} bytes of SRAM, and {available}. "
+        f"At the peak it holds {', '.join(listed)}",
         needed,
         tensors,
     )

@@ -19,7 +19,7 @@ from npu_sim.target.schema import Target
 from npu_sim.timing.blocks import with_best_block
 
 # Tiles of one task do not read each other's results, so they may overlap as far as an NPU allows.
-FULL_OVERLAP = 3
+_FULL_OVERLAP = 3
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Tile:
             operands.append(Operand(source, each.steps))
         weights, records = chunk.read_from(weights_in or chunk.region) if chunk else (None, None)
         shapes = [extents(box) for box in self.sources]
-        work = describe(task, shapes, output.shape, FULL_OVERLAP if follows_own_task else 0)
+        work = describe(task, shapes, output.shape, _FULL_OVERLAP if follows_own_task else 0)
         return Compute(
             task.layer,
             splitting.narrowed(task.operator, self.box, self.sources[0], task.links[0]),

@@ -72,6 +72,10 @@ class Tiling:
     def count(self) -> int:
         return math.prod(self.loops.values())
 
+    @property
+    def largest(self) -> Shape:
+        return (*self.shape[:-1], max(self.shape[-1], self.head)) if self.head else self.shape
+
     def tiles(self) -> Iterator[Tile]:
         axes = [axis for axis in self.loops if axis != _SUM_AXIS]
         parts = _cut(0, _sum_length(self.task), self.terms) if self.terms else [None]
@@ -91,7 +95,7 @@ class Tiling:
 
     def _map_flow(self, stream: int) -> Flow:
         task = self.task
-        largest = (*self.shape[:-1], max(self.shape[-1], self.head)) if self.head else self.shape
+        largest = self.largest
         if stream == OUTPUT:
             access, box, follows = task.output, list(largest), set(range(len(largest)))
         else:
@@ -105,9 +109,8 @@ class Tiling:
         # Tiles at the far edges are smaller than the slot.
         filled = math.prod(task.output.shape[a] / (self.loops[a] * largest[a]) for a in follows - {_SUM_AXIS})
         last_cut = max((axis for axis, n in enumerate(box) if n < access.shape[axis]), default=0)
-        return Flow(
-            aligned(size), transfers, size * transfers * filled, math.prod(box[:last_cut]) * transfers
-        )
+        whole_slots = transfers * filled
+        return Flow(aligned(size), transfers, size * whole_slots, math.prod(box[:last_cut]) * whole_slots)
 
     def _weight_flow(self) -> Flow:
         weights, depth = self.task.weights, self.shape[-1]

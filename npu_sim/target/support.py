@@ -28,11 +28,11 @@ class Support(BaseModel):
     max_kernel_elements: PositiveInt | None = None
     max_extent: PositiveInt | None = None
     """The largest height, width or depth of a convolution's or a pool's tensors."""
-    bias_bits: int = Field(48, ge=32, le=48, multiple_of=8)
+    bias_bits: int = Field(default=48, ge=32, le=48, multiple_of=8)
     """The width of the bias in a scale record."""
     compressed_weights: bool = False
-    table_ram_bytes: int = Field(2048, ge=1026)
-    kept_sums: int = Field(0, ge=0)
+    table_ram_bytes: int = Field(default=2048, ge=1026)
+    kept_sums: int = Field(default=0, ge=0)
     """How many unfinished sums the accumulators can keep from one operation to the next."""
 
     @field_validator("operators")
