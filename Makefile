@@ -31,6 +31,15 @@ models: $(VENV)/.dev
 conformance: $(VENV)/.dev
 	$(BIN)/python tools/conformance.py $(ARGS)
 
+firmware: $(VENV)/.base
+	$(MAKE) -C tools/firmware check PYTHON=$(BIN)/python
+
+accuracy: $(VENV)/.dev
+	$(BIN)/python tools/fit_timing.py $(ARGS)
+
+benchmark: $(VENV)/.dev
+	$(BIN)/python tools/benchmark.py $(ARGS)
+
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 

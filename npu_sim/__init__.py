@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 from npu_sim.errors import *  # noqa: F403
 
 if TYPE_CHECKING:
+    from npu_sim.advice import advise as advise
+    from npu_sim.calibration.calibrate import calibrate as calibrate
+    from npu_sim.calibration.measurements import Measurement as Measurement
     from npu_sim.check.comparison import check_model as check_model
     from npu_sim.check.results import Tolerance as Tolerance
     from npu_sim.emulator import Emulator as Emulator
@@ -16,8 +19,13 @@ if TYPE_CHECKING:
     from npu_sim.model import evaluate as evaluate
     from npu_sim.model import evaluate_layers as evaluate_layers
     from npu_sim.model import load as load
+    from npu_sim.quantizer.measurement import QuantizationReport as QuantizationReport
+    from npu_sim.quantizer.measurement import quantization_report as quantization_report
+    from npu_sim.quantizer.quantize import as_float32 as as_float32
+    from npu_sim.quantizer.quantize import quantize as quantize
     from npu_sim.runs import measure_accuracy as measure_accuracy
     from npu_sim.runs import run_dataset as run_dataset
+    from npu_sim.sweep.runner import run_sweep as run_sweep
     from npu_sim.target.loader import load_target as load_target
     from npu_sim.target.schema import Target as Target
     from npu_sim.timing.estimate import Estimate as Estimate
@@ -40,6 +48,13 @@ _HOMES = {
     "open_dataset": "formats.datasets",
     "run_dataset": "runs",
     "measure_accuracy": "runs",
+    "calibrate": "calibration.calibrate",
+    "Measurement": "calibration.measurements",
+    "as_float32": "quantizer.quantize",
+    "quantization_report": "quantizer.measurement",
+    "QuantizationReport": "quantizer.measurement",
+    "run_sweep": "sweep.runner",
+    "advise": "advice",
     "Target": "target.schema",
     "Estimate": "timing.estimate",
 }

@@ -1,5 +1,6 @@
 """Reading and writing users' files: bounded reads, whole-or-nothing writes, harmless names."""
 
+import os
 import re
 import uuid
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from typing import BinaryIO
 from npu_sim import limits
 from npu_sim.errors import Error, InputError, OutputError
 
+CACHE_VARIABLE = "NPU_SIM_CACHE"
 _LONGEST_STEM = 180
 
 
@@ -47,6 +49,18 @@ def writing(path: Path) -> Iterator[BinaryIO]:
 def write_file(path: Path, content: bytes | str) -> None:
     with writing(path) as stream:
         stream.write(content.encode() if isinstance(content, str) else content)
+
+
+def spreadsheet_cell(value: object) -> object:
+    """A CSV cell that a spreadsheet will not take for a formula."""
+    is_risky = isinstance(value, str) and (value[:1] in ("\t", "\r") or value.lstrip()[:1] in tuple("=+-@"))
+    return f"'{value}" if is_risky else value
+
+
+def cache_folder() -> Path:
+    """For what can be made again: compiled kernels, and the progress of sweeps."""
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (never raises)
+    return Path(os.environ.get(CACHE_VARIABLE) or Path(caches, "npu-sim"))
 
 
 def file_stems(names: Iterable[str]) -> dict[str, str]:

@@ -11,6 +11,7 @@ TENSOR_RANK = 8
 NESTING_DEPTH = 32
 OPERATORS = 200_000
 LOOP_ITERATIONS = 100_000
+SWEEP_POINTS = 100_000
 
 
 def check_limit(what: str, value: int, limit: int) -> None:

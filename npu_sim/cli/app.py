@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import npu_sim
-from npu_sim.cli import check, convert, estimate, inspect, run, targets
+from npu_sim.cli import board, calibrate, check, convert, estimate, inspect, quantize, run, sweep, targets
 from npu_sim.cli.output import print_json, print_note, print_warning
 
 _OUTCOMES: dict[type, tuple[str, int]] = {
@@ -29,6 +29,10 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(estimate.estimate)
 app.command()(check.check)
+app.add_typer(board.app, name="board")
+app.command()(calibrate.calibrate)
+app.command()(sweep.sweep)
+app.command()(quantize.quantize)
 app.command()(convert.convert)
 app.command()(inspect.inspect)
 app.command()(targets.targets)

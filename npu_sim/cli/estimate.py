@@ -5,7 +5,6 @@ import typer
 import npu_sim
 from npu_sim.cli import options
 from npu_sim.cli.output import print_json, print_note, show
-from npu_sim.report.text import format_ms
 
 
 def estimate(
@@ -20,28 +19,26 @@ def estimate(
     max_latency_ms: Annotated[
         float | None, typer.Option("--max-latency-ms", metavar="T", min=0, help="Exit 1 if it takes longer.")
     ] = None,
+    sram_curve: Annotated[bool, typer.Option("--sram-curve", help="Also give latency against SRAM.")] = False,
     tosa_version: options.TosaVersion = None,
     function: options.FunctionName = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Latency and memory, by layer. Exits 1 if the model does not fit or is over budget."""
+    from npu_sim.advice import study
     from npu_sim.report import estimates as report
 
     model = options.open_model(model_path, shapes, arithmetic, tosa_version, function)
     chosen = [options.open_target(model, name, settings) for name in targets or [""]]
-    found = [npu_sim.Emulator(model, target, compiler).estimate() for target in chosen]
+    emulators = [npu_sim.Emulator(model, target, compiler) for target in chosen]
+    studies = [
+        study(emulator, with_curve=sram_curve, max_latency_ms=max_latency_ms) for emulator in emulators
+    ]
     if as_json:
-        print_json(
-            found[0].to_dict() if len(found) == 1 else {"estimates": [each.to_dict() for each in found]}
-        )
-    elif len(found) == 1:
-        show(*report.by_layer(found[0]), report.summary(found[0]))
+        documents = [each.to_dict() for each in studies]
+        print_json(documents[0] if len(documents) == 1 else {"estimates": documents})
     else:
-        show(*report.side_by_side(found))
-    late = [each for each in found if max_latency_ms is not None and each.latency_ms > max_latency_ms]
-    for each in late:
-        print_note(
-            f"Over budget: {format_ms(each.latency_ms)} on {each.target}, above {max_latency_ms:g} ms."
-        )
-    if late:
+        show(*report.on_terminal(studies))
+    if late := [each for each in studies if each.is_late]:
+        print_note("\n".join(map(report.lateness, late)))
         raise typer.Exit(1)

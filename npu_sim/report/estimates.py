@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rich.console import RenderableType
 
+from npu_sim.advice import Advice, Study
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import format_bytes, format_ms
 from npu_sim.timing.estimate import Estimate
@@ -24,7 +25,43 @@ def summary(estimate: Estimate) -> str:
     )
 
 
-def by_layer(estimate: Estimate) -> list[RenderableType]:
+def lateness(study: Study) -> str:
+    latency = format_ms(study.estimate.latency_ms)
+    return f"Over budget: {latency} on {study.target.name}, above {study.max_latency_ms:g} ms."
+
+
+def advice_line(advice: Advice) -> str:
+    layer = advice.layer
+    return (
+        f"Layer {layer.index} '{short_name(layer.name)}' ({layer.kind}): {advice.message}"
+        if layer
+        else advice.message
+    )
+
+
+def on_terminal(studies: Sequence[Study]) -> list[RenderableType]:
+    if len(studies) > 1:
+        parts = _side_by_side([study.estimate for study in studies])
+    else:
+        parts = [_by_layer(studies[0].estimate), "", summary(studies[0].estimate)]
+    for study in studies:
+        remarks = [*study.estimate.notes, *map(advice_line, study.advice)]
+        parts += [f"\nOn {study.target.name}:", *(f"- {remark}" for remark in remarks)] if remarks else []
+        parts += (
+            [f"\nLatency against SRAM on {study.target.name}:", _curve(study)] if study.sram_curve else []
+        )
+    return parts
+
+
+def _curve(study: Study) -> RenderableType:
+    rows = [
+        (f"{each.sram_bytes:,}", f"{each.npu_cycles:,}", format_ms(each.latency_ms))
+        for each in study.sram_curve
+    ]
+    return table(("SRAM bytes", "NPU cycles", "Latency"), rows)
+
+
+def _by_layer(estimate: Estimate) -> RenderableType:
     rows = [
         (
             layer.index,
@@ -39,15 +76,10 @@ def by_layer(estimate: Estimate) -> list[RenderableType]:
         for layer in estimate.layers
     ]
     headers = ("#", "Layer", "Kind", "Cycles", "MAC use", "Bytes moved", "SRAM", "Bound by")
-    remarks = [
-        f"Layer {layer.index} runs on the host, for roughly {format_ms(layer.host_ms)}: {layer.reason}"
-        for layer in estimate.layers
-        if layer.reason
-    ]
-    return [table(headers, rows, ("Layer", "Kind", "Bound by")), "", *remarks, *estimate.notes]
+    return table(headers, rows, ("Layer", "Kind", "Bound by"))
 
 
-def side_by_side(estimates: Sequence[Estimate]) -> list[RenderableType]:
+def _side_by_side(estimates: Sequence[Estimate]) -> list[RenderableType]:
     """One column for each target: every layer's cycles, then the totals."""
     cells: dict[tuple[int, str, str], list[str]] = {}
     for column, estimate in enumerate(estimates):

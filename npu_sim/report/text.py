@@ -9,13 +9,6 @@ def printable(text: str, lines: bool = False) -> str:
     return "".join(c if c.isprintable() or c in kept else c.encode("unicode_escape").decode() for c in text)
 
 
-def spreadsheet_cell(value: object) -> object:
-    """A CSV cell that a spreadsheet will not take for a formula."""
-    if isinstance(value, str) and value.lstrip()[:1] in tuple("=+-@"):
-        return f"'{printable(value)}"
-    return printable(value) if isinstance(value, str) else value
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -1,0 +1,47 @@
+"""A sweep on the terminal."""
+
+from collections.abc import Sequence
+
+from rich.console import RenderableType
+
+from npu_sim.report.tables import short_name, table
+from npu_sim.report.text import counted, format_bytes, format_ms
+from npu_sim.sweep.results import SweepResult, SweepRow
+
+
+def summary(result: SweepResult) -> str:
+    failed = sum(row.status != "ok" for row in result.rows)
+    front = len(result.pareto_front)
+    return (
+        f"{counted(len(result.rows), 'point')}: {front:,} on the Pareto front, {failed:,} without a result."
+    )
+
+
+def on_terminal(result: SweepResult) -> list[RenderableType]:
+    return [
+        _table(result.fields, result.rows),
+        "\nThe Pareto front of latency against MACs and SRAM:",
+        _table(result.fields, result.pareto_front),
+        f"\n{summary(result)}",
+    ]
+
+
+def _table(fields: Sequence[str], rows: Sequence[SweepRow]) -> RenderableType:
+    headers = ("Model", "Target", *fields, "MACs", "SRAM", "Latency", "MAC use", "Bound by, or reason")
+    cells = [(short_name(row.model), row.target, *row.settings.values(), *_figures(row)) for row in rows]
+    return table(headers, cells, ("Model", "Target", headers[-1]))
+
+
+def _figures(row: SweepRow) -> tuple[object, ...]:
+    if row.status == "does not fit":
+        return "", "", "", "", f"does not fit: needs {row.sram_bytes:,} bytes"
+    if row.status == "failed":
+        return "", "", "", "", row.reason
+    use = f"{row.mac_use:.0%}"
+    return (
+        row.macs_per_cycle,
+        format_bytes(row.sram_bytes or 0),
+        format_ms(row.latency_ms or 0),
+        use,
+        row.bound,
+    )

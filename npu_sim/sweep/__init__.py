@@ -1,0 +1,1 @@
+"""Estimates over a grid of models, targets and target fields."""
