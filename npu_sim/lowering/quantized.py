@@ -13,6 +13,7 @@ from npu_sim.fixedpoint.arithmetic import Method, Rule
 from npu_sim.fixedpoint.floats import Ties, round_to_whole
 from npu_sim.fixedpoint.multiplier import to_multiplier
 from npu_sim.fixedpoint.rounding import Rounding
+from npu_sim.fixedpoint.tables import balanced_table
 from npu_sim.ir import DType, GraphBuilder, Primitive, Tensor, require
 from npu_sim.lowering import newton
 from npu_sim.lowering.emit import clamp, elementwise, reduce, same_rank
@@ -122,7 +123,7 @@ def mean(builder: GraphBuilder, data: Tensor, axes: Sequence[int], rule: Rule, o
     sums = reduce(builder, ops.ReduceSum(0), centred(builder, data), axes)
     count = data.type.size // sums.type.size
     if rule.rounding.uses_floats:
-        real = rule.real_scale(scale_of(data), 1.0, output.scale * count)
+        real = rule.real_scale(float(rule.real_scale(scale_of(data), 1.0, output.scale)), 1 / count, 1.0)
         return rescale(builder, sums, real, rule, output)
     # TFLite divides the finished multiplier by the count, and truncates.
     multiplier, shift = rule.factors(float(rule.real_scale(scale_of(data), 1.0, output.scale)))
@@ -146,18 +147,13 @@ def tabulated(
     ties: Ties = Ties.EVEN,
 ) -> Tensor:
     """A real function as a table: of every int8 code in float32, or interpolated for int16."""
-    is_narrow = data.dtype is DType.INT8
-    codes = INT8_CODES if is_narrow else np.arange(-32768, 32769, 128)
+    if data.dtype is DType.INT16:
+        entries = balanced_table(function, scale_of(data), zero_point(data), output.scale, np.float32)
+        return interpolated(builder, data, entries, output)
     with np.errstate(all="ignore"):
-        reals = np.float32(scale_of(data)) * (codes - zero_point(data)).astype(np.float32)
+        reals = np.float32(scale_of(data)) * (INT8_CODES - zero_point(data)).astype(np.float32)
         steps = np.asarray(function(reals.astype(np.float64)), np.float32) / np.float32(output.scale)
-    results = round_to_whole(steps.astype(np.float64), ties) + output.zero_point
-    if is_narrow:
-        return lookup(builder, data, results, output)
-    entries = np.clip(np.nan_to_num(results), *DType.INT16.range).astype(np.int64)
-    result = interpolated(builder, data, entries, replace(output, quantization=None))
-    result.quantization = output.quantization
-    return result
+    return lookup(builder, data, round_to_whole(steps.astype(np.float64), ties) + output.zero_point, output)
 
 
 def interpolated(builder: GraphBuilder, data: Tensor, entries: np.ndarray, output: Codes) -> Tensor:

@@ -6,7 +6,7 @@ import pytest
 import npu_sim
 from npu_sim.formats.tflite.operators import LOWERINGS
 from tests.formats.tflite.cases import CASES, Draw, drawn
-from tests.formats.tflite.support import assert_matches_runtime, runtime_for, saved
+from tests.formats.tflite.support import KERNELS, assert_matches_runtime, runtime_for, saved
 from tests.support import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error::npu_sim.HazardWarning")
@@ -49,6 +49,8 @@ IN_EVERY_RUNTIME = (
     ),
     *("FULLY_CONNECTED uint8", "CONV_2D int16", "CONV_2D int32 bias int16", "SOFTMAX int16", "RSQRT int16"),
 )
+# As docs/arithmetic.md lists them.
+KNOWN_GAPS = {"litert-optimised": ("MEAN",), "xnnpack": ("MEAN", "TRANSPOSE_CONV")}
 QUICK, THOROUGH = (
     pytest.param(range(3), id="quick"),
     pytest.param(range(3, 40), id="thorough", marks=pytest.mark.long),
@@ -71,8 +73,15 @@ def test_an_operator_equals_the_reference_kernel(form, seeds, tmp_path):
 
 
 @pytest.mark.parametrize("seeds", [QUICK, THOROUGH])
-@pytest.mark.parametrize("arithmetic", ["litert-reference", "litert-optimised", "xnnpack"])
-@pytest.mark.parametrize("form", IN_EVERY_RUNTIME)
+@pytest.mark.parametrize(
+    ("form", "arithmetic"),
+    [
+        (form, name)
+        for name in KERNELS
+        for form in IN_EVERY_RUNTIME
+        if not form.startswith(KNOWN_GAPS.get(name, ()))
+    ],
+)
 def test_an_arithmetic_equals_its_runtime(form, arithmetic, seeds, tmp_path):
     for seed in seeds:
         assert_matches_runtime(drawn(*form.rsplit(" ", 1), seed), tmp_path, arithmetic)

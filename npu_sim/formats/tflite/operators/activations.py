@@ -9,7 +9,6 @@ from npu_sim import ops
 from npu_sim.fixedpoint import activations
 from npu_sim.fixedpoint.arithmetic import Method
 from npu_sim.fixedpoint.rounding import scale
-from npu_sim.fixedpoint.tables import balanced_table
 from npu_sim.formats.tflite.call import ACTIVATION_LIMITS, Call, Lowering, is_quantized, with_limits
 from npu_sim.ir import DType, Primitive, Tensor, require
 from npu_sim.lowering import floats, quantized, sigmoid
@@ -40,11 +39,9 @@ def _by_table(call: Call, values: np.ndarray) -> Tensor:
 
 
 def _by_function(call: Call, function: RealFunction) -> Tensor:
-    data, output = call.input(), call.output
-    if data.dtype is not DType.INT16:
-        return quantized.tabulated(call.builder, data, function, output, quantized.ties_of(call.rule()))
-    entries = balanced_table(function, scale_of(data), zero_point(data), output.scale, np.float32)
-    return quantized.interpolated(call.builder, data, entries, output)
+    return quantized.tabulated(
+        call.builder, call.input(), function, call.output, quantized.ties_of(call.rule())
+    )
 
 
 def _rectifier(call: Call) -> Tensor:
@@ -172,7 +169,7 @@ def _gelu(call: Call) -> Tensor:
         odd = (
             np.tanh(gain * (x + _GELU_CUBIC * x**3)) if approximate else ops.Erf.function(x * math.sqrt(0.5))
         )
-        return x * (1 + odd) / 2
+        return x * (1 + odd).astype(np.float32) / 2
 
     if is_quantized(data):
         return _by_function(call, function)
