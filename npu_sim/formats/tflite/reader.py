@@ -64,7 +64,8 @@ def _lower(scope: Scope, shapes: Sequence[Shape]) -> Graph:
     require(len(shapes) == len(inputs), f"subgraph '{scope.subgraph.name}' takes {len(inputs)} inputs")
     for tensor, shape in zip(inputs, shapes, strict=True):
         scope.add_input(tensor, shape)
-    for operator in scope.subgraph.operators:
+    # CALL_ONCE declares variables, and Vela may move it behind their first use.
+    for operator in sorted(scope.subgraph.operators, key=lambda operator: operator.kind != "CALL_ONCE"):
         name = scope.name_of(operator.outputs[0]) if operator.outputs else operator.kind.lower()
         with scope.builder.layer(name, operator.kind, operator.index):
             _lower_operator(scope, operator)

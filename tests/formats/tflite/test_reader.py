@@ -159,6 +159,10 @@ def test_resource_variables_are_state(emulated, tmp_path):
     draw.begin_subgraph()
     draw.operator("ASSIGN_VARIABLE", [handle(), draw.constant([7, 8, 9], "int8", *meaning)], [])
     assert_matches_runtime(draw, tmp_path, emulated=emulated)
+    operators = draw.model.subgraphs[0].operators
+    operators.append(operators.pop(0))
+    (state,) = npu_sim.load(saved(draw, tmp_path)).graph.states
+    assert state.initial.tolist() == [7, 8, 9]
 
 
 @pytest.mark.parametrize("emulated", [False, True])

@@ -114,7 +114,9 @@ def _rsqrt(call: Call) -> Tensor:
     if not is_quantized(data):
         return call.step(ops.Rsqrt(), data)
     if call.rule().method is Method.TABLE:
-        return _by_function(call, lambda x: np.where(x > 0, 1 / np.sqrt(x), 32767 * call.output.scale))
+        return _by_function(
+            call, lambda x: np.where(x > 0, 1 / np.sqrt(x).astype(np.float32), 32767 * call.output.scale)
+        )
     return _by_table(call, activations.rsqrt(_all_values(data), scale_of(data), call.output.scale))
 
 
