@@ -1,7 +1,7 @@
 """Runs Arm's TOSA 1.0.2 conformance tests, which tosa-tools generates offline.
 
     python tools/conformance.py              # the integer suite and PRO-FP, generated once into build/
-    python tools/conformance.py --sample     # a few operators of each, chosen by --seed
+    python tools/conformance.py --sample     # up to 150 tests of each, chosen by --seed
 
 Integer results must equal the reference model's, from `evaluate` and from the emulated `reference` NPU.
 Float results are judged by tosa_verify. Exits 1 if an integer test fails, or over 1% of PRO-FP.
@@ -32,6 +32,10 @@ import npu_sim
 from npu_sim.check.oracles.tosa_ref import tosa_tool
 from npu_sim.formats.tosa.test_case import TosaTest, read_test
 
+OFFICIAL_SEED = 42
+SAMPLE_SIZE = 150
+HUGE = "8192|6553"
+"""Marks the tests of level 8K's largest kernels and extents, which take seconds each."""
 Outputs = Mapping[str, np.ndarray]
 ENGINES: dict[str, Callable[[npu_sim.Model, Outputs], Outputs]] = {
     "evaluate": npu_sim.evaluate,
@@ -103,6 +107,8 @@ def generate(suite: Suite, folder: Path, seed: int, operators: Sequence[str]) ->
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         command = f"tosa_verif_conformance_generator --tosa-version 1.0.2 {suite.options} --seed {seed} "
         command += "--output-type binary -j 1 --build-directory build --output-directory tests"
+        # Its configuration lists the ERROR_IF tests by the names that the official seed gives them.
+        command += "" if seed == OFFICIAL_SEED else " --test-type positive"
         command += f" --operators {' '.join(operators)}" if operators else ""
         done = run(command.split(), cwd=scratch, env=os.environ | {"PATH": path})
         if done.returncode:
@@ -209,7 +215,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--suite", choices=SUITES, action="append", help="default: both")
     parser.add_argument("--engine", choices=ENGINES, action="append", help="default: the suite's own")
-    parser.add_argument("--seed", type=int, default=42, help="42 gives the official tests")
+    parser.add_argument("--seed", type=int, default=OFFICIAL_SEED, help="any other gives no ERROR_IF tests")
     parser.add_argument("--sample", action="store_true", help="generate and run only a few operators")
     parser.add_argument("--match", default="", help="run only the tests whose paths match this pattern")
     parser.add_argument("--jobs", type=int, default=1)
@@ -228,6 +234,9 @@ def main() -> int:
             for path in sorted(folder.rglob("desc.json"))
             if re.search(arguments.match, path.parent.relative_to(folder).as_posix())
         ]
+        if arguments.sample:
+            quick = [path for path in tests if not re.search(HUGE, path.parent.name)]
+            tests = chooser.sample(quick, min(len(quick), SAMPLE_SIZE))
         with Pool(arguments.jobs) as pool:
             passed &= report(suite, pool.map(partial(judge, suite.engines), tests, chunksize=8))
     return 0 if passed else 1

@@ -12,7 +12,7 @@ import numpy as np
 from npu_sim.ir import Context, DType, Shape, TensorType, require
 from npu_sim.ops import rules
 from npu_sim.ops.sums import Accumulating, dot, widen
-from npu_sim.ops.windows import Window, strided_overlap
+from npu_sim.ops.windows import Window, strided_overlaps
 
 _RESULT_TYPES = {
     DType.INT8: DType.INT32,
@@ -169,19 +169,20 @@ class TransposeConv2d(Weighted):
     def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         data, weights = widen(inputs[0], self.input_zp), widen(inputs[1], self.weight_zp)
         total = np.zeros(result.shape, data.dtype)
-        for row, column in itertools.product(*map(range, self.kernel(weights.shape))):
-            from_rows, to_rows = self._spread(0, row, data.shape, result.shape)
-            from_columns, to_columns = self._spread(1, column, data.shape, result.shape)
-            source = data[:, from_rows, from_columns]
-            if source.size:
-                total[:, to_rows, to_columns] += _mix_channels(source, weights[:, row, column])
-        return total
-
-    def _spread(self, axis: int, tap: int, data: Shape, result: Shape) -> tuple[slice, slice]:
-        """The input positions that reach the output through one kernel position, and where they land."""
-        return strided_overlap(
-            data[1 + axis], self.stride[axis], self.out_pad[2 * axis] + tap, result[1 + axis]
+        rows, columns = (
+            strided_overlaps(
+                data.shape[1 + axis],
+                self.stride[axis],
+                np.arange(taps) + self.out_pad[2 * axis],
+                result.shape[1 + axis],
+            )
+            for axis, taps in enumerate(self.kernel(weights.shape))
         )
+        for (row, from_rows, to_rows), (column, from_columns, to_columns) in itertools.product(rows, columns):
+            total[:, to_rows, to_columns] += _mix_channels(
+                data[:, from_rows, from_columns], weights[:, row, column]
+            )
+        return total
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from npu_sim import limits
 from npu_sim.ir import Shape, require
 from npu_sim.ops.rules import require_values
@@ -76,12 +78,22 @@ def _axis_taps(
     extent: int, padded: int, before: int, taps: int, stride: int, dilation: int
 ) -> list[tuple[int, slice, slice]]:
     outputs = (padded - (taps - 1) * dilation - 1) // stride + 1
-    pairs = ((tap, *strided_overlap(outputs, stride, tap * dilation - before, extent)) for tap in range(taps))
-    return [(tap, source, result) for tap, result, source in pairs if result.stop > result.start]
+    pairs = strided_overlaps(outputs, stride, np.arange(taps) * dilation - before, extent)
+    return [(tap, source, result) for tap, result, source in pairs]
 
 
-def strided_overlap(count: int, stride: int, offset: int, extent: int) -> tuple[slice, slice]:
-    """Those of `count` positions p for which p * stride + offset lies within `extent`, and where it lies."""
-    first = max(-(offset // stride), 0)
-    end = max(min(count, (extent - 1 - offset) // stride + 1), first)
-    return slice(first, end), slice(offset + first * stride, offset + end * stride, stride)
+def strided_overlaps(
+    count: int, stride: int, offsets: np.ndarray, extent: int
+) -> list[tuple[int, slice, slice]]:
+    """For each offset, those of `count` positions p at which p * stride + offset lies within `extent`.
+
+    Gives the offset's index, the positions and where they lie. An offset that has none is left out.
+    """
+    firsts = np.maximum(-(offsets // stride), 0)
+    ends = np.minimum((extent - 1 - offsets) // stride + 1, count)
+    kept = np.flatnonzero(ends > firsts)
+    rows = zip(kept.tolist(), offsets[kept].tolist(), firsts[kept].tolist(), ends[kept].tolist(), strict=True)
+    return [
+        (index, slice(first, end), slice(offset + first * stride, offset + end * stride, stride))
+        for index, offset, first, end in rows
+    ]

@@ -48,6 +48,28 @@ def test_mission_graphs_convert(tmp_path, name):
     assert_survives(model, tmp_path, random_inputs(model.graph, np.random.default_rng(0)))
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tflite/kws_ref_model.tflite",
+        *(
+            pytest.param(name, marks=pytest.mark.long)
+            for name in [
+                "tflite/ad01_int8.tflite",
+                "tflite/pretrainedResnet_quant.tflite",
+                "tflite/vww_96_int8.tflite",
+                "tflite/ds_cnn_s_quantized_int16.tflite",
+                "tflite/trained_lstm_int8.tflite",
+                "onnx/derived_resnet_qop_u8s8.onnx",
+            ]
+        ),
+    ],
+)
+def test_other_formats_convert(tmp_path, name):
+    model, rng = npu_sim.load(shared(f"corpus/{name}")), np.random.default_rng(0)
+    assert_survives(model, tmp_path, *(random_inputs(model.graph, rng) for _ in range(2)))
+
+
 def test_the_reference_model_reads_our_json_itself(tmp_path):
     package("tosa_tools")
     model, inputs = single(ops.Clamp(-3, 5), ([-9, 0, 9], DType.INT8))
