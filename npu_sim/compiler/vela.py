@@ -28,6 +28,7 @@ from npu_sim.target.schema import Store, Target
 
 _MESSAGE_LINES = 6
 _LARGEST_CACHE_BYTES = 1 << 30
+_MOST_PENDING = 64
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def compile_with_vela(model: Model, target: Target, arguments: Sequence[str] = (
             "--config",
             f"{folder}/target.ini",
             "--system-config",
-            "Target",
+            _system_name(target),
             "--memory-mode",
             "Target",
         ]
@@ -103,14 +104,14 @@ def compile_with_vela(model: Model, target: Target, arguments: Sequence[str] = (
 
 
 def vela_configuration(target: Target) -> str:
-    """The target's memories as a Vela .ini file, with a system and a memory mode named Target."""
+    """The target's memories as a Vela .ini file, with one system and a memory mode named Target."""
     sram, external = target.memory.sram, target.memory.external
     family = CONFIGURATIONS[target.npu.configuration or ""].family
     # A U55 cannot write through its second port.
     dedicated = external is not None and external.writable and family is not Family.U55
     second = "Dram" if dedicated else "OffChipFlash"
     lines = [
-        "[System_Config.Target]",
+        f"[System_Config.{_system_name(target)}]",
         f"core_clock={target.npu.clock_mhz * 1e6}",
         "axi0_port=Sram",
         f"axi1_port={second}",
@@ -123,6 +124,11 @@ def vela_configuration(target: Target) -> str:
         f"arena_cache_size={min(sram.size_bytes, _LARGEST_CACHE_BYTES)}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _system_name(target: Target) -> str:
+    """Vela takes the ports to be 8 bytes wide only if this starts with Ethos_U55."""
+    return f"Ethos_{CONFIGURATIONS[target.npu.configuration or ''].family.upper()}_Target"
 
 
 def _port_settings(memory: str, store: Store, family: Family, burst_bytes: int) -> list[str]:
@@ -138,7 +144,7 @@ def _port_settings(memory: str, store: Store, family: Family, burst_bytes: int) 
     if family is Family.U85:
         pending = {"max_reads": store.pending_reads, "max_writes": store.pending_writes}
         settings |= {"ports_used": ports} | {
-            key: max(most // ports, 1) for key, most in pending.items() if most
+            key: max(most // ports, 1) if most else _MOST_PENDING for key, most in pending.items()
         }
     return [f"{memory}_{key}={value}" for key, value in settings.items()]
 

@@ -1,7 +1,7 @@
 """What an Ethos-U computes, where no operator of the graph says the same."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -52,7 +52,7 @@ class Scale(Rescale):
         if self.headroom or self.on_magnitude or self.wraps:
             return self
         kept = {field.name: getattr(self, field.name) for field in fields(Rescale)}
-        return Rescale(**kept | {"scale32": False})
+        return replace(Rescale(**kept), scale32=False)
 
     def _scaled(self, context: Context, values: np.ndarray) -> np.ndarray:
         multipliers, shifts = self.factors
