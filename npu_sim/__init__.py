@@ -7,6 +7,7 @@ from npu_sim.errors import *  # noqa: F403
 
 if TYPE_CHECKING:
     from npu_sim.advice import advise as advise
+    from npu_sim.advice import study as study
     from npu_sim.calibration.calibrate import calibrate as calibrate
     from npu_sim.calibration.measurements import Measurement as Measurement
     from npu_sim.check.comparison import check_model as check_model
@@ -23,6 +24,11 @@ if TYPE_CHECKING:
     from npu_sim.quantizer.measurement import quantization_report as quantization_report
     from npu_sim.quantizer.quantize import as_float32 as as_float32
     from npu_sim.quantizer.quantize import quantize as quantize
+    from npu_sim.report.html.pages import write_check_page as write_check_page
+    from npu_sim.report.html.pages import write_estimate_page as write_estimate_page
+    from npu_sim.report.html.pages import write_refusal_page as write_refusal_page
+    from npu_sim.report.html.pages import write_sweep_page as write_sweep_page
+    from npu_sim.report.trace import write_trace as write_trace
     from npu_sim.runs import measure_accuracy as measure_accuracy
     from npu_sim.runs import run_dataset as run_dataset
     from npu_sim.sweep.runner import run_sweep as run_sweep
@@ -55,6 +61,12 @@ _HOMES = {
     "QuantizationReport": "quantizer.measurement",
     "run_sweep": "sweep.runner",
     "advise": "advice",
+    "study": "advice",
+    "write_trace": "report.trace",
+    "write_estimate_page": "report.html.pages",
+    "write_refusal_page": "report.html.pages",
+    "write_check_page": "report.html.pages",
+    "write_sweep_page": "report.html.pages",
     "Target": "target.schema",
     "Estimate": "timing.estimate",
 }

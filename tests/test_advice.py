@@ -1,5 +1,7 @@
 """Each piece of advice is held to the estimate of the changed model or target."""
 
+import itertools
+
 import pytest
 
 import npu_sim
@@ -59,6 +61,5 @@ def test_what_more_sram_buys_and_the_curve():
     assert curve[0].sram_bytes <= 17408
     assert curve[-1].latency_ms == latency(model, "ethos-u55-128")
     assert all(
-        a.sram_bytes < b.sram_bytes and a.npu_cycles > b.npu_cycles
-        for a, b in zip(curve, curve[1:], strict=False)
+        a.sram_bytes < b.sram_bytes and a.npu_cycles > b.npu_cycles for a, b in itertools.pairwise(curve)
     )

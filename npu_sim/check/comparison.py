@@ -53,7 +53,7 @@ def check_model(
         from npu_sim.check.compiled import like_source
 
         model = like_source(model, source)
-    elif compiled_for(model.graph):
+    elif compiled_for(model.graph) and not isinstance(against, Oracle):
         raise UnavailableError(f"no oracle runs the compiled {model.name}; give the original with --source")
     dataset = _dataset(model.graph, inputs, samples, seed)
     emulator, original = Emulator(model, target, compiler), source or model
@@ -77,7 +77,7 @@ def check_model(
         len(dataset),
         tolerance,
         [row for row in comparison.layers.values() if row.total.elements],
-        list(comparison.outputs.values()),
+        [row for row in comparison.outputs.values() if row.total.elements],
         comparison.notes(),
         accuracy,
     )
@@ -132,12 +132,13 @@ class _Comparison:
         self._hazards = {
             (each.layer, each.rule): str(each) for each in self._emulator.hazards
         } | self._hazards
-        differing = sum(self._add_output(tensor, ours[tensor.name], shown) for tensor in self.outputs)
-        self.their_classes += [int(shown[tensor.name].argmax()) for tensor in list(self.outputs)[:1]]
+        held = [tensor for tensor in self.outputs if tensor.name in shown]
+        differing = sum(self._add_output(tensor, ours[tensor.name], shown) for tensor in held)
+        self.their_classes += [int(shown[tensor.name].argmax()) for tensor in held[:1] if tensor.type.size]
         if not self._is_compiled:
             self._add_layers(sample, {self._keys[name]: value for name, value in shown.items()})
         elif differing or self._original.graph.states:
-            self._steps.append((sample, {tensor.name: shown[tensor.name] for tensor in self.outputs}))
+            self._steps.append((sample, {tensor.name: shown[tensor.name] for tensor in held}))
 
     def _add_output(self, tensor: Tensor, ours: np.ndarray, shown: Mapping[str, np.ndarray]) -> int:
         theirs, row = shown[tensor.name], self.outputs[tensor]
@@ -195,7 +196,8 @@ class _Comparison:
 
     def notes(self) -> list[str]:
         notes = list(self._hazards.values())
-        if self._is_compiled and any(row.total.differing for row in self.outputs.values()):
+        has_source = self._is_compiled and not compiled_for(self._original.graph)
+        if has_source and any(row.total.differing for row in self.outputs.values()):
             from npu_sim.check.compiled import vela_departures
 
             samples, expected = zip(*self._steps, strict=True)

@@ -2,8 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+
+
+class Place(NamedTuple):
+    """An element that differs."""
+
+    sample: int
+    coordinate: tuple[int, ...]
+    byte_offset: int
+    ours: float
+    theirs: float
 
 
 @dataclass
@@ -17,6 +28,7 @@ class Difference:
     """The largest finite size among the reference's values."""
     signal: float = 0
     noise: float = 0
+    first: Place | None = None
 
     def add(self, ours: np.ndarray, reference: np.ndarray, zero_point: int = 0) -> int:
         """Count one more pair of arrays, and return how many of their elements differ."""
@@ -33,6 +45,11 @@ class Difference:
                 errors = np.abs(ours[unequal].astype(wide) - reference[unequal].astype(wide))
                 errors = np.where(np.isnan(errors), np.inf, errors) if ours.dtype.kind == "f" else errors
                 self.noise += float(np.square(errors, dtype=np.float64).sum())
+            if self.first is None:
+                at = int(unequal.argmax())
+                coordinate = tuple(map(int, np.unravel_index(at, ours.shape)))
+                values = ours[coordinate].item(), reference[coordinate].item()
+                self.first = Place(self.elements // ours.size - 1, coordinate, at * ours.itemsize, *values)
             self.differing += count
             self.largest_error = max(self.largest_error, errors.max().item())
         return count
@@ -45,10 +62,15 @@ class Difference:
         ratio = self.signal / self.noise
         return 10 * math.log10(ratio) if ratio > 0 else -math.inf
 
-    def to_dict(self) -> dict[str, float | None]:
+    def to_dict(self) -> dict[str, Any]:
         figures = {"largest_error": self.largest_error, "sqnr_db": self.sqnr_db}
         finite = {name: value if math.isfinite(value) else None for name, value in figures.items()}
-        return {"elements": self.elements, "differing": self.differing, **finite}
+        return {
+            "elements": self.elements,
+            "differing": self.differing,
+            **finite,
+            "first": self.first and self.first._asdict(),
+        }
 
 
 def top_class(scores: np.ndarray) -> np.ndarray:

@@ -61,6 +61,7 @@ def check(
     seed: options.Seed = 0,
     tosa_version: options.TosaVersion = None,
     function: options.FunctionName = None,
+    html: options.HtmlFile = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Compare with a runtime or with dumps, layer by layer.
@@ -87,6 +88,8 @@ def check(
             python=python,
             progress=advance,
         )
+    if html:
+        npu_sim.write_check_page(result, html)
     if as_json:
         print_json(result.to_dict())
     else:

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -20,20 +21,32 @@ def estimate(
         float | None, typer.Option("--max-latency-ms", metavar="T", min=0, help="Exit 1 if it takes longer.")
     ] = None,
     sram_curve: Annotated[bool, typer.Option("--sram-curve", help="Also give latency against SRAM.")] = False,
+    html: options.HtmlFile = None,
+    trace: Annotated[
+        Path | None, typer.Option("--trace", metavar="FILE", help="Write Chrome trace JSON, for Perfetto.")
+    ] = None,
     tosa_version: options.TosaVersion = None,
     function: options.FunctionName = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Latency and memory, by layer. Exits 1 if the model does not fit or is over budget."""
-    from npu_sim.advice import study
     from npu_sim.report import estimates as report
 
     model = options.open_model(model_path, shapes, arithmetic, tosa_version, function)
     chosen = [options.open_target(model, name, settings) for name in targets or [""]]
-    emulators = [npu_sim.Emulator(model, target, compiler) for target in chosen]
+    try:
+        emulators = [npu_sim.Emulator(model, target, compiler) for target in chosen]
+    except npu_sim.DoesNotFitError as refusal:
+        if html:
+            npu_sim.write_refusal_page(model.name, refusal, html)
+        raise
     studies = [
-        study(emulator, with_curve=sram_curve, max_latency_ms=max_latency_ms) for emulator in emulators
+        npu_sim.study(each, with_curve=sram_curve, max_latency_ms=max_latency_ms) for each in emulators
     ]
+    if html:
+        npu_sim.write_estimate_page(studies, html)
+    if trace:
+        npu_sim.write_trace([each.estimate for each in studies], trace)
     if as_json:
         documents = [each.to_dict() for each in studies]
         print_json(documents[0] if len(documents) == 1 else {"estimates": documents})

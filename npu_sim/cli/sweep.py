@@ -33,6 +33,7 @@ def sweep(
     shapes: options.Shapes = None,
     arithmetic: options.ArithmeticName = None,
     compiler: options.CompilerChoice = options.Compiler.OWN,
+    html: options.HtmlFile = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Estimate a grid of models, targets and target fields.
@@ -62,6 +63,8 @@ def sweep(
         raise npu_sim.InputError(f"every point failed. The first: {result.rows[0].reason}")
     if csv:
         result.write_csv(csv)
+    if html:
+        npu_sim.write_sweep_page(result, html)
     if as_json:
         print_json(result.to_dict())
     else:

@@ -26,6 +26,7 @@ def findings(result: CheckResult) -> list[str]:
     lines = []
     if first := result.first_difference:
         lines += [f"First difference: {first.layer}: {_extent(first, first.own)}."]
+        lines += _place(first.own)
         lines += [f"  Our rule, from the arithmetic {result.arithmetic}: {first.rule}."] * bool(first.rule)
         lines += _causes(first)
         later = [
@@ -44,6 +45,7 @@ def findings(result: CheckResult) -> list[str]:
     for output in result.outputs:
         agreement = f"; top-1 agreement {output.top1_agreement:.1%}" if output.rankings else ""
         lines.append(f"Output '{output.tensor}': {_extent(output, output.total)}{agreement}.")
+        lines += [] if first else _place(output.total)
     return lines + result.notes
 
 
@@ -107,6 +109,13 @@ def _extent(row: TensorCheck, difference: Difference) -> str:
     size = f"{difference.largest_error:.3g} ({row.allowed_error:.3g} passes)"
     largest = size if row.dtype.is_float else f"{difference.largest_error:,} LSB"
     return f"{difference.differing:,} of {difference.elements:,} elements differ, by up to {largest}"
+
+
+def _place(difference: Difference) -> list[str]:
+    if (at := difference.first) is None:
+        return []
+    where = f"in sample {at.sample} at coordinate {list(at.coordinate)} (address +{at.byte_offset:#x} in the tensor)"
+    return [f"  The first is {where}: theirs is {at.theirs}, ours is {at.ours}."]
 
 
 def _figures(difference: Difference) -> tuple[str, str, str]:

@@ -25,6 +25,14 @@ def summary(estimate: Estimate) -> str:
     )
 
 
+def bottleneck(estimate: Estimate) -> tuple[str, float]:
+    """The largest cause of the latency, and its share."""
+    times = {cause: cycles / (1000 * estimate.clock_mhz) for cause, cycles in estimate.causes.items()}
+    times |= {"host": estimate.host_ms, "driver": estimate.driver_ms}
+    cause = max(times, key=times.__getitem__)
+    return (cause, times[cause] / estimate.latency_ms) if estimate.latency_ms else ("none", 0)
+
+
 def lateness(study: Study) -> str:
     latency = format_ms(study.estimate.latency_ms)
     return f"Over budget: {latency} on {study.target.name}, above {study.max_latency_ms:g} ms."

@@ -17,6 +17,10 @@ def summary(result: SweepResult) -> str:
     )
 
 
+def settings_of(row: SweepRow) -> list[str]:
+    return [f"{field}={value}" for field, value in row.settings.items()]
+
+
 def on_terminal(result: SweepResult) -> list[RenderableType]:
     return [
         _table(result.fields, result.rows),

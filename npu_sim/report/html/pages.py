@@ -1,0 +1,132 @@
+"""The page for each command."""
+
+import math
+from collections.abc import Sequence
+
+from npu_sim.advice import Study
+from npu_sim.check.results import CheckResult
+from npu_sim.errors import DoesNotFitError
+from npu_sim.model import PathLike
+from npu_sim.report import checks, estimates, sweeps
+from npu_sim.report.html import estimate_charts
+from npu_sim.report.html.page import PALETTE, Figure, figure, label, logarithmic, titled, write_page
+from npu_sim.report.tables import short_name
+from npu_sim.sweep.results import SweepResult, SweepRow
+
+_KIB = 1024
+
+
+def write_estimate_page(studies: Sequence[Study], path: PathLike) -> None:
+    sections = [
+        {
+            "study": study,
+            "bottleneck": estimates.bottleneck(study.estimate),
+            "advice": [*study.estimate.notes, *map(estimates.advice_line, study.advice)],
+            "timeline": estimate_charts.timeline(study.estimate),
+            "sram_map": estimate_charts.sram_map(study.estimate),
+            "roofline": estimate_charts.roofline(study),
+            "sram_curve": estimate_charts.sram_curve(study),
+        }
+        for study in studies
+    ]
+    write_page(path, "estimate.html", title=studies[0].model, sections=sections)
+
+
+def write_refusal_page(model_name: str, refusal: DoesNotFitError, path: PathLike) -> None:
+    write_page(path, "refusal.html", title=model_name, refusal=refusal)
+
+
+def write_check_page(result: CheckResult, path: PathLike) -> None:
+    write_page(
+        path,
+        "check.html",
+        title=result.model,
+        result=result,
+        verdict=checks.verdict(result),
+        findings=checks.findings(result),
+        settings=checks.settings(result),
+        shares=_differing_shares(result),
+        sqnr=_sqnr(result),
+        infinity=math.inf,
+    )
+
+
+def write_sweep_page(result: SweepResult, path: PathLike) -> None:
+    models = dict.fromkeys(row.model for row in result.rows if row.status == "ok")
+    plots = {
+        model: _pareto([row for row in result.rows if row.model == model and row.status == "ok"])
+        for model in models
+    }
+    fastest = [next(row for row in result.pareto_front if row.model == model) for model in models]
+    write_page(
+        path,
+        "sweep.html",
+        title="Sweep",
+        result=result,
+        summary=sweeps.summary(result),
+        plots=plots,
+        fastest=fastest,
+    )
+
+
+def _layer_axis(result: CheckResult) -> dict[str, list[object]]:
+    return {
+        "x": [row.layer.index if row.layer else None for row in result.layers],
+        "hovertext": [label(short_name(row.tensor)) for row in result.layers],
+    }
+
+
+def _differing_shares(result: CheckResult) -> Figure:
+    sides = {"with inherited error": "total", "made in this layer": "own"}
+    traces = [
+        {
+            "type": "bar",
+            "name": name,
+            "y": [100 * getattr(row, side).differing / row.total.elements for row in result.layers],
+            **_layer_axis(result),
+        }
+        for name, side in sides.items()
+    ]
+    title = "Elements that differ (%)"
+    return figure(
+        traces, titled("Layer"), titled(title, range=[0, 1]) if result.is_exact else logarithmic(title)
+    )
+
+
+def _sqnr(result: CheckResult) -> Figure | None:
+    if result.is_exact or not result.layers:
+        return None
+    levels = [row.total.sqnr_db if math.isfinite(row.total.sqnr_db) else None for row in result.layers]
+    trace = {"type": "scatter", "mode": "lines+markers", "y": levels, **_layer_axis(result)}
+    return figure([trace], titled("Layer"), titled("SQNR (dB)"), height=260)
+
+
+def _pareto(rows: Sequence[SweepRow]) -> Figure:
+    traces = []
+    for position, macs in enumerate(sorted({row.macs_per_cycle or 0 for row in rows})):
+        colour = PALETTE[position % len(PALETTE)]
+        for on_front in (False, True):
+            chosen = [row for row in rows if (row.macs_per_cycle, row.pareto) == (macs, on_front)]
+            chosen.sort(key=lambda row: row.sram_bytes or 0)
+            traces.append(
+                {
+                    "type": "scatter",
+                    "mode": "lines+markers" if on_front else "markers",
+                    "name": f"{macs} MACs",
+                    "legendgroup": str(macs),
+                    "showlegend": on_front
+                    or not any(row.pareto for row in rows if row.macs_per_cycle == macs),
+                    "x": [(row.sram_bytes or 0) / _KIB for row in chosen],
+                    "y": [row.latency_ms for row in chosen],
+                    "hovertext": [
+                        "<br>".join(map(label, [r.target, *sweeps.settings_of(r)])) for r in chosen
+                    ],
+                    "line": {"shape": "hv", "color": colour, "width": 1.5},
+                    "marker": {
+                        "color": colour,
+                        "size": 10 if on_front else 6,
+                        "opacity": 1 if on_front else 0.35,
+                    },
+                }
+            )
+    return figure(traces, titled("SRAM in use (KiB)"), logarithmic("Latency (ms)"), height=440)
