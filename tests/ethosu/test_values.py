@@ -130,7 +130,7 @@ def test_the_corpus(tmp_path, name, version):
     configurations = ("u55-32", "u55-128", "u55-256", "u65-512")
     jobs = [[each, "--optimise", goal] for each in configurations for goal in ("Performance", "Size")]
     for path in vela_many(golden.path, tmp_path, jobs, python):
-        if python and "dtln" in name and "u65" in path.parent.name:
+        if python and ("dtln" in name or "lstm" in name) and "u65" in path.parent.name:
             # That stream updates the LSTMs' state in the SRAM cache, and never copies it back.
             (departure,) = golden.departures(npu_sim.load(path))
             assert "never stores the state" in departure.cause
