@@ -33,6 +33,7 @@ and `npu-sim estimate` then names the limit. Types in brackets extend TOSA 1.0 f
 OTHER_FORMATS = {
     "TFLite": ("npu_sim.formats.tflite.reader", "LOWERINGS"),
     "ONNX": ("npu_sim.formats.onnx.reader", "RULES"),
+    "Core ML (MIL)": ("npu_sim.formats.mil.translation", "KINDS"),
 }
 
 
