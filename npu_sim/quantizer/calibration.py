@@ -73,12 +73,19 @@ def calibrate(graph: Graph, samples: Dataset, percentile: float, progress: Progr
             rows = np.nan_to_num(values[tensor]).reshape(-1, tensor.shape[-1]).astype(np.float64)
             sums += rows.sum(axis=0), (rows * rows).sum(axis=0)
         progress(1)
-    means = {t: _sure_means(*sums, len(samples) * math.prod(t.shape[:-1])) for t, sums in moments.items()}
-    return Findings({tensor: kept.span() for tensor, kept in tails.items()}, means)
+    means = {t: _sure_means(sums, len(samples) * math.prod(t.shape[:-1])) for t, sums in moments.items()}
+    spans = {tensor: kept.span() for tensor, kept in tails.items()}
+    for tensor in spans.keys() - {*graph.inputs, *graph.outputs}:
+        # Of n values, about one in n lies beyond those seen so far; that matters where n is small.
+        margin = 1 + 3 / math.sqrt(len(samples) * max(tensor.type.size, 1))
+        low, high, _ = spans[tensor]
+        spans[tensor] = Span(min(low, low * margin), max(high, high * margin))
+    return Findings(spans, means)
 
 
-def _sure_means(total: np.ndarray, squares: np.ndarray, count: int) -> np.ndarray:
+def _sure_means(sums: np.ndarray, count: int) -> np.ndarray:
     """Drawn towards 0 as far as chance could explain them: without a mean, total**2 is about `squares`."""
+    total, squares = sums
     return total / count * (1 - squares / np.maximum(total**2, squares + 1e-300))
 
 

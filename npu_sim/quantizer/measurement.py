@@ -174,7 +174,7 @@ class _Comparison:
     def _layer_error(self, layer: Layer, tensor: Tensor) -> LayerError:
         rounding = self._tallies.get(self._rounded[layer]) if layer in self._rounded else None
         return LayerError(
-            **vars(self._error(tensor)) | {"name": layer.name},
+            **vars(dataclasses.replace(self._error(tensor), name=layer.name)),
             index=layer.index,
             kind=layer.kind,
             codes=len(rounding.levels) if rounding else None,

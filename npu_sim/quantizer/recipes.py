@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -158,9 +158,12 @@ def _on_codes(at: Emitter, operator: Primitive, node: Node) -> Tensor:
 def _merge(at: Emitter, operator: Primitive, node: Node) -> Tensor:
     """Several real operands must first have the same codes."""
     codes = at.plan.codes(node.output)
-    varying = [at.held[t] for t in node.inputs if t.dtype.is_float and not t.is_constant]
+    varying = [at.read(t) for t in node.inputs if t.dtype.is_float and not t.is_constant]
     forms = {(held.dtype, held.quantization) for held in varying}
-    if len(forms) == 1 and _covers(varying[0], at.plan.spans[node.output][:2]):
+    fixed = [t.data for t in node.inputs if t.dtype.is_float and t.data is not None]
+    fixed += [np.array(operator.value)] if isinstance(operator, ops.Pad) else []
+    low, high, _ = at.plan.spans[node.output]
+    if len(forms) == 1 and all(_covers(varying[0], np.clip(values, low, high)) for values in fixed):
         codes = Codes(*forms.pop())
     operands = [at.read_as(t, codes) if t.dtype.is_float else at.read(t) for t in node.inputs]
     if isinstance(operator, ops.Pad):
@@ -168,10 +171,9 @@ def _merge(at: Emitter, operator: Primitive, node: Node) -> Tensor:
     return at.builder.add(operator, *operands, quantization=codes.quantization)
 
 
-def _covers(codes: Tensor, values: Sequence[float]) -> bool:
-    low, high = codes.dtype.range
-    fits = all(low - 1 <= value / scale_of(codes) + zero_point(codes) <= high + 1 for value in values)
-    return fits and codes.dtype is not DType.INT32
+def _covers(codes: Tensor, values: np.ndarray) -> bool:
+    (low, high), steps = codes.dtype.range, values / scale_of(codes) + zero_point(codes)
+    return bool(((low - 1 <= steps) & (steps <= high + 1)).all())
 
 
 def _conversion(at: Emitter, operator: ops.Cast | ops.Quantize | ops.Dequantize, node: Node) -> Tensor:

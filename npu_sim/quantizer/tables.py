@@ -114,7 +114,7 @@ def _staircase(at: Emitter, chain: Chain, index: Tensor, knots: np.ndarray) -> T
         return None
     unit = 2.0 ** (math.ceil(math.log2(reach)) - 15)
     # The rescale takes halves up, and a whole number must stay what it is.
-    reals += {ops.Floor: -0.5, ops.Ceil: 0.5 - unit}.get(type(operator), 0)
+    reals += {ops.Floor.name: -0.5, ops.Ceil.name: 0.5 - unit}.get(operator.name, 0)
     codes = at.convert(_looked_up(at, index, reals, unit), Codes(DType.INT16, Quantization(1.0)))
     if tail is None:
         return codes

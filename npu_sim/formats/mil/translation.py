@@ -29,7 +29,7 @@ from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Origin, RuleError, Sha
 from npu_sim.lowering.expression import Expr
 
 _STATE_ARGUMENTS = {"write_state": ("input", "data"), "coreml_update_state": ("state", "value")}
-_OTHER_KINDS = {"const", "read_state", *_STATE_ARGUMENTS, *control_flow.KINDS}
+KINDS = {*RULES, "const", "read_state", *_STATE_ARGUMENTS, *control_flow.KINDS}
 
 
 def translate(name: str, body: Block, shapes: Mapping[str, Shape], weights: Weights, title: str) -> Graph:
@@ -117,7 +117,7 @@ class _Translator:
 
     def _results(self, operation: Operation, scope: Scope, layer: Layer) -> Sequence[Result | Value]:
         kind = operation.kind
-        if kind not in RULES and kind not in _OTHER_KINDS:
+        if kind not in KINDS:
             refuse("this operator is not supported")
         # The constants of older opsets have their operands among the attributes.
         stated = (
