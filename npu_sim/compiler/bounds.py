@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from npu_sim.compiler.buffers import extents, whole
 from npu_sim.compiler.cascades import Member, stripe
-from npu_sim.compiler.tasks import NpuTask
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiles import Tile
-from npu_sim.compiler.tilings import OUTPUT, WEIGHTS, Flow, Staging, Tiling
+from npu_sim.compiler.tilings import Flow, Staging, Tiling
 from npu_sim.ir import DType, Layer, Shape
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Compute, Dma, Operand
@@ -77,7 +77,7 @@ class Bounds:
         middle = (height - rows) // 2
         cost = self._tile_cost(stripe(task, range(middle, middle + rows)), outside - member.staged)
         computing = height / rows * max(cost.body + cost.refill + cost.drain, cost.issue)
-        maps = task.maps | {OUTPUT: task.output}
+        maps = task.streams
         nbytes = sum(maps[stream].type.nbytes for stream in outside - {WEIGHTS})
         return _OPTIMISM * max(computing, self.bus_cycles(nbytes + member.slot_sizes.get(WEIGHTS, 0)))
 
@@ -110,13 +110,10 @@ class Bounds:
         task, regions = tile.task, {memory: Region("", memory, 0) for memory in Memory}
         boxes = {at: tile.sources[at] for at in task.maps} | {OUTPUT: tile.box}
         views = {
-            stream: View.dense(
-                regions[Memory.EXTERNAL if stream in direct else Memory.SRAM],
-                0,
-                extents(boxes[stream]),
-                each.dtype,
+            stream: each.tile_view(
+                regions[Memory.EXTERNAL if stream in direct else Memory.SRAM], extents(boxes[stream])
             )
-            for stream, each in (task.maps | {OUTPUT: task.output}).items()
+            for stream, each in task.streams.items()
         }
         weights_in = None if WEIGHTS in direct else regions[Memory.SRAM]
         return self._cost(tile.compute(self._target, views, weights_in, views[OUTPUT]))

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, field
 
 from npu_sim.ir import DType, Shape, TensorType
-from npu_sim.machine.memory import Memory, Region, View, dense_strides
+from npu_sim.machine.memory import BRICK_CHANNELS, Memory, Region, View, Wrap, dense_strides
 
 ALIGNMENT = 16
 
@@ -17,6 +17,17 @@ Box = tuple[range, ...]
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def in_whole_bricks(channels: int) -> int:
+    return -(-channels // BRICK_CHANNELS) * BRICK_CHANNELS
+
+
+def brick_strides(shape: Shape, itemsize: int) -> tuple[tuple[int, ...], int]:
+    """The strides of [N, H, W, C] stored as [N, H, C / 16, W, 16], and the distance between bricks."""
+    _, height, width, channels = shape
+    pixel, row = BRICK_CHANNELS * itemsize, width * in_whole_bricks(channels) * itemsize
+    return (height * row, row, pixel, itemsize), width * pixel
 
 
 def whole(shape: Shape) -> Box:
@@ -65,10 +76,18 @@ class Access:
     dtype: DType
     strides: tuple[int, ...]
     offset: int = 0
+    brick_stride: int | None = None
 
     @classmethod
     def dense(cls, buffer: Buffer, type_: TensorType) -> "Access":
         return cls(buffer, type_.shape, type_.dtype, dense_strides(type_.shape, type_.dtype.itemsize))
+
+    @classmethod
+    def bricked(cls, name: str, type_: TensorType) -> "Access":
+        strides, brick_stride = brick_strides(type_.shape, type_.dtype.itemsize)
+        return cls(
+            Buffer(name, type_.shape[0] * strides[0]), type_.shape, type_.dtype, strides, 0, brick_stride
+        )
 
     @property
     def type(self) -> TensorType:
@@ -76,7 +95,19 @@ class Access:
 
     @property
     def fills_buffer(self) -> bool:
-        return self == Access.dense(self.buffer, self.type) and self.type.nbytes == self.buffer.nbytes
+        is_dense = self == Access.dense(self.buffer, self.type) and self.type.nbytes == self.buffer.nbytes
+        return is_dense or self.brick_stride is not None
+
+    def tile_bytes(self, shape: Shape | list[int]) -> int:
+        """The size of a copy of part of the tensor, in the same kind of layout."""
+        padded = (*shape[:-1], in_whole_bricks(shape[-1])) if self.brick_stride else shape
+        return math.prod(padded) * self.dtype.itemsize
+
+    def tile_view(self, region: Region, shape: Shape) -> View:
+        """Such a copy, at the start of `region`."""
+        if self.brick_stride is None:
+            return View.dense(region, 0, shape, self.dtype)
+        return View(region, 0, shape, self.dtype, *brick_strides(shape, self.dtype.itemsize))
 
     def sliced(self, box: Box) -> "Access":
         offset = self.offset + sum(
@@ -97,5 +128,23 @@ class Access:
         return Access(self.buffer, shape, self.dtype, dense_strides(shape, self.dtype.itemsize), self.offset)
 
     def view(self, resident: Resident, box: Box | None = None) -> View:
-        part = self if box is None else self.sliced(box)
-        return View(self.buffer.region(resident), part.offset, part.shape, self.dtype, self.strides)
+        return self.view_in(self.buffer.region(resident), whole(self.shape) if box is None else box)
+
+    def view_in(self, region: Region, box: Box) -> View:
+        shape = extents(box)
+        if self.brick_stride is None:
+            return View(region, self.sliced(box).offset, shape, self.dtype, self.strides)
+        brick, channel = divmod(box[-1].start, BRICK_CHANNELS)
+        start = self.sliced((*box[:-1], range(0))).offset + brick * self.brick_stride
+        base, rest_of_brick = start + channel * self.dtype.itemsize, BRICK_CHANNELS - channel
+        wraps: tuple[Wrap, ...] = ()
+        if channel and shape[-1] > rest_of_brick:
+            wraps = (
+                Wrap((0, 0, 0, 0), (*shape[:-1], rest_of_brick), base),
+                Wrap(
+                    (0, 0, 0, rest_of_brick),
+                    (*shape[:-1], shape[-1] - rest_of_brick),
+                    start + self.brick_stride,
+                ),
+            )
+        return View(region, base, shape, self.dtype, self.strides, self.brick_stride, wraps)

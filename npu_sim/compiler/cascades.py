@@ -4,20 +4,18 @@ The tensors between them never exist whole. Each is a rolling buffer of as many 
 needs at once, which is what lets a network's wide first layers fit a small SRAM.
 """
 
-import math
+import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from npu_sim.compiler.buffers import Box, Resident, aligned, extents, whole
+from npu_sim.compiler.buffers import Access, Box, Resident, aligned, whole
 from npu_sim.compiler.pipeline import Slots, homes_of, tile_commands
 from npu_sim.compiler.stages import with_waits
-from npu_sim.compiler.tasks import Job, NpuTask
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, Job, NpuTask
 from npu_sim.compiler.tiles import Tile
-from npu_sim.compiler.tilings import OUTPUT, WEIGHTS
-from npu_sim.ir import TensorType
-from npu_sim.machine.memory import Memory, Region, View, Wrap, dense_strides
+from npu_sim.machine.memory import Memory, Region, View, Wrap
 from npu_sim.machine.program import Command, Compute, Dma
 from npu_sim.target.schema import Target
 
@@ -59,31 +57,29 @@ def stripe(task: NpuTask, rows: range) -> Tile:
 class Ring:
     """A rolling buffer: row y of a tensor lies at row y modulo `rows`."""
 
-    name: str
-    tensor: TensorType
+    tensor: Access
     rows: int
 
     @property
     def size(self) -> int:
-        return aligned(self.tensor.nbytes // self.tensor.shape[_ROWS] * self.rows)
+        return aligned(self.rows * self.tensor.strides[_ROWS])
 
     @cached_property
     def region(self) -> Region:
-        return Region(f"{self.name}: rolling rows", Memory.SRAM, self.size)
+        return Region(f"{self.tensor.buffer.name}: rolling rows", Memory.SRAM, self.size)
 
     def view(self, box: Box) -> View:
-        dtype, shape = self.tensor.dtype, extents(box)
-        strides = dense_strides((1, self.rows, *self.tensor.shape[2:]), dtype.itemsize)
-        top = box[2].start * strides[2] + box[3].start * strides[3]
-        first = box[_ROWS].start % self.rows
-        base, before_wrap = top + first * strides[_ROWS], self.rows - first
-        if shape[_ROWS] <= before_wrap:
-            return View(self.region, base, shape, dtype, strides)
+        first, count = box[_ROWS].start % self.rows, len(box[_ROWS])
+        view = self.tensor.view_in(self.region, (box[0], range(first, first + count), *box[2:]))
+        before_wrap = self.rows - first
+        if count <= before_wrap:
+            return view
+        top, rest = view.base - first * view.strides[_ROWS], view.shape[2:]
         wraps = (
-            Wrap((0, 0, 0, 0), (1, before_wrap, *shape[2:]), base),
-            Wrap((0, before_wrap, 0, 0), (1, shape[_ROWS] - before_wrap, *shape[2:]), top),
+            Wrap((0, 0, 0, 0), (1, before_wrap, *rest), view.base),
+            Wrap((0, before_wrap, 0, 0), (1, count - before_wrap, *rest), top),
         )
-        return View(self.region, base, shape, dtype, strides, wraps=wraps)
+        return dataclasses.replace(view, wraps=wraps)
 
 
 @dataclass(frozen=True)
@@ -101,8 +97,7 @@ class Member:
     def ring(self) -> Ring | None:
         if self.chained is None:
             return None
-        source = self.task.maps[self.chained]
-        return Ring(source.buffer.name, source.type, max(self._widest(self.chained)[_ROWS], 1))
+        return Ring(self.task.maps[self.chained], max(self._widest(self.chained)[_ROWS], 1))
 
     @cached_property
     def slot_sizes(self) -> dict[int, int]:
@@ -111,8 +106,7 @@ class Member:
             if task.weights and stream == WEIGHTS:
                 sizes[stream] = task.weights.size(range(task.weights.channels))
             else:
-                dtype = (task.output if stream == OUTPUT else task.maps[stream]).dtype
-                sizes[stream] = aligned(math.prod(self._widest(stream)) * dtype.itemsize)
+                sizes[stream] = aligned(task.streams[stream].tile_bytes(self._widest(stream)))
         return sizes
 
     @cached_property

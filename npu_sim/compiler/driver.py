@@ -4,6 +4,7 @@ from functools import cached_property
 
 from npu_sim.compiler.allocator import Block, busiest_moment
 from npu_sim.compiler.assignment import assign
+from npu_sim.compiler.bricks import with_bricks
 from npu_sim.compiler.buffers import ALIGNMENT
 from npu_sim.compiler.linker import link
 from npu_sim.compiler.options import Options
@@ -70,6 +71,7 @@ class Compilation:
         if share not in self._searches:
             target = self._target
             job = assign(self._graph, target, lambda body: Compilation(body, target)._within_or_least(share))
+            job = with_bricks(job) if target.npu.bus.output_run_channels else job
             self._searches[share] = _Search(job, Options(target))
         return self._searches[share]
 

@@ -118,7 +118,14 @@ class _Mover:
         home, base = self._homes[view.region]
         wraps = tuple(Wrap(wrap.start, wrap.shape, base + wrap.base) for wrap in view.wraps)
         return View(
-            home, base + view.base, view.shape, view.dtype, view.strides, None, wraps, view.region.name
+            home,
+            base + view.base,
+            view.shape,
+            view.dtype,
+            view.strides,
+            view.brick_stride,
+            wraps,
+            view.region.name,
         )
 
     def _encoded(self, encoded: Encoded[Decoded]) -> Encoded[Decoded]:

@@ -9,8 +9,8 @@ from npu_sim.compiler.buffers import Resident, aligned
 from npu_sim.compiler.cascades import Member
 from npu_sim.compiler.pipeline import TileCommands, interleave, write_tiles
 from npu_sim.compiler.stages import Option, with_waits
-from npu_sim.compiler.tasks import NpuTask, Task, WholeTask
-from npu_sim.compiler.tilings import OUTPUT, WEIGHTS, Staging, Tilings, stream_name
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Task, WholeTask
+from npu_sim.compiler.tilings import Staging, Tilings, stream_name
 from npu_sim.compiler.weights import ConstantWeights
 from npu_sim.ir import Layer
 from npu_sim.machine.memory import Memory
@@ -110,7 +110,7 @@ class Options:
 
 def _outside(task: NpuTask, resident: Resident) -> frozenset[int]:
     """The task's streams that lie in external memory."""
-    accesses = task.maps | {OUTPUT: task.output}
+    accesses = task.streams
     memories = {stream: access.buffer.memory(resident) for stream, access in accesses.items()}
     memories |= {WEIGHTS: task.weights.memory} if task.weights else {}
     return frozenset(stream for stream, memory in memories.items() if memory is Memory.EXTERNAL)

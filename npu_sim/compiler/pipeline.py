@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from npu_sim.compiler.buffers import Resident
 from npu_sim.compiler.stages import with_waits
-from npu_sim.compiler.tasks import NpuTask
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiles import Tile
-from npu_sim.compiler.tilings import OUTPUT, WEIGHTS, Staging, slot_count, stream_name
+from npu_sim.compiler.tilings import Staging, slot_count, stream_name
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Command, Compute, Dma
 from npu_sim.target.schema import Target
@@ -53,7 +53,7 @@ def tile_commands(
     for stream, home in homes.items():
         if stream in slots:
             is_new = slots[stream].take(tile.box if stream == OUTPUT else tile.sources[stream])
-            views[stream] = View.dense(slots[stream].current, 0, home.shape, home.dtype)
+            views[stream] = tile.task.streams[stream].tile_view(slots[stream].current, home.shape)
             if stream == OUTPUT:
                 stores = [] if tile.keeps else [Dma(layer, views[stream], home)]
             elif is_new and home.nbytes:

@@ -13,6 +13,10 @@ from npu_sim.ir import DType, Layer, Primitive, Shape
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Command, Dma, Step
 
+OUTPUT = -1
+WEIGHTS = -2
+"""With the inputs' positions, these name the streams of data that a task can pass through SRAM."""
+
 
 @dataclass(frozen=True, eq=False)
 class TaskInput:
@@ -38,6 +42,10 @@ class NpuTask:
     def maps(self) -> dict[int, Access]:
         """The inputs that are in memory, by position."""
         return {at: each.source for at, each in enumerate(self.inputs) if isinstance(each.source, Access)}
+
+    @cached_property
+    def streams(self) -> dict[int, Access]:
+        return self.maps | {OUTPUT: self.output}
 
     @property
     def reads(self) -> tuple[Access, ...]:

@@ -12,14 +12,10 @@ from typing import NamedTuple
 
 from npu_sim import ops
 from npu_sim.compiler.buffers import Box, aligned
-from npu_sim.compiler.tasks import NpuTask
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiles import Tile
 from npu_sim.compiler.weights import GROUP_CHANNELS
 from npu_sim.ir import Shape
-
-OUTPUT = -1
-WEIGHTS = -2
-"""With the inputs' positions, these name the streams of data that a task can pass through SRAM."""
 
 # A short run wastes about this much of a burst. It only ranks tilings; the timing model prices them.
 _RUN_PENALTY_BYTES = 32
@@ -105,12 +101,17 @@ class Tiling:
             if self.terms and stream in task.summed_axes:
                 box[task.summed_axes[stream]] = self.terms
                 follows.add(_SUM_AXIS)
-        size, transfers = math.prod(box) * access.dtype.itemsize, self._transfers(follows)
+        size, transfers = access.tile_bytes(box), self._transfers(follows)
         # Tiles at the far edges are smaller than the slot.
         filled = math.prod(task.output.shape[a] / (self.loops[a] * largest[a]) for a in follows - {_SUM_AXIS})
         last_cut = max((axis for axis, n in enumerate(box) if n < access.shape[axis]), default=0)
         whole_slots = transfers * filled
-        return Flow(aligned(size), transfers, size * whole_slots, math.prod(box[:last_cut]) * whole_slots)
+        return Flow(
+            aligned(size),
+            transfers,
+            math.prod(box) * access.dtype.itemsize * whole_slots,
+            math.prod(box[:last_cut]) * whole_slots,
+        )
 
     def _weight_flow(self) -> Flow:
         weights, depth = self.task.weights, self.shape[-1]

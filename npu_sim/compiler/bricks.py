@@ -1,0 +1,48 @@
+"""Lays inner feature maps out in bricks of 16 channels, for NPUs that move 16 channels at a time.
+
+In a brick, those channels of neighbouring pixels lie end to end, so one bus request covers many pixels.
+"""
+
+import dataclasses
+
+from npu_sim.compiler.buffers import Access, Buffer, in_whole_bricks
+from npu_sim.compiler.tasks import Job, NpuTask, Task, TaskInput
+from npu_sim.machine.memory import BRICK_CHANNELS
+
+_MOST_PADDING = 1 / 3
+
+
+def with_bricks(job: Job) -> Job:
+    """Only tensors that nothing but NPU operations see, always whole and in one shape, can change layout."""
+    bricked = {
+        task.output.buffer: task.output
+        for task in job.tasks
+        if isinstance(task, NpuTask) and _gains(task.output)
+    }
+    for task in job.tasks:
+        for access in task.reads:
+            if not isinstance(task, NpuTask) or access != bricked.get(access.buffer):
+                bricked.pop(access.buffer, None)
+    for access in job.outputs:
+        bricked.pop(access.buffer, None)
+    replacements = {buffer: Access.bricked(buffer.name, access.type) for buffer, access in bricked.items()}
+    return dataclasses.replace(job, tasks=[_replaced(task, replacements) for task in job.tasks])
+
+
+def _gains(access: Access) -> bool:
+    if len(access.shape) != 4 or access.shape[2] == 1:
+        return False
+    channels = access.shape[-1]
+    return channels > BRICK_CHANNELS and in_whole_bricks(channels) <= channels * (1 + _MOST_PADDING)
+
+
+def _replaced(task: Task, replacements: dict[Buffer, Access]) -> Task:
+    if not isinstance(task, NpuTask):
+        return task
+    inputs = tuple(
+        TaskInput(replacements.get(task.maps[at].buffer, each.source), each.steps)
+        if at in task.maps
+        else each
+        for at, each in enumerate(task.inputs)
+    )
+    return dataclasses.replace(task, inputs=inputs, output=replacements.get(task.output.buffer, task.output))
