@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 TFLITE_RUNTIME := build/tflite-runtime
+OLD_VELA := build/vela-5.0.0
 
 .PHONY: demo test test-long lint models conformance firmware accuracy benchmark fuzz
 
@@ -13,9 +14,11 @@ demo: $(VENV)/.base
 	$(BIN)/npu-sim check models/tiny_cnn_qdq.onnx --against onnxruntime --tolerance 1 --layers-only
 
 test: $(VENV)/.dev
+	$(BIN)/python -m npu_sim.kernels
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(PYTEST_ARGS)
 
-test-long: $(VENV)/.dev $(TFLITE_RUNTIME)/.ready
+test-long: $(VENV)/.dev $(TFLITE_RUNTIME)/.ready $(OLD_VELA)/.ready
+	NPU_SIM_VELA_5_0_PYTHON=$(abspath $(OLD_VELA))/bin/python \
 	NPU_SIM_TFLITE_RUNTIME_PYTHON=$(abspath $(TFLITE_RUNTIME))/bin/python \
 		$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m long $(PYTEST_ARGS)
 
@@ -55,4 +58,9 @@ $(VENV)/.dev: pyproject.toml | $(VENV)/bin/pip
 $(TFLITE_RUNTIME)/.ready:
 	$(PYTHON) -m venv $(TFLITE_RUNTIME)
 	$(TFLITE_RUNTIME)/bin/pip install --quiet "tflite-runtime==2.14.0" "numpy<2"
+	touch $@
+
+$(OLD_VELA)/.ready:
+	$(PYTHON) -m venv $(OLD_VELA)
+	$(OLD_VELA)/bin/pip install --quiet "ethos-u-vela==5.0.0"
 	touch $@

@@ -1,33 +1,29 @@
 """What would make a model faster. Each figure is a second estimate, with that one thing changed."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+import numpy as np
+
 from npu_sim.emulator import AMPLE_SRAM, Emulator
 from npu_sim.errors import DoesNotFitError
-from npu_sim.ir import Layer, Node
-from npu_sim.machine.encodings import Encoded
-from npu_sim.machine.memory import View
-from npu_sim.machine.program import Compute
-from npu_sim.machine.work import WorkKind
-from npu_sim.ops import MatMul, Weighted
+from npu_sim.ir import GraphBuilder, Layer, Node
+from npu_sim.model import Model
+from npu_sim.ops import DepthwiseConv2d, Rescale, Weighted
 from npu_sim.target.loader import load_target
 from npu_sim.target.schema import Target
 from npu_sim.target.support import Support, TypeName
-from npu_sim.timing.blocks import with_best_block
 from npu_sim.timing.estimate import Estimate, LayerEstimate, estimate_program
 from npu_sim.timing.pipeline import Cause
-from npu_sim.timing.schedule import count_cycles
 
 _LEAST_SHARE = 0.01
 """Of the whole latency, for a saving to be worth a mention."""
 _CURVE_FIELDS = ("sram_bytes", "npu_cycles", "latency_ms")
 _CHANNEL_GROUPS = (4, 8, 16, 32)
-_MOST_CHANNELS_DROPPED = 1 / 8
+_MOST_DROPPED = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -76,7 +72,11 @@ def study(emulator: Emulator, *, with_curve: bool = False, max_latency_ms: float
 def advise(emulator: Emulator) -> list[Advice]:
     """The largest saving first. Every layer on the host is listed, however small."""
     estimate = emulator.estimate()
-    found = [*_odd_channels(emulator), *_slow_memory(emulator, estimate), *_more_sram(emulator, estimate)]
+    found = [
+        *_odd_channels(emulator, estimate),
+        *_slow_memory(emulator, estimate),
+        *_more_sram(emulator, estimate),
+    ]
     worthwhile = [advice for advice in found if advice.saving_ms >= _LEAST_SHARE * estimate.latency_ms > 0]
     return sorted([*_host_layers(emulator, estimate), *worthwhile], key=lambda advice: -advice.saving_ms)
 
@@ -101,70 +101,44 @@ def _host_layers(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
         )
 
 
-def _odd_channels(emulator: Emulator) -> Iterator[Advice]:
+def _odd_channels(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
     """The array works on whole groups of output channels, so a few beyond a group cost a whole one."""
-    operations: dict[Layer, list[Compute]] = {}
-    for command in emulator.program.all_commands():
-        if isinstance(command, Compute) and command.work.kind in (WorkKind.CONVOLUTION, WorkKind.DEPTHWISE):
-            operations.setdefault(command.layer, []).append(command)
-    made = {node.layer: node.outputs[0] for node in reversed(emulator.model.graph.nodes) if _weighted(node)}
-    target = emulator.target
-    for layer, commands in operations.items():
-        channels = made[layer].shape[-1] if layer in made else max(each.work.output[2] for each in commands)
-        group = next((group for group in reversed(_CHANNEL_GROUPS) if _is_near(channels, group)), None)
-        if group is None:
+    rows = {_layer(row): row for row in estimate.layers if row.runs_on == "npu"}
+    target = load_target(emulator.target, {"memory.sram.size_bytes": AMPLE_SRAM})
+    for node in emulator.model.graph.nodes:
+        if not (isinstance(node.operator, Weighted) and node.layer in rows):
             continue
-        spare, cycles = channels % group, Counter[str]()
-        for command in commands:
-            cycles["now"] += (own := count_cycles([command], target))
-            cycles["saved"] += (
-                own - _cycles_without(command, spare, emulator) if _has_last(command, group) else 0
-            )
+        channels = node.output.shape[-1]
+        spare = max(
+            n if (n := channels % group) <= channels * _MOST_DROPPED else 0 for group in _CHANNEL_GROUPS
+        )
+        if not spare or (isinstance(node.operator, DepthwiseConv2d) and node.inputs[1].shape[3] > 1):
+            continue
+        now, then = (
+            Emulator(_alone(node, n), target).estimate().latency_ms for n in (channels, channels - spare)
+        )
         # Fewer channels are always less work; it is waste only if they cost well above their share.
-        if cycles["saved"] > 1.5 * cycles["now"] * spare / channels:
-            saving = cycles["saved"] / (1000 * target.npu.clock_mhz)
+        if (share := 1 - then / now) > 1.5 * spare / channels:
+            saving = share * rows[node.layer].latency_ms
             message = (
-                f"It has {channels} output channels, which the array pads. With {channels - spare} it would "
-                f"take {cycles['saved'] / cycles['now']:.0%} fewer cycles, saving {_ms(saving)}."
+                f"It has {channels} output channels, which the NPU pads. With {channels - spare} it would "
+                f"take {share:.0%} less time, saving {_ms(saving)}."
             )
-            yield Advice("channels", layer, message, saving)
+            yield Advice("channels", node.layer, message, saving)
 
 
-def _weighted(node: Node) -> bool:
-    return isinstance(node.operator, Weighted | MatMul)
-
-
-def _is_near(channels: int, group: int) -> bool:
-    return 0 < channels % group <= _MOST_CHANNELS_DROPPED * channels
-
-
-def _has_last(command: Compute, group: int) -> bool:
-    """Whether an operation computes the layer's last channels."""
-    tile, depth = command.tile_of, command.work.output[2]
-    return tile.start[-1] + depth == tile.shape[-1] if tile else depth % min(group, 8) > 0
-
-
-def _cycles_without(command: Compute, spare: int, emulator: Emulator) -> int:
-    height, width, depth = command.work.output
-    if depth <= spare:
-        return 0
-
-    def shorter(encoded: Encoded[Any] | None) -> Encoded[Any] | None:
-        if encoded is None:
-            return None
-        lengths = [(view.nbytes * (depth - spare) // depth,) for view in encoded.ranges]
-        ranges = (dataclasses.replace(v, shape=n) for v, n in zip(encoded.ranges, lengths, strict=True))
-        return Encoded(tuple(ranges), encoded.encoding)
-
-    work = with_best_block(
-        dataclasses.replace(command.work, output=(height, width, depth - spare)), emulator.target
-    )
-    old = command.output
-    output = View.dense(old.region, 0, (*old.shape[:-1], depth - spare), old.dtype)
-    trimmed = dataclasses.replace(
-        command, work=work, output=output, weights=shorter(command.weights), records=shorter(command.records)
-    )
-    return count_cycles([trimmed], emulator.target)
+def _alone(node: Node, channels: int) -> Model:
+    """A convolution and a rescale as a model of their own, with only the first output channels."""
+    assert isinstance(node.operator, Weighted)
+    (data, weights, bias), builder = node.inputs, GraphBuilder()
+    values = np.ones(weights.shape) if weights.data is None else weights.data
+    is_depthwise = isinstance(node.operator, DepthwiseConv2d)
+    x = builder.input("x", (*data.shape[:-1], channels) if is_depthwise else data.shape, data.dtype)
+    kept = builder.constant(values[:, :, :channels] if is_depthwise else values[:channels], weights.dtype)
+    result = builder.add(node.operator, x, kept, builder.constant(np.zeros(channels), bias.dtype))
+    if data.dtype.is_integer:
+        result = builder.add(Rescale(dtype=data.dtype, multiplier=(1,), shift=(8,)), result)
+    return Model(builder.finish([result]))
 
 
 def _slow_memory(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:

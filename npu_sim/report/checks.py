@@ -114,7 +114,8 @@ def _extent(row: TensorCheck, difference: Difference) -> str:
 def _place(difference: Difference) -> list[str]:
     if (at := difference.first) is None:
         return []
-    where = f"in sample {at.sample} at coordinate {list(at.coordinate)} (address +{at.byte_offset:#x} in the tensor)"
+    where = f"in sample {at.sample} at coordinate {list(at.coordinate)}"
+    where += f" (address +{at.byte_offset:#x} in the tensor)"
     return [f"  The first is {where}: theirs is {at.theirs}, ours is {at.ours}."]
 
 

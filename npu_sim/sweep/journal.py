@@ -1,13 +1,14 @@
 """The finished batches of a sweep, kept so that it can go on after an interruption."""
 
 import hashlib
+import importlib.metadata
 import json
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 
-from npu_sim import __version__, files
+from npu_sim import files
 from npu_sim.errors import Error
 from npu_sim.sweep.points import Batch
 from npu_sim.sweep.results import FORMAT_VERSION, SweepRow
@@ -17,7 +18,7 @@ class Journal:
     """A folder in the cache, with a file for each batch. It only saves time, so its faults stop nothing."""
 
     def __init__(self, batches: Sequence[Batch]) -> None:
-        described = " ".join([__version__, *(batch.key for batch in batches)])
+        described = " ".join([importlib.metadata.version("npu-sim"), *(batch.key for batch in batches)])
         self._folder = files.cache_folder() / "sweeps" / hashlib.sha256(described.encode()).hexdigest()
 
     def rows_of(self, batch: Batch) -> list[SweepRow] | None:

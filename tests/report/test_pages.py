@@ -1,0 +1,85 @@
+"""The HTML reports, as a browser shows them, and the trace."""
+
+import html
+import json
+import os
+import re
+import subprocess
+
+import pytest
+
+import npu_sim
+from npu_sim import ops
+from npu_sim.ir import DType
+from tests.cli.running import cli
+from tests.graphs import RandomNetwork
+from tests.support import MODELS, package, program
+
+HOSTILE = "</script><img src=x onerror=console.error(1)><b>=1+1"
+QUIET = [
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@pytest.fixture
+def hostile_model(tmp_path):
+    network = RandomNetwork(0)
+    weights, bias = network.constant((8, 1, 1, 8)), network.constant(8, DType.INT32)
+    sums = network.builder.add(ops.Conv2d(), network.input((1, 4, 4, 8)), weights, bias, name=HOSTILE)
+    network.model(sums).save(tmp_path / "<i>odd.tosa")
+    return tmp_path / "<i>odd.tosa"
+
+
+def rendered(page):
+    """The page's visible part after its scripts have run. A request or an error would reach the console."""
+    sandbox = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
+    options = ["--headless", "--disable-gpu", *QUIET, *sandbox, f"--user-data-dir={page.parent / 'profile'}"]
+    command = [program("chromium"), *options, "--enable-logging=stderr", "--dump-dom", page.as_uri()]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300)
+    assert "CONSOLE" not in done.stderr
+    assert "default-src 'none'" in done.stdout
+    visible = done.stdout[done.stdout.index("<main>") : done.stdout.index("</main>")]
+    return re.sub(r'<script.*?</script>|title="[^"]*"', "", visible, flags=re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "charts", "verdict"),
+    [
+        (("estimate", "--sram-curve"), 4, "Fits reference"),
+        (("check", "--samples", 1), 1, "MATCH"),
+        (("sweep", "--set", "npu.clock_mhz=100,200", "--workers", 1), 1, "2 points"),
+    ],
+)
+def test_each_page_draws_its_charts_and_shows_names_as_text(hostile_model, arguments, charts, verdict):
+    package("tosa_tools")
+    page = hostile_model.with_name("page.html")
+    assert cli(*arguments, hostile_model, "--html", page).code == 0
+    shown = rendered(page)
+    assert shown.count('class="plot-container') == charts
+    assert re.search("<h2>(.*?)</h2>", shown)[1].startswith(verdict)
+    assert "<img" not in shown
+    assert "<i>" not in shown
+    assert "<i>odd.tosa" in html.unescape(shown)
+    assert arguments[0] == "sweep" or HOSTILE[-30:] in html.unescape(shown)
+
+
+def test_a_model_that_does_not_fit_gets_a_page_that_says_so(tmp_path):
+    tight = ("--target", "ethos-u55-32", "--set", "memory.sram.size_bytes=4096")
+    assert cli("estimate", MODELS / "ds_cnn.tosa", *tight, "--html", tmp_path / "page.html").code == 1
+    assert "<h2>Does not fit</h2>" in (tmp_path / "page.html").read_text()
+
+
+def test_the_trace_spans_the_latency_and_counts_the_sram(tmp_path):
+    assert cli("estimate", MODELS / "ds_cnn.tosa", "--trace", tmp_path / "trace.json").code == 0
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    estimate = npu_sim.Emulator(npu_sim.load(MODELS / "ds_cnn.tosa")).estimate()
+    spans = [event for event in events if event["ph"] == "X"]
+    assert {span["name"] for span in spans} >= {layer.name for layer in estimate.layers}
+    assert max(span["ts"] + span["dur"] for span in spans) == pytest.approx(
+        1000 * estimate.latency_ms, rel=0.01
+    )
+    assert 0 < max(event["args"]["bytes"] for event in events if event["ph"] == "C") <= estimate.sram_bytes
