@@ -77,6 +77,18 @@ def array_dataset(graph: Graph, arrays: Mapping[str, ArrayLike]) -> Dataset:
     )
 
 
+def dataset_for(
+    graph: Graph, inputs: Dataset | Mapping[str, ArrayLike] | None, samples: int, seed: int
+) -> Dataset:
+    """What a caller gave as `inputs`; if nothing, so many seeded samples."""
+    if inputs is None:
+        inputs = seeded_dataset(graph, max(samples, 0), seed)
+    dataset = inputs if isinstance(inputs, Dataset) else array_dataset(graph, inputs)
+    if not dataset:
+        raise InputError("at least one sample is needed")
+    return dataset
+
+
 def open_dataset(
     graph: Graph,
     sources: Sequence[str | os.PathLike[str]],
