@@ -86,6 +86,7 @@ class Bus(Section):
 
     latency_cycles: Duration = 0
     turnaround_cycles: Duration = 0
+    slice_fetch_cycles: Duration = 0
     output_run_channels: Count | None = None
     command_buffer_bytes: Size | None = None
     dma_buffer_bytes: Size | None = None

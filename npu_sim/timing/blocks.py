@@ -102,8 +102,13 @@ class _Search:
             nbytes *= deep if self._slices > 2 else 1
             nbytes += down * across * depth * math.prod(work.kernel) * work.input_depth
         moving = nbytes * _NOMINAL_MACS_PER_BYTE / self._npu.macs_per_cycle
+        fetching = blocks * self._slices * self._npu.bus.slice_fetch_cycles
         output = self._output / max(work.repeats, 1)
-        return max(computing, output, moving) + min(computing, output) / blocks + _TRAFFIC_SHARE * moving
+        return (
+            max(computing, output, moving + fetching)
+            + min(computing, output) / blocks
+            + _TRAFFIC_SHARE * moving
+        )
 
 
 def _cycles(work: Work, micro: Box, step: float, feed: float, pixel_blocks: int = 1) -> float:

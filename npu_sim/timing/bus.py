@@ -14,7 +14,7 @@ class Resource(NamedTuple):
     memory: Memory
     name: str
     advance: int = 0
-    """A cap on the rate holds over a window, so this much of the time before a command is there to use."""
+    """A cap holds over a window. On average half has passed, perhaps unused, when a command starts."""
 
 
 def store_of(memory: Memory, target: Target) -> Store:
@@ -51,7 +51,7 @@ class Demand:
         store = store_of(memory, self._target)
         (self.written if writes else self.read)[memory] += traffic.nbytes
         rate = Resource(
-            memory, "write rate" if writes and store.duplex else "rate", round(store.rate_window_cycles)
+            memory, "write rate" if writes and store.duplex else "rate", round(store.rate_window_cycles / 2)
         )
         cycles = self._hold(rate, traffic.nbytes / store.bytes_per_cycle)
         beats = traffic.nbytes / store.beat_bytes / store.open_share

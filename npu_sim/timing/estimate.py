@@ -8,7 +8,7 @@ from typing import Any
 
 from npu_sim.ir import Layer
 from npu_sim.machine.memory import Memory
-from npu_sim.machine.program import Program
+from npu_sim.machine.program import Handover, Program
 from npu_sim.target.schema import Target
 from npu_sim.target.validation import describe_validation
 from npu_sim.timing.ledger import Interval, Ledger, Residence, Tally
@@ -99,7 +99,7 @@ def estimate_program(program: Program, target: Target) -> Estimate:
         host_ms=host_ms,
         driver_ms=driver_ms,
         sram_bytes=program.sram_bytes,
-        external_bytes=program.bytes_in(Memory.EXTERNAL),
+        external_bytes=_external_bytes(program),
         macs=macs,
         mac_use=_mac_use(macs, cycles, target),
         causes=dict(sum((Counter(row.causes) for row in layers), Counter()).most_common()),
@@ -136,6 +136,14 @@ def _row(layer: Layer, tally: Tally, target: Target) -> LayerEstimate:
         reason="; ".join(tally.reasons),
         note=tally.note,
     )
+
+
+def _external_bytes(program: Program) -> int:
+    """A caller leaves room for its sub-programs in SRAM, but not in external memory."""
+    handovers = [command for command in program.all_commands() if isinstance(command, Handover)]
+    programs = {program, *(callee for handover in handovers for callee in handover.programs)}
+    regions = {region for each in programs for region in each.regions}
+    return sum(region.size for region in regions if region.memory is Memory.EXTERNAL)
 
 
 def _by_memory(counts: Sequence[Counter[Memory]]) -> dict[str, int]:

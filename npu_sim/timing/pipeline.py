@@ -138,17 +138,17 @@ class _Transfers:
         self._slowest = dict.fromkeys(Memory, 0.0)
 
     def read_inputs(self, operation: Operation, slices: int) -> None:
+        bus = self._bus
         for position, layout in enumerate(operation.inputs):
             wanted = self._input_traffic(operation.work, position, layout)
             own = (
-                self._bus.stream_buffer_bytes
-                if _streams(operation.work, self._target)
-                else self._bus.input_buffer_bytes
+                bus.stream_buffer_bytes if _streams(operation.work, self._target) else bus.input_buffer_bytes
             )
-            # Without a buffer of its own, a reader fills one slice while the one before is in use.
-            self.fetching = max(
-                self.fetching, self.read(layout.memory, wanted, own or wanted.nbytes / slices)
+            # Without a buffer of its own, a reader asks for a slice only when the one before has arrived.
+            pauses = (
+                0 if own else (slices - 1) * (latency(layout.memory, self._target) + bus.slice_fetch_cycles)
             )
+            self.fetching = max(self.fetching, self.read(layout.memory, wanted, own, pauses))
             self.input_latency = max(self.input_latency, latency(layout.memory, self._target))
 
     def read_constants(self, operation: Operation) -> None:
@@ -177,8 +177,8 @@ class _Transfers:
         store, across = store_of(layout.memory, self._target), geometry.block_counts(work)[1]
         self.write(layout.memory, traffic.in_blocks(layout, store, across, channels))
 
-    def read(self, memory: Memory, wanted: Traffic, buffer_bytes: float | None) -> float:
-        cycles = self._demand.add(memory, wanted, buffer_bytes=buffer_bytes)
+    def read(self, memory: Memory, wanted: Traffic, buffer_bytes: int | None, pauses: float = 0) -> float:
+        cycles = self._demand.add(memory, wanted, buffer_bytes=buffer_bytes) + pauses
         self._slowest[memory] = max(self._slowest[memory], cycles)
         return cycles
 

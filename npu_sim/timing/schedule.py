@@ -91,7 +91,8 @@ class _Player:
         self._target, self._model = target, cost_model(target)
         self._dmas = _Queue(target.npu.control.dmas_in_flight)
         self._operations = _Queue(target.npu.control.operations_in_flight)
-        self._now = self._last_issue = self._last_idle = self._last_result = 0
+        self._now = self._last_idle = self._last_result = 0
+        self._last_issue: int | None = None
         self._chain_lengths: deque[int] = deque(maxlen=self._operations.depth - 1)
         self._free: dict[Resource, int] = {}
 
@@ -99,14 +100,14 @@ class _Player:
         queue = self._dmas if command.queue is Queue.DMA else self._operations
         self._now = now = max(self._now, queue.drain_to(command.outstanding))
         if not (self._dmas.ends or self._operations.ends):
-            self._last_issue = self._last_idle = now
+            self._last_issue, self._last_idle = None, now
         self.slots.append(Slot(command, now, now, now, now))
 
     def hand_over(self, command: Handover) -> None:
         start = max(self._now, self._dmas.drain_to(0), self._operations.drain_to(0))
         programs = counted_programs(command, self._target)
         end = start + sum(count_cycles(program.commands, self._target) for program in programs)
-        self._now = self._last_issue = self._last_idle = end
+        self._now, self._last_issue, self._last_idle = end, None, end
         self.slots.append(Slot(command, start, start, end, end))
 
     def copy(self, command: Dma) -> None:
@@ -133,10 +134,9 @@ class _Player:
             self.slots.append(Slot(command, self._now, start, done, end, None if position else cost))
 
     def _issue(self, cost: Cost, queue: _Queue, outstanding: int) -> int:
-        """Returns the earliest start of the steady run."""
-        self._now = self._last_issue = max(
-            self._now, self._last_issue + cost.issue, queue.drain_to(outstanding)
-        )
+        """Returns the earliest start of the steady run. A command that follows a drain was read during it."""
+        read = 0 if self._last_issue is None else self._last_issue + cost.issue
+        self._now = self._last_issue = max(self._now, read, queue.drain_to(outstanding))
         return max(self._now + cost.fill, queue.steady_until)
 
     def _share_memories(self, cost: Cost, start: int) -> int:

@@ -55,7 +55,7 @@ def test_a_depthwise_convolution_uses_one_multiplier_in_eight():
 
 def test_a_fully_connected_layer_is_bound_by_its_weights():
     inputs, outputs, slices = 256, 64, 256 // 32
-    fetching = (slices - 1) * (4 + 2)  # Each slice after the first waits out the latency, and its 2 beats.
+    fetching = inputs // 32 + (slices - 1) * 4  # Each slice after the first waits out the latency too.
     assert causes([convolution((1, 1, outputs), inputs)]) == {
         "fill": 32 + 4 + math.ceil(fetching / slices),
         "sram": (inputs + inputs * outputs + outputs) // 32,
