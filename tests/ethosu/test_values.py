@@ -15,7 +15,7 @@ from tests.support import shared, shared_names
 
 ALL = [name.removeprefix("ethos-") for name in CONFIGURATIONS]
 # tflite-micro refuses these in int16, or gives values that mean nothing.
-LITERT_INT16 = ("bilinear", "mirror_pad", "select", "squared_difference", "gather")
+LITERT_INT16 = ("bilinear", "mirror_pad", "select", "reduce_m", "gather")
 NO_INT16 = ("arg_max", "hard_swish", "prelu", "greater")
 # Vela 5.2.0 itself fails on the first four. A gather on the NPU cannot be run.
 LEFT_OUT = {
