@@ -22,7 +22,19 @@ def speech_like(rng):
     return {"audio_input": tone[None], "hidden_state": np.zeros((1, 128)), "cell_state": np.zeros((1, 128))}
 
 
-@pytest.mark.parametrize("name", shared_names("corpus/mil/*.mlmodelc"))
+def test_a_model_with_loops_and_no_weights_is_read():
+    model = load("deepfilternet3.mlmodelc")
+    assert [layer.kind for layer in model.graph.layers].count("while_loop") == 5
+    assert "weight.bin is missing" in model.graph.cannot_run
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.long] * ("deepfilternet" in name))
+        for name in shared_names("corpus/mil/*.mlmodelc")
+    ],
+)
 def test_every_compiled_model_is_estimated_and_runs_if_it_has_its_weights(name):
     model = npu_sim.load(shared(name))
     emulator = npu_sim.Emulator(model, "reference-fp16")
