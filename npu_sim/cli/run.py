@@ -50,7 +50,7 @@ def run(
     )
     emulator = npu_sim.Emulator(model, options.open_target(model, target, settings), compiler, threads)
     if test and not inputs:
-        dataset = array_dataset(model.graph, test.read_inputs())
+        dataset = array_dataset(model.graph, test.read_inputs(model.graph))
     else:
         dataset = options.open_inputs(model, inputs, many, quantize, 1, seed)
     truth = read_labels(labels, dataset) if labels else None

@@ -69,7 +69,12 @@ class Options:
             return interleave(task, tiles, staging.double, transfer)
 
         return [
-            Option(staging.scratch_bytes, bound.with_more_traffic(ahead), partial(write, staging))
+            Option(
+                staging.scratch_bytes,
+                bound.with_more_traffic(ahead),
+                partial(write, staging),
+                tiles=staging.tiling.count,
+            )
             for staging, bound in self._stagings(task, _outside(task, resident), has_head)
         ]
 

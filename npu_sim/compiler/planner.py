@@ -20,6 +20,7 @@ from npu_sim.compiler.tasks import Job, NpuTask, Task, WholeTask
 from npu_sim.machine.memory import Memory
 
 _LONGEST_CASCADE = 12
+_TILES_ALWAYS_TRIED = 512
 _SMALL_JOB = 8
 """With so few tasks there is time to try spills and cascades even where SRAM is ample."""
 _JUNCTIONS_KEPT = 24
@@ -109,8 +110,7 @@ class Planner:
             for junction in _worth_following(junctions):
                 for move in self._moves_from(junction, tight):
                     if fitting_only:
-                        room = budget - move.held_bytes
-                        move.options = [option for option in move.options if option.scratch_bytes <= room]
+                        move.options = _fitting(move.options, budget - move.held_bytes)
                     if move.options and not (spill_all and (move.end.resident or move.end.has_head)):
                         ends, total = reached[move.end.position], junctions[junction] + move.best.cycles
                         ends[move.end] = min(ends.get(move.end, math.inf), total)
@@ -175,6 +175,13 @@ class Planner:
             new.region(move.resident): old.region(move.resident) for new, old in move.overwrites.items()
         }
         return Stage(commands, overwrites, task.arena if isinstance(task, WholeTask) else None)
+
+
+def _fitting(options: list[Option], room: int) -> list[Option]:
+    """Finer cuts than needed only shorten a pipeline's ends, which stops paying at a few hundred tiles."""
+    fitting = [option for option in options if option.scratch_bytes <= room]
+    most_tiles = max(_TILES_ALWAYS_TRIED, 4 * min((option.tiles for option in fitting), default=0))
+    return [option for option in fitting if option.tiles <= most_tiles]
 
 
 def _worth_following(junctions: dict[Junction, float]) -> list[Junction]:

@@ -29,6 +29,7 @@ class Option:
     """An optimistic figure, until `commands` is set and it is the timing model's."""
     write: Callable[[], list[Command]]
     commands: list[Command] | None = None
+    tiles: int = 1
 
 
 def with_waits(commands: Iterable[Dma | Compute]) -> list[Command]:

@@ -19,6 +19,9 @@ from npu_sim.ir import Shape
 
 # A short run wastes about this much of a burst. It only ranks tilings; the timing model prices them.
 _RUN_PENALTY_BYTES = 32
+_MANY_TILES = 32
+_MARGIN = 1.25
+"""Beyond that many tiles, a finer cut must need this much less SRAM or traffic than every coarser one."""
 _MOST_TILES = 1 << 15
 _SUM_AXIS = -1
 
@@ -169,14 +172,18 @@ class Tilings:
             for double in (False, True)[: 1 + (tiling.count > 1)]:
                 scratch = sum(flow.slot_bytes * slot_count(flow, double) for flow in flows)
                 ranked.setdefault((tiling.count.bit_length(), double), []).append((scratch, traffic, tiling))
-        found = []
-        for (_, double), rivals in ranked.items():
-            least_traffic = math.inf
+        found: list[tuple[float, Staging]] = []
+        for (_, double), rivals in sorted(ranked.items()):
+            least_traffic, coarser = math.inf, [pair for pair in found if pair[1].double == double]
             for scratch, traffic, tiling in sorted(rivals, key=lambda rival: rival[:2]):
-                if traffic < least_traffic:
+                is_needless = tiling.count > _MANY_TILES and any(
+                    other.scratch_bytes <= _MARGIN * scratch and other_traffic <= _MARGIN * traffic
+                    for other_traffic, other in coarser
+                )
+                if traffic < least_traffic and not is_needless:
                     least_traffic = traffic
-                    found.append(Staging(tiling, streams, double, scratch))
-        return found
+                    found.append((traffic, Staging(tiling, streams, double, scratch)))
+        return [staging for _, staging in found]
 
     def _tilings(self, head: int, splits_maps: bool) -> list[Tiling]:
         if (head, splits_maps) not in self._known:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from rich.console import RenderableType
 
+from npu_sim.ir import Graph
+from npu_sim.machine.segment import Segment
 from npu_sim.model import Model
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted, format_bytes
@@ -29,7 +31,7 @@ def describe(model: Model) -> dict[str, Any]:
         "inputs": [each.to_dict() for each in model.inputs],
         "outputs": [each.to_dict() for each in model.outputs],
         "states": [state.tensor.name for state in graph.states],
-        "constant_bytes": sum(tensor.type.nbytes for tensor in graph.tensors() if tensor.is_constant),
+        "constant_bytes": _constant_bytes(graph),
         "cannot_run": graph.cannot_run,
         "layers": list(layers.values()),
     }
@@ -74,6 +76,14 @@ def preview(outputs: Mapping[str, np.ndarray]) -> list[str]:
         )
 
     return [f"Output   {name}: {v.dtype}{list(v.shape)} = {shown(v)}" for name, v in outputs.items()]
+
+
+def _constant_bytes(graph: Graph) -> int:
+    segments = [node.operator for node in graph.nodes if isinstance(node.operator, Segment)]
+    compiled = {region.contents or b"" for segment in segments for region in segment.program.regions}
+    return sum(map(len, compiled)) + sum(
+        tensor.type.nbytes for tensor in graph.tensors() if tensor.is_constant
+    )
 
 
 def _meaning(scale: float | None, zero_point: int | None) -> tuple[str, str]:
