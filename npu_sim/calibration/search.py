@@ -81,16 +81,23 @@ class Search:
     def predictions(self, constants: Constants, planned_for: Constants | None = None) -> np.ndarray:
         """With the programs that the compiler makes for `planned_for`, by default the same constants."""
         plan = _key(constants if planned_for is None else planned_for, without=_DRIVER)
-        key = _key(constants), plan
+        key = _key(constants, without=_DRIVER), plan
         if key not in self._predicted:
-            target = load_target(self._base, dict(key[0]))
-            estimates = {
-                build: estimate_program(program, target) for build, program in self._programs(plan).items()
-            }
-            self._predicted[key] = np.array(
-                [getattr(estimates[build], name) for build, name in self._figures]
-            )
-        return self._predicted[key]
+            self._predicted[key] = self._figures_of(*key)
+        fixed, per_microsecond = self._predicted[key]
+        return fixed + per_microsecond * constants.get(_DRIVER, self._base.host.driver_overhead_us)
+
+    def _figures_of(self, constants: tuple, plan: tuple) -> np.ndarray:
+        """The figures without the driver, and what each microsecond of its overhead adds to them."""
+        target = load_target(self._base, {**dict(constants), _DRIVER: 1})
+        estimates = {
+            build: estimate_program(program, target) for build, program in self._programs(plan).items()
+        }
+        figures = np.array([getattr(estimates[build], name) for build, name in self._figures])
+        driver = np.array(
+            [estimates[build].driver_ms * (name == "latency_ms") for build, name in self._figures]
+        )
+        return np.array([figures - driver, driver])
 
     def _programs(self, plan: tuple) -> dict[Build, Program]:
         """Vela's program is the one that ran, whatever the memories turn out to be."""

@@ -84,9 +84,10 @@ def in_blocks(layout: Layout, store: Store, across: int, channels: int, overlap:
         return runs(
             rows * columns * (depth if channel_stride else 1), layout.itemsize, layout.itemsize, store
         )
-    strides = zip((*outer, width), (*outer_strides, pixel_stride), strict=True)
-    alignment = math.gcd(layout.alignment, *(stride for extent, stride in strides if extent > 1))
-    if channels >= depth and pixel_stride == depth * layout.itemsize:
+    whole_pixels = channels >= depth and pixel_stride == depth * layout.itemsize
+    starts = zip((*outer, across if whole_pixels else width), (*outer_strides, pixel_stride), strict=True)
+    alignment = math.gcd(layout.alignment, *(stride for count, stride in starts if count > 1))
+    if whole_pixels:
         return runs(rows * across, columns / across * pixel_stride, alignment, store)
     pieces = [
         runs(rows * columns * count, size * layout.itemsize, alignment, store)

@@ -14,6 +14,7 @@ from npu_sim.machine.program import Queue, Wait
 from npu_sim.machine.work import WorkKind
 from npu_sim.timing.estimate import estimate_program
 from npu_sim.timing.schedule import count_cycles
+from tests.support import MODELS
 from tests.timing.programs import DRAIN, DRAM, LAYER, SRAM, addition, convolution, dma, program
 
 REFERENCE = npu_sim.load_target("reference")
@@ -81,6 +82,17 @@ def test_a_whole_layer_loads_computes_and_stores():
     assert estimate.causes["dma"] == loading + storing
     assert estimate.latency_ms == pytest.approx(estimate.npu_cycles / 500_000)
     assert estimate.bytes_moved["external"] == 1024 + 2304 + 1024
+
+
+def test_a_compiled_fully_connected_layer():
+    inputs, outputs, record_bytes = 64, 16, 6 + 4 + 1
+    fetched = inputs + outputs * (inputs + record_bytes)
+    loading = 16 + 100 + fetched // 8 + 4
+    filling = 32 + 4 + (inputs // 32 + 4) // 2  # The first of two slices.
+    computing = filling + (fetched + outputs) // 32 + outputs // 8 + 4
+    storing = 16 + 4 + outputs // 8 + 50
+    estimate = npu_sim.Emulator(npu_sim.load(MODELS / "fully_connected.tosa"), REFERENCE).estimate()
+    assert estimate.npu_cycles == loading + computing + storing
 
 
 def test_a_prefetch_hides_behind_an_operation():
