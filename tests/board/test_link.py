@@ -124,7 +124,7 @@ def test_an_agent_is_retried_after(name, small, agent):
 def test_noise_around_the_messages_is_no_fault(small, stock, wire, transport):
     stock.receive(b"db 12")
     with serving(stock, wire, transport=transport, greeting=b"\xfe\x00Boot ROM\r\n" + stock.boot()) as port:
-        report = check_board(small, port, **QUICK)
+        report = check_board(small, port, samples=3)
     assert (report.passed, report.faults) == (True, [])
     assert (report.board["name"], report.board["vendor"]) == ("my-device", "Acme")
 
@@ -137,11 +137,11 @@ def test_a_leftover_command_and_a_slow_boot_are_waited_out(small, stock):
 
 def test_an_inference_may_take_longer_than_other_replies(small, stock):
     def slowly(firmware, command):
-        time.sleep(0.6)
+        time.sleep(1.5)
         return clean(firmware, command)
 
     with serving(stock, when(b"infer", slowly)) as port:
-        assert not check_board(small, port, **QUICK | {"infer_timeout": 5}).faults
+        assert not check_board(small, port, samples=1, timeout=1, infer_timeout=9).faults
 
 
 def test_a_digit_that_always_changes_is_a_failed_link(small, stock):
