@@ -27,7 +27,9 @@ from tflite_micro import runtime as tflite_micro
 
 import npu_sim
 from npu_sim.check.oracles.tosa_ref import TosaReference
+from npu_sim.fastpath.runner import BatchRunner
 from npu_sim.formats.values import random_inputs
+from npu_sim.ir import Context
 from npu_sim.kernels import isa, library
 
 CORPUS = Path(__file__).resolve().parents[2] / "shared" / "corpus" / "tflite"
@@ -44,6 +46,7 @@ LITERT = {
     "LiteRT reference": OpResolverType.BUILTIN_REF,
 }
 BATCH, TWO_THREADS, TEN_TIMES, RUN = "run_batch", "run_batch, 2 threads", "run_batch, 10x samples", "run"
+TEN_CALLS = "run_batch, 10 calls"
 TFLM, TOSA = "tflite-micro", "tosa_reference_model"
 TURN_SECONDS = 0.04
 TFLM_ARENA_BYTES = 1 << 25
@@ -55,6 +58,21 @@ Row = dict[str, float]
 
 def one_by_one(run: Callable[[list[np.ndarray]], object]) -> Contestant:
     return lambda samples: [run(list(sample)) for sample in zip(*samples.values(), strict=True)]
+
+
+def in_ten_calls(run: Contestant) -> Contestant:
+    """As long as one call with ten times the samples, and so disturbed as much by other work."""
+
+    def run_tenths(samples: Samples) -> object:
+        tenths = zip(*(np.array_split(values, 10) for values in samples.values()), strict=True)
+        return [run(dict(zip(samples, tenth, strict=True))) for tenth in tenths]
+
+    return run_tenths
+
+
+def on_kernels(model: npu_sim.Model, instruction_set: str) -> Contestant:
+    runner = BatchRunner(model.graph, instruction_set=instruction_set)
+    return lambda samples: runner.run(list(samples.values()), Context())
 
 
 def litert(path: Path, resolver: OpResolverType) -> Contestant:
@@ -84,13 +102,18 @@ def tflm(path: Path, outputs: int) -> Contestant:
     return one_by_one(run)
 
 
-def contestants(path: Path, model: npu_sim.Model, target: str, stack: ExitStack) -> dict[str, Contestant]:
+def contestants(
+    path: Path, model: npu_sim.Model, options: argparse.Namespace, stack: ExitStack
+) -> dict[str, Contestant]:
+    target, other_kernels = options.target, options.kernels
     emulator, names = npu_sim.Emulator(model, target), [each.name for each in model.inputs]
     tosa = stack.enter_context(TosaReference(model))
     return {
         BATCH: emulator.run_batch,
         TWO_THREADS: npu_sim.Emulator(model, target, threads=2).run_batch,
         TEN_TIMES: emulator.run_batch,
+        TEN_CALLS: in_ten_calls(emulator.run_batch),
+        **{f"run_batch, {name} kernels": on_kernels(model, name) for name in other_kernels},
         RUN: one_by_one(lambda sample: emulator.run(dict(zip(names, sample, strict=True)))),
         **{name: litert(path, resolver) for name, resolver in LITERT.items()},
         TFLM: tflm(path, len(model.outputs)),
@@ -125,19 +148,23 @@ def working_bytes(run: Contestant, samples: Samples) -> int:
     return peak - held
 
 
-def measure(path: Path, target: str, rounds: int, clock: Callable[[], float]) -> Row:
+def measure(path: Path, options: argparse.Namespace, clock: Callable[[], float]) -> Row:
     model = npu_sim.load(path)
     with ExitStack() as stack:
-        runs, few = contestants(path, model, target, stack), draw(model, 64)
+        runs, few = contestants(path, model, options, stack), draw(model, 64)
         counts = {}
         for name, run in runs.items():
             trial = few if name.startswith(BATCH) else first(few, 1)
             if name != TOSA:
                 run(trial)
             counts[name] = math.ceil(TURN_SECONDS / seconds_per_sample(run, trial, clock))
-        counts |= {TWO_THREADS: 2 * counts[BATCH], TEN_TIMES: 10 * counts[BATCH]}
+        counts |= {
+            TWO_THREADS: 2 * counts[BATCH],
+            TEN_TIMES: 10 * counts[BATCH],
+            TEN_CALLS: 10 * counts[BATCH],
+        }
         samples, best = draw(model, max(counts.values())), dict.fromkeys(runs, math.inf)
-        for turn in range(rounds):
+        for turn in range(options.rounds):
             for name, run in runs.items():
                 if turn < 3 or best[name] < 2 * TURN_SECONDS:  # The slowest peers need no fine timing.
                     best[name] = min(best[name], seconds_per_sample(run, first(samples, counts[name]), clock))
@@ -162,7 +189,7 @@ def goals(rows: Mapping[str, Row], wall_clock: bool) -> Iterator[tuple[str, floa
     if wall_clock:
         worst = min(ratios(BATCH, TWO_THREADS))
         yield "speed-up from two threads, worst, at least 1.7", worst, worst >= 1.7
-    worst = 10 * max(ratios(TEN_TIMES, BATCH))
+    worst = 10 * max(ratios(TEN_TIMES, TEN_CALLS))
     yield "time for ten times the samples, worst, at most 11", worst, worst <= 11
     worst = max(row["growth"] for row in rows.values()) / (1 << 20)
     yield "more working memory for ten times the samples, MiB, at most 2", worst, worst <= 2
@@ -179,14 +206,15 @@ def main() -> int:
     parser.add_argument("models", nargs="*", type=Path, default=[CORPUS / f"{n}.tflite" for n in STANDARD])
     parser.add_argument("--target", default="reference")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--kernels", action="append", default=[], help="also time avx2 or portable kernels")
     parser.add_argument("--cpu-time", action="store_true", help="time the processor, not the wall clock")
     options = parser.parse_args()
     library.load(isa.choose())
     clock = cpu_seconds if options.cpu_time else time.perf_counter
-    rows = {path.stem: measure(path, options.target, options.rounds, clock) for path in options.models}
+    rows = {path.stem: measure(path, options, clock) for path in options.models}
 
     table = Table(f"microseconds a sample ({isa.choose().name})", *map(escape, rows))
-    for name in (BATCH, TWO_THREADS, TEN_TIMES, *LITERT, RUN, TFLM, TOSA):
+    for name in (each for each in next(iter(rows.values())) if each != "growth"):
         table.add_row(name, *(f"{row[name] * 1e6:,.1f}" for row in rows.values()))
     table.add_row("run_batch / XNNPACK", *(f"{row[BATCH] / row['XNNPACK']:.2f}" for row in rows.values()))
     Console(width=160).print(table)

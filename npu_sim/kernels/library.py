@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +18,6 @@ from npu_sim.errors import Error
 from npu_sim.kernels.isa import InstructionSet
 from npu_sim.kernels.steps import Step
 
-CACHE_VARIABLE = "NPU_SIM_CACHE"
 _FORMAT_VERSION = 1
 _KERNELS = ("sequence", *(step.__name__.lower() for step in get_args(Step)))
 _SHARED_SOURCES = (
@@ -42,11 +40,6 @@ class Library(NamedTuple):
     """Runs a table of steps, without the interpreter's lock."""
     engine: Any
     """Owns the code."""
-
-
-def cache_folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (never raises)
-    return Path(os.environ.get(CACHE_VARIABLE) or Path(caches, "npu-sim"))
 
 
 def is_compiled(isa: InstructionSet) -> bool:
@@ -95,13 +88,13 @@ def _compile(name: str, isa: InstructionSet) -> bytes:
 
     code = compile_kernel(name, isa, target_machine(isa), _symbol(name))
     with contextlib.suppress(Error):  # Without a cache, the next process only has to compile again.
-        files.write_file(cache_folder() / _file_name(name, isa), code + hashlib.sha256(code).digest())
+        files.write_file(files.cache_folder() / _file_name(name, isa), code + hashlib.sha256(code).digest())
     return code
 
 
 def _read_cached(name: str, isa: InstructionSet) -> bytes | None:
     try:
-        stored = files.read_bytes(cache_folder() / _file_name(name, isa))
+        stored = files.read_bytes(files.cache_folder() / _file_name(name, isa))
     except Error:
         return None
     code, digest = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]

@@ -182,6 +182,7 @@ def _invert(assembly: Assembly, operator: Any, operands: Sequence[Value], result
 def _interpolate(
     assembly: Assembly, table: ops.Table, operands: Sequence[Value], result: TensorType
 ) -> Value:
+    cover(operands[0].dtype is DType.INT16)
     cover(len(table.entries) == assembly.datapath.table_entries == INT16_ENTRIES)
     return operate(assembly, Operation.INTERPOLATE, operands, result, table=table.array.astype(np.int64))
 

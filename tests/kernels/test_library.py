@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import npu_sim
+from npu_sim import files
 from npu_sim.kernels import isa, library, policy
 from npu_sim.kernels.policy import Policy
 
@@ -29,7 +30,7 @@ print("kernels" if runner.stages[0].assembly else "plain", "numba" if "numba" in
 
 
 def job(samples, cache):
-    environment = os.environ | {library.CACHE_VARIABLE: str(cache)}
+    environment = os.environ | {files.CACHE_VARIABLE: str(cache)}
     done = subprocess.run(
         [sys.executable, "-c", JOB, str(samples)], env=environment, capture_output=True, text=True
     )
@@ -42,7 +43,7 @@ def warm_cache(tmp_path):
     library.load(isa.choose())
     if not library.is_cached(isa.choose()):
         pytest.skip("needs a cache folder that can be written")
-    return shutil.copytree(library.cache_folder(), tmp_path / "cache")
+    return shutil.copytree(files.cache_folder(), tmp_path / "cache")
 
 
 def test_a_small_job_neither_compiles_nor_imports_numba(tmp_path):
