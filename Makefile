@@ -42,6 +42,11 @@ accuracy: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python tools/benchmark.py $(ARGS)
+	$(BIN)/python tools/planning_benchmark.py
+
+fuzz: $(VENV)/.dev
+	$(BIN)/pip install --quiet --editable ".[fuzz]"
+	$(BIN)/python -m tools.fuzz $(ARGS)
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

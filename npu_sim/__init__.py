@@ -8,6 +8,9 @@ from npu_sim.errors import *  # noqa: F403
 if TYPE_CHECKING:
     from npu_sim.advice import advise as advise
     from npu_sim.advice import study as study
+    from npu_sim.board.check import check_board as check_board
+    from npu_sim.board.importer import import_log as import_log
+    from npu_sim.board.link import list_ports as list_ports
     from npu_sim.calibration.calibrate import calibrate as calibrate
     from npu_sim.calibration.measurements import Measurement as Measurement
     from npu_sim.check.comparison import check_model as check_model
@@ -67,6 +70,9 @@ _HOMES = {
     "write_refusal_page": "report.html.pages",
     "write_check_page": "report.html.pages",
     "write_sweep_page": "report.html.pages",
+    "check_board": "board.check",
+    "import_log": "board.importer",
+    "list_ports": "board.link",
     "Target": "target.schema",
     "Estimate": "timing.estimate",
 }

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from npu_sim import limits
 from npu_sim.compiler.driver import Compilation, compiled_for
 from npu_sim.errors import DoesNotFitError, InputError
 from npu_sim.formats.values import bind_inputs
@@ -41,6 +42,7 @@ def default_target(model: Model) -> str:
 class Emulator:
     """Compiles `model` for `target`, with `compiler` "npu-sim" or "vela". May raise DoesNotFitError."""
 
+    @limits.within_memory("compile the model")
     def __init__(
         self,
         model: Model,
@@ -60,6 +62,7 @@ class Emulator:
         self.hazards: list[Hazard] = []
         """The overflows and broken rules of the last run. Each also gave a `HazardWarning`."""
 
+    @limits.within_memory("run the model")
     def run(
         self, inputs: Mapping[str, ArrayLike], *, observer: Observer | None = None
     ) -> dict[str, np.ndarray]:
@@ -71,6 +74,7 @@ class Emulator:
         warn_of(self.hazards)
         return self.model.named_outputs(outputs)
 
+    @limits.within_memory("run the batch")
     def run_batch(self, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
         """The same bits as `run` for each position on one more leading axis; with state, in order."""
         require_runnable(self.graph)
@@ -90,6 +94,7 @@ class Emulator:
         if self.graph.states and not self.graph.cannot_run:
             self.machine.reset()
 
+    @limits.within_memory("estimate the model")
     def estimate(self) -> Estimate:
         return estimate_program(self.program, self.target)
 

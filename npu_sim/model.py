@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
+from npu_sim import limits
 from npu_sim.errors import HazardWarning, InputError, ModelError
 from npu_sim.fixedpoint.arithmetic import ARITHMETICS, arithmetic_named
 from npu_sim.fixedpoint.datapath import Datapath
@@ -100,6 +101,7 @@ class Model:
         return format_graph(self.graph)
 
 
+@limits.within_memory("load the model")
 def load(
     path: PathLike,
     shapes: Mapping[str, Sequence[int]] | None = None,
@@ -124,6 +126,7 @@ def load(
     return Model(graph, source, format_of(source), options)
 
 
+@limits.within_memory("evaluate the model")
 def evaluate(
     model: Model,
     inputs: Mapping[str, ArrayLike],
@@ -141,6 +144,7 @@ def evaluate(
     return model.named_outputs(np.array(value, order="C") for value in outputs)
 
 
+@limits.within_memory("evaluate the model")
 def evaluate_layers(
     model: Model,
     inputs: Mapping[str, ArrayLike],

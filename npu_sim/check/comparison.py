@@ -17,9 +17,9 @@ from npu_sim.check.statistics import top_class
 from npu_sim.check.stepping import Seen, Stepper, key_of
 from npu_sim.compiler.driver import compiled_for
 from npu_sim.emulator import Emulator, TargetLike
-from npu_sim.errors import HazardWarning, InputError, UnavailableError
-from npu_sim.formats.datasets import Dataset, Sample, array_dataset, seeded_dataset
-from npu_sim.ir import DType, Graph, Tensor
+from npu_sim.errors import HazardWarning, UnavailableError
+from npu_sim.formats.datasets import Dataset, Sample, dataset_for
+from npu_sim.ir import DType, Tensor
 from npu_sim.machine.program import Compute, HostCall
 from npu_sim.model import Model
 from npu_sim.runs import Progress, measure_accuracy
@@ -55,7 +55,7 @@ def check_model(
         model = like_source(model, source)
     elif compiled_for(model.graph) and not isinstance(against, Oracle):
         raise UnavailableError(f"no oracle runs the compiled {model.name}; give the original with --source")
-    dataset = _dataset(model.graph, inputs, samples, seed)
+    dataset = dataset_for(model.graph, inputs, samples, seed)
     emulator, original = Emulator(model, target, compiler), source or model
     comparison = _Comparison(emulator, original)
     with ExitStack() as stack:
@@ -81,17 +81,6 @@ def check_model(
         comparison.notes(),
         accuracy,
     )
-
-
-def _dataset(
-    graph: Graph, inputs: Dataset | Mapping[str, ArrayLike] | None, samples: int, seed: int
-) -> Dataset:
-    if inputs is None:
-        inputs = seeded_dataset(graph, max(samples, 0), seed)
-    dataset = inputs if isinstance(inputs, Dataset) else array_dataset(graph, inputs)
-    if not dataset:
-        raise InputError("a check needs at least one sample")
-    return dataset
 
 
 class _Comparison:

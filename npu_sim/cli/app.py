@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import npu_sim
+from npu_sim import limits
 from npu_sim.cli import board, calibrate, check, convert, estimate, inspect, quantize, run, sweep, targets
 from npu_sim.cli.output import print_json, print_note, print_warning
 
@@ -58,7 +59,8 @@ def main(arguments: list[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *where, **how: print_warning(str(message))
         try:
-            app(arguments, prog_name="npu-sim")
+            with limits.within_memory("finish this command"):
+                app(arguments, prog_name="npu-sim")
         except npu_sim.Error as error:
             _stop(error, as_json="--json" in arguments)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
+from npu_sim import limits
 from npu_sim.errors import InputError
 from npu_sim.fixedpoint.rounding import round_half_away
 from npu_sim.ir import DType, Graph, Tensor
@@ -65,6 +66,7 @@ def quantize_values(value: np.ndarray, tensor: Tensor, place: str) -> np.ndarray
     return np.clip(steps + tensor.quantization.zero_point, *tensor.dtype.range).astype(tensor.dtype.numpy)
 
 
+@limits.within_memory("make random inputs")
 def random_inputs(graph: Graph, rng: np.random.Generator, spread: float = 1.0) -> dict[str, np.ndarray]:
     """Unit Gaussian floats, and integers over `spread` of their range about the zero point."""
     return {tensor.name: _random_value(tensor, rng, spread) for tensor in graph.inputs}

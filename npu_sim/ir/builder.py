@@ -25,6 +25,7 @@ class GraphBuilder:
         self._copies: Counter[str] = Counter()
         self._layer: Layer | None = None
         self._next_layer_index = 0
+        self._constant_bytes = 0
 
     @contextmanager
     def layer(self, name: str, kind: str, index: int | None = None) -> Iterator[Layer]:
@@ -51,6 +52,8 @@ class GraphBuilder:
             name or self._derived_name("const"), TensorType(values.shape, dtype), quantization
         )
         tensor.data = values
+        self._constant_bytes += values.nbytes if values.flags.owndata else 0
+        limits.check_limit("the size of all constants in bytes", self._constant_bytes, limits.CONSTANT_BYTES)
         return tensor
 
     def state(

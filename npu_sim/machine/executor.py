@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from npu_sim.machine.program import Branch, Call, Compute, Dma, Handover, HostCa
 from npu_sim.machine.storage import Storage
 from npu_sim.machine.tuned import TunedOperations
 from npu_sim.ops import Accumulating
-from npu_sim.ops.control_flow import check_iterations
+from npu_sim.ops.control_flow import run_loop
 from npu_sim.ops.interpreter import run_node
 
 
@@ -140,12 +141,9 @@ class Machine:
         if isinstance(command, Branch):
             return call(command.then if values[0].item() else command.otherwise, values[1:])
         if isinstance(command, Loop):
-            iterations = 0
-            while call(command.condition, values)[0].item():
-                iterations += 1
-                check_iterations(command.layer, iterations)
-                values = call(command.body, values)
-            return values
+            return run_loop(
+                command.layer, partial(call, command.condition), partial(call, command.body), values
+            )
         assert isinstance(command, HostCall)
         known = dict(zip(outside_inputs(command.nodes), values, strict=True))
         with context.on_host():
