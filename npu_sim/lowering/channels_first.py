@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from npu_sim import ops
+from npu_sim import limits, ops
 from npu_sim.ir import Shape, require
 from npu_sim.lowering import geometry, movement, weighted
 from npu_sim.lowering.expression import Expr, concatenate
@@ -102,6 +102,7 @@ def average_pool(x: Expr, window: Window, counted: Sequence[int] = ()) -> Expr:
 
 def taps(x: Expr, window: Window, fill: float) -> Expr:
     """What each position of the window sees at every output, in row-major order on a new first axis."""
+    limits.check_unrolling(f"the positions of kernel {list(window.kernel)}", window.size)
     padded = x.then(movement.pad, (0, 0, 0, 0, *window.pad), fill)
     padded = padded.reshape(1, *padded.shape)
     per_axis = [

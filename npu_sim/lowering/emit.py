@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npu_sim import limits, ops
+from npu_sim import ops
 from npu_sim.ir import Context, DType, GraphBuilder, Layer, Primitive, Quantization, Tensor, require
+from npu_sim.passes.folding import is_worth_folding
 
 
 def apply(
@@ -16,8 +17,10 @@ def apply(
     values = [tensor.data for tensor in inputs if tensor.data is not None]
     if len(values) < len(inputs):
         return builder.add(operator, *inputs, quantization=quantization)
-    (result,) = operator.output_types([tensor.type for tensor in inputs])
-    limits.check_shape(operator.name, result.shape)
+    types = [tensor.type for tensor in inputs]
+    (result,) = operator.output_types(types)
+    if not is_worth_folding(operator, types, result):
+        return builder.add(operator, *inputs, quantization=quantization)
     context = Context()
     context.layer = Layer(0, inputs[0].name, operator.name)
     with np.errstate(all="ignore"):

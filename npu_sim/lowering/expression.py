@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npu_sim import ops
+from npu_sim import limits, ops
 from npu_sim.ir import DType, GraphBuilder, Primitive, Shape, Tensor
 from npu_sim.lowering import emit, floats, movement
 
@@ -129,6 +129,7 @@ class Expr:
         return [next(parts) if size else self.constant(np.zeros(self.shape_with(axis, 0))) for size in sizes]
 
     def chunks(self, axis: int, count: int) -> list["Expr"]:
+        limits.check_unrolling("the parts of a split", count)
         return self.split(axis, [self.shape[self.axis(axis)] // count] * count)
 
     def pad(self, axis: int, before: int, after: int, value: float = 0) -> "Expr":

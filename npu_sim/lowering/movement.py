@@ -1,11 +1,12 @@
 """Recipes that move elements. They keep a tensor's quantization, and fold constants."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from npu_sim import ops
+from npu_sim import limits, ops
 from npu_sim.ir import DType, GraphBuilder, Primitive, Tensor, require
 from npu_sim.lowering.emit import apply, axis_of, cast, elementwise, reshape, to_rank
 
@@ -46,7 +47,9 @@ def crop_axis(builder: GraphBuilder, tensor: Tensor, axis: int, start: int, size
 def split(builder: GraphBuilder, tensor: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
     extent = tensor.shape[axis_of(tensor, axis)]
     require(sum(sizes) == extent, f"the parts {list(sizes)} must add up to {extent}")
-    return [crop_axis(builder, tensor, axis, sum(sizes[:at]), size) for at, size in enumerate(sizes)]
+    limits.check_unrolling("the parts of a split", len(sizes))
+    parts = zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
+    return [crop_axis(builder, tensor, axis, start, size) for start, size in parts]
 
 
 def concat(builder: GraphBuilder, tensors: Sequence[Tensor], axis: int) -> Tensor:

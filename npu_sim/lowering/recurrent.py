@@ -3,12 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from npu_sim import limits
 from npu_sim.lowering import activations, weighted
 from npu_sim.lowering.expression import Expr, concatenate
 
 Activation = Callable[[Expr], Expr]
 Carried = tuple[Expr, ...]
 """What one step hands to the next, each [batch, hidden]. The first is the step's output."""
+
+_LEAST_OPERATORS_PER_STEP = 8
 
 
 def linear(x: Expr, weights: Expr, bias: Expr | None = None) -> Expr:
@@ -74,11 +77,16 @@ class GruCell(Cell):
         return ((1 - gates["z"]) * self.candidate(inputs[1] + recalled) + gates["z"] * hidden,)
 
 
+def check_steps(steps: int) -> None:
+    limits.check_unrolling(f"{steps:,} time steps", _LEAST_OPERATORS_PER_STEP * steps)
+
+
 def unroll(cell: Cell, projected: Expr, carried: Carried, *, reverse: bool = False) -> tuple[Expr, Carried]:
     """Every step's output as [time, batch, hidden], and what the last one carries.
 
     `projected` is the input times its weights, which needs no loop: [time, batch, gates * hidden].
     """
+    check_steps(projected.shape[0])
     direction = -1 if reverse else 1
     outputs = []
     for step in projected.chunks(0, projected.shape[0])[::direction]:

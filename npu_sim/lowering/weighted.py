@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from npu_sim import ops
+from npu_sim import limits, ops
 from npu_sim.ir import DType, GraphBuilder, Tensor, require
 from npu_sim.lowering.emit import cast, reshape, same_rank
 from npu_sim.lowering.geometry import fit_windows
@@ -60,6 +60,7 @@ def convolution(
         return depthwise(
             builder, data, planes, bias, pad=pad, stride=stride, dilation=dilation, finish=finish
         )
+    limits.check_unrolling(f"{groups:,} groups", 2 * groups)
     data, pad = fit_windows(builder, data, kernel, stride, dilation, pad)
     operator = (ops.Conv3d if len(kernel) == 3 else ops.Conv2d)(
         pad=pad,

@@ -1,7 +1,10 @@
 """Operators that run graphs. A body sees only its own inputs and constants."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +12,10 @@ from npu_sim import limits
 from npu_sim.errors import LimitError
 from npu_sim.ir import Context, DType, Graph, Layer, Operator, Tensor, TensorType, require
 from npu_sim.ops.interpreter import run_graph
+
+Body = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
+
+_iterations: ContextVar[Iterator[int]] = ContextVar("iterations")
 
 
 @dataclass(frozen=True)
@@ -51,12 +58,23 @@ class WhileLoop(Operator):
     def execute(
         self, context: Context, inputs: Sequence[np.ndarray], results: Sequence[TensorType]
     ) -> tuple[np.ndarray, ...]:
-        layer, iterations = context.layer, 0
-        while run_graph(self.cond_graph, inputs, context)[0].item():
-            iterations += 1
-            check_iterations(layer, iterations)
-            inputs = run_graph(self.body_graph, inputs, context)
-        return tuple(inputs)
+        condition, body = (
+            partial(run_graph, each, context=context) for each in (self.cond_graph, self.body_graph)
+        )
+        return tuple(run_loop(context.layer, condition, body, inputs))
+
+
+def run_loop(layer: Layer, condition: Body, body: Body, values: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Inner loops count towards the outermost one's limit, since their iterations multiply."""
+    counter = _iterations.get(itertools.count(1))
+    outer = _iterations.set(counter)
+    try:
+        while condition(values)[0].item():
+            check_iterations(layer, next(counter))
+            values = body(values)
+    finally:
+        _iterations.reset(outer)
+    return list(values)
 
 
 def check_iterations(layer: Layer, iterations: int) -> None:

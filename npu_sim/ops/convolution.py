@@ -86,6 +86,10 @@ class Convolution(Weighted):
     def output_extents(self, data: Shape, weights: Shape) -> Shape:
         return self.window(weights).output_extents(data[1:-1])
 
+    def products(self, inputs: Sequence[TensorType], result: TensorType) -> int:
+        """Padding is never multiplied, so the smaller of the input and the output counts."""
+        return min(math.prod(each.shape[:-1]) for each in (inputs[0], result)) * inputs[1].size
+
     def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         data, weights = widen(inputs[0], self.input_zp), widen(inputs[1], self.weight_zp)
         total = np.zeros(result.shape, data.dtype)
@@ -158,6 +162,9 @@ class TransposeConv2d(Weighted):
         require(min(extents) >= 1, f"out_pad {list(self.out_pad)} crops the whole output")
         return extents
 
+    def products(self, inputs: Sequence[TensorType], result: TensorType) -> int:
+        return math.prod(inputs[0].shape[:-1]) * inputs[1].size
+
     def check_tosa(self, inputs: Sequence[TensorType]) -> None:
         super().check_tosa(inputs)
         kernel = self.kernel(inputs[1].shape)
@@ -213,6 +220,9 @@ class MatMul(Accumulating):
     def check_tosa(self, inputs: Sequence[TensorType]) -> None:
         rules.require_tosa_zero_point("a_zp", self.a_zp, inputs[0].dtype)
         rules.require_tosa_zero_point("b_zp", self.b_zp, inputs[1].dtype)
+
+    def products(self, inputs: Sequence[TensorType], result: TensorType) -> int:
+        return result.size * inputs[0].shape[2]
 
     def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         return dot(widen(inputs[0], self.a_zp), widen(inputs[1], self.b_zp))

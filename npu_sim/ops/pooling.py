@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from npu_sim.fixedpoint.rounding import Rounding, scale
-from npu_sim.ir import Context, DType, TensorType, require
+from npu_sim.ir import Context, DType, Shape, TensorType, require
 from npu_sim.ops import rules
 from npu_sim.ops.sums import widen
 from npu_sim.ops.windows import Window
@@ -34,11 +34,22 @@ class Pool(rules.Typed):
         )
         return TensorType((data.shape[0], *extents, data.shape[3]), data.dtype)
 
+    def products(self, inputs: Sequence[TensorType], result: TensorType) -> int:
+        return result.size * self.window.most_seen(inputs[0].shape[1:3])
+
     def fold(self, function: np.ufunc, start: float, values: np.ndarray, result: TensorType) -> np.ndarray:
-        folded = np.full(result.shape, start, values.dtype)
-        for tap in self.window.taps(values.shape[1:3]):
-            function(folded[tap.result], values[tap.source], out=folded[tap.result])
-        return folded
+        """Rows and then columns give the same as row-major order in far fewer steps, but for a float sum."""
+        if min(self.kernel) == 1 or (function is np.add and result.dtype.is_float):
+            return _fold(function, start, values, self.window, result.shape)
+        rows = _fold(function, start, values, self.window.along(1), (*values.shape[:2], *result.shape[2:]))
+        return _fold(function, start, rows, self.window.along(0), result.shape)
+
+
+def _fold(function: np.ufunc, start: float, values: np.ndarray, window: Window, shape: Shape) -> np.ndarray:
+    folded = np.full(shape, start, values.dtype)
+    for tap in window.taps(values.shape[1:3]):
+        function(folded[tap.result], values[tap.source], out=folded[tap.result])
+    return folded
 
 
 @dataclass(frozen=True, kw_only=True)

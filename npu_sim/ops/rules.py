@@ -30,6 +30,10 @@ class Typed(Primitive):
         require(self.tosa_types, "is not an operator of TOSA 1.0")
         require_type(inputs[self.data_operand], self.tosa_types)
 
+    def products(self, inputs: Sequence[TensorType], result: TensorType) -> int:
+        """A bound on the terms of all results, for operators that can have far more terms than elements."""
+        return 0
+
 
 def require_type(operand: TensorType, allowed: Collection[DType], role: str = "input") -> None:
     if operand.dtype not in allowed:

@@ -2,13 +2,18 @@
 
 from collections import Counter
 
+from npu_sim import limits
 from npu_sim.errors import ModelError
 from npu_sim.ir import Graph, require
 from npu_sim.ir.graph import blaming
+from npu_sim.ops.rules import Typed
 
 
 def verify(graph: Graph) -> None:
-    """Every tensor is assigned once before it is read, and has the type that its operator gives."""
+    """Every tensor is assigned once before it is read, and has the type that its operator gives.
+
+    The work of one run is within the limits.
+    """
     tensors = graph.tensors()
     for name, count in Counter(tensor.name for tensor in tensors).items():
         if count > 1:
@@ -36,3 +41,16 @@ def verify(graph: Graph) -> None:
     for tensor in graph.results:
         if tensor not in known:
             raise ModelError(f"nothing writes the output '{tensor.name}'")
+    _check_work(graph)
+
+
+def _check_work(graph: Graph) -> None:
+    """A few bytes of attributes can ask for days of arithmetic."""
+    elements, products = sum(tensor.type.size for tensor in graph.inputs), 0
+    limits.check_limit("the number of input values", elements, limits.RUN_ELEMENTS)
+    for node in graph.all_nodes():
+        elements += sum(tensor.type.size for tensor in node.outputs)
+        if isinstance(node.operator, Typed):
+            products += node.operator.products(node.input_types, node.output.type)
+        limits.check_limit(f"{node.layer}: the number of values up to here", elements, limits.RUN_ELEMENTS)
+        limits.check_limit(f"{node.layer}: the number of products up to here", products, limits.RUN_PRODUCTS)

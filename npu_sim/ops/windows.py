@@ -1,7 +1,8 @@
 """The geometry of a window that slides over the middle axes of a channels-last tensor."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,6 +30,10 @@ class Window:
     """Before and after, for each axis in turn."""
 
     @property
+    def size(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
     def reach(self) -> Shape:
         """The extent of the dilated kernel."""
         return tuple((taps - 1) * gap + 1 for taps, gap in zip(self.kernel, self.dilation, strict=True))
@@ -41,7 +46,7 @@ class Window:
         require_values("dilation", self.dilation, axes, least=1)
         require_values("pad", self.pad, 2 * axes, least=0)
         padded = self._padded(extents)
-        limits.check_shape("kernel", self.kernel)
+        limits.check_limit(f"the size of kernel {list(self.kernel)}", self.size, limits.KERNEL_POSITIONS)
         for extent, reach, stride in zip(padded, self.reach, self.stride, strict=True):
             require(extent >= reach, f"the kernel spans {reach}, more than the padded input's {extent}")
             require(
@@ -50,7 +55,7 @@ class Window:
             )
         return tuple((e - r) // s + 1 for e, r, s in zip(padded, self.reach, self.stride, strict=True))
 
-    def taps(self, extents: Sequence[int]) -> list[Tap]:
+    def taps(self, extents: Sequence[int]) -> Iterator[Tap]:
         """The kernel positions, in row-major order, that ever see the input.
 
         Padding may be thousands of times larger than the input, so it is never built.
@@ -64,11 +69,23 @@ class Window:
             self.dilation,
             strict=True,
         )
-        taps = []
         for parts in itertools.product(*itertools.starmap(_axis_taps, axes)):
             position, source, result = zip(*parts, strict=True)
-            taps.append(Tap(position, (slice(None), *source), (slice(None), *result)))
-        return taps
+            yield Tap(position, (slice(None), *source), (slice(None), *result))
+
+    def most_seen(self, extents: Sequence[int]) -> int:
+        """A bound on the input elements that one window covers."""
+        return math.prod(map(min, self.kernel, extents))
+
+    def along(self, axis: int) -> "Window":
+        """This window on one axis, and a single element on the others."""
+
+        def kept(values: tuple[int, ...], other: int, each: int = 1) -> tuple[int, ...]:
+            return tuple(value if at // each == axis else other for at, value in enumerate(values))
+
+        return Window(
+            kept(self.kernel, 1), kept(self.stride, 1), kept(self.dilation, 1), kept(self.pad, 0, 2)
+        )
 
     def _padded(self, extents: Sequence[int]) -> Shape:
         return tuple(size + sum(self.pad[2 * axis : 2 * axis + 2]) for axis, size in enumerate(extents))

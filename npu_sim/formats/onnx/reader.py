@@ -1,7 +1,8 @@
 """Reads an ONNX model: binds its input shapes, lowers its nodes in turn, and tidies the graph."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -62,10 +63,29 @@ def read(path: Path, options: LoadOptions) -> Graph:
 
 
 def _inlined(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
+    _check_expansion(model)
     try:
         return onnx.inliner.inline_local_functions(model) if model.functions else model
     except (RuntimeError, ValueError, onnx.checker.ValidationError) as cause:
         raise ModelError(f"cannot expand the functions of {path}: {cause}") from cause
+
+
+def _check_expansion(model: onnx.ModelProto) -> None:
+    """Functions that each call the next one twice would fill any memory when they are inlined."""
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    expanded = itertools.count()
+
+    def visit(nodes: Iterable[onnx.NodeProto], depth: int) -> None:
+        limits.check_limit("the nesting of functions and subgraphs", depth, limits.NESTING_DEPTH)
+        for node in nodes:
+            limits.check_limit("the number of operators", next(expanded), limits.OPERATORS)
+            if called := functions.get((node.domain, node.op_type, node.overload)):
+                visit(called.node, depth + 1)
+            for attribute in node.attribute:
+                if attribute.HasField("g"):
+                    visit(attribute.g.node, depth + 1)
+
+    visit(model.graph.node, 0)
 
 
 class _Reader:

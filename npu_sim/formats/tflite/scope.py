@@ -1,7 +1,8 @@
 """The graph tensors that stand for one subgraph's tensors while it is lowered."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -28,6 +29,9 @@ class Scope:
         self.builder = GraphBuilder(subgraph.name)
         self.depth: int = outer.depth + 1 if outer else 0
         limits.check_limit("the nesting of subgraphs", self.depth, limits.NESTING_DEPTH)
+        # A subgraph is lowered once for each use, so a few that use each other can ask for any number.
+        self._uses: Iterator[int] = outer._uses if outer else itertools.count()
+        limits.check_limit("the number of uses of subgraphs", next(self._uses), limits.SUBGRAPH_USES)
         self.resized = False
         """Whether an input's shape was changed, so that the file's other shapes no longer hold."""
         self.cannot_run: str | None = None

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,8 +35,15 @@ def read(path: Path, options: LoadOptions) -> Graph:
         )
     document = open_document(path, options.tosa_version)
     entry = document.entry(options.function)
-    reader = _BlockReader(document, Scopes(document), entry, itertools.count(1))
+    reader = _BlockReader(document, Scopes(document), entry, _Counts(itertools.count(1), itertools.count()))
     return side_file.restore(reader.read_entry(options.shapes), path)
+
+
+class _Counts(NamedTuple):
+    """Over all blocks. A body is read once for each use."""
+
+    operators: Iterator[int]
+    bodies: Iterator[int]
 
 
 class _BlockReader:
@@ -45,10 +53,11 @@ class _BlockReader:
     """
 
     def __init__(
-        self, document: Document, scopes: Scopes, block: Record, counter: Iterator[int], depth: int = 0
+        self, document: Document, scopes: Scopes, block: Record, counts: _Counts, depth: int = 0
     ) -> None:
         limits.check_limit("the nesting of control flow", depth, limits.NESTING_DEPTH)
-        self._document, self._block, self._counter, self._depth = document, block, counter, depth
+        limits.check_limit("the number of uses of subgraphs", next(counts.bodies), limits.SUBGRAPH_USES)
+        self._document, self._block, self._counts, self._depth = document, block, counts, depth
         self._scopes = scopes
         self._builder = GraphBuilder(block["name"])
         self._records = {record["name"]: record for record in block["tensors"] + block["shapes"]}
@@ -95,7 +104,7 @@ class _BlockReader:
     def _add_operators(self) -> None:
         first_index = self._document.first_index(self._block)
         for position in self._scopes.running_order(self._block, self._values):
-            limits.check_limit("the number of operators", next(self._counter), limits.OPERATORS)
+            limits.check_limit("the number of operators", next(self._counts.operators), limits.OPERATORS)
             operator = self._block["operators"][position]
             name = next(iter(operator["outputs"]), "")
             with self._builder.layer(name, operator["op"], first_index + position) as layer:
@@ -236,7 +245,7 @@ class _BlockReader:
         graphs = []
         for body, handed_on in zip(operator["attribute"].values(), returned, strict=True):
             block = self._document.block(body)
-            reader = _BlockReader(self._document, self._scopes, block, self._counter, self._depth + 1)
+            reader = _BlockReader(self._document, self._scopes, block, self._counts, self._depth + 1)
             graphs.append(reader.read_body(outside, handed_on))
             graphs[-1].name = body
         results = self._builder.add_node(

@@ -12,6 +12,7 @@ from npu_sim.ir import DType, Quantization, Tensor, require
 from npu_sim.lowering import quantized, sigmoid, weighted
 from npu_sim.lowering.emit import cast, clamp, reduce, reshape
 from npu_sim.lowering.movement import concat, crop_axis, split, transpose
+from npu_sim.lowering.recurrent import check_steps
 from npu_sim.lowering.rescaling import Codes, centred, finish_with, rescale, saturate, scale_of
 from npu_sim.ops import rules
 
@@ -84,6 +85,7 @@ def _lstm(call: Call) -> Tensor:
     arithmetic = _FloatCell(call) if data.dtype.is_float else _IntegerCell(call)
     sequence = data if time_major else transpose(builder, data, (1, 0, 2))
     steps, batch, _ = sequence.shape
+    check_steps(steps)
     weights, recurrent = (_stacked(call, first) for first in (_INPUT_WEIGHTS, _RECURRENT_WEIGHTS))
     bias = concat(builder, [call.input(_BIASES + gate) for gate in _GATES], 0)
     driven = weighted.fully_connected(
