@@ -57,7 +57,7 @@ class Work:
     repeats: int = 1
     """How often all of this is done: once for each batch item and, in 3-D, each plane and plane of taps."""
     block_dependency: int = 0
-    """How many blocks may overlap with the previous operation."""
+    """How many of its first slices of input may be worked on before the previous operation ends."""
     output_bits: int = 8
     micro_block: tuple[int, int, int] | None = None
     """The outputs that one step of the MAC array makes, where the command chooses among several shapes."""
