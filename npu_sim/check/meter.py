@@ -1,0 +1,65 @@
+"""A context that measures sums and counts saturation."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from npu_sim.fixedpoint.accumulator import bits_needed, signed_range
+from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.ir import Context, DType
+
+
+@dataclass(frozen=True)
+class Reading:
+    sums: int = 0
+    lowest: int = 0
+    highest: int = 0
+    """The range of the exact integer sums, bias included, and of zero, which an accumulator starts from."""
+    overflows: int = 0
+    narrowed: int = 0
+    """How many values could have saturated."""
+    saturated_low: int = 0
+    saturated_high: int = 0
+
+    @property
+    def bits(self) -> int:
+        return bits_needed(self.lowest, self.highest) if self.sums else 0
+
+    @property
+    def saturated(self) -> int:
+        return self.saturated_low + self.saturated_high
+
+    def __add__(self, other: "Reading") -> "Reading":
+        totals = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        span = {"lowest": min(self.lowest, other.lowest), "highest": max(self.highest, other.highest)}
+        return Reading(**totals | span)
+
+
+class Meter(Context):
+    """It reads the NPU alone: the host has arithmetic of its own."""
+
+    def __init__(self, datapath: Datapath | None = None) -> None:
+        super().__init__(datapath)
+        self._npu, self._reading = self.datapath, Reading()
+
+    def take(self) -> Reading:
+        """What has happened since the last call."""
+        reading, self._reading = self._reading, Reading()
+        return reading
+
+    def accumulated(self, exact: np.ndarray, dtype: DType) -> np.ndarray:
+        if self.datapath is self._npu and not dtype.is_float:
+            low, high = signed_range(min(dtype.bits, self.datapath.accumulator_bits))
+            overflows = int(np.count_nonzero((exact < low) | (exact > high)))
+            self._reading += Reading(
+                exact.size, int(exact.min(initial=0)), int(exact.max(initial=0)), overflows
+            )
+        return super().accumulated(exact, dtype)
+
+    def saturated(self, exact: np.ndarray, dtype: DType) -> np.ndarray:
+        if self.datapath is self._npu:
+            below, above = (
+                int(np.count_nonzero(out)) for out in (exact < dtype.range[0], exact > dtype.range[1])
+            )
+            self._reading += Reading(narrowed=exact.size, saturated_low=below, saturated_high=above)
+        return super().saturated(exact, dtype)

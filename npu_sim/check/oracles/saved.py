@@ -1,0 +1,176 @@
+"""Tensors that a board or another simulator saved in files, standing as an oracle."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from npu_sim import files
+from npu_sim.check.oracles.base import Oracle, OracleInfo
+from npu_sim.check.vectors.encodings import DUMP_SUFFIXES, HEX_SUFFIXES, read_dump
+from npu_sim.errors import InputError
+from npu_sim.formats.datasets import Dataset, Sample, _entries
+from npu_sim.formats.tensors.numpy_files import npz_names, open_npz
+from npu_sim.formats.tensors.opening import open_array
+from npu_sim.formats.tensors.stored import StoredArray, in_memory
+from npu_sim.formats.values import convert
+from npu_sim.ir import Graph, Tensor, TensorType
+from npu_sim.model import Model
+
+_NAMES_SHOWN = 6
+
+
+class SavedTensors(Oracle):
+    """A folder with a file for each tensor, or with a subfolder of those for each sample.
+
+    A file may hold several samples, one after another, and an .npz several tensors.
+    """
+
+    def __init__(self, model: Model, folder: Path) -> None:
+        self.info = OracleInfo("saved tensors", str(folder))
+        self._graph, self._folder, self._names = model.graph, folder, _Names(model.graph)
+        self._ignored: list[str] = []
+        self._parts = self._find_parts()
+        counts = [self._count(part, self._results(part)) for part in self._parts]
+        self.count = sum(counts)
+        self._steps = (step for part in self._parts for step in _samples(part, self._results(part)))
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return next(self._steps)
+
+    def inputs(self) -> Dataset:
+        tensors = self._graph.inputs
+        if not tensors:
+            return Dataset(self.count, lambda: ({} for _ in range(self.count)))
+        if missing := [tensor for part in self._parts for tensor in tensors if tensor not in part]:
+            tensor = missing[0]
+            raise InputError(
+                f"{self._folder} has no file for the input '{tensor.name}'; save it beside the results as "
+                f"{self._names.stems[tensor]}.npy, or give it with --input"
+            )
+        count = sum(self._count(part, tensors) for part in self._parts)
+        return Dataset(count, lambda: (sample for part in self._parts for sample in _samples(part, tensors)))
+
+    @property
+    def notes(self) -> list[str]:
+        absent = [t.name for t in self._graph.outputs if not any(t in part for part in self._parts)]
+        notes = [f"Not compared, for want of a file: output '{name}'." for name in absent]
+        ignored = f"Not compared, since no tensor has that name: {_listed(self._ignored)}."
+        return notes + [ignored] * bool(self._ignored)
+
+    def _find_parts(self) -> list[dict[Tensor, StoredArray]]:
+        parts = [self._read_folder(self._folder)]
+        if not self._results(parts[0]):
+            parts = [self._read_folder(each) for each in _entries(self._folder) if each.is_dir()]
+        if not (parts := [part for part in parts if self._results(part)]):
+            wanted = [f"{self._names.stems[tensor]}.npy" for tensor in self._graph.outputs]
+            raise InputError(
+                f"{self._folder} holds nothing to compare: no manifest of vectors, and no file named after an "
+                f"output or inner tensor of the model, such as {_listed(wanted)}"
+            )
+        return parts
+
+    def _read_folder(self, folder: Path) -> dict[Tensor, StoredArray]:
+        found: dict[Tensor, StoredArray] = {}
+        for path in _entries(folder):
+            for name, opened in _arrays_in(path):
+                tensor = self._names.find(name)
+                if tensor is None:
+                    self._ignored.append(path.name if name == path.stem else f"{name} in {path.name}")
+                elif tensor in found:
+                    raise InputError(f"both {found[tensor].place} and {path} are named after '{tensor.name}'")
+                else:
+                    found[tensor] = opened(_file_type(tensor))
+        return found
+
+    def _results(self, part: Mapping[Tensor, StoredArray]) -> list[Tensor]:
+        return [tensor for tensor in part if tensor not in self._graph.inputs]
+
+    def _count(self, part: Mapping[Tensor, StoredArray], tensors: Sequence[Tensor]) -> int:
+        counts = {part[tensor].place: _sample_count(part[tensor], _file_type(tensor)) for tensor in tensors}
+        if len(set(counts.values())) > 1:
+            raise InputError(f"the files hold different numbers of samples: {counts}")
+        return max(counts.values())
+
+
+class _Names:
+    """A tensor goes by its own name, by that with other punctuation, or by its place, as in `output_0`."""
+
+    def __init__(self, graph: Graph) -> None:
+        inner = [tensor for node in graph.nodes for tensor in node.outputs if tensor.origin]
+        self._exact: dict[str, Tensor] = {}
+        for tensor in (*graph.outputs, *graph.inputs):
+            self._exact.setdefault(tensor.name, tensor)
+        for tensor in inner:
+            self._exact.setdefault(tensor.origin.name if tensor.origin else tensor.name, tensor)
+        stems = files.file_stems(self._exact)
+        self.stems = {tensor: stems[tensor.name] for tensor in (*graph.outputs, *graph.inputs)}
+        self._exact |= {stem: self._exact[name] for name, stem in stems.items()}
+        self._loose: dict[str, set[Tensor]] = {}
+        for name, tensor in self._exact.items():
+            self._loose.setdefault(_loosely(name), set()).add(tensor)
+        for word, tensors in (("input", graph.inputs), ("output", graph.outputs)):
+            places = {f"{word}{at}": {tensor} for at, tensor in enumerate(tensors)}
+            self._loose = places | ({word: set(tensors)}) | self._loose
+
+    def find(self, name: str) -> Tensor | None:
+        alike = self._loose.get(_loosely(name), set())
+        return self._exact.get(name) or (next(iter(alike)) if len(alike) == 1 else None)
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def _arrays_in(path: Path) -> Iterator[tuple[str, Callable[[TensorType], StoredArray]]]:
+    suffix = path.suffix.lower() if path.is_file() else ""
+    if suffix == ".npz":
+        for name in npz_names(path):
+            yield name, functools.partial(_open_member, path, name)
+    elif suffix in HEX_SUFFIXES:
+        yield path.stem, lambda type_: _open_hex(path, type_)
+    elif suffix in DUMP_SUFFIXES:
+        yield path.stem, lambda type_: open_array(path, path.stem, type_.dtype)
+
+
+def _open_member(path: Path, name: str, type_: TensorType) -> StoredArray:
+    return open_npz(path, name)
+
+
+def _open_hex(path: Path, type_: TensorType) -> StoredArray:
+    dump = read_dump(path, type_.dtype, type_.size)
+    if dump.unknown.any():
+        raise InputError(f"{path} has x or z digits, first in word {int(dump.unknown.argmax())}")
+    return in_memory(str(path), dump.values, has_shape=False)
+
+
+def _file_type(tensor: Tensor) -> TensorType:
+    return TensorType(tensor.origin.shape, tensor.origin.dtype) if tensor.origin else tensor.type
+
+
+def _sample_count(stored: StoredArray, type_: TensorType) -> int:
+    """Axes of one may be left out, and a tensor may be flat; any other shape may be another layout."""
+    count, rest = divmod(stored.size, max(type_.size, 1))
+    found, wanted = ([extent for extent in shape if extent != 1] for shape in (stored.shape, type_.shape))
+    inner = found[1:] if count > 1 and math.prod(found[1:]) == type_.size else found
+    if rest or not count or (len(inner) > 1 and inner != wanted):
+        raise InputError(f"{stored.place} must hold {type_}, but has shape {list(stored.shape)}")
+    return count
+
+
+def _samples(part: Mapping[Tensor, StoredArray], tensors: Sequence[Tensor]) -> Iterator[Sample]:
+    types = list(map(_file_type, tensors))
+    streams = [part[tensor].pieces(type_.size) for tensor, type_ in zip(tensors, types, strict=True)]
+    for pieces in zip(*streams, strict=True):
+        yield {
+            tensor.name: convert(piece, type_.dtype, part[tensor].place).reshape(type_.shape)
+            for tensor, type_, piece in zip(tensors, types, pieces, strict=True)
+        }
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more

@@ -1,0 +1,1 @@
+"""Test vectors for RTL: making them, and reading a testbench's dumps back."""

@@ -1,0 +1,50 @@
+"""Accumulator widths and saturation by layer, on the terminal."""
+
+from rich.console import RenderableType
+
+from npu_sim.check.headroom import Headroom, OutputCost
+from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.report.tables import short_name, table
+from npu_sim.report.text import counted
+
+
+def on_terminal(result: Headroom) -> list[RenderableType]:
+    rows = [
+        (
+            row.layer.index,
+            short_name(row.layer.name),
+            row.layer.kind,
+            row.used_bits or "-",
+            row.worst_case_bits or ("?" if row.used_bits else "-"),
+            *(f"{count:,}" for count in (row.overflows, row.saturated_low, row.saturated_high, row.narrowed)),
+        )
+        for row in result.layers
+    ]
+    headers = ("#", "Layer", "Kind", "Bits used", "Worst case", "Overflows", "Saturated low", "high", "of")
+    lines = [_widths(result), *(f"Not metered: {layer} runs on the host." for layer in result.host_layers)]
+    own = vars(Datapath())
+    if changed := [f"{name}={value}" for name, value in vars(result.datapath).items() if value != own[name]]:
+        lines.append(f"With {', '.join(changed)}, against the model's own arithmetic:")
+        lines += map(_cost, result.outputs)
+    return [table(headers, rows, ("Layer", "Kind")), "", *lines]
+
+
+def _widths(result: Headroom) -> str:
+    if not result.used_bits:
+        return f"{result.model} makes no integer sums on the NPU of {result.target}."
+    worst = f"; no input needs more than {result.worst_case_bits}" if result.worst_case_bits else ""
+    return (
+        f"The widest sum of {counted(result.samples, 'sample')} used {result.used_bits} bits{worst}. "
+        f"{result.target} has {result.datapath.accumulator_bits}."
+    )
+
+
+def _cost(output: OutputCost) -> str:
+    found = output.difference
+    if not found.differing:
+        return f"  Output '{output.name}': all {found.elements:,} elements are equal."
+    agreement = f", top-1 agreement {output.top1_agreement:.1%}" if output.rankings else ""
+    return (
+        f"  Output '{output.name}': {found.differing:,} of {found.elements:,} elements differ, "
+        f"by up to {found.largest_error:,.6g}; SQNR {found.sqnr_db:.1f} dB{agreement}."
+    )
