@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 TFLITE_RUNTIME := build/tflite-runtime
 OLD_VELA := build/vela-5.0.0
 
-.PHONY: demo test test-long lint models conformance firmware accuracy benchmark fuzz
+.PHONY: demo test test-long lint models conformance firmware rtl accuracy benchmark fuzz
 
 demo: $(VENV)/.base
 	$(BIN)/npu-sim run models/ds_cnn.tosa --target ethos-u55-128 --output-dir build/demo
@@ -36,6 +36,11 @@ conformance: $(VENV)/.dev
 
 firmware: $(VENV)/.base
 	$(MAKE) -C tools/firmware check PYTHON=$(BIN)/python
+
+rtl: $(VENV)/.base
+	$(BIN)/npu-sim vectors models/tiny_cnn_int8.tflite --stimulus ties --format hex --output-dir build/rtl
+	$(BIN)/python tools/rtl/simulate.py build/rtl
+	$(BIN)/npu-sim check models/tiny_cnn_int8.tflite --against build/rtl
 
 accuracy: $(VENV)/.dev
 	$(BIN)/python tools/fit_timing.py $(ARGS)

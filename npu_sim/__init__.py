@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from npu_sim.calibration.calibrate import calibrate as calibrate
     from npu_sim.calibration.measurements import Measurement as Measurement
     from npu_sim.check.comparison import check_model as check_model
+    from npu_sim.check.dumps import check_dumps as check_dumps
+    from npu_sim.check.headroom import measure_headroom as measure_headroom
     from npu_sim.check.results import Tolerance as Tolerance
+    from npu_sim.check.vectors.writer import write_vectors as write_vectors
     from npu_sim.emulator import Emulator as Emulator
     from npu_sim.fixedpoint.datapath import Datapath as Datapath
     from npu_sim.formats.datasets import open_dataset as open_dataset
@@ -73,6 +76,9 @@ _HOMES = {
     "check_board": "board.check",
     "import_log": "board.importer",
     "list_ports": "board.link",
+    "write_vectors": "check.vectors.writer",
+    "check_dumps": "check.dumps",
+    "measure_headroom": "check.headroom",
     "Target": "target.schema",
     "Estimate": "timing.estimate",
 }

@@ -11,7 +11,20 @@ import typer
 
 import npu_sim
 from npu_sim import limits
-from npu_sim.cli import board, calibrate, check, convert, estimate, inspect, quantize, run, sweep, targets
+from npu_sim.cli import (
+    board,
+    calibrate,
+    check,
+    convert,
+    estimate,
+    headroom,
+    inspect,
+    quantize,
+    run,
+    sweep,
+    targets,
+    vectors,
+)
 from npu_sim.cli.output import print_json, print_note, print_warning
 
 _OUTCOMES: dict[type, tuple[str, int]] = {
@@ -30,6 +43,8 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(estimate.estimate)
 app.command()(check.check)
+app.command()(vectors.vectors)
+app.command()(headroom.headroom)
 app.add_typer(board.app, name="board")
 app.command()(calibrate.calibrate)
 app.command()(sweep.sweep)

@@ -1,11 +1,15 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import npu_sim
 from npu_sim.cli import options
 from npu_sim.cli.output import print_json, progress_bar, show
+
+if TYPE_CHECKING:
+    from npu_sim.check.results import CheckResult
+    from npu_sim.check.vectors.results import VectorCheck
 
 _SEEDED_SAMPLES = 10
 
@@ -68,31 +72,49 @@ def check(
 
     Exits 1 on a mismatch, and 2 if the oracle is unavailable.
     """
+    from npu_sim.check.oracles.registry import NAMES
     from npu_sim.formats.labels import read_labels
-    from npu_sim.report import checks
 
     model = options.open_model(model_path, shapes, arithmetic, tosa_version, function)
-    original = options.open_model(source, shapes, arithmetic) if source else None
-    given = options.open_inputs(original or model, inputs, many, quantize, samples or _SEEDED_SAMPLES, seed)
-    dataset = given.first(samples or len(given))
-    with progress_bar("Checking", len(dataset)) as advance:
-        result = npu_sim.check_model(
-            model,
-            against,
-            dataset,
-            tolerance=npu_sim.Tolerance(lsb, float_share, layers_only),
-            target=options.open_target(model, target, settings),
-            compiler=compiler,
-            source=original,
-            labels=read_labels(labels, given)[: len(dataset)] if labels else None,
-            python=python,
-            progress=advance,
+    tolerance = npu_sim.Tolerance(lsb, float_share, layers_only)
+    chosen = options.open_target(model, target, settings) if target or settings else None
+    # An oracle's name wins over a folder of that name, which can be given as ./tflm.
+    if against and against not in NAMES and Path(against).is_dir():
+        saved = options.open_inputs(model, inputs, many, quantize, 1, seed) if inputs else None
+        result = npu_sim.check_dumps(
+            model, against, saved, samples=samples, tolerance=tolerance, target=chosen, compiler=compiler
         )
+    else:
+        original = options.open_model(source, shapes, arithmetic) if source else None
+        given = options.open_inputs(
+            original or model, inputs, many, quantize, samples or _SEEDED_SAMPLES, seed
+        )
+        dataset = given.first(samples or len(given))
+        with progress_bar("Checking", len(dataset)) as advance:
+            result = npu_sim.check_model(
+                model,
+                against,
+                dataset,
+                tolerance=tolerance,
+                target=chosen,
+                compiler=compiler,
+                source=original,
+                labels=read_labels(labels, given)[: len(dataset)] if labels else None,
+                python=python,
+                progress=advance,
+            )
+    _report(result, html, as_json)
+    if not result.passed:
+        raise typer.Exit(1)
+
+
+def _report(result: "CheckResult | VectorCheck", html: Path | None, as_json: bool) -> None:
+    from npu_sim.check.results import CheckResult
+    from npu_sim.report import checks, vectors
+
     if html:
         npu_sim.write_check_page(result, html)
     if as_json:
         print_json(result.to_dict())
     else:
-        show(*checks.on_terminal(result))
-    if not result.passed:
-        raise typer.Exit(1)
+        show(*(checks.on_terminal(result) if isinstance(result, CheckResult) else vectors.checked(result)))

@@ -1,14 +1,17 @@
 """Terminal tables."""
 
+import io
 from collections.abc import Iterable, Sequence
 
 from rich import box
+from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
 from npu_sim.report.text import printable
 
 _LONGEST_NAME = 44
+_TEXT_WIDTH = 140
 
 
 def table(
@@ -23,6 +26,15 @@ def table(
     for row in rows:
         result.add_row(*(Text(printable(str(cell))) for cell in row))
     return result
+
+
+def as_text(parts: Iterable[RenderableType]) -> str:
+    """What the terminal would show."""
+    stream = io.StringIO()
+    console = Console(file=stream, markup=False, highlight=False, emoji=False, width=_TEXT_WIDTH)
+    for part in parts:
+        console.print(printable(part, lines=True) if isinstance(part, str) else part)
+    return stream.getvalue()
 
 
 def short_name(name: str) -> str:

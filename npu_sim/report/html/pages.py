@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from npu_sim.advice import Study
 from npu_sim.check.results import CheckResult
+from npu_sim.check.vectors.results import VectorCheck
 from npu_sim.errors import DoesNotFitError
 from npu_sim.model import PathLike
-from npu_sim.report import checks, estimates, sweeps
+from npu_sim.report import checks, estimates, sweeps, vectors
 from npu_sim.report.html import estimate_charts
 from npu_sim.report.html.page import PALETTE, Figure, figure, label, logarithmic, titled, write_page
-from npu_sim.report.tables import short_name
+from npu_sim.report.tables import as_text, short_name
 from npu_sim.sweep.results import SweepResult, SweepRow
 
 _KIB = 1024
@@ -36,7 +37,16 @@ def write_refusal_page(model_name: str, refusal: DoesNotFitError, path: PathLike
     write_page(path, "refusal.html", title=model_name, refusal=refusal)
 
 
-def write_check_page(result: CheckResult, path: PathLike) -> None:
+def write_check_page(result: CheckResult | VectorCheck, path: PathLike) -> None:
+    if isinstance(result, VectorCheck):
+        write_page(
+            path,
+            "text.html",
+            title="Test vectors",
+            passed=result.passed,
+            text=as_text(vectors.checked(result)),
+        )
+        return
     write_page(
         path,
         "check.html",
