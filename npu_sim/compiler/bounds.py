@@ -22,8 +22,10 @@ from npu_sim.target.schema import Target
 from npu_sim.timing.pipeline import Cost
 from npu_sim.timing.schedule import schedule
 
-# Tiles can suit the array a little better than the whole layer does, so every figure is lowered.
-_OPTIMISM = 0.96
+# A layer's steady run is a firm floor. The other terms rest on typical tiles, so they are lowered.
+_OPTIMISM = 0.93
+_STRIPE_OPTIMISM = 0.97
+_FEW_TILES = 3
 
 
 class Bound(NamedTuple):
@@ -32,7 +34,7 @@ class Bound(NamedTuple):
     """Of the external memory alone. Whatever else is fetched meanwhile adds to these."""
 
     def with_more_traffic(self, cycles: float) -> float:
-        return _OPTIMISM * max(self.cycles, self.bus_cycles + cycles)
+        return max(self.cycles, self.bus_cycles + cycles)
 
 
 class Bounds:
@@ -53,23 +55,42 @@ class Bounds:
         tiling, operation = staging.tiling, _delay(self._operation)
         computing = self._computing(tiling, outside - staging.streams)
         flows = {stream: flow for stream in outside if (flow := tiling.flow(stream)).transfers}
-        moving = {stream: self._moving(flow) for stream, flow in flows.items()}
+        moving = {stream: self._moving(flow, is_exact=stream == WEIGHTS) for stream, flow in flows.items()}
         staged = {stream: flow.transfers for stream, flow in flows.items() if stream in staging.streams}
         loaded = [stream for stream in staged if stream != OUTPUT]
         loads = max((staged[stream] for stream in loaded), default=0)
         # With one slot, each tile waits for its transfers, though a save overlaps the next load.
         loading = sum(moving[stream] for stream in loaded)
         saving = moving[OUTPUT] + staged[OUTPUT] * _delay(self._save) if OUTPUT in staged else 0
-        cycles = computing + tiling.count * operation + max(loading + loads * _delay(self._load), saving)
+        extra = tiling.count * operation + max(loading + loads * _delay(self._load), saving)
+        cycles = computing + _OPTIMISM * extra
         if staging.double:
             # Two slots at best halve that, and the first load and last save have nothing to hide behind.
             ends = [stream for stream in staged if not (stream == WEIGHTS and tiling.head)]
             exposed = sum(moving[stream] / staged[stream] for stream in ends)
             exposed += _delay(self._load) * any(stream != OUTPUT for stream in ends)
-            cycles = max(cycles / 2, computing + operation + exposed)
+            cycles = max(cycles / 2, computing + _OPTIMISM * (operation + exposed))
         issuing = tiling.count * self._operation.issue + sum(staged.values()) * self._load.issue
-        last_load = loading + _delay(self._load) * bool(loaded) + operation
-        return Bound(max(cycles, issuing, last_load), sum(moving.values()))
+        # Only so many transfers can be under way at once, and the last tile's work comes after them all.
+        rounds = -(-sum(staged[stream] for stream in loaded) // self._target.npu.control.dmas_in_flight)
+        last_load = loading + _OPTIMISM * (
+            rounds * _delay(self._load) + operation + computing * tiling.last_share
+        )
+        return Bound(max(cycles, _OPTIMISM * issuing, last_load), sum(moving.values()))
+
+    def by_sample(self, staging: Staging, outside: frozenset[int]) -> float:
+        """A closer figure that takes longer: the array's time for one tile, times the tiles of that size."""
+        tiling = staging.tiling
+        if tiling.count <= _FEW_TILES or tiling.terms:
+            return 0
+        sized = [
+            [span for span in cut if len(span) == n] for cut, n in zip(tiling.cuts, tiling.shape, strict=True)
+        ]
+        if not all(sized):
+            return 0
+        tile = Tile(tiling.task, tuple(spans[0] for spans in sized))
+        direct = outside - staging.streams - ({WEIGHTS} if tiling.head else set())
+        return _OPTIMISM * self._tile_cost(tile, direct).body * math.prod(map(len, sized))
 
     def of_member(self, member: Member, outside: frozenset[int]) -> float:
         task, height = member.task, member.task.output.shape[1]
@@ -79,18 +100,23 @@ class Bounds:
         computing = height / rows * max(cost.body + cost.refill + cost.drain, cost.issue)
         maps = task.streams
         nbytes = sum(maps[stream].type.nbytes for stream in outside - {WEIGHTS})
-        return _OPTIMISM * max(computing, self.bus_cycles(nbytes + member.slot_sizes.get(WEIGHTS, 0)))
+        return _STRIPE_OPTIMISM * max(computing, self.bus_cycles(nbytes + member.slot_sizes.get(WEIGHTS, 0)))
 
-    def _moving(self, flow: Flow) -> float:
-        return self.bus_cycles(max(flow.total_bytes, flow.runs * self._store.beat_bytes))
+    def _moving(self, flow: Flow, is_exact: bool) -> float:
+        """The sizes of weights are known; those of halos are not quite."""
+        cycles = self.bus_cycles(max(flow.total_bytes, flow.runs * self._store.beat_bytes))
+        return cycles if is_exact else _OPTIMISM * cycles
 
     def _cycles_computing(self, tiling: Tiling, direct: frozenset[int]) -> float:
         """No less than the whole layer takes, reading the `direct` streams from external memory."""
         task = tiling.task
-        cost = self._tile_cost(
-            Tile(task, whole(task.output.shape)), direct - {WEIGHTS} if tiling.head else direct
-        )
-        return max(cost.body, cost.array * self._waste(task, tiling.largest))
+        layer = Tile(task, whole(task.output.shape))
+        cost = self._tile_cost(layer, direct - {WEIGHTS} if tiling.head else direct)
+        cycles = max(cost.body, _OPTIMISM * cost.array * self._waste(task, tiling.largest))
+        if tiling.head and WEIGHTS in direct:
+            beyond_head = 1 - tiling.head / task.output.shape[-1]
+            return max(cycles, _OPTIMISM * beyond_head * self._tile_cost(layer, direct).body)
+        return cycles
 
     def _waste(self, task: NpuTask, tile: Shape) -> float:
         """How many times more often the array steps, because tiles are smaller than its micro-block."""

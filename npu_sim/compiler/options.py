@@ -1,6 +1,7 @@
 """The options for each stage: how its work could be cut up and passed through SRAM."""
 
 import itertools
+from collections.abc import Callable
 from functools import cache, partial
 
 from npu_sim.compiler import cascades
@@ -36,9 +37,14 @@ class Options:
         self._member = cache(Member)
         self._member_cycles = cache(self._bounds.of_member)
 
-    def price(self, option: Option) -> None:
-        option.commands = option.write()
-        option.cycles = count_cycles(option.commands, self.target)
+    def refine(self, option: Option) -> None:
+        """Raise an option's optimistic figure or, if that cannot be done, price it."""
+        look, option.second_look = option.second_look, None
+        if look and (closer := look()) > option.cycles:
+            option.cycles = closer
+        else:
+            option.commands = option.write()
+            option.cycles = count_cycles(option.commands, self.target)
 
     def least_scratch(self, task: Task) -> dict[str, int]:
         """The buffers in SRAM that a task cannot do without, when every tensor is spilled."""
@@ -68,15 +74,23 @@ class Options:
             tiles: list[TileCommands] = self._written(staging, resident)
             return interleave(task, tiles, staging.double, transfer)
 
-        return [
+        outside = _outside(task, resident)
+        stagings = self._stagings(task, outside, has_head)
+        options = [
             Option(
                 staging.scratch_bytes,
                 bound.with_more_traffic(ahead),
                 partial(write, staging),
                 tiles=staging.tiling.count,
+                second_look=partial(self._bounds.by_sample, staging, outside),
             )
-            for staging, bound in self._stagings(task, _outside(task, resident), has_head)
+            for staging, bound in stagings
         ]
+        if prefetch:
+            # One more transfer never makes a stage quicker.
+            for option, plain in zip(options, self.for_task(task, resident, has_head, None), strict=True):
+                option.second_look = partial(_at_least, plain, option.second_look)
+        return options
 
     def _list_stagings(
         self, task: NpuTask, outside: frozenset[int], has_head: bool
@@ -119,6 +133,10 @@ def _outside(task: NpuTask, resident: Resident) -> frozenset[int]:
     memories = {stream: access.buffer.memory(resident) for stream, access in accesses.items()}
     memories |= {WEIGHTS: task.weights.memory} if task.weights else {}
     return frozenset(stream for stream, memory in memories.items() if memory is Memory.EXTERNAL)
+
+
+def _at_least(other: Option, look: Callable[[], float] | None) -> float:
+    return max(other.cycles, look() if look and other.commands is None else 0)
 
 
 def _head_transfer(layer: Layer, weights: ConstantWeights) -> Dma:

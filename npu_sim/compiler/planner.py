@@ -7,6 +7,7 @@ path are priced by the timing model, until the best path has only priced moves.
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from npu_sim.compiler.stages import Option, Stage
 from npu_sim.compiler.tasks import Job, NpuTask, Task, WholeTask
 from npu_sim.machine.memory import Memory
 
+_CYCLES = operator.attrgetter("cycles")
 _LONGEST_CASCADE = 12
 _TILES_ALWAYS_TRIED = 512
 _SMALL_JOB = 8
@@ -46,7 +48,7 @@ class Move:
 
     @property
     def best(self) -> Option:
-        return min(self.options, key=lambda option: option.cycles)
+        return min(self.options, key=_CYCLES)
 
 
 class Plan(NamedTuple):
@@ -75,7 +77,7 @@ class Planner:
                 resident = self._start.resident.union(*(move.resident for move in path))
                 return Plan([self._stage(move) for move in path], resident)
             for move in unpriced:
-                self._options.price(move.best)
+                self._options.refine(move.best)
         return None if self._job.tasks else Plan([], self._start.resident)
 
     def least_budget(self) -> int:

@@ -30,6 +30,8 @@ class Option:
     write: Callable[[], list[Command]]
     commands: list[Command] | None = None
     tiles: int = 1
+    second_look: Callable[[], float] | None = None
+    """Gives another optimistic figure, which may rule the option out before it is written."""
 
 
 def with_waits(commands: Iterable[Dma | Compute]) -> list[Command]:

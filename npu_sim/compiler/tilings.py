@@ -75,6 +75,14 @@ class Tiling:
     def largest(self) -> Shape:
         return (*self.shape[:-1], max(self.shape[-1], self.head)) if self.head else self.shape
 
+    @cached_property
+    def last_share(self) -> float:
+        """The part of the work that the last tile does."""
+        output = self.task.output.shape
+        starts = [0] * (len(output) - 1) + [self.head % output[-1]] if output else []
+        last = [(n - start - 1) % step + 1 for n, start, step in zip(output, starts, self.shape, strict=True)]
+        return math.prod(last) / math.prod(output) / (2 * self.loops[_SUM_AXIS] if self.terms else 1)
+
     def tiles(self) -> Iterator[Tile]:
         axes = [axis for axis in self.loops if axis != _SUM_AXIS]
         parts = _cut(0, _sum_length(self.task), self.terms) if self.terms else [None]
@@ -198,7 +206,11 @@ class Tilings:
             return
         areas = _areas(task.output.shape[:-1], task.granules[:-1])
         group = GROUP_CHANNELS * task.granules[-1]
-        depths = _depths(max(task.output.shape[-1] - head, 1), group, group if head else task.granules[-1])
+        depths = _depths(
+            max(task.output.shape[-1] - head, 1),
+            group,
+            task.granules[-1] if splits_maps and not head else group,
+        )
         reuses_inputs = isinstance(task.operator, ops.Weighted | ops.MatMul)
         for area, depth in itertools.product(areas if splits_maps else areas[:1], depths):
             yield Tiling(task, (*area, depth), head=head)

@@ -7,6 +7,7 @@ side until a `Wait`. Every other command starts once both are empty.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 
 import numpy as np
 
@@ -90,11 +91,11 @@ class Compute:
     """Keep the sums in the accumulators, and write nothing."""
     tile_of: TileOf | None = None
 
-    @property
+    @cached_property
     def feature_maps(self) -> list[View]:
         return [operand.source for operand in self.operands if isinstance(operand.source, View)]
 
-    @property
+    @cached_property
     def reads(self) -> list[View]:
         steps = [*self.steps, *(step for operand in self.operands for step in operand.steps)]
         encoded = (self.weights, self.records, *(step.action for step in steps))
