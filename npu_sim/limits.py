@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from npu_sim.errors import LimitError
 
 FILE_BYTES = 1 << 30
-TEXT_TENSOR_BYTES = 1 << 27
+TEXT_TENSOR_BYTES = 1 << 28
 TENSOR_ELEMENTS = 1 << 27
 TENSOR_RANK = 8
 NESTING_DEPTH = 32

@@ -1,6 +1,7 @@
 """The true class of each sample of a data set."""
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,9 @@ from npu_sim.errors import InputError
 from npu_sim.formats.datasets import Dataset
 from npu_sim.formats.tensors import numpy_files, text_files
 from npu_sim.formats.tensors.opening import LABEL_NAMES, open_array
-from npu_sim.formats.values import convert
 from npu_sim.ir import DType
+
+_CLASS = re.compile(r"(\d{1,9})([.,]0)?")
 
 
 def read_labels(source: str | os.PathLike[str], dataset: Dataset) -> np.ndarray:
@@ -26,24 +28,37 @@ def read_labels(source: str | os.PathLike[str], dataset: Dataset) -> np.ndarray:
             path, next((name for name in LABEL_NAMES if name in names), "labels"), DType.INT32
         )
         limits.check_shape(stored.place, stored.shape)
-        labels = next(stored.pieces(max(stored.size, 1)), np.zeros(0)).reshape(stored.shape)
-        labels = labels.argmax(axis=1) if labels.ndim == 2 and labels.shape[1] > 1 else labels.ravel()
+        labels = next(stored.pieces(max(stored.size, 1)), np.zeros(0)).astype(np.float64)
+        if len(stored.shape) == 2 and stored.shape[1] > 1:
+            labels = labels.reshape(stored.shape).argmax(axis=1)
     if len(labels) != dataset.count:
         raise InputError(f"{path} has {len(labels):,} labels for {dataset.count:,} samples")
-    is_whole = labels.dtype.kind == "f" and np.array_equal(labels, labels.round())
-    return convert(labels.astype(np.int64) if is_whole else labels, DType.INT32, f"a label in {path}")
+    if (
+        unfit := labels[~((labels >= 0) & (labels <= DType.INT32.range[1]) & (labels == labels.round()))]
+    ).size:
+        raise InputError(f"{path}: a class must be a whole number from 0 up, not {unfit[0]}")
+    return labels.astype(np.int32)
 
 
 def _by_file_name(path: Path, dataset: Dataset) -> np.ndarray | None:
-    rows = {cells[0]: (line, cells[-1]) for line, cells in text_files.table_rows(path) if len(cells) > 1}
-    if not any(file.name in rows for file in dataset.files):
+    names = {file.name for file in dataset.files}
+    rows: dict[str, tuple[int, str, int]] = {}
+    for line, cells in text_files.table_rows(path):
+        if len(cells) > 1 and cells[0] in names:
+            first, label, _ = rows.setdefault(cells[0], (line, cells[-1], len(cells)))
+            if label != cells[-1]:
+                raise InputError(f"{path}, lines {first} and {line}: {cells[0]} has two classes")
+    if not rows:
         return None
+    widest = max(columns for _, _, columns in rows.values())
     labels = []
     for file in dataset.files:
         if file.name not in rows:
             raise InputError(f"{path} has no row for {file.name}")
-        line, label = rows[file.name]
-        if not label.isdecimal():
-            raise InputError(f"{path}, line {line}: the class must be a whole number, not '{label}'")
-        labels.append(int(label))
+        line, label, columns = rows[file.name]
+        if columns < widest:
+            raise InputError(f"{path}, line {line}: the class is missing from column {widest}")
+        if not (whole := _CLASS.fullmatch(label)):
+            raise InputError(f"{path}, line {line}: the class must be a whole number, not '{label[:40]}'")
+        labels.append(int(whole[1]))
     return np.array(labels)

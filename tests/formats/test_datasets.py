@@ -53,6 +53,9 @@ def read(tmp_path, name, content, graph=None, **options):
         ("x.cc", "unsigned char a[] = {\n 0x01, 0xfe, 0x03, 0x80, 0x7f, 0x00\n};\nunsigned int a_len = 6;"),
         ("x.c", "int other[] = {5};\nint8_t x[] = {1, 0xFE, 3u, -128, 127, 0};"),
         ("x.h", "#define INPUT {1, -2, 3, \\\n -128, 127, 0}\n"),
+        ("x.h", "// old line ends\rint8_t x[] = {01, -2, 3, -0200, 0177, 0};\r"),
+        pytest.param("x.txt", (" " * 50_000).join(map(str, VALUES.ravel())), id="a long line"),
+        ("x.csv", "Exported in 2026\n1,-2,3\n-128,127,0"),
         ("x.inc", "1, -2, 3,\n-128, 127, 0,\n"),
         ("x.json", "\ufeff" + json.dumps({"type": "int8", "data": VALUES.tolist()})),
     ],
@@ -77,6 +80,12 @@ def test_every_form_gives_the_same_tensor(tmp_path, name, content):
         ("x.csv", "1,2,3\n4,n/a,6", "line 2: 'n/a' is not a number"),
         ("x.csv", "1;2;3\n4;1.000;6", "line 2: '1.000' could hold a decimal or a thousands separator"),
         ("x.csv", "1,2,3".encode("utf-16"), "save it as UTF-8"),
+        ("x.csv", "n/a,2,3\n1,2,3\n4,5,6", "line 1: 'n/a' is not a number"),
+        ("x.csv", "#DIV/0!,2,3\n1,2,3\n4,5,6", "line 1: '#DIV/0!' is not a number"),
+        ("x.csv", "1,2 000,3\n4,5", "line 1: '2 000' is not a number"),
+        ("x.csv", "1,2,3\n4,nan,6", "holds nan, which is no value of int8"),
+        ("x.json", '{"type": "int8", "data": [[1, 2, 3], [4, 5.5, 6]]}', "5.5 is no value of int8"),
+        ("x.json", '{"type": "float32", "data": [[1, 2, 3], [4, null, 6]]}', "null is no value"),
         ("x.csv", "", "holds no values"),
         ("x.png", "", "cannot tell the format"),
     ],
@@ -114,6 +123,26 @@ def test_a_leading_axis_a_folder_or_many_is_a_data_set(tmp_path):
     dataset = npu_sim.open_dataset(graph_of(), [folder])
     np.testing.assert_array_equal(next(dataset.batches())["x"], stack)
     assert read_labels(folder / "y_labels.csv", dataset).tolist() == [3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("1\n1e12", "whole number from 0 up"),
+        ("1\n-1", "whole number from 0 up"),
+        ("1\n2.5", "whole number from 0 up"),
+        ("a.bin,6,1\nb.bin,6,", "line 2: the class is missing"),
+        ("a.bin,1\nb.bin,2\na.bin,3", "lines 1 and 3: a.bin has two classes"),
+        ("a.bin,1\nb.bin,cat", "line 2: the class must be a whole number"),
+        ("a.bin,1", "no row for b.bin"),
+    ],
+)
+def test_labels_that_cannot_be_right(tmp_path, content, message):
+    for name in ("a.bin", "b.bin"):
+        (tmp_path / name).write_bytes(VALUES.tobytes())
+    (tmp_path / "labels.csv").write_text(content)
+    with pytest.raises(npu_sim.InputError, match=message):
+        read_labels(tmp_path / "labels.csv", npu_sim.open_dataset(graph_of(), [tmp_path]))
 
 
 def test_inputs_are_matched_by_name_or_by_order(tmp_path):

@@ -1,5 +1,7 @@
 """.npy and .npz files, read and written as streams. Nothing is ever unpickled."""
 
+import io
+import lzma
 import math
 import tokenize
 import zipfile
@@ -26,11 +28,14 @@ _DAMAGE = (
     tokenize.TokenError,
     zipfile.BadZipFile,
     zlib.error,
+    lzma.LZMAError,
 )
+_LONGEST_HEADER = 1 << 14
 
 
 def open_npy(path: Path) -> StoredArray:
-    return _open_array(str(path), lambda: path.open("rb"))
+    with _reading(str(path)):
+        return _open_array(str(path), lambda: path.open("rb"), path.stat().st_size)
 
 
 def npz_names(path: Path) -> list[str]:
@@ -44,7 +49,9 @@ def open_npz(path: Path, name: str) -> StoredArray:
         with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as stream:
             yield stream
 
-    return _open_array(f"'{name}' in {path}", member)
+    with _reading(str(path)), zipfile.ZipFile(path) as archive:
+        length = archive.getinfo(f"{name}.npy").file_size
+    return _open_array(f"'{name}' in {path}", member, length)
 
 
 def save_npy(path: Path, values: np.ndarray) -> None:
@@ -60,17 +67,23 @@ def writing_npy(path: Path, shape: Shape, dtype: np.dtype) -> Iterator[Callable[
         yield lambda values: stream.write(values.astype(dtype, copy=False).tobytes())
 
 
-def _open_array(place: str, opener: Callable[[], AbstractContextManager[IO[bytes]]]) -> StoredArray:
+def _open_array(
+    place: str, opener: Callable[[], AbstractContextManager[IO[bytes]]], length: int
+) -> StoredArray:
     @contextmanager
     def at_values() -> Iterator[IO[bytes]]:
         with _reading(place), opener() as stream:
-            _read_header(stream)
+            stream.seek(header.tell())
             yield stream
 
     with _reading(place), opener() as stream:
-        shape, column_major, dtype = _read_header(stream)
+        header = io.BytesIO(stream.read(_LONGEST_HEADER))
+        shape, column_major, dtype = _read_header(header)
     if dtype.kind not in "biuf" or min(shape, default=0) < 0:
         raise InputError(f"{place} must hold numbers, not {dtype}{list(shape)}")
+    limits.check_limit(f"the rank of {place}", len(shape), limits.TENSOR_RANK + 1)
+    if math.prod(shape) * dtype.itemsize > length - header.tell():
+        raise InputError(f"{place} is truncated: it should hold {dtype}{list(shape)}")
     stored = streamed(place, at_values, dtype, shape)
     if not column_major or not stored.size:
         return stored

@@ -2,40 +2,48 @@
 
 import csv
 import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from npu_sim import files
+from npu_sim import files, limits
 from npu_sim.errors import InputError
 from npu_sim.ir import DType
 
-_NUMBER = re.compile(r"[+-]?(0x[0-9a-f]+|(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|nan)", re.IGNORECASE | re.ASCII)
+_NUMBER = re.compile(
+    r"[+-]?(0x[0-9a-f]+|(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf(inity)?|nan)", re.IGNORECASE | re.ASCII
+)
+_LONGEST_NUMBER = 100
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]$)")
+"""But not a spreadsheet's error, such as #DIV/0!."""
 _C_NOISE = re.compile(r"/\*.*?(?:\*/|\Z)|//[^\n]*|^[ \t]*#(?!define)[^\n]*", re.DOTALL | re.MULTILINE)
 _C_ARRAY = re.compile(
     r"\b(\w+)\s*(?:\[[^\][]*\]\s*)+[^=;{}[\]]*=\s*\{([^;]*)\}|#define\s+(\w+)[\s\\]+\{([^;#]*)\}"
 )
 _C_BYTES = re.compile(r"\b(char|uint8_t)\b[^;{}]*$")
+_C_OCTAL = re.compile(r"[+-]?0[0-7]{1,22}")
 _C_SUFFIX = re.compile(r"(?<=[0-9a-f])[ul]+$|(?<=[\d.])f$", re.IGNORECASE)
 
 
 def table_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, with its line number. Semicolons or tabs, if any, part the cells."""
-    text = files.read_text(path)
+    text = _read(path)
     delimiter = ";" if ";" in text else "\t" if re.search(r"[^,\s] *\t", text) else ","
-    reader = csv.reader(text.splitlines(), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells and not cells[0].startswith("#"):
-                yield reader.line_num, cells
-    except csv.Error as cause:
-        raise InputError(f"{path}, line {reader.line_num}: {cause}") from cause
+    for number, line in enumerate(text.splitlines(), start=1):
+        quoted = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+        try:
+            # The csv module limits a cell's length, and a row of numbers parted by spaces is one cell.
+            cells = [cell.strip() for cell in (next(quoted) if '"' in line else line.split(delimiter))]
+        except csv.Error as cause:
+            raise InputError(f"{path}, line {number}: {cause}") from cause
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells and not _COMMENT.match(cells[0]):
+            yield number, cells
 
 
 def read_csv(path: Path, dtype: DType | None) -> np.ndarray:
@@ -45,8 +53,10 @@ def read_csv(path: Path, dtype: DType | None) -> np.ndarray:
     """
     numbers: list[int | float] = []
     for line, cells in table_rows(path):
-        words = [word for cell in cells for word in cell.replace("\N{MINUS SIGN}", "-").split() or [""]]
-        if not numbers and not _NUMBER.fullmatch(next(filter(None, words)).replace(",", ".")):
+        cells = [cell.replace("\N{MINUS SIGN}", "-") for cell in cells]
+        # Spaces part numbers only where nothing else does; otherwise 3 000 would pass for two.
+        words = cells if len(cells) > 1 else cells[0].split()
+        if not numbers and _is_title(cells, words):
             continue
         for word in words:
             if (thousands := _THOUSANDS.fullmatch(word)) and (
@@ -60,9 +70,15 @@ def read_csv(path: Path, dtype: DType | None) -> np.ndarray:
     return _array(numbers, path, dtype)
 
 
+def _is_title(cells: list[str], words: list[str]) -> bool:
+    """A first row of data with one bad value must not pass for a title, and so be dropped."""
+    numeric = [bool(_NUMBER.fullmatch(word.replace(",", "."))) or word.isdigit() for word in words]
+    return not (any(numeric) if len(cells) > 1 else numeric[0] or 2 * sum(numeric) > len(words))
+
+
 def read_c_array(path: Path, name: str, dtype: DType | None) -> np.ndarray:
     """The file's only array, or the one called `name`. Hexadecimal bytes, as from xxd, are a memory image."""
-    text = _C_NOISE.sub(" ", files.read_text(path))
+    text = _C_NOISE.sub(" ", "\n".join(_read(path).splitlines()))
     arrays = {match[1] or match[3]: match for match in _C_ARRAY.finditer(text)}
     match = arrays.get(re.sub(r"\W", "_", name)) or (
         next(iter(arrays.values())) if len(arrays) == 1 else None
@@ -78,7 +94,8 @@ def read_c_array(path: Path, name: str, dtype: DType | None) -> np.ndarray:
         word.rstrip("uUlL") if is_hex else _C_SUFFIX.sub("", word)
         for word, is_hex in zip(words, in_hex, strict=True)
     ]
-    return _array([_number(word, dtype, str(path)) for word in bare], path, dtype)
+    numbers = [int(word, 8) if _C_OCTAL.fullmatch(word) else _number(word, dtype, str(path)) for word in bare]
+    return _array(numbers, path, dtype)
 
 
 def from_bytes(data: bytes, dtype: DType | None, place: str) -> np.ndarray:
@@ -98,16 +115,29 @@ def raw_type(length: int, dtype: DType | None, place: str) -> np.dtype:
 def read_tosa_json(path: Path) -> np.ndarray:
     """An object with a NumPy `type` and nested `data`, as Arm's tools write it."""
     try:
-        stored = json.loads(files.read_text(path))
-        if np.dtype(stored["type"]).kind not in "biuf":
+        stored = json.loads(_read(path))
+        dtype = np.dtype(str(stored["type"]))
+        if dtype.kind not in "biuf":
             raise ValueError(f"its type is {stored['type']}")
-        return np.array(stored["data"], stored["type"])
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as cause:
+        with np.errstate(over="ignore"):
+            values = np.array(stored["data"], dtype)
+        # NumPy would make NaN of null, and drop a fraction.
+        given = np.array(stored["data"], object)
+        if (unfit := np.equal(given, np.array(None)) if dtype.kind == "f" else given != values).any():
+            raise ValueError(f"{json.dumps(given[unfit][0])} is no value of {dtype}")
+        return values
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError, SyntaxError) as cause:
         raise InputError(f"{path} is not a JSON tensor with 'type' and 'data': {cause}") from cause
 
 
+def _read(path: Path) -> str:
+    if path.is_file():
+        limits.check_limit(f"the size of {path} in bytes", path.stat().st_size, limits.TEXT_TENSOR_BYTES)
+    return files.read_text(path)
+
+
 def _number(word: str, dtype: DType | None, place: str) -> int | float:
-    if not _NUMBER.fullmatch(word) or len(word) > 100:
+    if len(word) > _LONGEST_NUMBER or not _NUMBER.fullmatch(word):
         raise InputError(f"{place}: '{word[:40]}' is not a number" if word else f"{place}: a cell is empty")
     if "x" not in word.lower():
         return int(word) if word.lstrip("+-").isdigit() else float(word)
@@ -119,6 +149,8 @@ def _number(word: str, dtype: DType | None, place: str) -> int | float:
 
 def _array(numbers: list[int | float], path: Path, dtype: DType | None) -> np.ndarray:
     """Text has no types, so 3.0 is as good an integer as 3."""
+    if dtype and not dtype.is_float and (odd := [n for n in numbers if not math.isfinite(n)]):
+        raise InputError(f"{path} holds {odd[0]}, which is no value of {dtype}")
     if dtype is None or dtype.is_float or not all(isinstance(n, int) or n.is_integer() for n in numbers):
         return np.array(numbers, np.float64)
     try:
