@@ -70,16 +70,14 @@ def run_loop(layer: Layer, condition: Body, body: Body, values: Sequence[np.ndar
     outer = _iterations.set(counter)
     try:
         while condition(values)[0].item():
-            check_iterations(layer, next(counter))
+            if next(counter) > limits.LOOP_ITERATIONS:
+                raise LimitError(
+                    f"{layer}: the loop did not end within {limits.LOOP_ITERATIONS:,} iterations"
+                )
             values = body(values)
     finally:
         _iterations.reset(outer)
     return list(values)
-
-
-def check_iterations(layer: Layer, iterations: int) -> None:
-    if iterations > limits.LOOP_ITERATIONS:
-        raise LimitError(f"{layer}: the loop did not end within {limits.LOOP_ITERATIONS:,} iterations")
 
 
 def _require_condition(types: Sequence[TensorType]) -> None:

@@ -122,10 +122,21 @@ def reduction(rng):
     return kind(int(rng.integers(3))), operand(rng, ints(rng, 1, 9, 3), pick(rng, NARROW))
 
 
-@pytest.mark.parametrize(
-    "make",
-    [convolution, transpose_convolution, matmul, pool, resize, rescale, table, shift, product, reduction],
-)
+FAMILIES = [
+    convolution,
+    transpose_convolution,
+    matmul,
+    pool,
+    resize,
+    rescale,
+    table,
+    shift,
+    product,
+    reduction,
+]
+
+
+@pytest.mark.parametrize("make", FAMILIES)
 @pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 200), marks=pytest.mark.long)])
 def test_same_bits(make, seeds):
     for seed in seeds:
