@@ -146,7 +146,7 @@ class _Reader:
             return _side_by_side([self.one_input(tensor, path) for tensor in tensors]) if has_all else None
         if not path.is_dir():
             return None
-        entries = _entries(path)
+        entries = visible_entries(path)
         by_stem = {entry.stem: entry for entry in entries if entry.suffix.lower() in SUFFIXES}
         stems = files.file_stems(tensor.name for tensor in tensors)
         if all(stem in by_stem for stem in stems.values()):
@@ -156,7 +156,9 @@ class _Reader:
 
     def one_input(self, tensor: Tensor, path: Path) -> Dataset:
         if path.is_dir():
-            entries = [e for e in _entries(path) if e.suffix.lower() in SUFFIXES and not is_label_file(e)]
+            entries = [
+                e for e in visible_entries(path) if e.suffix.lower() in SUFFIXES and not is_label_file(e)
+            ]
             if not entries:
                 raise InputError(f"{path} holds no file that ends in one of {', '.join(SUFFIXES)}")
             return _in_turn({entry: self.one_input(tensor, entry) for entry in entries})
@@ -204,7 +206,7 @@ def is_label_file(path: Path) -> bool:
     return path.stem.lower() in ("labels", "y_labels")
 
 
-def _entries(folder: Path) -> list[Path]:
+def visible_entries(folder: Path) -> list[Path]:
     """What is not hidden, with numbers in names sorted as numbers."""
     try:
         visible = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]

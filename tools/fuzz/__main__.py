@@ -43,7 +43,8 @@ def _fuzz(subject: str, arguments: argparse.Namespace) -> None:
         print(f"{subject}:", flush=True)
         guided.run(samples, arguments.guided, arguments.seed, folder)
     tally = seeded.run(samples, arguments.trials, arguments.seed, folder)
-    counts = ", ".join(f"{tally.outcomes[name]} {name}" for name in ("accepted", "refused", "faults"))
+    counts = "{accepted} accepted, {refused} refused ({out of memory} out of memory), {faults} faults"
+    counts = counts.format_map(tally.outcomes)
     print(f"{subject}: {len(samples)} samples; {counts}; slowest {tally.slowest_seconds:.1f} s")
     for fault, path in tally.faults.items():
         print(f"  {fault}: {path}")

@@ -1,6 +1,7 @@
 """Coverage-guided fuzzing with atheris, which keeps the changes that reach new code."""
 
 import gc
+import random
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -8,6 +9,7 @@ from pathlib import Path
 from types import FunctionType
 from typing import NoReturn
 
+from tools.fuzz.damage import damaged
 from tools.fuzz.sample import Sample
 from tools.fuzz.trial import MEMORY_BYTES, SECONDS, refusal_of
 
@@ -33,10 +35,21 @@ def run(samples: Sequence[Sample], seconds: int, seed: int, folder: Path) -> NoR
         path = samples[number].copy_with(data[1:], folder / f"copy-{number}")
         refusal_of(partial(samples[number].use, path))
 
+    def mutate(data: bytes, longest: int, seed: int) -> bytes:
+        """libFuzzer's own changes mostly move bytes, which no offset in a flatbuffer survives."""
+        if seed % 2 or len(data) < 2:
+            return atheris.Mutate(data, longest)
+        return (data[:1] + damaged(data[1:], random.Random(seed)))[:longest]
+
     # libFuzzer's time-out goes by the clock, and instrumented code is several times slower.
     settings = {"max_total_time": seconds, "seed": seed + 1, "timeout": 6 * SECONDS}
     settings |= {"rss_limit_mb": MEMORY_BYTES >> 20, "artifact_prefix": f"{folder}/"}
-    atheris.Setup([sys.argv[0], str(corpus), *(f"-{k}={v}" for k, v in settings.items())], one_input)
+    settings |= {"verbosity": 0, "print_final_stats": 1}
+    atheris.Setup(
+        [sys.argv[0], str(corpus), *(f"-{k}={v}" for k, v in settings.items())],
+        one_input,
+        custom_mutator=mutate,
+    )
     atheris.Fuzz()
 
 

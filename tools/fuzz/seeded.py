@@ -30,6 +30,7 @@ def run(samples: Sequence[Sample], trials: int, seed: int, folder: Path) -> Tall
         path = sample.copy_with(sample.damage(sample.content, rng), own)
         outcome = attempt(partial(sample.use, path))
         tally.outcomes["faults" if outcome.fault else "refused" if outcome.refusal else "accepted"] += 1
+        tally.outcomes["out of memory"] += "not enough memory" in (outcome.refusal or "")
         tally.slowest_seconds = max(tally.slowest_seconds, outcome.seconds)
         if outcome.fault and outcome.fault not in tally.faults:
             tally.faults[outcome.fault] = path

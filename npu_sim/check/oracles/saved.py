@@ -12,7 +12,7 @@ from npu_sim import files
 from npu_sim.check.oracles.base import Oracle, OracleInfo
 from npu_sim.check.vectors.encodings import DUMP_SUFFIXES, HEX_SUFFIXES, read_dump
 from npu_sim.errors import InputError
-from npu_sim.formats.datasets import Dataset, Sample, _entries
+from npu_sim.formats.datasets import Dataset, Sample, visible_entries
 from npu_sim.formats.tensors.numpy_files import npz_names, open_npz
 from npu_sim.formats.tensors.opening import open_array
 from npu_sim.formats.tensors.stored import StoredArray, in_memory
@@ -58,24 +58,24 @@ class SavedTensors(Oracle):
     def notes(self) -> list[str]:
         absent = [t.name for t in self._graph.outputs if not any(t in part for part in self._parts)]
         notes = [f"Not compared, for want of a file: output '{name}'." for name in absent]
-        ignored = f"Not compared, since no tensor has that name: {_listed(self._ignored)}."
+        ignored = f"Not compared, as no tensor has that name: {_listed(self._ignored)}."
         return notes + [ignored] * bool(self._ignored)
 
     def _find_parts(self) -> list[dict[Tensor, StoredArray]]:
         parts = [self._read_folder(self._folder)]
         if not self._results(parts[0]):
-            parts = [self._read_folder(each) for each in _entries(self._folder) if each.is_dir()]
+            parts = [self._read_folder(each) for each in visible_entries(self._folder) if each.is_dir()]
         if not (parts := [part for part in parts if self._results(part)]):
             wanted = [f"{self._names.stems[tensor]}.npy" for tensor in self._graph.outputs]
             raise InputError(
-                f"{self._folder} holds nothing to compare: no manifest of vectors, and no file named after an "
-                f"output or inner tensor of the model, such as {_listed(wanted)}"
+                f"{self._folder} holds nothing to compare: no manifest of vectors, and no file named "
+                f"after an output or inner tensor of the model, such as {_listed(wanted)}"
             )
         return parts
 
     def _read_folder(self, folder: Path) -> dict[Tensor, StoredArray]:
         found: dict[Tensor, StoredArray] = {}
-        for path in _entries(folder):
+        for path in visible_entries(folder):
             for name, opened in _arrays_in(path):
                 tensor = self._names.find(name)
                 if tensor is None:
