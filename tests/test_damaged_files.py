@@ -19,6 +19,7 @@ QUICK = {
     "tosa-json": 40,
     "tosa-interface": 15,
     "tflite": 40,
+    "tflite-operators": 100,
     "onnx": 40,
     "mil-text": 40,
     "tensor-files": 120,

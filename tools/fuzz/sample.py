@@ -4,6 +4,7 @@ import contextlib
 import json
 import random
 import shutil
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,6 +15,8 @@ import numpy as np
 import npu_sim
 from npu_sim.formats.values import random_inputs
 from tools.fuzz.damage import damaged
+
+_FEW_NODES = 40
 
 
 @dataclass(frozen=True)
@@ -52,15 +55,30 @@ copy_folder = partial(shutil.copytree, copy_function=shutil.copyfile)
 
 
 def use_model(path: Path) -> None:
-    """A step that refuses the model does not excuse the others."""
+    """A step that refuses the model does not excuse the others. A small model leaves time for more."""
     model = npu_sim.load(path)
     str(model)
     with contextlib.suppress(npu_sim.Error):
         npu_sim.evaluate(model, random_inputs(model.graph, np.random.default_rng(0)))
-    emulate(model, None)
+    with contextlib.suppress(npu_sim.Error):
+        emulate(model, None)
+    if len(model.graph.nodes) <= _FEW_NODES:
+        _use_further(model)
 
 
-def emulate(model: npu_sim.Model, target: Path | None) -> None:
+def _use_further(model: npu_sim.Model) -> None:
+    inputs = random_inputs(model.graph, np.random.default_rng(0))
+    with contextlib.suppress(npu_sim.Error):
+        npu_sim.Emulator(model).run_batch({name: value[None] for name, value in inputs.items()})
+    with contextlib.suppress(npu_sim.Error):
+        emulate(model, "ethos-u55-128")
+    with tempfile.TemporaryDirectory() as scratch:
+        for suffix in (".tosa", ".onnx"):
+            with contextlib.suppress(npu_sim.Error):
+                model.save(Path(scratch, f"saved{suffix}"))
+
+
+def emulate(model: npu_sim.Model, target: Path | str | None) -> None:
     emulator = npu_sim.Emulator(model, target)
     json.dumps(emulator.estimate().to_dict())
     emulator.run(random_inputs(model.graph, np.random.default_rng(0)))

@@ -1,14 +1,10 @@
 """The interface, layers, external data, refusals and damaged files."""
 
-import contextlib
-import warnings
-
 import numpy as np
 import onnx
 import pytest
 from onnx import helper
 
-from npu_sim import Error
 from npu_sim.check.oracles.onnx_runtime import OnnxRuntime
 from npu_sim.errors import InputError, LimitError, ModelError, UnsupportedError
 from npu_sim.formats.values import random_inputs
@@ -184,17 +180,3 @@ def test_a_truncated_file(length, tmp_path):
     (tmp_path / "cut.onnx").write_bytes(EXAMPLE.read_bytes()[:length])
     with pytest.raises(ModelError, match="cut short"):
         load(tmp_path / "cut.onnx")
-
-
-@pytest.mark.parametrize("count", [150, pytest.param(5000, marks=pytest.mark.long)])
-def test_a_damaged_file_runs_or_gives_one_of_our_errors(count, tmp_path):
-    rng, refused = np.random.default_rng(count), count
-    for _ in range(count):
-        damaged = np.fromfile(EXAMPLE, np.uint8)
-        damaged[rng.integers(len(damaged), size=2)] = rng.choice([0, 1, 2, 3, 7, 127, 255], 2)
-        damaged.tofile(tmp_path / "damaged.onnx")
-        with contextlib.suppress(Error), warnings.catch_warnings(action="ignore"):
-            model = load(tmp_path / "damaged.onnx")
-            evaluate(model, random_inputs(model.graph, rng))
-            refused -= 1
-    assert 0 < refused < count

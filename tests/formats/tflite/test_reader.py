@@ -1,14 +1,10 @@
 """The interface, shapes, state and subgraphs; and files that are wrong."""
 
-import contextlib
-import warnings
-
 import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim.formats.values import random_inputs
-from tests.formats.tflite.cases import CASES, Draw, drawn
+from tests.formats.tflite.cases import Draw, drawn
 from tests.formats.tflite.support import assert_matches_runtime, saved
 from tests.support import MODELS
 from tools.examples import tflite_example
@@ -243,18 +239,3 @@ def test_a_truncated_file_is_refused(tmp_path):
         path.write_bytes(content[:length])
         with pytest.raises(npu_sim.ModelError, match=r"cut.tflite is (not a TFLite file|damaged)"):
             npu_sim.load(path)
-
-
-@pytest.mark.parametrize("trials", [2, pytest.param(40, marks=pytest.mark.long)])
-@pytest.mark.parametrize("case", CASES)
-def test_a_damaged_file_runs_or_gives_an_error_of_ours(case, trials, tmp_path):
-    path = tmp_path / "damaged.tflite"
-    for seed in range(trials):
-        draw = drawn(case, CASES[case][1][seed % len(CASES[case][1])], seed)
-        words = np.frombuffer(draw.to_bytes(), np.int32).copy()
-        words[draw.between(2, len(words) - 1, 2)] = draw.pick(0, 1, 2, 3, 7, -1, -5, 1 << 30)
-        path.write_bytes(words.tobytes())
-        with contextlib.suppress(npu_sim.Error), warnings.catch_warnings(action="ignore"):
-            model = npu_sim.load(path)
-            results = npu_sim.evaluate(model, random_inputs(model.graph, draw.rng))
-            assert [value.shape for value in results.values()] == [info.shape for info in model.outputs]

@@ -30,7 +30,12 @@ def constant_encoding(
     assert scale
     dtype = _code_type(zero_point, output_dtype, default)
     zero_points = zero_point.data if zero_point else np.zeros(1)
-    if scale.data is None or zero_points is None or np.ptp(scale.data) > 0 or np.ptp(zero_points):
+    if (
+        scale.data is None
+        or zero_points is None
+        or scale.data.min() < scale.data.max()
+        or np.ptp(zero_points)
+    ):
         return None
     step = float(scale.data.flat[0])
     require(0 < step < np.inf, f"the scale must be positive and finite, not {step}")
