@@ -13,6 +13,7 @@ from npu_sim.check.computation import Recorder
 from npu_sim.check.meter import Meter, Reading
 from npu_sim.check.statistics import Difference, top_class
 from npu_sim.emulator import Emulator, TargetLike
+from npu_sim.errors import UnpredictableError
 from npu_sim.fixedpoint.accumulator import bits_needed
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.formats.datasets import Dataset, Sample, dataset_for
@@ -86,6 +87,8 @@ class Headroom:
     outputs: list[OutputCost]
     host_layers: list[Layer]
     """These run on the CPU, which the datapath does not touch."""
+    failures: list[str]
+    """For each sample that has no result on the target's datapath, the rule that it broke there."""
 
     @property
     def used_bits(self) -> int | None:
@@ -109,6 +112,7 @@ class Headroom:
             "layers": [row.to_dict() for row in self.layers],
             "outputs": [row.to_dict() for row in self.outputs],
             "host_layers": [vars(layer) for layer in self.host_layers],
+            "failures": self.failures,
         }
 
 
@@ -130,11 +134,16 @@ def measure_headroom(
     exact = _MeteredRuns(emulator, Datapath())
     narrow = exact if datapath == Datapath() else _MeteredRuns(emulator, datapath)
     costs = [OutputCost(output.name) for output in model.outputs]
+    failures = []
     for sample in dataset:
         wanted = exact.run(sample, worst)
-        found = wanted if narrow is exact else narrow.run(sample)
-        for cost, output, *pair in zip(costs, model.outputs, found, wanted, strict=True):
-            cost.add(pair[0], pair[1], output.zero_point or 0)
+        try:
+            found = wanted if narrow is exact else narrow.run(sample)
+        except UnpredictableError as error:  # A wrapped sum can become a shift or a divisor, as in a softmax.
+            failures.append(str(error))
+        else:
+            for cost, output, ours, own in zip(costs, model.outputs, found, wanted, strict=True):
+                cost.add(ours, own, output.zero_point or 0)
         if progress:
             progress(1)
     rows = [
@@ -144,7 +153,7 @@ def measure_headroom(
     ]
     calls = [each for each in emulator.program.all_commands() if isinstance(each, HostCall)]
     on_host = list(dict.fromkeys(call.layer for call in calls))
-    return Headroom(model.name, emulator.target.name, datapath, len(dataset), rows, costs, on_host)
+    return Headroom(model.name, emulator.target.name, datapath, len(dataset), rows, costs, on_host, failures)
 
 
 def _row(layer: Layer, own: Reading, found: Reading, worst: int | None) -> LayerHeadroom:
@@ -184,4 +193,5 @@ class _MeteredRuns:
             if worst:
                 worst.add(executed, has_sums=bool(reading.sums))
 
+        self._meter.take()  # What an operation that failed has left.
         return self._machine.run(bind_inputs(self._graph, sample), self._meter, observe)

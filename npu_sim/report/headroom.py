@@ -25,7 +25,9 @@ def on_terminal(result: Headroom) -> list[RenderableType]:
     own = vars(Datapath())
     if changed := [f"{name}={value}" for name, value in vars(result.datapath).items() if value != own[name]]:
         lines.append(f"With {', '.join(changed)}, against the model's own arithmetic:")
-        lines += map(_cost, result.outputs)
+        lines += [_cost(output) for output in result.outputs if output.difference.elements]
+    if result.failures:
+        lines.append(f"  No result for {counted(len(result.failures), 'sample')}: {result.failures[0]}.")
     return [table(headers, rows, ("Layer", "Kind")), "", *lines]
 
 

@@ -1,6 +1,6 @@
 """Counts the corners that a computation's values reach."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -56,7 +56,7 @@ def ties_after(steps: Chain, accumulators: np.ndarray, datapath: Datapath) -> np
 
 
 def _contexts(datapath: Datapath) -> list[Context]:
-    return [Context(Datapath(**vars(datapath) | {"rounding": rule})) for rule in _NEAREST]
+    return [Context(replace(datapath, rounding=rule)) for rule in _NEAREST]
 
 
 def _disagree(outputs: list[np.ndarray]) -> np.ndarray:
