@@ -33,9 +33,10 @@ def sum_bounds(computation: Computation, carried: Bounds | None = None) -> Bound
         return None
     data, weights = computation.inputs[:2]
     # Each term is a product of two intervals. The first is the same for all, so it can be multiplied in.
-    ends = [int(end) - zero_points[0] for end in (_span(data)[0].min(), _span(data)[1].max())]
+    least, most = (end - zero_points[0] for end in _span(data))
+    ends = [int(least.min(initial=0)), int(most.max(initial=0))]
     corners = [end * widen(each, zero_points[1]) for end in ends for each in _span(weights)]
-    ones = np.ones(through(data.steps, data.values, Context())[-1].shape, np.int64)
+    ones = np.ones(least.shape, np.int64)
     low, high = (bare.accumulate([ones, pick(corners, axis=0)], result) for pick in (np.min, np.max))
     extras = [_span(each) for each in computation.inputs[2:] if not computation.keeps]
     if computation.carried is not None:

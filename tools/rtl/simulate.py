@@ -48,7 +48,7 @@ def parameters(case: Fields) -> Fields | None:
     has_weights = operation["operator"]["name"] in _CONVOLUTIONS and len(steps) == len(operation["steps"])
     source = "input0" if has_weights else "accumulator"
     stage = _output_stage(steps, tensors)
-    if stage is None or not (has_weights or steps):
+    if stage is None or source not in tensors or not (has_weights or steps):
         return None
     shape = tensors["output"]["shape"]
     found = stage | {
@@ -128,7 +128,7 @@ def main() -> None:
     if not any(arguments.folder.glob("sample*/*/*.hex")):
         sys.exit(f"{arguments.folder} holds no vectors in the hex format")
     ran, left = simulate(arguments.folder, arguments.plant_bug, arguments.accumulator_bits)
-    print(f"Simulated {ran} cases; {left} more need something that this unit does not have.")
+    print(f"Cases simulated: {ran}. Cases that need something this unit does not have: {left}.")
 
 
 if __name__ == "__main__":

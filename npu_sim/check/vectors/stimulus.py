@@ -35,7 +35,8 @@ def aimed(
     computation: Computation, stimulus: Stimulus, datapath: Datapath, rng: np.random.Generator
 ) -> Computation:
     """Weights, multipliers and shifts stay the model's. Only "ties" moves a bias."""
-    if stimulus == "random" or not math.prod(computation.shape):
+    # A tile that lies wholly in the padding reads nothing.
+    if stimulus == "random" or not all(math.prod(each.values.shape) for each in computation.inputs):
         return computation
     if is_linear(computation):
         return _LINEAR[stimulus](_Solver(computation, datapath, rng))

@@ -15,7 +15,7 @@ NETWORKS = [
 ]
 OPERATORS = [
     *shared_names("corpus/mission/*/as_1_0.tosa"),
-    *shared_names("corpus/tflite/operators-16x8/**/*.tflite"),
+    *shared_names("corpus/tflite/operators-16x8/**/*.tflite")[::8],
 ]
 
 

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 import npu_sim
+from npu_sim import ops
 from npu_sim.check.vectors import writer
 from npu_sim.formats.datasets import seeded_dataset
+from npu_sim.ir import DType, GraphBuilder
 from tests.check.vectors.support import CNN, DENSE, PRODUCTS, cases, product, tensor
 from tests.cli.running import cli
 from tests.support import MODELS, package, program
@@ -155,3 +157,17 @@ def test_the_command_reports_hits_and_refuses_an_unknown_layer(tmp_path):
     refused = cli("vectors", DENSE, "--output-dir", tmp_path, "--layer", "nothing")
     assert refused.code == 2
     assert "no layer 'nothing'" in refused.err
+
+
+def test_a_tile_that_lies_wholly_in_the_padding_has_no_input(tmp_path):
+    builder = GraphBuilder()
+    x = builder.input("x", (1, 2, 16, 4), DType.INT8)
+    constants = (
+        builder.constant(np.ones((8, 1, 1, 4)), DType.INT8),
+        builder.constant(np.arange(8), DType.INT32),
+    )
+    model = npu_sim.Model(builder.finish([builder.add(ops.Conv2d(pad=(20, 20, 0, 0)), x, *constants)]))
+    target = npu_sim.load_target("reference", SMALL_SRAM)
+    npu_sim.write_vectors(model, tmp_path, stimulus="accumulator", formats=["npy"], target=target)
+    assert "input0" not in cases(tmp_path)[0]["tensors"]
+    assert npu_sim.measure_headroom(model, samples=1, target=target).worst_case_bits == 11
