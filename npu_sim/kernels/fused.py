@@ -1,6 +1,7 @@
 """Chooses the kernels for an operator and the chains of steps before and after it."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 
 from npu_sim import ops
@@ -8,6 +9,7 @@ from npu_sim.ir import Primitive, Shape, TensorType
 from npu_sim.kernels import convolution, floats, movement, pointwise, pooling, resizing
 from npu_sim.kernels.assembly import Assembly, Chain, NotCoveredError, Value, cover
 from npu_sim.kernels.tabulation import tabulate
+from npu_sim.kernels.windows import cover_padded_work
 
 # These take the whole link, to blame its layer for an overflow.
 _SUMMING = pooling.EMITTERS | {ops.Resize: resizing.resize}
@@ -49,6 +51,7 @@ def _emit_first(
         return pointwise.rescale(assembly, operator, operands, result, following), 2
     if type(operator) in _EMITTERS:
         return _EMITTERS[type(operator)](assembly, operator, operands, result), 1
+    cover_padded_work(math.prod(result.shape[:-1]), math.prod(operands[0].shape[:-1]))
     if result.dtype.is_float:
         return floats.convolve(assembly, operator, operands, result), 1
     return convolution.convolve(assembly, chain, operands, result.shape)

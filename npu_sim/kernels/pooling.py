@@ -13,7 +13,7 @@ from npu_sim.kernels.assembly import Assembly, Link, Value, bias_of, cover
 from npu_sim.kernels.movement import in_buffer, numbered, rearrange
 from npu_sim.kernels.scaling import IntegerScale
 from npu_sim.kernels.steps import Narrowing, Operation, Reduce
-from npu_sim.kernels.windows import padded_positions, window_offsets
+from npu_sim.kernels.windows import cover_padded_work, padded_positions, window_offsets
 
 
 def _reduce_axis(assembly: Assembly, link: Link, data: Value, result: TensorType) -> Value:
@@ -54,6 +54,7 @@ def _average_pool(assembly: Assembly, link: Link, data: Value, result: TensorTyp
 def _pool(
     assembly: Assembly, operator: ops.Pool, data: Value, result: TensorType, fill: int, *, sums: bool
 ) -> Value:
+    cover_padded_work(operator.window.size, operator.window.most_seen(data.shape[1:3]))
     positions, channels = padded_positions(data.shape, operator.pad), data.shape[-1]
     padded = rearrange(assembly, data, positions, (channels,), fill)
     rows, taps = window_offsets(positions.shape, operator.window)

@@ -5,9 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from npu_sim.ir import Shape
-from npu_sim.kernels.assembly import Assembly, Value
+from npu_sim.kernels.assembly import Assembly, Value, cover
 from npu_sim.kernels.movement import FILL, modest, numbered
 from npu_sim.ops.windows import Window
+
+_MOST_PADDED_WORK = 256
+
+
+def cover_padded_work(padded: int, plain: int) -> None:
+    """Kernels walk through padding, which the plain operators skip and the limits on work leave out."""
+    cover(padded <= _MOST_PADDED_WORK * plain)
 
 
 def padded_positions(shape: Shape, pad: Sequence[int]) -> np.ndarray:

@@ -336,3 +336,15 @@ def test_formulas_on_every_pair_of_bytes(layer, instruction_set):
         agree(runner, list(pairs))
         with_formula += any(isinstance(step, Bilinear) for step in runner.stages[0].assembly.steps)
     assert with_formula >= 8
+
+
+@pytest.mark.parametrize("is_pool", [True, False])
+def test_a_window_that_is_nearly_all_padding_is_left_to_the_plain_operators(is_pool):
+    case, pad = Case(0), (31,) * 4
+    data = case.input((1, 1, 1, 1), DType.INT8)
+    if is_pool:
+        result = case.add(ops.MaxPool2d(kernel=(32, 32), pad=pad), data)
+    else:
+        weights, bias = case.constant((1, 32, 32, 1), DType.INT8), case.builder.constant([0], DType.INT32)
+        result = case.add(ops.Conv2d(pad=pad), data, weights, bias)
+    assert not case.check(result)
