@@ -14,6 +14,7 @@ from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiles import Tile
 from npu_sim.compiler.tilings import Flow, Staging, Tiling
 from npu_sim.ir import DType, Layer, Shape
+from npu_sim.ir.sizes import ceil_div
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Compute, Dma, Operand
 from npu_sim.machine.work import Work, WorkKind
@@ -72,7 +73,7 @@ class Bounds:
             cycles = max(cycles / 2, computing + _OPTIMISM * (operation + exposed))
         issuing = tiling.count * self._operation.issue + sum(staged.values()) * self._load.issue
         # Only so many transfers can be under way at once, and the last tile's work comes after them all.
-        rounds = -(-sum(staged[stream] for stream in loaded) // self._target.npu.control.dmas_in_flight)
+        rounds = ceil_div(sum(staged[stream] for stream in loaded), self._target.npu.control.dmas_in_flight)
         last_load = loading + _OPTIMISM * (
             rounds * _delay(self._load) + operation + computing * tiling.last_share
         )

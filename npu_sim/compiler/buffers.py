@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, field
 
 from npu_sim.ir import DType, Shape, TensorType
+from npu_sim.ir.sizes import round_up
 from npu_sim.machine.memory import BRICK_CHANNELS, Memory, Region, View, Wrap, dense_strides
 
 ALIGNMENT = 16
@@ -16,11 +17,11 @@ Box = tuple[range, ...]
 
 
 def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return round_up(size, ALIGNMENT)
 
 
 def in_whole_bricks(channels: int) -> int:
-    return -(-channels // BRICK_CHANNELS) * BRICK_CHANNELS
+    return round_up(channels, BRICK_CHANNELS)
 
 
 def brick_strides(shape: Shape, itemsize: int) -> tuple[tuple[int, ...], int]:

@@ -8,6 +8,7 @@ from functools import singledispatch
 from npu_sim import ops
 from npu_sim.compiler.buffers import Box, extents
 from npu_sim.ir import Primitive, Shape
+from npu_sim.ir.sizes import ceil_div
 from npu_sim.ops.windows import Window
 
 
@@ -39,7 +40,7 @@ class Link:
         if self.axis is None:
             return self.extent
         distance = (tile[self.axis] - 1) * abs(self.step) + self.last - self.first
-        return max(min(-(-distance // self.divisor) + 1, self.extent), 0)
+        return max(min(ceil_div(distance, self.divisor) + 1, self.extent), 0)
 
 
 Links = tuple[Link, ...]

@@ -16,6 +16,7 @@ from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiles import Tile
 from npu_sim.compiler.weights import GROUP_CHANNELS
 from npu_sim.ir import Shape
+from npu_sim.ir.sizes import ceil_div, round_up
 
 # A short run wastes about this much of a burst. It only ranks tilings; the timing model prices them.
 _RUN_PENALTY_BYTES = 32
@@ -60,12 +61,12 @@ class Tiling:
     def loops(self) -> dict[int, int]:
         """The number of turns of each loop, outermost first, by axis."""
         output = self.task.output.shape
-        counts = [-(-extent // step) for extent, step in zip(output, self.shape, strict=True)]
+        counts = list(map(ceil_div, output, self.shape))
         if self.head:
-            counts[-1] = 1 - (self.head - output[-1]) // self.shape[-1]
+            counts[-1] = 1 + ceil_div(output[-1] - self.head, self.shape[-1])
         axes = list(range(len(counts)))
         loops = {axis: counts[axis] for axis in (axes[-1:] + axes[:-1] if self.channels_first else axes)}
-        return loops | ({_SUM_AXIS: -(-_sum_length(self.task) // self.terms)} if self.terms else {})
+        return loops | ({_SUM_AXIS: ceil_div(_sum_length(self.task), self.terms)} if self.terms else {})
 
     @cached_property
     def count(self) -> int:
@@ -238,8 +239,8 @@ def _areas(extents: Shape, granules: Shape) -> list[Shape]:
     areas, area = [extents], list(extents)
     for axis, granule in enumerate(granules):
         while area[axis] > granule:
-            half = -(-area[axis] // 2)
-            area[axis] = max(half + half % 2 if half > 2 else half, granule)
+            half = ceil_div(area[axis], 2)
+            area[axis] = max(round_up(half, 2) if half > 2 else half, granule)
             areas.append(tuple(area))
     return areas
 
@@ -248,7 +249,7 @@ def _depths(channels: int, group: int, least: int) -> list[int]:
     """All the channels, then about half as many each time: whole groups first, then less than one."""
     depths = [channels]
     while depths[-1] > group:
-        depths.append(-(-depths[-1] // (2 * group)) * group)
+        depths.append(ceil_div(depths[-1], 2 * group) * group)
     return depths + [
         depth for depth in (group // 2, group // 4, group // GROUP_CHANNELS) if least <= depth < channels
     ]

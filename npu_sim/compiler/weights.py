@@ -9,6 +9,7 @@ import numpy as np
 from npu_sim import ops
 from npu_sim.compiler.buffers import aligned
 from npu_sim.ir import DType, Shape
+from npu_sim.ir.sizes import ceil_div
 from npu_sim.machine.encodings import Encoded, PackedRecords, PackedWeights, Records, deflate
 from npu_sim.machine.memory import Memory, Region, View
 
@@ -68,7 +69,7 @@ class ConstantWeights:
         """The first channels, which can be fetched while the layer before is still running."""
         if self.size(range(self.channels)) <= _SMALL_WEIGHTS_BYTES:
             return range(self.channels)
-        return range(min(-(-self.channels // (_HEAD_SHARE * self.group)) * self.group, self.channels))
+        return range(min(ceil_div(self.channels, _HEAD_SHARE * self.group) * self.group, self.channels))
 
     @cached_property
     def head_buffer(self) -> Region:
@@ -123,7 +124,7 @@ class ConstantWeights:
         )
         if not (self._compress and on_edges):
             return None
-        return slice(channels.start // self.group, -(-channels.stop // self.group))
+        return slice(channels.start // self.group, ceil_div(channels.stop, self.group))
 
     @cached_property
     def _groups(self) -> list[bytes]:

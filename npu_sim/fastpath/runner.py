@@ -11,6 +11,7 @@ from npu_sim.fastpath.plan import Stage, kernel_plan, plain_plan
 from npu_sim.fastpath.threads import map_in_threads
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Context, Graph, Hazard, Node, Primitive, Tensor
+from npu_sim.ir.sizes import ceil_div
 from npu_sim.kernels.policy import Policy, plain_seconds
 from npu_sim.kernels.routine import Arena, Routine
 from npu_sim.ops import MatMul, Weighted
@@ -87,7 +88,7 @@ class _Plan:
 
     def chunks(self, count: int, threads: int) -> list[slice]:
         """Of equal size, and as many for each thread."""
-        pieces = min(-(-count // (self._chunk * threads)) * threads, count)
+        pieces = min(ceil_div(count, self._chunk * threads) * threads, count)
         edges = [count * piece // max(pieces, 1) for piece in range(pieces + 1)]
         return [slice(start, end) for start, end in itertools.pairwise(edges)]
 

@@ -7,6 +7,7 @@ import numpy as np
 from npu_sim import ops
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.ir import DType, Primitive, TensorType
+from npu_sim.ir.sizes import round_up
 from npu_sim.kernels.assembly import Assembly, Value, aligned_bytes, cover
 from npu_sim.kernels.movement import in_buffer, rearrange
 from npu_sim.kernels.steps import FLOAT_ROWS, Convert, FloatGemm
@@ -37,7 +38,7 @@ def convolve(assembly: Assembly, operator: Primitive, operands: Sequence[Value],
 
 def _panels(weights: np.ndarray, bias: np.ndarray, lanes: int) -> np.ndarray:
     terms = np.column_stack([np.broadcast_to(bias, len(weights)), weights.reshape(len(weights), -1)])
-    channels = np.arange(len(terms) + -len(terms) % lanes).reshape(-1, lanes) % len(terms)
+    channels = np.arange(round_up(len(terms), lanes)).reshape(-1, lanes) % len(terms)
     panels = aligned_bytes(8 * channels.size * terms.shape[1]).reshape(len(channels), -1)
     panels.view(np.float64)[...] = terms[channels].swapaxes(1, 2).reshape(len(channels), -1)
     return panels

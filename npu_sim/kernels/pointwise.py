@@ -12,6 +12,7 @@ from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.fixedpoint.tables import INT16_ENTRIES
 from npu_sim.ir import Context, DType, Layer, Shape, TensorType
+from npu_sim.ir.sizes import ceil_div
 from npu_sim.kernels import scaling
 from npu_sim.kernels.assembly import Assembly, Tally, Value, bias_of, cover
 from npu_sim.kernels.movement import broadcast, in_buffer
@@ -44,7 +45,7 @@ def operate(
     patterns = [*factors, *(operand.constant for operand in operands if operand.is_constant)]
     axes = max((_varying_axes(pattern.shape) for pattern in patterns), default=0)
     tail = result.shape[result.rank - axes :]
-    repeats = -(-_SHORTEST_PERIOD // math.prod(tail))
+    repeats = ceil_div(_SHORTEST_PERIOD, math.prod(tail))
 
     def one_period(pattern: np.ndarray) -> np.ndarray:
         trailing = pattern.reshape(pattern.shape[max(pattern.ndim - axes, 0) :])

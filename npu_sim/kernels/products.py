@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npu_sim.ir import Shape
+from npu_sim.ir.sizes import ceil_div, round_up
 from npu_sim.kernels.assembly import Assembly, Value, aligned_bytes
 from npu_sim.kernels.isa import InstructionSet
 from npu_sim.kernels.scaling import FusedStage
@@ -34,9 +35,7 @@ def gemm(assembly: Assembly, sums: Sums, fused: FusedStage, shape: Shape) -> Val
     fold, (vectors, tile_rows) = _best_shape(isa, sums)
     taps, weights = _quads(*_folded(sums, fold))
     rows, width = sums.rows[..., ::fold], fold * channels
-    lanes = np.arange(-(-width // (vectors * isa.lanes)) * vectors * isa.lanes).reshape(
-        -1, vectors, isa.lanes
-    )
+    lanes = np.arange(round_up(width, vectors * isa.lanes)).reshape(-1, vectors, isa.lanes)
     panels = _panels(weights[lanes % width], sums.initial, fused, lanes % channels)
     output = assembly.new_value(shape, fused.dtype, tile_rows * width)
     product = _product(assembly, sums.source, rows, tile_rows, taps, len(taps), panels, output, fused)
@@ -107,7 +106,7 @@ def _best_shape(isa: InstructionSet, sums: Sums) -> tuple[int, tuple[int, int]]:
 
     def cost(shape: tuple[int, tuple[int, int]]) -> float:
         fold, (vectors, rows) = shape
-        panels, loads = -(-fold * channels // (vectors * isa.lanes)), rows + vectors
+        panels, loads = ceil_div(fold * channels, vectors * isa.lanes), rows + vectors
         per_tile = (quads[fold] + _OUTPUT_STAGE_QUADS) * (rows * vectors + loads / 4)
         return panels * per_tile / (rows * fold)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from npu_sim.ir import Context
+from npu_sim.ir.sizes import round_up
 from npu_sim.kernels import library
 from npu_sim.kernels.assembly import ALIGNMENT, Assembly, Buffer, Slot, aligned_bytes
 from npu_sim.kernels.steps import Step
@@ -114,5 +115,5 @@ def _lowest_gap(size: int, taken: Sequence[tuple[int, int]]) -> int:
     for offset, length in taken:
         if start + size <= offset:
             break
-        start = offset + length + -length % ALIGNMENT
+        start = offset + round_up(length, ALIGNMENT)
     return start

@@ -9,11 +9,12 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 
+from npu_sim.ir.sizes import ceil_div, round_up
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.target.schema import Box, Dataflow, Npu, Target
 from npu_sim.timing import geometry, systolic
 from npu_sim.timing.array import micro_block_time, micro_blocks, output_cycles
-from npu_sim.timing.geometry import ceil_div, input_extent, round_up
+from npu_sim.timing.geometry import input_extent
 
 _DEPTHS = (16, 32, 48, 64, 128, 256)
 _WIDTHS = (4, 8, 16, 32)

@@ -2,6 +2,7 @@
 
 import math
 
+from npu_sim.ir.sizes import ceil_div, round_up
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.target.schema import Buffers
 
@@ -11,14 +12,6 @@ Parts = tuple[tuple[int, int], ...]
 SUMS_CHANNELS = (WorkKind.CONVOLUTION, WorkKind.REDUCE)
 BYPASSES_ARRAY = (WorkKind.ELEMENTWISE, WorkKind.RESIZE)
 _PART_KERNEL_CHANNELS = 16
-
-
-def ceil_div(amount: int, unit: int) -> int:
-    return -(-amount // unit)
-
-
-def round_up(amount: int, unit: int) -> int:
-    return ceil_div(amount, unit) * unit
 
 
 def parts(extent: int, size: int) -> Parts:

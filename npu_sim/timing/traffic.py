@@ -3,11 +3,12 @@
 import math
 from typing import NamedTuple
 
+from npu_sim.ir.sizes import ceil_div, round_up
 from npu_sim.machine.memory import BRICK_CHANNELS, Memory, View
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.target.schema import Buffers, Store
 from npu_sim.timing import geometry
-from npu_sim.timing.geometry import ceil_div, parts, round_up
+from npu_sim.timing.geometry import parts
 
 _ALIGNMENT = 16
 

@@ -1,0 +1,9 @@
+"""Extents and byte counts in whole units."""
+
+
+def ceil_div(amount: int, unit: int) -> int:
+    return -(-amount // unit)
+
+
+def round_up(amount: int, unit: int) -> int:
+    return amount + -amount % unit
