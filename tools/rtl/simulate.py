@@ -21,10 +21,11 @@ Fields = dict[str, Any]
 
 _CONVOLUTIONS = ("CONV2D", "CONV3D", "DEPTHWISE_CONV2D")
 _OUTPUT_STAGE = re.compile(r"(RESCALE )?((?<=RESCALE )CLAMP )?(TABLE )?")
+_WIDEST_SUM = 48
 _OTHER_RULES = ("headroom", "on_magnitude", "wraps", "input_unsigned", "output_unsigned")
 
 
-def simulate(folder: Path, planted_bug: bool = False, accumulator_bits: int = 48) -> tuple[int, int]:
+def simulate(folder: Path, planted_bug: bool = False, accumulator_bits: int = _WIDEST_SUM) -> tuple[int, int]:
     """Returns how many cases ran, and how many need something that the unit does not have."""
     groups = json.loads((folder / "manifest.json").read_text())["groups"]
     cases = {group["folder"]: parameters(group) for group in groups if group["operation"]}
@@ -49,6 +50,8 @@ def parameters(case: Fields) -> Fields | None:
     source = "input0" if has_weights else "accumulator"
     stage = _output_stage(steps, tensors)
     if stage is None or source not in tensors or not (has_weights or steps):
+        return None
+    if tensors[source]["bits"] > _WIDEST_SUM:  # Such as an Ethos-U's product of two int32 values.
         return None
     shape = tensors["output"]["shape"]
     found = stage | {
@@ -121,7 +124,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--plant-bug", action="store_true", help="take negative ties the wrong way")
-    parser.add_argument("--accumulator-bits", type=int, default=48)
+    parser.add_argument("--accumulator-bits", type=int, default=_WIDEST_SUM)
     arguments = parser.parse_args()
     if not shutil.which("iverilog"):
         sys.exit("this needs Icarus Verilog (Debian: iverilog)")
