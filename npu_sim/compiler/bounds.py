@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from npu_sim.compiler.buffers import extents, whole
 from npu_sim.compiler.cascades import Member, stripe
+from npu_sim.compiler.stagings import Staging
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiles import Tile
-from npu_sim.compiler.tilings import Flow, Staging, Tiling
+from npu_sim.compiler.tilings import Flow, Tiling
 from npu_sim.ir import DType, Layer, Shape
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.machine.memory import Memory, Region, View

@@ -10,8 +10,8 @@ from npu_sim.compiler.buffers import Resident, aligned
 from npu_sim.compiler.cascades import Member
 from npu_sim.compiler.pipeline import TileCommands, interleave, write_tiles
 from npu_sim.compiler.stages import Option, with_waits
+from npu_sim.compiler.stagings import Staging, StagingSearch, stream_name
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Task, WholeTask
-from npu_sim.compiler.tilings import Staging, Tilings, stream_name
 from npu_sim.compiler.weights import ConstantWeights
 from npu_sim.ir import Layer
 from npu_sim.machine.memory import Memory
@@ -31,7 +31,7 @@ class Options:
         self.for_task = cache(self._for_task)
         self.for_whole_task = cache(self._for_whole_task)
         self.for_cascade = cache(self._for_cascade)
-        self._tilings = cache(lambda task: Tilings(task, target.support.kept_sums))
+        self._search = cache(lambda task: StagingSearch(task, target.support.kept_sums))
         self._stagings = cache(self._list_stagings)
         self._written = cache(partial(write_tiles, target=target))
         self._member = cache(Member)
@@ -101,7 +101,7 @@ class Options:
         choices = dict.fromkeys(
             [outside, outside & {WEIGHTS}, frozenset[int]()] if self._direct else [outside]
         )
-        stagings = [staging for streams in choices for staging in self._tilings(task).stagings(streams, head)]
+        stagings = [staging for streams in choices for staging in self._search(task).stagings(streams, head)]
         return [(staging, self._bounds.of_staging(staging, outside)) for staging in stagings]
 
     def _for_cascade(

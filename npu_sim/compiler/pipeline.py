@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from npu_sim.compiler.buffers import Resident
 from npu_sim.compiler.stages import with_waits
+from npu_sim.compiler.stagings import Staging, slot_count, stream_name
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiles import Tile
-from npu_sim.compiler.tilings import Staging, slot_count, stream_name
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Command, Compute, Dma
 from npu_sim.target.schema import Target

@@ -75,6 +75,11 @@ class NpuTask:
         """Empty for floats, whose sums are never split."""
         return {} if self.dtype.is_float else splitting.summed_axes(self.operator, len(self.output.shape))
 
+    @property
+    def sum_length(self) -> int:
+        """The extent of the axis along which sums are made in parts, for a task that has `summed_axes`."""
+        return self.shapes[0][self.summed_axes[0]]
+
 
 @dataclass(frozen=True, eq=False)
 class WholeTask:

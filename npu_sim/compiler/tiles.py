@@ -40,7 +40,7 @@ class Tile:
 
     @property
     def keeps(self) -> bool:
-        return self.part is not None and self.part.stop < self.task.shapes[0][self.task.summed_axes[0]]
+        return self.part is not None and self.part.stop < self.task.sum_length
 
     @property
     def chunk(self) -> Chunk | None:
