@@ -51,6 +51,7 @@ benchmark: $(VENV)/.dev
 
 fuzz: $(VENV)/.dev
 	$(BIN)/pip install --quiet --editable ".[fuzz]"
+	$(BIN)/python -m npu_sim.kernels
 	$(BIN)/python -m tools.fuzz $(ARGS)
 
 $(VENV)/bin/pip:

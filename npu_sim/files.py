@@ -63,6 +63,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get(CACHE_VARIABLE) or Path(caches, "npu-sim"))
 
 
+def natural_order(name: str) -> str:
+    """A sort key under which numbers in names count as numbers: 2 comes before 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
+
+
 def file_stems(names: Iterable[str]) -> dict[str, str]:
     """A distinct file name for each tensor name, none of which can leave its folder."""
     stems: dict[str, str] = {}
