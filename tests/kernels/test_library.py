@@ -9,7 +9,7 @@ import pytest
 
 import npu_sim
 from npu_sim import files
-from npu_sim.kernels import isa, library, policy
+from npu_sim.kernels import isa, library
 from npu_sim.kernels.policy import Policy
 
 JOB = """
@@ -71,7 +71,6 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
 @pytest.fixture
 def cold(monkeypatch):
     monkeypatch.setattr(library, "is_compiled", lambda isa: False)
-    monkeypatch.setattr(policy, "_plain_seconds_so_far", 0.0)
 
 
 def test_a_repeated_job_gets_the_kernels(cold):
@@ -79,8 +78,13 @@ def test_a_repeated_job_gets_the_kernels(cold):
     assert [jobs.kernels_for(1) for _ in range(4)] == [None, None, isa.choose(), isa.choose()]
 
 
-def test_small_jobs_of_different_models_add_up(cold):
-    assert [Policy(0.4).kernels_for(1) for _ in range(3)] == [None, None, isa.choose()]
+def test_small_jobs_of_one_model_add_up(cold):
+    jobs = Policy(0.6)
+    assert [jobs.kernels_for(1) for _ in range(2)] == [None, isa.choose()]
+
+
+def test_small_jobs_of_different_models_never_wait(cold):
+    assert not any(Policy(0.6).kernels_for(1) for _ in range(10))
 
 
 def test_repeating_a_trivial_job_does_not_compile(cold):
