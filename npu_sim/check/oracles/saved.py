@@ -30,12 +30,12 @@ class SavedTensors(Oracle):
     """
 
     def __init__(self, model: Model, folder: Path) -> None:
-        self.info = OracleInfo("saved tensors", str(folder))
         self._graph, self._folder, self._names = model.graph, folder, _Names(model.graph)
         self._ignored: list[str] = []
         self._parts = self._find_parts()
         counts = [self._count(part, self._results(part)) for part in self._parts]
         self.count = sum(counts)
+        self.info = OracleInfo("saved tensors", str(folder), {"samples": self.count})
         self._steps = (step for part in self._parts for step in _samples(part, self._results(part)))
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
