@@ -18,33 +18,35 @@ _UNNAMED = 1
 
 
 def audit(program: Program) -> None:
-    ledger = _Ledger(program)
+    owners = _Owners(program)
     unfinished: dict[Queue, list[Dma | Compute]] = {queue: [] for queue in Queue}
-    ledger.write("the input", program.inputs)
+    owners.write("the input", program.inputs)
     for position, command in enumerate(program.commands):
         if isinstance(command, Wait):
             queued = unfinished[command.queue]
             del queued[: max(len(queued) - command.outstanding, 0)]
             continue
         place = _place(position, command)
-        ledger.read(place, command.reads)
-        ledger.write(place, command.writes)
+        owners.read(place, command.reads)
+        owners.write(place, command.writes)
         if isinstance(command, Handover):
             unfinished = {queue: [] for queue in Queue}
             continue
         own, other = (Queue.DMA, Queue.COMPUTE) if isinstance(command, Dma) else (Queue.COMPUTE, Queue.DMA)
         for earlier in unfinished[other]:
-            if view := ledger.clash(earlier, command):
+            if view := owners.clash(earlier, command):
                 raise ProgramError(f"{place} uses {view} without waiting for the {other} queue")
         unfinished[own].append(command)
-    ledger.read("the output", program.outputs)
+    owners.read("the output", program.outputs)
 
 
 def _place(position: int, command: Command) -> str:
     return f"{command.layer}: command {position}"
 
 
-class _Ledger:
+class _Owners:
+    """For each byte, the number of the buffer that last wrote it."""
+
     def __init__(self, program: Program) -> None:
         self._owners = {
             region: np.full(region.size, _UNWRITTEN if region.contents is None else _UNNAMED, np.int32)

@@ -15,7 +15,7 @@ from npu_sim.errors import ProgramError
 from npu_sim.fixedpoint import packing
 from npu_sim.ir import DType, Primitive, Shape
 from npu_sim.machine.memory import View
-from npu_sim.ops import Table
+from npu_sim.ops import Rescale, Table
 
 Decoded_co = TypeVar("Decoded_co", covariant=True)
 
@@ -86,6 +86,10 @@ class PackedRecords:
     bias_dtype: DType
     bias_bytes: int
     scaled: bool
+
+    @staticmethod
+    def can_hold(rescale: Rescale) -> bool:
+        return max(rescale.multiplier) < 1 << 32 and max(rescale.shift) < 1 << 8
 
     @property
     def record_bytes(self) -> int:

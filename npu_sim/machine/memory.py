@@ -98,11 +98,10 @@ class View:
 
     @cached_property
     def pieces(self) -> tuple[Piece, ...]:
-        boxes = self.wraps or (Wrap((0,) * len(self.shape), self.shape, self.base),)
-        return tuple(piece for box in boxes for piece in self._pieces_of(box) if all(piece.shape))
+        return tuple(piece for box in self._boxes for piece in self._pieces_of(box) if all(piece.shape))
 
     def address_of(self, position: Sequence[int]) -> int:
-        for box in self.wraps or (Wrap((0,) * len(self.shape), self.shape, self.base),):
+        for box in self._boxes:
             inside = [at - start for at, start in zip(position, box.start, strict=True)]
             if all(0 <= at < extent for at, extent in zip(inside, box.shape, strict=True)):
                 base = box.base
@@ -111,6 +110,10 @@ class View:
                     base += brick * self.brick_stride
                 return base + sum(at * stride for at, stride in zip(inside, self.strides, strict=True))
         raise IndexError(f"{list(position)} is outside {list(self.shape)}")
+
+    @property
+    def _boxes(self) -> tuple[Wrap, ...]:
+        return self.wraps or (Wrap((0,) * len(self.shape), self.shape, self.base),)
 
     def _pieces_of(self, box: Wrap) -> list[Piece]:
         where = tuple(slice(at, at + extent) for at, extent in zip(box.start, box.shape, strict=True))

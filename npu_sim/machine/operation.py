@@ -57,10 +57,11 @@ class Operation:
         command = self.command
         records = self._decode(command.records) if command.records else None
         constants = [self._decode(command.weights)] if command.weights else []
+        constants += [records.bias] if records else []
         before = tuple(tuple(self._link(step, None) for step in each.steps) for each in command.operands)
         after = () if command.keeps else tuple(self._link(step, records) for step in command.steps)
         core = Link(command.operator, command.dtype, command.layer)
-        return Decoded(before, (*constants, *(records[:1] if records else ())), (core, *after))
+        return Decoded(before, tuple(constants), (core, *after))
 
     def _link(self, step: Step, records: Records | None) -> Link:
         operator: Primitive

@@ -1,7 +1,7 @@
 """Runs NPU operations on the tuned kernels. Each still reads its tile from memory, and writes one back."""
 
 from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -26,18 +26,26 @@ class HasEquivalent(Protocol):
         """A graph's operator that gives the same bits wherever it reports no hazard, or else this one."""
 
 
+class _Built(NamedTuple):
+    """A routine, or None where no kernel will do, and what it was built for."""
+
+    decoded: Decoded
+    datapath: Datapath
+    routine: Routine | None
+
+
 class TunedOperations:
     def __init__(self, isa: InstructionSet) -> None:
         self._isa, self._arena = isa, Arena()
-        self._routines: dict[Operation, tuple[Decoded, Datapath, Routine | None]] = {}
+        self._built: dict[Operation, _Built] = {}
 
     def run(self, operation: Operation, decoded: Decoded, context: Context) -> bool:
         """False if it is left to the plain operators."""
-        known = self._routines.get(operation)
-        if not known or known[0] is not decoded or known[1] != context.datapath:
+        built = self._built.get(operation)
+        if not built or built.decoded is not decoded or built.datapath != context.datapath:
             routine = self._routine(operation.command, decoded, context.datapath)
-            known = self._routines[operation] = decoded, context.datapath, routine
-        results = known[2].run(operation.feature_maps(), 1, context) if known[2] else None
+            built = self._built[operation] = _Built(decoded, context.datapath, routine)
+        results = built.routine.run(operation.feature_maps(), 1, context) if built.routine else None
         if results:
             operation.output.write(results[0][0, ...])
         return results is not None
