@@ -24,6 +24,7 @@ _LEAST_SHARE = 0.01
 _CURVE_FIELDS = ("sram_bytes", "npu_cycles", "latency_ms")
 _CHANNEL_GROUPS = (4, 8, 16, 32)
 _MOST_DROPPED = 1 / 8
+_SLOWEST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -90,28 +91,26 @@ def _host_layers(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
         )
         target = load_target(emulator.target.model_copy(update={"support": support}))
         with suppress(DoesNotFitError):
-            unlimited = {_layer(row): row for row in Emulator(emulator.model, target).estimate().layers}
+            unlimited = {row.layer: row for row in Emulator(emulator.model, target).estimate().layers}
     for row in on_host:
         message = f"It runs on the host for roughly {_ms(row.host_ms)}, because {row.reason}."
-        moved = unlimited.get(_layer(row))
+        moved = unlimited.get(row.layer)
         if moved:
             message += f" Without that limit the NPU would take {_ms(moved.latency_ms)}."
-        yield Advice(
-            "host", _layer(row), message, max(row.latency_ms - moved.latency_ms, 0) if moved else row.host_ms
-        )
+        saving = max(row.latency_ms - moved.latency_ms, 0) if moved else row.host_ms
+        yield Advice("host", row.layer, message, saving)
 
 
 def _odd_channels(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
     """The array works on whole groups of output channels, so a few beyond a group cost a whole one."""
-    rows = {_layer(row): row for row in estimate.layers if row.runs_on == "npu"}
+    rows = {row.layer: row for row in estimate.layers if row.runs_on == "npu"}
     target = load_target(emulator.target, {"memory.sram.size_bytes": AMPLE_SRAM})
     for node in emulator.model.graph.nodes:
         if not (isinstance(node.operator, Weighted) and node.layer in rows):
             continue
         channels = node.output.shape[-1]
-        spare = max(
-            n if (n := channels % group) <= channels * _MOST_DROPPED else 0 for group in _CHANNEL_GROUPS
-        )
+        remainders = (channels % group for group in _CHANNEL_GROUPS)
+        spare = max((count for count in remainders if count <= channels * _MOST_DROPPED), default=0)
         if not spare or (isinstance(node.operator, DepthwiseConv2d) and node.inputs[1].shape[3] > 1):
             continue
         now, then = (
@@ -153,17 +152,18 @@ def _slow_memory(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
     faster = estimate_program(
         emulator.program, load_target(emulator.target, {"memory.external": twice_as_fast})
     )
-    name, bound = "DRAM" if external.writable else "flash", []
+    name = "DRAM" if external.writable else "flash"
+    bound = []
     for row, quicker in zip(estimate.layers, faster.layers, strict=True):
         if row.bound in (Cause.EXTERNAL, Cause.DMA):
             bound.append((row.latency_ms - quicker.latency_ms, row))
-    for saving, row in sorted(bound, key=lambda pair: -pair[0])[:3]:
+    for saving, row in sorted(bound, key=lambda pair: -pair[0])[:_SLOWEST_NAMED]:
         message = (
             f"It is bound by {name}, moving {row.bytes_moved['external']:,} bytes. "
             f"{name[0].upper()}{name[1:]} twice as fast would save {_ms(saving)} here, and "
             f"{_ms(estimate.latency_ms - faster.latency_ms)} in the whole model."
         )
-        yield Advice("external memory", _layer(row), message, saving)
+        yield Advice("external memory", row.layer, message, saving)
 
 
 def _more_sram(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
@@ -179,10 +179,6 @@ def _more_sram(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
             doubled = estimate.latency_ms - emulator.estimate_with_sram(2 * size).latency_ms
             message += f" Twice the present {size:,} bytes would save {_ms(doubled)}."
         yield Advice("sram", None, message, saving)
-
-
-def _layer(row: LayerEstimate) -> Layer:
-    return Layer(row.index, row.name, row.kind)
 
 
 def _ms(milliseconds: float) -> str:

@@ -91,9 +91,7 @@ def rounded(constants: Constants) -> Constants:
 
 
 def cycles_of(estimate: npu_sim.Estimate, row: Row) -> float:
-    return (
-        estimate.latency_ms * estimate.clock_mhz * 1000 if row["kind"] == "silicon" else estimate.npu_cycles
-    )
+    return estimate.latency_ms * estimate.cycles_per_ms if row["kind"] == "silicon" else estimate.npu_cycles
 
 
 def result_of(row: Row, fitted: Constants, left_out: Constants, own_compiler: bool) -> Result:

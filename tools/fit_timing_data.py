@@ -60,11 +60,9 @@ class Row:
         """The overrides that turn the target's own timing adapter into this row's."""
         profile, memory = self["memory_timing"], _builtin(self["target"]).memory
         assert memory.external
-        beat, window, share = (
-            memory.external.beat_bytes,
-            memory.external.rate_window_cycles,
-            memory.external.open_share,
-        )
+        beat = memory.external.beat_bytes
+        window = memory.external.rate_window_cycles
+        share = memory.external.open_share
         both: dict[str, Any] = {}
         external: dict[str, Any] = {}
         uncapped = {"bytes_per_cycle": beat * share, "rate_window_cycles": 0, "duplex": True}

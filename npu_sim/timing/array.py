@@ -61,9 +61,8 @@ def output_cycles(work: Work, npu: Npu) -> float:
         rates.result64 if bits > 32 else rates.result32 if bits > 16 else rates.result16 if bits > 8 else 0,
     )
     height, width, depth = work.output
-    return (
-        rate * (1 + work.reorders) * work.repeats * height * width * round_up(depth, rates.channel_multiple)
-    )
+    channels = round_up(depth, rates.channel_multiple)
+    return rate * (1 + work.reorders) * work.repeats * height * width * channels
 
 
 def _time_with(

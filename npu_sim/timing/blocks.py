@@ -43,7 +43,7 @@ class _Search:
         if npu.array.dataflow is Dataflow.BLOCKS and work.kind not in geometry.BYPASSES_ARRAY:
             self._choose_order()
         self._output = output_cycles(work, npu)
-        self._taps = [geometry.sub_kernels(work, axis, npu.buffers)[0][0] for axis in (0, 1)]
+        self._taps = [geometry.most_taps(work, axis, npu.buffers) for axis in (0, 1)]
         self._slices = geometry.slices_per_block(self._work, npu.buffers)
 
     def best(self) -> Work:
@@ -66,14 +66,12 @@ class _Search:
         sums = buffers.accumulator_bytes * 8 // (2 * work.accumulator_bits)
         height, width, depth = (max(extent, 1) for extent in work.output)
         found = False
-        for deep in sorted(
-            {min(round_up(each, micro[2]), depth, buffers.max_block[2]) for each in (*_DEPTHS, depth)}
-        ):
+        depths = {min(round_up(each, micro[2]), depth, buffers.max_block[2]) for each in (*_DEPTHS, depth)}
+        widths = {_even(width, min(each, buffers.max_block[1]), micro[1]) for each in (*_WIDTHS, width)}
+        for deep in sorted(depths):
             channels = geometry.slice_channels(work, buffers) if work.kind in geometry.SUMS_CHANNELS else deep
-            pixels = buffers.input_bytes // 2 // round_up(ceil_div(channels * work.input_bits, 8), 8)
-            for wide in sorted(
-                {_even(width, min(each, buffers.max_block[1]), micro[1]) for each in (*_WIDTHS, width)}
-            ):
+            pixels = buffers.input_bytes // 2 // geometry.pixel_bytes(work, channels)
+            for wide in sorted(widths):
                 rows = pixels // input_extent(work, 1, wide, self._taps[1]) * work.upscale
                 fitting = (rows - (self._taps[0] - 1) * work.dilation[0] - 1) // work.stride[0] + 1
                 tallest = min(fitting, sums // (round_up(wide, micro[1]) * deep), buffers.max_block[0])
@@ -92,13 +90,9 @@ class _Search:
             return blocks * (systolic.block_cycles(work, block, self._npu.array) + 1)
         computing = _cycles(work, self._micro, self._step, self._feed, down * across)
         computing += blocks * self._slices * self._npu.control.slice_cycles
-        pixels = (
-            down
-            * across
-            * input_extent(work, 0, block[0], work.kernel[0])
-            * input_extent(work, 1, block[1], work.kernel[1])
-        )
-        nbytes = pixels * work.input_depth * work.input_bits // 8
+        rows = down * input_extent(work, 0, block[0], work.kernel[0])
+        columns = across * input_extent(work, 1, block[1], work.kernel[1])
+        nbytes = rows * columns * work.input_depth * work.input_bits // 8
         if work.kind is WorkKind.CONVOLUTION:
             nbytes *= deep if self._slices > 2 else 1
             nbytes += down * across * depth * math.prod(work.kernel) * work.input_depth

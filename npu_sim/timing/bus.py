@@ -50,9 +50,8 @@ class Demand:
             return 0
         store = store_of(memory, self._target)
         (self.written if writes else self.read)[memory] += traffic.nbytes
-        rate = Resource(
-            memory, "write rate" if writes and store.duplex else "rate", round(store.rate_window_cycles / 2)
-        )
+        name = "write rate" if writes and store.duplex else "rate"
+        rate = Resource(memory, name, advance=round(store.rate_window_cycles / 2))
         cycles = self._hold(rate, traffic.nbytes / store.bytes_per_cycle)
         beats = traffic.nbytes / store.beat_bytes / store.open_share
         if places := store.pending_writes if writes else store.pending_reads:

@@ -44,6 +44,10 @@ class LayerEstimate:
     note: str
     """How a branch or a loop was counted."""
 
+    @property
+    def layer(self) -> Layer:
+        return Layer(self.index, self.name, self.kind)
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -70,6 +74,10 @@ class Estimate:
     """In cycles of the NPU's clock since the start, host time included."""
     allocations: tuple[Residence, ...] = field(repr=False)
 
+    @property
+    def cycles_per_ms(self) -> float:
+        return 1000 * self.clock_mhz
+
     def to_dict(self) -> dict[str, Any]:
         """Everything but the timeline and the allocations, as JSON holds it."""
         fields = dataclasses.asdict(dataclasses.replace(self, timeline=(), allocations=()))
@@ -86,9 +94,8 @@ def estimate_program(program: Program, target: Target) -> Estimate:
     ledger = Ledger(program, target)
     layers = tuple(_row(layer, tally, target) for layer, tally in ledger.tallies.items())
     cycles, macs = sum(row.cycles for row in layers), sum(row.macs for row in layers)
-    read, written = (
-        [getattr(tally, way) for tally in ledger.tallies.values()] for way in ("read", "written")
-    )
+    read = [tally.read for tally in ledger.tallies.values()]
+    written = [tally.written for tally in ledger.tallies.values()]
     host_ms = sum(row.host_ms for row in layers)
     driver_ms = ledger.jobs * target.host.driver_overhead_us / 1000
     return Estimate(
@@ -117,12 +124,11 @@ def estimate_program(program: Program, target: Target) -> Estimate:
 def _row(layer: Layer, tally: Tally, target: Target) -> LayerEstimate:
     cycles = tally.causes.total()
     causes = {str(cause): count for cause, count in (+tally.causes).most_common()}
-    places = ["npu"] * (tally.on_npu or not tally.host_cycles) + ["host"] * bool(tally.host_cycles)
     return LayerEstimate(
         index=layer.index,
         name=layer.name,
         kind=layer.kind,
-        runs_on="+".join(places),
+        runs_on=_runs_on(tally),
         cycles=cycles,
         causes=causes,
         bound="host" if tally.host_cycles > cycles else next(iter(causes), "overlapped"),
@@ -136,6 +142,12 @@ def _row(layer: Layer, tally: Tally, target: Target) -> LayerEstimate:
         reason="; ".join(tally.reasons),
         note=tally.note,
     )
+
+
+def _runs_on(tally: Tally) -> str:
+    if not tally.host_cycles:
+        return "npu"
+    return "npu+host" if tally.on_npu else "host"
 
 
 def _external_bytes(program: Program) -> int:

@@ -28,9 +28,13 @@ def block_counts(work: Work) -> tuple[int, int, int]:
 def sub_kernels(work: Work, axis: int, buffers: Buffers) -> Parts:
     """The taps of the pieces into which a large kernel is cut along an axis."""
     taps = work.kernel[axis] or 1
-    return parts(
-        taps, max(buffers.max_sub_kernel // work.dilation[axis], 1) if buffers.max_sub_kernel else taps
-    )
+    most = max(buffers.max_sub_kernel // work.dilation[axis], 1) if buffers.max_sub_kernel else taps
+    return parts(taps, most)
+
+
+def most_taps(work: Work, axis: int, buffers: Buffers) -> int:
+    """Of the largest sub-kernel along an axis."""
+    return sub_kernels(work, axis, buffers)[0][0]
 
 
 def input_extent(work: Work, axis: int, outputs: int, taps: int) -> int:
@@ -48,17 +52,20 @@ def slice_channels(work: Work, buffers: Buffers) -> int:
 
 def slices_per_block(work: Work, buffers: Buffers) -> int:
     pieces = math.prod(sum(count for _, count in sub_kernels(work, axis, buffers)) for axis in (0, 1))
-    return pieces * (
-        ceil_div(work.input_depth, slice_channels(work, buffers)) or 1 if work.kind in SUMS_CHANNELS else 1
-    )
+    if work.kind not in SUMS_CHANNELS:
+        return pieces
+    return pieces * (ceil_div(work.input_depth, slice_channels(work, buffers)) or 1)
 
 
 def slice_bytes(work: Work, buffers: Buffers) -> int:
     """The room that one slice takes in the input buffer."""
     height, width = (
-        input_extent(
-            work, axis, min(work.block[axis], work.output[axis]), sub_kernels(work, axis, buffers)[0][0]
-        )
+        input_extent(work, axis, min(work.block[axis], work.output[axis]), most_taps(work, axis, buffers))
         for axis in (0, 1)
     )
-    return max(height * width, 1) * round_up(ceil_div(slice_channels(work, buffers) * work.input_bits, 8), 8)
+    return max(height * width, 1) * pixel_bytes(work, slice_channels(work, buffers))
+
+
+def pixel_bytes(work: Work, channels: int) -> int:
+    """The room for that many channels of one pixel in the input buffer, whose words have 8 bytes."""
+    return round_up(ceil_div(channels * work.input_bits, 8), 8)

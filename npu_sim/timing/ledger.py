@@ -67,7 +67,7 @@ class Ledger:
         self._target = target
         self._npu_running = False
         self._engines_free: Counter[str] = Counter()
-        self._enter(program, 0, "", 0)
+        self._enter(program, origin=0, note="", outer_bytes=0)
 
     def _enter(self, program: Program, origin: int, note: str, outer_bytes: int) -> int:
         """Account for a program that starts at `origin` on the timeline, and return when it ends.
@@ -77,9 +77,8 @@ class Ledger:
         spans: list[tuple[int, int]] = []
         stretch: list[Slot] = []
         stretch_start = 0
-        for slot, in_use in zip(
-            schedule(program.commands, self._target), _sram_in_use(program), strict=False
-        ):
+        slots = schedule(program.commands, self._target)
+        for slot, in_use in zip(slots, _sram_in_use(program), strict=False):
             command = slot.command
             if isinstance(command, Compute | Dma):
                 origin += self._start_job(command.layer)

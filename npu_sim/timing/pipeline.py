@@ -37,22 +37,31 @@ class Cause(StrEnum):
 
 
 class Cost(NamedTuple):
+    """Of one command that has the NPU to itself, in cycles."""
+
     issue: int
     """To read the command and the register writes before it."""
     fill: int
+    """Before the steady run."""
     refill: int
     """The part of `fill` that needs the previous operation's results."""
     body: int
+    """The steady run, at the pace of the slowest stage."""
     causes: dict[Cause, int]
     """They add up to `body`."""
     drain: int
+    """After the steady run, until everything is written."""
     slices: int
+    """A count of the input's slices, not of cycles."""
     array: int
+    """The MAC array's cycles, stalls included."""
     output: int
     """The output stage's cycles, which no other operation can share."""
     busy: tuple[tuple[Resource, int], ...]
+    """How long it holds each resource of the memories."""
     read: dict[Memory, int]
     written: dict[Memory, int]
+    """In bytes, as is `read`."""
 
 
 class Operation(NamedTuple):
@@ -69,11 +78,11 @@ class Operation(NamedTuple):
     def of(cls, command: Compute) -> "Operation":
         inputs, output = tuple(map(Layout.of, command.feature_maps)), Layout.of(command.output)
         return cls(
-            command.work, inputs, _extent(command.weights), _extent(command.records), output, command.keeps
+            command.work, inputs, _stored(command.weights), _stored(command.records), output, command.keeps
         )
 
 
-def _extent(encoded: Encoded | None) -> tuple[Memory, int] | None:
+def _stored(encoded: Encoded | None) -> tuple[Memory, int] | None:
     return (encoded.ranges[0].region.memory, encoded.nbytes) if encoded and encoded.ranges else None
 
 
@@ -105,11 +114,9 @@ def operation_cost(target: Target, chain: tuple[Operation, ...]) -> Cost:
     output = sum(output_cycles(each.work, npu) for each in chain if not each.keeps)
 
     # The slowest stage runs throughout. A faster one adds only its first slice, or its last block.
-    fetching, computing, finishing = (
-        transfers.fetching,
-        active + stalled + changes,
-        max(output, transfers.writing),
-    )
+    fetching = transfers.fetching
+    computing = active + stalled + changes
+    finishing = max(output, transfers.writing)
     first_slice = 0 if _streams(work, target) else min(fetching, max(computing, finishing)) / slices
     last_block = min(max(fetching, computing), finishing) / blocks if active else 0
     refill = npu.control.operation_cycles + transfers.input_latency + first_slice
@@ -139,17 +146,14 @@ class _Transfers:
 
     def read_inputs(self, operation: Operation, slices: int) -> None:
         bus = self._bus
+        own = bus.stream_buffer_bytes if _streams(operation.work, self._target) else bus.input_buffer_bytes
         for position, layout in enumerate(operation.inputs):
             wanted = self._input_traffic(operation.work, position, layout)
-            own = (
-                bus.stream_buffer_bytes if _streams(operation.work, self._target) else bus.input_buffer_bytes
-            )
+            delay = latency(layout.memory, self._target)
             # Without a buffer of its own, a reader asks for a slice only when the one before has arrived.
-            pauses = (
-                0 if own else (slices - 1) * (latency(layout.memory, self._target) + bus.slice_fetch_cycles)
-            )
+            pauses = 0 if own else (slices - 1) * (delay + bus.slice_fetch_cycles)
             self.fetching = max(self.fetching, self.read(layout.memory, wanted, own, pauses))
-            self.input_latency = max(self.input_latency, latency(layout.memory, self._target))
+            self.input_latency = max(self.input_latency, delay)
 
     def read_constants(self, operation: Operation) -> None:
         """Weights and scale records are read again for each block of pixels."""
@@ -158,12 +162,12 @@ class _Transfers:
         weight_buffer = (
             bus.fast_weight_buffer_bytes if operation.work.fast_weights else bus.weight_buffer_bytes
         )
-        for extent, per_core in (
+        for stored, per_core in (
             (operation.weights, weight_buffer),
             (operation.records, bus.record_buffer_bytes),
         ):
-            if extent:
-                memory, nbytes = extent
+            if stored:
+                memory, nbytes = stored
                 wanted = traffic.aligned_runs(passes, nbytes, store_of(memory, self._target))
                 self.read(memory, wanted, per_core and per_core * self._target.npu.array.cores)
                 self.constant_latency = max(self.constant_latency, latency(memory, self._target))
