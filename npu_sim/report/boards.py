@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from rich.console import RenderableType
 
 from npu_sim.report.tables import short_name, table
-from npu_sim.report.text import format_ms
+from npu_sim.report.text import counted, format_ms
 
 if TYPE_CHECKING:
     from npu_sim.board.link import Port
@@ -43,11 +43,10 @@ def ports(found: Sequence["Port"]) -> RenderableType:
 
 
 def _verdict(report: "BoardReport") -> str:
-    count = len(report.samples)
-    samples = f"{count} {'finished ' if report.message else ''}sample{'s' * (count != 1)}"
+    samples = counted(len(report.samples), "finished sample" if report.message else "sample")
     if report.mismatches:
         return f"MISMATCH in {report.mismatches} of {samples}"
-    if not count:
+    if not report.samples:
         return "not compared"
     exact = all(each.compared_as == "exact" for sample in report.samples for each in sample.outputs)
     return f"equal to the emulator's in {samples}{', bit for bit' if exact else ', within tolerance'}"

@@ -1,6 +1,5 @@
 """A comparison with an oracle, in words and on the terminal."""
 
-import math
 from collections.abc import Mapping
 
 from rich.console import RenderableType
@@ -8,7 +7,7 @@ from rich.console import RenderableType
 from npu_sim.check.results import CheckResult, Explanation, LayerCheck, TensorCheck
 from npu_sim.check.statistics import Difference
 from npu_sim.report.tables import short_name, table
-from npu_sim.report.text import counted
+from npu_sim.report.text import counted, format_sqnr
 
 
 def verdict(result: CheckResult) -> str:
@@ -25,23 +24,10 @@ def findings(result: CheckResult) -> list[str]:
     """Where the difference starts and why, and what it does to the outputs."""
     lines = []
     if first := result.first_difference:
-        lines += [f"First difference: {first.layer}: {_extent(first, first.own)}."]
-        lines += _place(first.own)
-        lines += [f"  Our rule, from the arithmetic {result.arithmetic}: {first.rule}."] * bool(first.rule)
-        lines += _causes(first)
-        later = [
-            row for row in result.layers if row.own.differing and not row.dtype.is_float and row is not first
-        ]
-        if later:
-            unexplained = ", ".join(
-                str(row.layer.index) for row in later if row.layer and not row.explanations
-            )
-            rest = (
-                f"no known rule explains layers {unexplained}"
-                if unexplained
-                else "a known rule explains each"
-            )
-            lines.append(f"Error also arises in {counted(len(later), 'later layer')}; {rest}.")
+        lines += [f"First difference: {first.layer}: {_extent(first, first.own)}.", *_place(first.own)]
+        if first.rule:
+            lines.append(f"  Our rule, from the arithmetic {result.arithmetic}: {first.rule}.")
+        lines += [*_causes(first), *_later_errors(result, first)]
     for output in result.outputs:
         agreement = f"; top-1 agreement {output.top1_agreement:.1%}" if output.rankings else ""
         lines.append(f"Output '{output.tensor}': {_extent(output, output.total)}{agreement}.")
@@ -103,6 +89,16 @@ def _causes(row: LayerCheck) -> list[str]:
     return lines
 
 
+def _later_errors(result: CheckResult, first: LayerCheck) -> list[str]:
+    integers = (row for row in result.layers if not row.dtype.is_float)
+    later = [row for row in integers if row.own.differing and row is not first]
+    if not later:
+        return []
+    unexplained = ", ".join(str(row.layer.index) for row in later if row.layer and not row.explanations)
+    rest = f"no known rule explains layers {unexplained}" if unexplained else "a known rule explains each"
+    return [f"Error also arises in {counted(len(later), 'later layer')}; {rest}."]
+
+
 def _extent(row: TensorCheck, difference: Difference) -> str:
     if not difference.differing:
         return f"all {difference.elements:,} elements are equal"
@@ -120,5 +116,4 @@ def _place(difference: Difference) -> list[str]:
 
 
 def _figures(difference: Difference) -> tuple[str, str, str]:
-    sqnr = "exact" if difference.sqnr_db == math.inf else f"{difference.sqnr_db:.1f} dB"
-    return f"{difference.differing:,}", f"{difference.largest_error:.4g}", sqnr
+    return f"{difference.differing:,}", f"{difference.largest_error:.4g}", format_sqnr(difference.sqnr_db)

@@ -27,7 +27,7 @@ def summary(estimate: Estimate) -> str:
 
 def bottleneck(estimate: Estimate) -> tuple[str, float]:
     """The largest cause of the latency, and its share."""
-    times = {cause: cycles / (1000 * estimate.clock_mhz) for cause, cycles in estimate.causes.items()}
+    times = {cause: cycles / estimate.cycles_per_ms for cause, cycles in estimate.causes.items()}
     times |= {"host": estimate.host_ms, "driver": estimate.driver_ms}
     cause = max(times, key=times.__getitem__)
     return (cause, times[cause] / estimate.latency_ms) if estimate.latency_ms else ("none", 0)
@@ -38,13 +38,14 @@ def lateness(study: Study) -> str:
     return f"Over budget: {latency} on {study.target.name}, above {study.max_latency_ms:g} ms."
 
 
-def advice_line(advice: Advice) -> str:
-    layer = advice.layer
-    return (
-        f"Layer {layer.index} '{short_name(layer.name)}' ({layer.kind}): {advice.message}"
-        if layer
-        else advice.message
-    )
+def remarks(study: Study) -> list[str]:
+    return [*study.estimate.notes, *map(_advice_line, study.advice)]
+
+
+def _advice_line(advice: Advice) -> str:
+    if (layer := advice.layer) is None:
+        return advice.message
+    return f"Layer {layer.index} '{short_name(layer.name)}' ({layer.kind}): {advice.message}"
 
 
 def on_terminal(studies: Sequence[Study]) -> list[RenderableType]:
@@ -53,11 +54,10 @@ def on_terminal(studies: Sequence[Study]) -> list[RenderableType]:
     else:
         parts = [_by_layer(studies[0].estimate), "", summary(studies[0].estimate)]
     for study in studies:
-        remarks = [*study.estimate.notes, *map(advice_line, study.advice)]
-        parts += [f"\nOn {study.target.name}:", *(f"- {remark}" for remark in remarks)] if remarks else []
-        parts += (
-            [f"\nLatency against SRAM on {study.target.name}:", _curve(study)] if study.sram_curve else []
-        )
+        if lines := remarks(study):
+            parts += [f"\nOn {study.target.name}:", *(f"- {line}" for line in lines)]
+        if study.sram_curve:
+            parts += [f"\nLatency against SRAM on {study.target.name}:", _curve(study)]
     return parts
 
 

@@ -14,6 +14,7 @@ from npu_sim.report.text import counted, format_bytes
 
 FORMAT_VERSION = 1
 _VALUES_SHOWN = 16
+_OPERATORS_NAMED = 5
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -50,7 +51,7 @@ def on_terminal(model: Model) -> list[RenderableType]:
             short_name(row["name"]),
             row["kind"],
             " ".join(row["results"]),
-            _counted(row["operators"]),
+            _operator_names(row["operators"]),
         )
         for row in facts["layers"]
     ]
@@ -81,14 +82,13 @@ def preview(outputs: Mapping[str, np.ndarray]) -> list[str]:
 def _constant_bytes(graph: Graph) -> int:
     segments = [node.operator for node in graph.nodes if isinstance(node.operator, Segment)]
     compiled = {region.contents or b"" for segment in segments for region in segment.program.regions}
-    return sum(map(len, compiled)) + sum(
-        tensor.type.nbytes for tensor in graph.tensors() if tensor.is_constant
-    )
+    plain = sum(tensor.type.nbytes for tensor in graph.tensors() if tensor.is_constant)
+    return sum(map(len, compiled)) + plain
 
 
 def _meaning(scale: float | None, zero_point: int | None) -> tuple[str, str]:
     return ("", "") if scale is None else (f"{scale:.7g}", str(zero_point))
 
 
-def _counted(names: list[str]) -> str:
-    return " ".join(names) if len(names) <= 5 else f"{len(names)} operators"
+def _operator_names(names: list[str]) -> str:
+    return " ".join(names) if len(names) <= _OPERATORS_NAMED else f"{len(names)} operators"

@@ -1,11 +1,10 @@
 """A quantised model's errors on the terminal."""
 
-import math
-
 from rich.console import RenderableType
 
 from npu_sim.quantizer.measurement import QuantizationReport, TensorError
 from npu_sim.report.tables import short_name, table
+from npu_sim.report.text import format_sqnr
 
 _HEADERS = ("Type", "Scale", "Zero point", "SQNR", "Largest error", "Clipped")
 
@@ -37,7 +36,7 @@ def _cells(error: TensorError) -> tuple[object, ...]:
         error.dtype or "fused",
         "" if error.scale is None else f"{error.scale:.6g}",
         "" if error.zero_point is None else error.zero_point,
-        "exact" if error.sqnr_db == math.inf else f"{error.sqnr_db:.1f} dB",
+        format_sqnr(error.sqnr_db),
         f"{error.max_error:.3g}",
         f"{error.clipped:.3%}" if error.clipped else "",
     )

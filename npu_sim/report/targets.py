@@ -1,14 +1,13 @@
 """Targets on the terminal."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from rich.console import RenderableType
 
 from npu_sim.report.tables import table
 from npu_sim.report.text import format_bytes
 from npu_sim.target.schema import Target
+from npu_sim.target.writer import setting_lines
 
 
 def listing(targets: Sequence[Target]) -> RenderableType:
@@ -26,13 +25,4 @@ def listing(targets: Sequence[Target]) -> RenderableType:
 
 
 def fields(target: Target) -> str:
-    """Every field, as `--set` and a target file name it."""
-    return "\n".join(_lines(target.model_dump(mode="json"), ""))
-
-
-def _lines(section: Mapping[str, Any], prefix: str) -> Iterator[str]:
-    for name, value in section.items():
-        if isinstance(value, dict):
-            yield from _lines(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name} = {json.dumps('none' if value is None else value, ensure_ascii=False)}"
+    return "\n".join(setting_lines(target))

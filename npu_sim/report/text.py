@@ -1,6 +1,8 @@
 """Figures and users' names as text."""
 
-_KIB = 1024
+import math
+
+KIB = 1024
 
 
 def printable(text: str, lines: bool = False) -> str:
@@ -14,10 +16,14 @@ def counted(count: int, noun: str) -> str:
 
 
 def format_bytes(count: float) -> str:
-    if count < _KIB:
+    if count < KIB:
         return f"{count:.0f} B"
-    return f"{count / _KIB:.1f} KiB" if count < _KIB**2 else f"{count / _KIB**2:.2f} MiB"
+    return f"{count / KIB:.1f} KiB" if count < KIB**2 else f"{count / KIB**2:.2f} MiB"
 
 
 def format_ms(milliseconds: float) -> str:
     return f"{milliseconds:,.3f} ms" if milliseconds >= 0.01 or not milliseconds else f"{milliseconds:.2g} ms"
+
+
+def format_sqnr(decibels: float) -> str:
+    return "exact" if decibels == math.inf else f"{decibels:.1f} dB"

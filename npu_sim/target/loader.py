@@ -25,9 +25,8 @@ _SIZE = re.compile(rf"(\d{{1,12}}(?:\.\d+)?) *({'|'.join(_UNITS)})", re.IGNORECA
 
 
 def builtin_names() -> list[str]:
-    """Sorted with numbers as numbers. The files that only serve to be extended lie in a subfolder."""
-    names = (path.stem for path in BUILTIN_FOLDER.glob("*.toml"))
-    return sorted(names, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(8), name))
+    """The files that only serve to be extended lie in a subfolder."""
+    return sorted((path.stem for path in BUILTIN_FOLDER.glob("*.toml")), key=files.natural_order)
 
 
 def load_target(
@@ -43,7 +42,7 @@ def load_target(
         place, fields = f"target {name_or_path}", _read(locate(name_or_path), ())
     else:
         raise TargetError(f"a target is a name, a path or a Target, not {name_or_path!r}")
-    for key, value in _dotted(overrides or {}):
+    for key, value in dotted(overrides or {}):
         fields = _merged(fields, _nested(key, _typed(key, value)))
     try:
         return Target.model_validate(fields)
@@ -93,12 +92,13 @@ def _merged(base: Fields, changes: Fields) -> Fields:
     return merged
 
 
-def _dotted(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of nested tables, with its dotted name."""
     if not isinstance(overrides, Mapping):
         raise TargetError(f"overrides must map dotted field names to values, not {overrides!r}")
     for key, value in overrides.items():
         if isinstance(value, Mapping):
-            yield from _dotted(value, f"{prefix}{key}.")
+            yield from dotted(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}".strip(), value
 

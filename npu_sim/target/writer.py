@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_sim import files
-from npu_sim.target.loader import builtin_names, load_target
+from npu_sim.target.loader import builtin_names, dotted, load_target
 from npu_sim.target.schema import Target
 
 
@@ -18,6 +18,11 @@ def save_target(target: Target, path: Path, base: str = "", fitted: Collection[s
         inherited = load_target(base).model_dump(mode="json")
         lines.append(f"extends = {_literal(base)}")
     files.write_file(path, "\n".join([*lines, *table_lines("", fields, inherited, fitted)]) + "\n")
+
+
+def setting_lines(target: Target) -> list[str]:
+    """Every field under its dotted name, as `--set` and a target file take it."""
+    return [f"{name} = {_literal(value)}" for name, value in dotted(target.model_dump(mode="json"))]
 
 
 def table_lines(

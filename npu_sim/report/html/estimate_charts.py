@@ -6,20 +6,21 @@ from collections import defaultdict
 from npu_sim.advice import Study
 from npu_sim.report.html.page import PALETTE, Figure, figure, label, logarithmic, titled
 from npu_sim.report.tables import short_name
+from npu_sim.report.text import KIB
 from npu_sim.timing.estimate import Estimate
 from npu_sim.timing.ledger import Interval
 
 _ENGINES = ("host", "dma", "compute")
-_KIB = 1024
 _MOST_BUFFERS_DRAWN = 4000
 
 
 def timeline(estimate: Estimate) -> Figure:
     """Each engine's work against time, coloured by what bounds it."""
-    per_ms = 1000 * estimate.clock_mhz
+    per_ms = estimate.cycles_per_ms
     by_bound: dict[str, list[Interval]] = defaultdict(list)
     for interval in _merged(estimate.timeline):
         by_bound[interval.bound].append(interval)
+    longest_first = sorted(by_bound.items(), key=lambda item: -sum(i.end - i.start for i in item[1]))
     traces = [
         {
             "type": "bar",
@@ -34,9 +35,7 @@ def timeline(estimate: Estimate) -> Figure:
             "hoverinfo": "text+name",
             "marker": {"line": {"width": 0}},
         }
-        for bound, intervals in sorted(
-            by_bound.items(), key=lambda item: -sum(i.end - i.start for i in item[1])
-        )
+        for bound, intervals in longest_first
     ]
     used = [engine for engine in _ENGINES if any(each.engine == engine for each in estimate.timeline)]
     engines = {"categoryorder": "array", "categoryarray": used, "fixedrange": True}
@@ -44,11 +43,9 @@ def timeline(estimate: Estimate) -> Figure:
 
 
 def sram_map(estimate: Estimate) -> Figure:
-    per_ms = 1000 * estimate.clock_mhz
-    held = sorted(
-        (each for each in estimate.allocations if each.memory == "sram"), key=lambda each: -each.size
-    )
-    held = held[:_MOST_BUFFERS_DRAWN]
+    per_ms = estimate.cycles_per_ms
+    in_sram = (each for each in estimate.allocations if each.memory == "sram")
+    held = sorted(in_sram, key=lambda each: -each.size)[:_MOST_BUFFERS_DRAWN]
     # Regions of one memory are drawn one above the other.
     floors: dict[str, int] = {}
     top = 0
@@ -60,8 +57,8 @@ def sram_map(estimate: Estimate) -> Figure:
         "x": [each.start / per_ms for each in held],
         "offset": 0,
         "width": [(each.end - each.start) / per_ms for each in held],
-        "base": [(floors[each.region] + each.base) / _KIB for each in held],
-        "y": [each.size / _KIB for each in held],
+        "base": [(floors[each.region] + each.base) / KIB for each in held],
+        "y": [each.size / KIB for each in held],
         "hovertext": [f"{label(short_name(e.name))}<br>{e.size:,} bytes at {e.base:#x}" for e in held],
         "hoverinfo": "text",
         "marker": {
@@ -86,10 +83,8 @@ def roofline(study: Study) -> Figure | None:
     intensities = [row.macs / sum(row.bytes_moved.values()) for row in layers]
     rates = {"SRAM": memory.sram.bytes_per_cycle * (1 + memory.sram.duplex)}
     rates |= {"external memory": memory.external.bytes_per_cycle} if memory.external else {}
-    left, right = (
-        min(*intensities, peak / max(rates.values())) / 2,
-        2 * max(*intensities, peak / min(rates.values())),
-    )
+    left = min(*intensities, peak / max(rates.values())) / 2
+    right = 2 * max(*intensities, peak / min(rates.values()))
     roofs = [
         {
             "type": "scatter",
@@ -128,7 +123,7 @@ def sram_curve(study: Study) -> Figure | None:
         "type": "scatter",
         "mode": "lines+markers",
         "line": {"shape": "hv"},
-        "x": [each.sram_bytes / _KIB for each in study.sram_curve],
+        "x": [each.sram_bytes / KIB for each in study.sram_curve],
         "y": [each.latency_ms for each in study.sram_curve],
     }
     return figure([trace], titled("SRAM (KiB)"), titled("Latency (ms)", rangemode="tozero"), height=280)
@@ -149,7 +144,7 @@ def _merged(intervals: tuple[Interval, ...]) -> list[Interval]:
 
 
 def _time_axis(estimate: Estimate) -> dict[str, object]:
-    end = max((each.end for each in estimate.timeline), default=1) / (1000 * estimate.clock_mhz)
+    end = max((each.end for each in estimate.timeline), default=1) / estimate.cycles_per_ms
     # Left to itself, a bar chart puts no ticks closer than its bars.
     decade = 10 ** math.floor(math.log10(max(end, 1e-9)))
     return titled("Time (ms)", range=[0, end], dtick=decade / (5 if end < 3 * decade else 1))

@@ -12,9 +12,8 @@ from npu_sim.report import checks, estimates, sweeps, vectors
 from npu_sim.report.html import estimate_charts
 from npu_sim.report.html.page import PALETTE, Figure, figure, label, logarithmic, titled, write_page
 from npu_sim.report.tables import as_text, short_name
+from npu_sim.report.text import KIB
 from npu_sim.sweep.results import SweepResult, SweepRow
-
-_KIB = 1024
 
 
 def write_estimate_page(studies: Sequence[Study], path: PathLike) -> None:
@@ -22,7 +21,7 @@ def write_estimate_page(studies: Sequence[Study], path: PathLike) -> None:
         {
             "study": study,
             "bottleneck": estimates.bottleneck(study.estimate),
-            "advice": [*study.estimate.notes, *map(estimates.advice_line, study.advice)],
+            "advice": estimates.remarks(study),
             "timeline": estimate_charts.timeline(study.estimate),
             "sram_map": estimate_charts.sram_map(study.estimate),
             "roofline": estimate_charts.roofline(study),
@@ -112,31 +111,25 @@ def _sqnr(result: CheckResult) -> Figure | None:
 
 
 def _pareto(rows: Sequence[SweepRow]) -> Figure:
+    """Each size of array has a colour, and one entry in the legend."""
     traces = []
     for position, macs in enumerate(sorted({row.macs_per_cycle or 0 for row in rows})):
-        colour = PALETTE[position % len(PALETTE)]
+        own = sorted((row for row in rows if row.macs_per_cycle == macs), key=lambda row: row.sram_bytes or 0)
+        colour, has_front = PALETTE[position % len(PALETTE)], any(row.pareto for row in own)
         for on_front in (False, True):
-            chosen = [row for row in rows if (row.macs_per_cycle, row.pareto) == (macs, on_front)]
-            chosen.sort(key=lambda row: row.sram_bytes or 0)
-            traces.append(
-                {
-                    "type": "scatter",
-                    "mode": "lines+markers" if on_front else "markers",
-                    "name": f"{macs} MACs",
-                    "legendgroup": str(macs),
-                    "showlegend": on_front
-                    or not any(row.pareto for row in rows if row.macs_per_cycle == macs),
-                    "x": [(row.sram_bytes or 0) / _KIB for row in chosen],
-                    "y": [row.latency_ms for row in chosen],
-                    "hovertext": [
-                        "<br>".join(map(label, [r.target, *sweeps.settings_of(r)])) for r in chosen
-                    ],
-                    "line": {"shape": "hv", "color": colour, "width": 1.5},
-                    "marker": {
-                        "color": colour,
-                        "size": 10 if on_front else 6,
-                        "opacity": 1 if on_front else 0.35,
-                    },
-                }
-            )
+            trace = _points([row for row in own if row.pareto == on_front], colour, on_front)
+            shown = on_front or not has_front
+            traces.append(trace | {"name": f"{macs} MACs", "legendgroup": str(macs), "showlegend": shown})
     return figure(traces, titled("SRAM in use (KiB)"), logarithmic("Latency (ms)"), height=440)
+
+
+def _points(rows: Sequence[SweepRow], colour: str, on_front: bool) -> dict[str, object]:
+    return {
+        "type": "scatter",
+        "mode": "lines+markers" if on_front else "markers",
+        "x": [(row.sram_bytes or 0) / KIB for row in rows],
+        "y": [row.latency_ms for row in rows],
+        "hovertext": ["<br>".join(map(label, [row.target, *sweeps.settings_of(row)])) for row in rows],
+        "line": {"shape": "hv", "color": colour, "width": 1.5},
+        "marker": {"color": colour, "size": 10 if on_front else 6, "opacity": 1 if on_front else 0.35},
+    }
