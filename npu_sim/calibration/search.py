@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,8 +35,10 @@ _CLOSE_ENOUGH = 0.002
 _WORTH_A_CONSTANT = 0.5
 """One more constant must cut the error to this share."""
 
-Build = tuple[Model, str | None]
-"""A model and its compiler."""
+
+class Build(NamedTuple):
+    model: Model
+    compiler: str | None
 
 
 def value_of(target: Target, name: str) -> float:
@@ -48,7 +50,7 @@ class Search:
     def __init__(self, base: Target, measured: Sequence[Measurement], models: Sequence[Model]) -> None:
         self._base = base
         self._figures = [
-            ((model, each.compiler), name)
+            (Build(model, each.compiler), name)
             for model, each in zip(models, measured, strict=True)
             for name in each.figures
         ]
@@ -103,12 +105,13 @@ class Search:
         """Vela's program is the one that ran, whatever the memories turn out to be."""
         if plan not in self._plans:
             target = load_target(self._base, dict(plan))
-            self._plans[plan] = {
-                build: self._plans[()][build]
-                if plan and build[1] == "vela"
-                else Emulator(build[0], target, build[1]).program
-                for build in dict(self._figures)
-            }
+            programs = {}
+            for build in dict.fromkeys(build for build, _ in self._figures):
+                if plan and build.compiler == "vela":
+                    programs[build] = self._plans[()][build]
+                else:
+                    programs[build] = Emulator(build.model, target, build.compiler).program
+            self._plans[plan] = programs
         return self._plans[plan]
 
     def _candidates(self, fields: Sequence[str]) -> list[str]:
@@ -139,12 +142,10 @@ class Search:
     def _settled(self, constants: Constants, planned_for: Constants) -> Constants:
         """Our compiler plans for the target's speeds, so planning and fitting take turns."""
         tried = [constants]
-        while len(tried) <= _REPLANS and not np.allclose(
-            self.predictions(constants),
-            self.predictions(constants, planned_for),
-            rtol=_CLOSE_ENOUGH / 2,
-            atol=0,
-        ):
+        for _ in range(_REPLANS):
+            replanned, fitted = self.predictions(constants), self.predictions(constants, planned_for)
+            if np.allclose(replanned, fitted, rtol=_CLOSE_ENOUGH / 2, atol=0):
+                break
             constants, planned_for = self._refined(constants, constants), constants
             tried.append(constants)
         return min(tried, key=self._error)

@@ -73,9 +73,7 @@ def batches_of(
     for source, target in itertools.product(sources, targets):
         groups: dict[str, dict[int, dict[str, Any]]] = {}
         for values in itertools.product(*grid.values()):
-            settings = {
-                f: v.item() if isinstance(v, np.generic) else v for f, v in zip(grid, values, strict=True)
-            }
+            settings = dict(zip(grid, map(_plain, values), strict=True))
             groups.setdefault(repr(settings | {SRAM_SIZE: None}), {})[next(positions)] = settings
         for points in (list(group.items()) for group in groups.values()):
             for at in range(0, len(points), _LARGEST_BATCH):
@@ -83,7 +81,12 @@ def batches_of(
     return batches
 
 
-def run_batch(batch: Batch) -> list[SweepRow]:
+def _plain(value: Any) -> Any:
+    """JSON has no NumPy numbers."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def estimate_batch(batch: Batch) -> list[SweepRow]:
     """A row for each point, in order. A point that fails gives its reason."""
     rows, emulator = [], None
     for settings in batch.points.values():

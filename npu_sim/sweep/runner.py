@@ -13,7 +13,7 @@ from npu_sim.errors import InputError, UnavailableError
 from npu_sim.extras import import_extra
 from npu_sim.model import PathLike
 from npu_sim.sweep.journal import Journal
-from npu_sim.sweep.points import Batch, ModelSource, batches_of, run_batch
+from npu_sim.sweep.points import Batch, ModelSource, batches_of, estimate_batch
 from npu_sim.sweep.results import SweepResult, SweepRow, with_pareto_marks
 from npu_sim.target.loader import load_target
 
@@ -44,7 +44,8 @@ def run_sweep(
         raise InputError("a sweep needs a list of at least one model, and a list of at least one target")
     sources = [ModelSource.of(os.fspath(model), shapes or {}, arithmetic) for model in models]
     batches = batches_of(sources, [load_target(target) for target in targets], grid or {}, compiler)
-    journal, rows = Journal(batches), dict[int, SweepRow]()
+    journal = Journal(batches)
+    rows: dict[int, SweepRow] = {}
 
     def record(batch: Batch, finished: list[SweepRow]) -> None:
         rows.update(zip(batch.points, finished, strict=True))
@@ -68,12 +69,12 @@ def run_sweep(
 def _locally(batches: Sequence[Batch], workers: int | None) -> Finished:
     workers = min(workers or os.cpu_count() or 1, len(batches))
     if workers <= 1:
-        yield from ((batch, run_batch(batch)) for batch in batches)
+        yield from ((batch, estimate_batch(batch)) for batch in batches)
         return
     # Only the parent acts on Ctrl-C, so that no worker prints a traceback.
     pool = ProcessPoolExecutor(workers, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN))
     try:
-        futures = {pool.submit(run_batch, batch): batch for batch in batches}
+        futures = {pool.submit(estimate_batch, batch): batch for batch in batches}
         yield from ((futures[future], future.result()) for future in as_completed(futures))
     except BrokenProcessPool as cause:
         raise UnavailableError(f"a worker process died, perhaps for want of memory. {_RESUMES}") from cause
@@ -86,7 +87,7 @@ def _on_cluster(batches: Sequence[Batch], scheduler: str) -> Finished:
     try:
         with distributed.Client(scheduler, timeout=_CONNECT_SECONDS) as client:
             client.wait_for_workers(1, timeout=6 * _CONNECT_SECONDS)
-            futures = {client.submit(run_batch, batch, pure=False): batch for batch in batches}
+            futures = {client.submit(estimate_batch, batch, pure=False): batch for batch in batches}
             yield from ((futures[future], future.result()) for future in distributed.as_completed(futures))
     except (OSError, ValueError, CancelledError, distributed.KilledWorker) as cause:
         raise UnavailableError(f"the Dask cluster at {scheduler} failed: {cause}. {_RESUMES}") from cause

@@ -47,15 +47,15 @@ def test_the_front_is_exactly_the_points_that_nothing_beats():
 
 def test_an_interrupted_sweep_resumes(result, tmp_path, monkeypatch):
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
-    computed, run_batch = [], runner.run_batch
+    computed, estimate_batch = [], runner.estimate_batch
 
     def interrupting(batch):
         computed.append(batch)
         if len(computed) == 3:
             raise KeyboardInterrupt
-        return run_batch(batch)
+        return estimate_batch(batch)
 
-    monkeypatch.setattr(runner, "run_batch", interrupting)
+    monkeypatch.setattr(runner, "estimate_batch", interrupting)
     with pytest.raises(KeyboardInterrupt):
         npu_sim.run_sweep([MODEL], TARGETS, GRID, workers=1)
     assert npu_sim.run_sweep([MODEL], TARGETS, GRID, workers=1) == result
