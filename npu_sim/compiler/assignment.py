@@ -64,13 +64,11 @@ class _Assigner:
         if isinstance(operator, FREE_OPERATORS):
             self._alias(unit.core)
         elif isinstance(operator, ops.CondIf):
-            self._add_handover(
-                Branch, unit.core, map(self._compile_body, (operator.then_graph, operator.else_graph))
-            )
+            sides = (operator.then_graph, operator.else_graph)
+            self._add_handover(Branch, unit.core, map(self._compile_body, sides))
         elif isinstance(operator, ops.WhileLoop):
-            self._add_handover(
-                Loop, unit.core, map(self._compile_body, (operator.cond_graph, operator.body_graph))
-            )
+            parts = (operator.cond_graph, operator.body_graph)
+            self._add_handover(Loop, unit.core, map(self._compile_body, parts))
         elif isinstance(operator, Segment):
             self._add_handover(Call, unit.core, [operator.program])
         elif reason := self._host_reason(unit):
@@ -119,11 +117,8 @@ class _Assigner:
     def _task_input(self, unit: Unit, position: int, loads: list[Dma]) -> TaskInput:
         tensor, shape = unit.inputs[position], unit.core.inputs[position].shape
         steps = tuple(self._step(node, loads) for node in steps_of(unit.before[position]))
-        if (
-            tensor in self._values
-            and tensor.type.size == 1
-            and isinstance(unit.core.operator, ops.Elementwise)
-        ):
+        is_scalar = tensor in self._values and tensor.type.size == 1
+        if is_scalar and isinstance(unit.core.operator, ops.Elementwise):
             return TaskInput(self._values[tensor].reshape(shape), steps)
         return TaskInput(self._shaped(self._access(tensor), shape, unit.core.layer), steps)
 
@@ -148,11 +143,7 @@ class _Assigner:
         channels = unit.core.output.shape[-1]
         records = Records(np.broadcast_to(self._values[bias], channels))
         rescale = steps[0].action if steps else None
-        if (
-            isinstance(rescale, ops.Rescale)
-            and max(rescale.multiplier) < 1 << 32
-            and max(rescale.shift) < 256
-        ):
+        if isinstance(rescale, ops.Rescale) and PackedRecords.can_hold(rescale):
             copies = channels // len(rescale.multiplier)
             records = Records(records.bias, rescale.multiplier * copies, rescale.shift * copies)
             template = dataclasses.replace(rescale, multiplier=(), shift=())

@@ -100,8 +100,7 @@ class Bounds:
         middle = (height - rows) // 2
         cost = self._tile_cost(stripe(task, range(middle, middle + rows)), outside - member.staged)
         computing = height / rows * max(cost.body + cost.refill + cost.drain, cost.issue)
-        maps = task.streams
-        nbytes = sum(maps[stream].type.nbytes for stream in outside - {WEIGHTS})
+        nbytes = sum(task.streams[stream].type.nbytes for stream in outside - {WEIGHTS})
         return _STRIPE_OPTIMISM * max(computing, self.bus_cycles(nbytes + member.slot_sizes.get(WEIGHTS, 0)))
 
     def _moving(self, flow: Flow, is_exact: bool) -> float:
@@ -144,7 +143,7 @@ class Bounds:
             for stream, each in task.streams.items()
         }
         weights_in = None if WEIGHTS in direct else regions[Memory.SRAM]
-        return self._cost(tile.compute(self._target, views, weights_in, views[OUTPUT]))
+        return self._cost(tile.compute(self._target, views, weights_in))
 
     def _cost(self, command: Compute | Dma) -> Cost:
         (slot,) = schedule([command], self._target)

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from npu_sim.compiler.buffers import Access, Box, Resident, aligned, whole
-from npu_sim.compiler.pipeline import Slots, homes_of, tile_commands
+from npu_sim.compiler.splitting import Link
 from npu_sim.compiler.stages import with_waits
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, Job, NpuTask
 from npu_sim.compiler.tiles import Tile
+from npu_sim.compiler.transfers import Slots, homes_of, tile_commands
 from npu_sim.machine.memory import Memory, Region, View, Wrap
 from npu_sim.machine.program import Command, Compute, Dma
 from npu_sim.target.schema import Target
@@ -34,11 +35,7 @@ def chained_inputs(job: Job) -> dict[int, int]:
             continue
         if _works_in_rows(maker) and _works_in_rows(task) and readers[maker.output.buffer] == 1:
             for stream, access in task.maps.items():
-                if (
-                    access == maker.output
-                    and (link := task.links[stream][_ROWS]).axis == _ROWS
-                    and link.step > 0
-                ):
+                if access == maker.output and _reads_downwards(task.links[stream][_ROWS]):
                     chained[position] = stream
     return chained
 
@@ -46,6 +43,10 @@ def chained_inputs(job: Job) -> dict[int, int]:
 def _works_in_rows(task: NpuTask) -> bool:
     shape = task.output.shape
     return len(shape) == 4 and shape[0] == 1 and shape[_ROWS] > task.granules[_ROWS] == 1
+
+
+def _reads_downwards(link: Link) -> bool:
+    return link.axis == _ROWS and link.step > 0
 
 
 def stripe(task: NpuTask, rows: range) -> Tile:

@@ -125,22 +125,18 @@ class _Mover:
             view.strides,
             view.brick_stride,
             wraps,
-            view.region.name,
+            holds=view.region.name,
         )
 
     def _encoded(self, encoded: Encoded[Decoded]) -> Encoded[Decoded]:
         return Encoded(self.views(encoded.ranges), encoded.encoding)
 
     def _operand(self, operand: Operand) -> Operand:
-        return (
-            Operand(self._view(operand.source), operand.steps)
-            if isinstance(operand.source, View)
-            else operand
-        )
+        if not isinstance(operand.source, View):
+            return operand
+        return Operand(self._view(operand.source), operand.steps)
 
     def _step(self, step: Step) -> Step:
-        return (
-            Step(step.layer, self._encoded(step.action), step.dtype)
-            if isinstance(step.action, Encoded)
-            else step
-        )
+        if not isinstance(step.action, Encoded):
+            return step
+        return Step(step.layer, self._encoded(step.action), step.dtype)

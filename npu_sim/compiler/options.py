@@ -8,10 +8,10 @@ from npu_sim.compiler import cascades
 from npu_sim.compiler.bounds import Bound, Bounds
 from npu_sim.compiler.buffers import Resident, aligned
 from npu_sim.compiler.cascades import Member
-from npu_sim.compiler.pipeline import TileCommands, interleave, write_tiles
 from npu_sim.compiler.stages import Option, with_waits
 from npu_sim.compiler.stagings import Staging, StagingSearch, stream_name
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Task, WholeTask
+from npu_sim.compiler.transfers import interleave, write_tiles
 from npu_sim.compiler.weights import ConstantWeights
 from npu_sim.ir import Layer
 from npu_sim.machine.memory import Memory
@@ -60,8 +60,9 @@ class Options:
         )
         command = task.command(reads, writes)
         if isinstance(command, Dma):
-            return [Option(0, 0, lambda: with_waits([command]))]
-        return [Option(aligned(task.sram_bytes), 0, list, [command])]
+            return [Option(scratch_bytes=0, cycles=0, write=lambda: with_waits([command]))]
+        # A handover costs the same in every plan, so it is never priced.
+        return [Option(aligned(task.sram_bytes), cycles=0, write=lambda: [command], commands=[command])]
 
     def _for_task(
         self, task: NpuTask, resident: Resident, has_head: bool, prefetch: NpuTask | None
@@ -71,8 +72,7 @@ class Options:
         ahead = self._bounds.bus_cycles(transfer.source.nbytes) if transfer else 0
 
         def write(staging: Staging) -> list[Command]:
-            tiles: list[TileCommands] = self._written(staging, resident)
-            return interleave(task, tiles, staging.double, transfer)
+            return interleave(task, self._written(staging, resident), staging.double, transfer)
 
         outside = _outside(task, resident)
         stagings = self._stagings(task, outside, has_head)
@@ -129,9 +129,9 @@ class Options:
 
 def _outside(task: NpuTask, resident: Resident) -> frozenset[int]:
     """The task's streams that lie in external memory."""
-    accesses = task.streams
-    memories = {stream: access.buffer.memory(resident) for stream, access in accesses.items()}
-    memories |= {WEIGHTS: task.weights.memory} if task.weights else {}
+    memories = {stream: access.buffer.memory(resident) for stream, access in task.streams.items()}
+    if task.weights:
+        memories[WEIGHTS] = task.weights.memory
     return frozenset(stream for stream, memory in memories.items() if memory is Memory.EXTERNAL)
 
 

@@ -70,7 +70,7 @@ class Planner:
 
     def fastest(self, budget: int, spill_all: bool = False) -> Plan | None:
         """With `spill_all`, nothing stays in SRAM from one stage to the next."""
-        moves = self._moves(budget, fitting_only=True, spill_all=spill_all)
+        moves = self._moves(budget, spill_all)
         while path := self._shortest_path(moves):
             unpriced = [move for move in path if move.best.commands is None]
             if not unpriced:
@@ -81,10 +81,12 @@ class Planner:
         return None if self._job.tasks else Plan([], self._start.resident)
 
     def least_budget(self) -> int:
+        """The least SRAM with which some plan exists."""
         peaks = {self._start: 0}
-        for move in self._moves(0, fitting_only=False):
+        for move in self._moves(budget=None):
             needs = move.held_bytes + min(option.scratch_bytes for option in move.options)
-            peaks[move.end] = min(peaks.get(move.end, 1 << 62), max(peaks[move.start], needs))
+            peak = max(peaks[move.start], needs)
+            peaks[move.end] = min(peaks.get(move.end, peak), peak)
         return min(peak for junction, peak in peaks.items() if junction.position == len(self._job.tasks))
 
     def _shortest_path(self, moves: list[Move]) -> list[Move]:
@@ -101,17 +103,17 @@ class Planner:
             junction = path[-1].start
         return path[::-1]
 
-    def _moves(self, budget: int, fitting_only: bool, spill_all: bool = False) -> list[Move]:
-        """In the order of their starts, and only from junctions that can be reached."""
+    def _moves(self, budget: int | None, spill_all: bool = False) -> list[Move]:
+        """Those that fit, or all without a `budget`, from junctions that can be reached, in their order."""
         tries_all = spill_all or len(self._job.tasks) <= _SMALL_JOB
-        tight = [tries_all or needed > budget for needed in self._ample_bytes]
+        tight = [tries_all or needed > (budget or 0) for needed in self._ample_bytes]
         reached: list[dict[Junction, float]] = [{} for _ in range(len(tight) + 1)]
         reached[0][self._start] = 0
         moves = []
         for junctions in reached[:-1]:
             for junction in _worth_following(junctions):
                 for move in self._moves_from(junction, tight):
-                    if fitting_only:
+                    if budget is not None:
                         move.options = _fitting(move.options, budget - move.held_bytes)
                     if move.options and not (spill_all and (move.end.resident or move.end.has_head)):
                         ends, total = reached[move.end.position], junctions[junction] + move.best.cycles
@@ -151,7 +153,7 @@ class Planner:
             return
         overwrites = _overwrites(task, resident, end.resident)
         held = _bytes(resident - overwrites.keys()) + start.has_head * _head_bytes(task)
-        following = next(iter(self._job.tasks[end.position : end.position + 1]), None)
+        following = self._job.tasks[end.position] if end.position < len(self._job.tasks) else None
         for prefetch in [None, following] if _head_bytes(following) else [None]:
             options = self._options.for_task(task, _used(resident, task), start.has_head, prefetch)
             after = end._replace(has_head=prefetch is not None)

@@ -53,7 +53,7 @@ def _same(shape: Shape, *, but: int | None = None) -> Links:
 
 def _sliding(window: Window, data: Shape) -> Links:
     return tuple(
-        Link(data[1 + axis], 1 + axis, window.stride[axis], -before, reach - 1 - before)
+        Link(data[1 + axis], 1 + axis, window.stride[axis], first=-before, last=reach - 1 - before)
         for axis, (before, reach) in enumerate(zip(window.pad[::2], window.reach, strict=True))
     )
 
@@ -84,7 +84,7 @@ def _(operator: ops.Weighted, inputs: Sequence[Shape]) -> list[Links]:
     else:
         assert isinstance(operator, ops.TransposeConv2d)
         spatial = tuple(
-            Link(data[1 + axis], 1 + axis, 1, stride - pad - weights[1 + axis], -pad, stride)
+            Link(data[1 + axis], 1 + axis, first=stride - pad - weights[1 + axis], last=-pad, divisor=stride)
             for axis, (stride, pad) in enumerate(zip(operator.stride, operator.out_pad[::2], strict=True))
         )
     if isinstance(operator, ops.DepthwiseConv2d):
@@ -108,8 +108,9 @@ def _(operator: ops.Resize, inputs: Sequence[Shape]) -> list[Links]:
     spatial = []
     for axis, offset in enumerate(operator.offset):
         numerator, denominator = operator.ratio(axis)
+        extent, last = data[1 + axis], offset + numerator
         spatial.append(
-            Link(data[1 + axis], 1 + axis, denominator, offset, offset + numerator, numerator, True)
+            Link(extent, 1 + axis, denominator, offset, last, divisor=numerator, repeats_edge=True)
         )
     return [(Link(data[0], 0), *spatial, Link(data[3], 3))]
 
@@ -138,7 +139,8 @@ def _(operator: ops.Transpose, inputs: Sequence[Shape]) -> list[Links]:
 @links.register
 def _(operator: ops.Reverse, inputs: Sequence[Shape]) -> list[Links]:
     (data,) = inputs
-    flipped = Link(data[operator.axis], operator.axis, -1, data[operator.axis] - 1, data[operator.axis] - 1)
+    extent = data[operator.axis]
+    flipped = Link(extent, operator.axis, step=-1, first=extent - 1, last=extent - 1)
     return [tuple(flipped if axis == operator.axis else link for axis, link in enumerate(_same(data)))]
 
 

@@ -94,11 +94,9 @@ class WholeTask:
 
     @cached_property
     def arena(self) -> Region | None:
-        return (
-            Region(f"{self.layer.name}: arena", Memory.SRAM, aligned(self.sram_bytes))
-            if self.sram_bytes
-            else None
-        )
+        if not self.sram_bytes:
+            return None
+        return Region(f"{self.layer.name}: arena", Memory.SRAM, aligned(self.sram_bytes))
 
 
 Task = NpuTask | WholeTask

@@ -10,7 +10,7 @@ import numpy as np
 from npu_sim.compiler import splitting
 from npu_sim.compiler.buffers import Box, extents
 from npu_sim.compiler.geometry import describe
-from npu_sim.compiler.tasks import NpuTask
+from npu_sim.compiler.tasks import OUTPUT, NpuTask
 from npu_sim.compiler.weights import Chunk
 from npu_sim.ir import Primitive
 from npu_sim.machine.memory import Region, View
@@ -49,20 +49,20 @@ class Tile:
     def compute(
         self,
         target: Target,
-        maps: Mapping[int, View],
+        views: Mapping[int, View],
         weights_in: Region | None,
-        output: View,
         follows_own_task: bool = False,
     ) -> Compute:
-        """`maps` has a view for each input that is in memory; `weights_in` is where the chunk is read."""
-        task, chunk = self.task, self.chunk
+        """`views` has one for each of the task's streams; `weights_in` is where the chunk is read."""
+        task, chunk, output = self.task, self.chunk, views[OUTPUT]
         operands = []
         for position, each in enumerate(task.inputs):
-            source = each.source if isinstance(each.source, np.ndarray) else maps[position]
+            source = each.source if isinstance(each.source, np.ndarray) else views[position]
             operands.append(Operand(source, each.steps))
         weights, records = chunk.read_from(weights_in or chunk.region) if chunk else (None, None)
         shapes = [extents(box) for box in self.sources]
         work = describe(task, shapes, output.shape, _FULL_OVERLAP if follows_own_task else 0)
+        start = tuple(span.start for span in self.box)
         return Compute(
             task.layer,
             splitting.narrowed(task.operator, self.box, self.sources[0], task.links[0]),
@@ -75,9 +75,7 @@ class Tile:
             records,
             resumes=self.part is not None and self.part.start > 0,
             keeps=self.keeps,
-            tile_of=TileOf(
-                task.output.buffer.name, task.output.shape, tuple(span.start for span in self.box)
-            ),
+            tile_of=TileOf(task.output.buffer.name, task.output.shape, start),
         )
 
     def _for_channels(self, step: Step) -> Step:

@@ -62,9 +62,7 @@ def tile_commands(
         if slots[WEIGHTS].take(chunk):
             loads.append(Dma(layer, chunk.bytes_in(chunk.region), chunk.bytes_in(slots[WEIGHTS].current)))
         weights_in = slots[WEIGHTS].current
-    return TileCommands(
-        loads, tile.compute(target, views, weights_in, views[OUTPUT], follows_own_task), stores
-    )
+    return TileCommands(loads, tile.compute(target, views, weights_in, follows_own_task), stores)
 
 
 def homes_of(tile: Tile, resident: Resident) -> dict[int, View]:
