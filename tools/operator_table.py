@@ -53,10 +53,8 @@ def listed(types: Iterable[DType]) -> str:
 def target_row(operator: type[Operator], supports: Iterable[Support]) -> list[str]:
     if not issubclass(operator, Primitive):
         return [operator.name, "any", *("host" for _ in supports)]
-    own, extra = (
-        operator.tosa_types,
-        [each for each in operator.extra_types if each not in operator.tosa_types],
-    )
+    own = operator.tosa_types
+    extra = [each for each in operator.extra_types if each not in operator.tosa_types]
     row = [operator.name, f"{listed(own)} ({listed(extra)})".removesuffix(" ()").strip()]
     for support in supports:
         on_npu = [each for each in (*own, *extra) if str(each) in support.types]

@@ -80,7 +80,8 @@ class Writer:
         code.customCode = None if hasattr(schema.BuiltinOperator, kind) else kind
         known = [vars(other) for other in self.model.operatorCodes]
         operator.opcodeIndex = [*known, vars(code)].index(vars(code))
-        self.model.operatorCodes += [code] * (operator.opcodeIndex == len(known))
+        if operator.opcodeIndex == len(known):
+            self.model.operatorCodes.append(code)
         operator.inputs, operator.outputs = list(inputs), list(outputs)
         if table:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{table}Options")
