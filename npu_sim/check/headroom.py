@@ -139,7 +139,7 @@ def measure_headroom(
         wanted = exact.run(sample, worst)
         try:
             found = wanted if narrow is exact else narrow.run(sample)
-        except UnpredictableError as error:  # A wrapped sum can become a shift or a divisor, as in a softmax.
+        except UnpredictableError as error:  # A wrapped sum can become a divisor or an index.
             failures.append(str(error))
         else:
             for cost, output, ours, own in zip(costs, model.outputs, found, wanted, strict=True):

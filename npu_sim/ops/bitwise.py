@@ -54,9 +54,15 @@ class Shift(Elementwise):
 
     @staticmethod
     def checked_counts(context: Context, counts: np.ndarray, dtype: DType) -> np.ndarray:
+        """A bad count ends the run, unless an overflow came first: then it is one more of its effects."""
         in_range = (counts >= 0) & (counts < dtype.bits)
-        context.require(in_range, counts, f"a shift of {dtype} must be from 0 to {dtype.bits - 1}")
-        return counts
+        if in_range.all():
+            return counts
+        rule = f"a shift of {dtype} must be from 0 to {dtype.bits - 1}"
+        if not any(hazard.unpredictable for hazard in context.hazards):
+            context.require(in_range, counts, rule)
+        context.report(f"{rule}, and was clipped to that", np.count_nonzero(~in_range))
+        return np.clip(counts, 0, dtype.bits - 1)
 
 
 class LogicalLeftShift(Shift):

@@ -91,4 +91,14 @@ def test_a_datapath_that_breaks_the_model_still_gets_a_report():
     target = npu_sim.load_target("reference", {"datapath.accumulator_bits": 17})
     result = npu_sim.measure_headroom(npu_sim.load(CNN), samples=3, target=target)
     assert result.layers[0].overflows
-    assert "SOFTMAX" in result.failures[0]
+    assert result.outputs[0].difference.differing and not result.failures
+
+
+def test_a_sample_that_an_overflow_leaves_without_a_result_is_counted():
+    builder = GraphBuilder()
+    weights = builder.constant(np.full((1, 4, 1), -128), DType.INT8)
+    total = builder.add(ops.MatMul(), builder.input("x", (1, 1, 4), DType.INT8), weights)
+    model = npu_sim.Model(builder.finish([builder.add(ops.IntDiv(), total, total)]))
+    target = npu_sim.load_target("reference", {"datapath.accumulator_bits": 16})
+    result = npu_sim.measure_headroom(model, inputs={"x": np.full((1, 1, 4), -128)}, target=target)
+    assert len(result.failures) == 1 and "INTDIV" in result.failures[0]

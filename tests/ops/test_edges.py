@@ -6,9 +6,11 @@ import pytest
 import npu_sim
 from npu_sim import limits, ops
 from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.formats.datasets import seeded_dataset
 from npu_sim.formats.tosa import operators, schema
 from npu_sim.ir import DType, GraphBuilder, RuleError, TensorType
 from tests.formats.tosa.support import result, single
+from tests.support import MODELS
 
 I8, I16, I32, F32 = DType.INT8, DType.INT16, DType.INT32, DType.FP32
 ONE = np.ones((1, 1, 1, 1))
@@ -103,3 +105,15 @@ def test_a_loop_that_never_ends_is_stopped(monkeypatch):
     monkeypatch.setattr(limits, "LOOP_ITERATIONS", 10)
     with pytest.raises(npu_sim.LimitError, match="within 10 iterations"):
         npu_sim.evaluate(npu_sim.Model(builder.finish(outputs)), {})
+
+
+@pytest.mark.filterwarnings("ignore::npu_sim.errors.HazardWarning")
+def test_a_shift_that_an_overflow_made_negative_still_gives_a_result():
+    model = npu_sim.load(MODELS / "tiny_cnn_int8.tflite")
+    emulator = npu_sim.Emulator(model, npu_sim.load_target("reference", {"datapath.accumulator_bits": 16}))
+    dataset = seeded_dataset(model.graph, 10)
+    (batched,) = emulator.run_batch(next(dataset.batches())).values()
+    assert any("was clipped" in hazard.rule for hazard in emulator.hazards)
+    for sample, expected in zip(dataset, batched, strict=True):
+        for outputs in (emulator.run(sample), npu_sim.evaluate(model, sample, emulator.target.datapath)):
+            np.testing.assert_array_equal(*outputs.values(), expected)
