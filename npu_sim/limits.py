@@ -13,6 +13,7 @@ TENSOR_RANK = 8
 NESTING_DEPTH = 32
 OPERATORS = 200_000
 SUBGRAPH_USES = 1 << 12
+KERNEL_EXTENT = 1 << 18
 KERNEL_POSITIONS = 1 << 21
 """Enough for a pool over the whole of a 1920 by 1080 image."""
 CONSTANT_BYTES = 1 << 32

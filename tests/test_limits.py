@@ -113,6 +113,7 @@ TOO_MUCH = {
         onnx_file(lambda n, x: n.MaxPool(x, kernel_shape=[8192] * 2, pads=[8191] * 4)),
         "size of kernel",
     ),
+    "onnx long kernel": (onnx_file(lambda n, x: n.LRN(x, size=1 << 20)), "side of kernel"),
     "onnx dilated kernel": (
         onnx_file(lambda n, x: n.MaxPool(x, kernel_shape=[999] * 2, dilations=[2, 2], pads=[998] * 4)),
         "positions of kernel",

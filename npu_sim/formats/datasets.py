@@ -66,7 +66,8 @@ def seeded_dataset(graph: Graph, count: int, seed: int = 0) -> Dataset:
 
 def array_dataset(graph: Graph, arrays: Mapping[str, ArrayLike]) -> Dataset:
     """From arrays that each have the input's shape, or each one more leading axis."""
-    is_batch = any(np.ndim(arrays.get(tensor.name, 0)) > tensor.type.rank for tensor in graph.inputs[:1])
+    given = arrays if isinstance(arrays, Mapping) else {}  # Anything else is for `bind_inputs` to refuse.
+    is_batch = any(np.ndim(given.get(tensor.name, 0)) > tensor.type.rank for tensor in graph.inputs[:1])
     values = bind_inputs(graph, arrays, batched=is_batch)
     stacked = {
         t.name: value if is_batch else value[None] for t, value in zip(graph.inputs, values, strict=True)

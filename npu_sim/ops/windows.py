@@ -47,6 +47,7 @@ class Window:
         require_values("pad", self.pad, 2 * axes, least=0)
         padded = self._padded(extents)
         limits.check_limit(f"the size of kernel {list(self.kernel)}", self.size, limits.KERNEL_POSITIONS)
+        limits.check_limit(f"a side of kernel {list(self.kernel)}", max(self.kernel), limits.KERNEL_EXTENT)
         for extent, reach, stride in zip(padded, self.reach, self.stride, strict=True):
             require(extent >= reach, f"the kernel spans {reach}, more than the padded input's {extent}")
             require(

@@ -8,6 +8,7 @@ import pytest
 
 import npu_sim
 from npu_sim import ops
+from npu_sim.formats.datasets import array_dataset
 from npu_sim.formats.labels import read_labels
 from npu_sim.ir import DType, GraphBuilder, Quantization
 
@@ -143,6 +144,11 @@ def test_labels_that_cannot_be_right(tmp_path, content, message):
     (tmp_path / "labels.csv").write_text(content)
     with pytest.raises(npu_sim.InputError, match=message):
         read_labels(tmp_path / "labels.csv", npu_sim.open_dataset(graph_of(), [tmp_path]))
+
+
+def test_a_bare_array_is_not_a_data_set():
+    with pytest.raises(npu_sim.InputError, match="must be a dictionary"):
+        array_dataset(graph_of(), VALUES)
 
 
 def test_inputs_are_matched_by_name_or_by_order(tmp_path):

@@ -17,6 +17,8 @@ from npu_sim.formats.values import random_inputs
 from tools.fuzz.damage import damaged
 
 _FEW_NODES = 40
+# Even when it is sound, a float model above this needs all of a trial's time to be both evaluated and run.
+_FEW_MACS = 10**8
 
 
 @dataclass(frozen=True)
@@ -80,5 +82,6 @@ def _use_further(model: npu_sim.Model) -> None:
 
 def emulate(model: npu_sim.Model, target: Path | str | None) -> None:
     emulator = npu_sim.Emulator(model, target)
-    json.dumps(emulator.estimate().to_dict())
-    emulator.run(random_inputs(model.graph, np.random.default_rng(0)))
+    json.dumps((estimate := emulator.estimate()).to_dict())
+    if estimate.macs <= _FEW_MACS:
+        emulator.run(random_inputs(model.graph, np.random.default_rng(0)))

@@ -107,7 +107,7 @@ def _arg_extreme(at: Site, x: Expr, *, axis: int = 0, keepdims: int = 1, select_
         data = data.then(movement.reverse, axis)
     index = data.wrap(emit.apply(at.builder, ops.ArgMax(axis), data.tensor))
     index = x.shape[axis] - 1 - index if select_last_index else index
-    return index.cast(DType.INT64).reshape(*x.shape_with(axis, *[1] * keepdims))
+    return index.cast(DType.INT64).reshape(*x.shape_with(axis, *[1] * bool(keepdims)))
 
 
 @lowers("CumSum")
