@@ -3,7 +3,6 @@
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import cast
 
 from npu_sim import ops
 from npu_sim.fixedpoint.datapath import Datapath
@@ -118,14 +117,11 @@ def _emit(assembly: Assembly, unit: Unit, values: Mapping[Tensor, Value]) -> Val
         (values[tensor] if tensor.data is None else Value(tensor.type, tensor.data)).reshaped(seen.shape)
         for tensor, seen in zip(unit.inputs, unit.core.inputs, strict=True)
     ]
-    before, chain = (
-        [_links(steps_of(nodes)) for nodes in unit.before],
-        _links([unit.core, *steps_of(unit.after)]),
-    )
-    return fused.emit(assembly, operands, before, chain, unit.core.output.shape).reshaped(
-        unit.outputs[0].shape
-    )
+    before = [_links(steps_of(nodes)) for nodes in unit.before]
+    chain = _links([unit.core, *steps_of(unit.after)])
+    result = fused.emit(assembly, operands, before, chain, unit.core.output.shape)
+    return result.reshaped(unit.outputs[0].shape)
 
 
 def _links(nodes: Sequence[Node]) -> Chain:
-    return tuple(Link(cast(Primitive, node.operator), node.output.dtype, node.layer) for node in nodes)
+    return tuple(map(Link.of, nodes))

@@ -100,10 +100,8 @@ class _Plan:
         parts = [samples[chunk] for samples in outputs]
         places = dict(zip(self.graph.outputs, parts, strict=True))
         for stage, routine in zip(self.stages, worker, strict=True):
-            given, into = (
-                [values[each] for each in stage.inputs],
-                [places.get(each) for each in stage.outputs],
-            )
+            given = [values[each] for each in stage.inputs]
+            into = [places.get(each) for each in stage.outputs]
             if routine and (made := routine.run(given, count, context, into)) is not None:
                 values.update(zip(stage.outputs, made, strict=True))
             else:

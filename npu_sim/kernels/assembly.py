@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.ir import DType, Layer, Primitive, Shape, TensorType
+from npu_sim.ir import DType, Layer, Node, Primitive, Shape, TensorType
 from npu_sim.kernels.isa import InstructionSet
 from npu_sim.kernels.steps import Step, Transfer
 
@@ -24,6 +24,7 @@ class NotCoveredError(Exception):
 
 
 def cover(holds: object) -> None:
+    """State a condition under which the kernels give the plain operators' results."""
     if not holds:
         raise NotCoveredError
 
@@ -78,6 +79,11 @@ class Link(NamedTuple):
     operator: Primitive
     dtype: DType
     layer: Layer
+
+    @classmethod
+    def of(cls, node: Node) -> "Link":
+        assert isinstance(node.operator, Primitive)
+        return cls(node.operator, node.output.dtype, node.layer)
 
 
 Chain = tuple[Link, ...]

@@ -66,7 +66,8 @@ def _sum(
             fused = fuse_stage(chain[1:], largest, assembly.datapath)
         return kernel(assembly, Sums(source, rows, taps, weights, initial), fused, shape), 1 + fused.links
     exact = _exact_sums(assembly, layout, initial, TensorType(shape, dtype if fits else DType.INT64))
-    return exact if fits else pointwise.accumulated(assembly, exact, dtype, chain[0].layer), 1
+    held = exact if fits else pointwise.accumulated(assembly, exact, dtype, chain[0].layer)
+    return held, 1
 
 
 def _exact_sums(assembly: Assembly, layout: _Layout, initial: np.ndarray, result: TensorType) -> Value:
@@ -81,9 +82,8 @@ def _exact_sums(assembly: Assembly, layout: _Layout, initial: np.ndarray, result
     else:
         taps, weights = np.add.outer(2 * taps, [0, 1]).ravel(), np.kron(weights, np.eye(2, dtype=np.int16))
     halves = Sums(source, 2 * rows, taps, weights, np.zeros(len(weights), np.int64))
-    pairs = Value(
-        TensorType(result.shape, DType.INT64), kernel(assembly, halves, RAW_SUMS, (*result.shape, 2)).held
-    )
+    sums = kernel(assembly, halves, RAW_SUMS, (*result.shape, 2))
+    pairs = Value(TensorType(result.shape, DType.INT64), sums.held)
     return pointwise.operate(assembly, Operation.JOIN_HALVES, [pairs, pointwise.constant(initial)], result)
 
 

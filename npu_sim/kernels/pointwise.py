@@ -57,15 +57,25 @@ def operate(
         held = broadcast(assembly, value, result.shape).held
         return Stream(held, value.itemsize, bias_of(value.dtype) + zero_point)
 
-    streams = [stream(operand, zero_points[0]) for operand in operands] + [Stream()] * (3 - len(operands))
+    streams = [stream(operand, zero_points[0]) for operand in operands]
+    first, second, third = streams + [Stream()] * (3 - len(streams))
     low, high = (bound - zero_points[1] for bound in bounds or result.dtype.range)
     if factors:
         table = np.stack([one_period(row) for row in factors])
     assembly.steps.append(
         Elementwise(
             operation,
-            *(streams[0], streams[1], streams[2], stream(output, zero_points[1])),
-            *(result.size, repeats * math.prod(tail), narrowing, low, high, parameter, table),
+            first,
+            second,
+            third,
+            output=stream(output, zero_points[1]),
+            length=result.size,
+            period=repeats * math.prod(tail),
+            narrowing=narrowing,
+            low=low,
+            high=high,
+            parameter=parameter,
+            table=table,
         )
     )
     return output
@@ -78,10 +88,8 @@ def _varying_axes(shape: Shape) -> int:
 
 def accumulated(assembly: Assembly, exact: Value, dtype: DType, layer: Layer, zero_point: int = 0) -> Value:
     """What the accumulator holds of exact sums, as `Context.accumulated` gives and reports it."""
-    bits, wraps = (
-        min(dtype.bits, assembly.datapath.accumulator_bits),
-        assembly.datapath.overflow == Overflow.WRAP,
-    )
+    bits = min(dtype.bits, assembly.datapath.accumulator_bits)
+    wraps = assembly.datapath.overflow == Overflow.WRAP
     cover(bits < 64)
     witness = Context(assembly.datapath)
     witness.accumulated(np.array([1 << (bits - 1)]), dtype)

@@ -51,10 +51,9 @@ def depthwise(assembly: Assembly, sums: Sums, fused: FusedStage, shape: Shape) -
     size, channels = assembly.isa.vector_bytes, len(sums.weights)
     line = math.prod(shape) // sums.rows.size
     taps, weights = _as_bytes(sums.taps, sums.weights[..., None])
-    taps, weights = (
-        np.pad(taps, (0, -len(taps) % 4), "edge"),
-        np.pad(weights[..., 0], [(0, 0), (0, -len(taps) % 4)]),
-    )
+    to_whole_quads = (0, -len(taps) % 4)
+    taps = np.pad(taps, to_whole_quads, "edge")
+    weights = np.pad(weights[..., 0], [(0, 0), to_whole_quads])
     starts = np.minimum(np.arange(0, line, size), max(line - size, 0))
     phases, panel_numbers = np.unique(starts % channels, return_inverse=True)
     interleaved = np.arange(size).reshape(-1, 4, 4).transpose(1, 0, 2).reshape(4, -1)

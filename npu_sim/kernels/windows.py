@@ -23,9 +23,8 @@ def padded_positions(shape: Shape, pad: Sequence[int]) -> np.ndarray:
     if not any(pad):
         return positions
     befores, afters = (0, *pad[::2]), (0, *pad[1::2])
-    padded = np.full(
-        modest(tuple(map(sum, zip(befores, positions.shape, afters, strict=True)))), FILL, np.int32
-    )
+    extents = tuple(map(sum, zip(befores, positions.shape, afters, strict=True)))
+    padded = np.full(modest(extents), FILL, np.int32)
     padded[*(slice(at, at + extent) for at, extent in zip(befores, positions.shape, strict=True))] = positions
     return padded
 
