@@ -107,5 +107,6 @@ class _Tails:
         """A tensor that is nearly always the same, as after a rectifier, keeps its whole span."""
         ordered = np.sort(self._kept) if self._kept.size else np.zeros(1)
         inset = min(self._count - 1, (ordered.size - 1) // 2)
-        inset *= bool(ordered[inset] < ordered[-1 - inset])
+        if ordered[inset] == ordered[-1 - inset]:
+            inset = 0
         return Span(float(ordered[inset]), float(ordered[-1 - inset]))

@@ -43,16 +43,14 @@ class Chain:
 
     @property
     def layer(self) -> Layer:
-        return next(
-            (n for n in self.nodes[::-1] if not isinstance(n.operator, _RESHAPING)), self.nodes[-1]
-        ).layer
+        computing = [node for node in self.nodes if not isinstance(node.operator, _RESHAPING)]
+        return (computing or self.nodes)[-1].layer
 
     @property
     def is_steep(self) -> bool:
         """Whether it may change ever faster towards 0, where evenly spaced entries cannot follow it."""
-        return any(isinstance(node.operator, _STEEP) for node in self.nodes) and not any(
-            isinstance(node.operator, ops.Exp) for node in self.nodes
-        )
+        kinds = {type(node.operator) for node in self.nodes}
+        return ops.Exp not in kinds and not kinds.isdisjoint(_STEEP)
 
     @property
     def is_square(self) -> bool:

@@ -63,12 +63,10 @@ class Emitter:
 
     def read_as(self, tensor: Tensor, codes: Codes) -> Tensor:
         if (tensor, codes) not in self._converted:
-            made = (
-                self.convert(self.held[tensor], codes)
-                if tensor.data is None
-                else self.constant(tensor.data, codes)
-            )
-            self._converted[tensor, codes] = made
+            if tensor.data is None:
+                self._converted[tensor, codes] = self.convert(self.held[tensor], codes)
+            else:
+                self._converted[tensor, codes] = self.constant(tensor.data, codes)
         return self._converted[tensor, codes]
 
     def constant(self, values: np.ndarray, codes: Codes) -> Tensor:

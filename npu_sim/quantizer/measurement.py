@@ -118,7 +118,8 @@ class _Comparison:
         found = {tensor: self._decoded(tensor, codes[held]) for tensor, held in self._held.items()}
         # A table gives what the float nodes would give for the value that its index stands for.
         for chain in self._chains:
-            for part in (*(chain.split_at_rounding() or ())[1:], chain):
+            _, after_rounding = chain.split_at_rounding() or (None, None)
+            for part in (after_rounding, chain):
                 if part and part.root in found:
                     found = part.values(found[part.root].ravel()) | found
         for tensor, values in found.items():

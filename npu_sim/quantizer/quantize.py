@@ -89,16 +89,15 @@ def _is_real(node: Node) -> bool:
 
 
 def _require_recipes(steps: Sequence[Step], name: str) -> None:
-    refused = {
-        f"{step.layer}: {step.operator.name} "
-        + (
-            "needs a constant bias" if isinstance(step.operator, ops.Weighted) else "has no integer form here"
-        ): None
-        for step in steps
-        if isinstance(step, Node) and _is_real(step) and not recipe_for(step)
-    }
+    refused = [step for step in steps if isinstance(step, Node) and _is_real(step) and not recipe_for(step)]
     if refused:
-        raise UnsupportedError("\n  ".join([f"{name} cannot be quantised:", *refused]))
+        reasons = dict.fromkeys(map(_refusal, refused))
+        raise UnsupportedError("\n  ".join([f"{name} cannot be quantised:", *reasons]))
+
+
+def _refusal(node: Node) -> str:
+    why = "needs a constant bias" if isinstance(node.operator, ops.Weighted) else "has no integer form here"
+    return f"{node.layer}: {node.operator.name} {why}"
 
 
 def _integer_graph(graph: Graph, steps: Sequence[Step], plan: Plan) -> Graph:
@@ -128,11 +127,9 @@ def _integer_graph(graph: Graph, steps: Sequence[Step], plan: Plan) -> Graph:
 
 
 def _interface_codes(at: Emitter, tensor: Tensor) -> Codes:
-    return (
-        at.plan.codes(tensor, at.plan.dtype)
-        if tensor.dtype.is_float
-        else Codes(tensor.dtype, tensor.quantization)
-    )
+    if tensor.dtype.is_float:
+        return at.plan.codes(tensor, at.plan.dtype)
+    return Codes(tensor.dtype, tensor.quantization)
 
 
 def _declare_input(at: Emitter, tensor: Tensor) -> None:

@@ -29,21 +29,20 @@ def _weighted(at: Emitter, operator: ops.Weighted, node: Node) -> Tensor:
     require(np.isfinite(bias.data).all(), "its bias holds NaN or infinity")
     data, offsets = at.read(source, at.plan.dtype), np.broadcast_to(bias.data, node.output.shape[-1])
     dtype = accumulator_type(data)
+    largest_bias = _LARGEST_BIAS[dtype]
     if weights.data is None:
         held = at.read(weights, DType.INT8)
         scales = np.array([scale_of(held)])
     else:
         require(np.isfinite(weights.data).all(), "its weights hold NaN or infinity")
         # A channel's bias must fit its accumulator, and its rescale must not be too small to state.
-        least = np.maximum(np.abs(offsets) / _LARGEST_BIAS[dtype], at.plan.codes(node.output).scale / ROOM)
+        least = np.maximum(np.abs(offsets) / largest_bias, at.plan.codes(node.output).scale / ROOM)
         scales = np.maximum(_peaks(operator, weights.data) / _LARGEST_WEIGHT, least / scale_of(data))
         spread = along_channels(operator, scales, weights)
         held = at.builder.constant(np.rint(weights.data / spread), DType.INT8)
         offsets = offsets - _mean_effect(at, operator, node, held.data * spread - weights.data)
     steps = scale_of(data) * scales
-    counts = at.builder.constant(
-        np.clip(np.rint(offsets / steps), *np.multiply((-1, 1), _LARGEST_BIAS[dtype])), dtype
-    )
+    counts = at.builder.constant(np.clip(np.rint(offsets / steps), -largest_bias, largest_bias), dtype)
     operator = dataclasses.replace(operator, input_zp=zero_point(data), weight_zp=zero_point(held))
     return _narrowed(at, at.builder.add(operator, data, held, counts), steps, node)
 
@@ -58,18 +57,13 @@ def _mean_effect(at: Emitter, operator: ops.Weighted, node: Node, errors: np.nda
     """What the weights' rounding adds to each output channel on average, which the bias takes back."""
     source = node.inputs[0]
     typical = np.broadcast_to(at.plan.means.get(source, 0.0), source.shape)
-    return (
-        operator.accumulate([typical, errors], node.output.type)
-        .reshape(-1, node.output.shape[-1])
-        .mean(axis=0)
-    )
+    effects = operator.accumulate([typical, errors], node.output.type)
+    return effects.reshape(-1, node.output.shape[-1]).mean(axis=0)
 
 
 def _narrowed(at: Emitter, sums: Tensor, steps: np.ndarray | float, node: Node, centre: int = 0) -> Tensor:
-    output, rule = (
-        at.plan.codes(node.output, at.plan.dtype),
-        INT48_RULE if sums.dtype is DType.INT48 else RULE,
-    )
+    output = at.plan.codes(node.output, at.plan.dtype)
+    rule = INT48_RULE if sums.dtype is DType.INT48 else RULE
     return rescaling.rescale(at.builder, sums, np.divide(steps, output.scale), rule, output, input_zp=centre)
 
 

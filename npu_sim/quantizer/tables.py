@@ -120,8 +120,6 @@ def _staircase(at: Emitter, chain: Chain, index: Tensor, knots: np.ndarray) -> T
         return codes
     at.held[levels] = codes
     if levels.dtype.is_float and codes.shape == levels.shape:
-        codes.name, codes.origin = (
-            levels.name,
-            levels.origin and dataclasses.replace(levels.origin, dtype=codes.dtype),
-        )
+        codes.name = levels.name
+        codes.origin = levels.origin and dataclasses.replace(levels.origin, dtype=codes.dtype)
     return lower_chain(at, tail)
