@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npu_sim import ops
-from npu_sim.ir import Context, DType, Node, Primitive, Shape, Tensor, TensorType
+from npu_sim.ir import Context, DType, Primitive, Shape, Tensor, TensorType
 from npu_sim.kernels.assembly import Chain, Link
 from npu_sim.machine.executor import Executed
 from npu_sim.machine.memory import View
@@ -150,10 +150,10 @@ class Recorder:
 def of_unit(unit: Unit, values: Mapping[Tensor, np.ndarray]) -> Computation:
     """A whole layer, in the form that the compiler gives each of its tiles."""
     node, inputs = unit.core, []
-    core, after = _split(tuple(map(_link, (node, *steps_of(unit.after)))), node.inputs[0].dtype)
+    core, after = _split(tuple(map(Link.of, (node, *steps_of(unit.after)))), node.inputs[0].dtype)
     for at, (source, chain) in enumerate(zip(unit.inputs, unit.before, strict=True)):
         held = (values[source] if source.data is None else source.data).reshape(node.inputs[at].shape)
-        steps = tuple(map(_link, steps_of(chain)))
+        steps = tuple(map(Link.of, steps_of(chain)))
         inputs.append(Input(_input_name(core.operator, at), held, source.dtype, steps, source.data is None))
     return Computation(core, tuple(inputs), after, node.output.shape)
 
@@ -165,15 +165,10 @@ def _split(chain: Chain, source: DType) -> tuple[Link, Chain]:
     return chain[0], chain[1:]
 
 
-def _link(node: Node) -> Link:
-    assert isinstance(node.operator, Primitive)
-    return Link(node.operator, node.output.dtype, node.layer)
-
-
 def _input_name(operator: Primitive, position: int) -> str:
-    return (
-        ("input0", "weights", "bias")[position] if isinstance(operator, ops.Weighted) else f"input{position}"
-    )
+    if isinstance(operator, ops.Weighted):
+        return ("input0", "weights", "bias")[position]
+    return f"input{position}"
 
 
 def _named(prefix: str, steps: Chain, stages: Sequence[np.ndarray]) -> dict[str, Typed]:

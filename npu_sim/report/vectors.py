@@ -37,9 +37,9 @@ def checked(result: VectorCheck) -> list[RenderableType]:
         (each.file, f"{each.differing:,} of {each.elements:,}", each.largest_error, each.place.coordinate)
         for each in result.wrong[:_ROWS_SHOWN]
     ]
-    parts: list[RenderableType] = [table(("File", "Differ", "Largest", "First at"), rows, ("File",))] * bool(
-        rows
-    )
+    parts: list[RenderableType] = []
+    if rows:
+        parts.append(table(("File", "Differ", "Largest", "First at"), rows, ("File",)))
     if len(result.wrong) > _ROWS_SHOWN:
         parts.append(f"... and {counted(len(result.wrong) - _ROWS_SHOWN, 'more file')}; --json lists all.")
     if first := result.first_difference:

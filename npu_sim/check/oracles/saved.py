@@ -58,8 +58,9 @@ class SavedTensors(Oracle):
     def notes(self) -> list[str]:
         absent = [t.name for t in self._graph.outputs if not any(t in part for part in self._parts)]
         notes = [f"Not compared, for want of a file: output '{name}'." for name in absent]
-        ignored = f"Not compared, as no tensor has that name: {_listed(self._ignored)}."
-        return notes + [ignored] * bool(self._ignored)
+        if self._ignored:
+            notes.append(f"Not compared, as no tensor has that name: {_listed(self._ignored)}.")
+        return notes
 
     def _find_parts(self) -> list[dict[Tensor, StoredArray]]:
         parts = [self._read_folder(self._folder)]

@@ -163,7 +163,8 @@ class _Interpreter(_FileOracle):
             "arguments": {"package": package, "kernels": kernels, "shapes": shapes},
         }
         runs = [(_with_outputs(self._content, list(self._shown.values())), self._shown)]
-        runs += [(self._content, self._outputs)] * (kernels == "xnnpack")
+        if kernels == "xnnpack":
+            runs.append((self._content, self._outputs))
         try:
             for content, names in runs:
                 self._workers.append(_Worker(name, python, content, setup | {"wanted": list(names.values())}))

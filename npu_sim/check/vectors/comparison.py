@@ -159,7 +159,8 @@ class _Comparison:
         for cause in list(suspects(self._datapath) if is_first else result.causes):
             if explains(cause, self._datapath, group.case.computation, name, dump):
                 cause.explained_files += 1
-                result.causes += [cause] * is_first
+                if is_first:
+                    result.causes.append(cause)
 
 
 def _tensor_named_by(stem: str, names: Collection[str]) -> str | None:

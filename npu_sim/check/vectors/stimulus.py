@@ -5,7 +5,7 @@ inputs, so the inputs that give a wanted value can be solved for. Other operator
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -15,7 +15,8 @@ from npu_sim.check.bounds import sum_bounds
 from npu_sim.check.computation import Computation
 from npu_sim.check.meter import Meter
 from npu_sim.check.vectors.hits import ties_after, ties_of
-from npu_sim.check.vectors.terms import Terms, is_linear, terms_of
+from npu_sim.check.vectors.solver import Solver
+from npu_sim.check.vectors.terms import is_linear
 from npu_sim.errors import UnpredictableError
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.multiplier import shorten
@@ -23,10 +24,8 @@ from npu_sim.ir import Context, DType
 
 Stimulus = Literal["random", "ties", "saturation", "accumulator"]
 
-_SUMS_TRIED = 256
 _CODES_TRIED = 256
 _TIES_TRIED = 8
-_SOLVER_PASSES = 12
 _SEARCH_ELEMENTS = 1 << 18
 _SEARCH_ROUNDS = (4, 256)
 
@@ -39,98 +38,11 @@ def aimed(
     if stimulus == "random" or not all(math.prod(each.values.shape) for each in computation.inputs):
         return computation
     if is_linear(computation):
-        return _LINEAR[stimulus](_Solver(computation, datapath, rng))
+        return _LINEAR[stimulus](Solver(computation, datapath, rng))
     try:
         return _searched(computation, stimulus, datapath, rng)
     except UnpredictableError:  # Such as a divisor or an index, which cannot take any value.
         return computation
-
-
-class _Solver:
-    """Sets one sum after another. The inputs of a sum that has been set stay as they are."""
-
-    def __init__(self, computation: Computation, datapath: Datapath, rng: np.random.Generator) -> None:
-        self.datapath, self.rng = datapath, rng
-        self.low, self.high = computation.inputs[0].dtype.range
-        self.start_from(computation)
-
-    def start_from(self, computation: Computation) -> None:
-        self._computation = computation
-        self._origin = computation.inputs[0].values.astype(np.int64).ravel()
-        self._values, self._free = self._origin.copy(), np.ones(self._origin.size, bool)
-        self._sums = computation.accumulator(Context()).astype(np.int64)
-
-    @property
-    def computation(self) -> Computation:
-        return self._computation.with_values(
-            {0: self._values.reshape(self._computation.inputs[0].values.shape)}
-        )
-
-    def coordinates(self) -> list[tuple[int, ...]]:
-        size = self._sums.size
-        chosen = self.rng.choice(size, min(size, _SUMS_TRIED), replace=False)
-        return [tuple(map(int, np.unravel_index(at, self._sums.shape))) for at in chosen]
-
-    def sum_at(self, coordinate: Sequence[int]) -> int:
-        positions, weights = self._terms(coordinate)
-        return int(self._sums[*coordinate] + (self._values[positions] - self._origin[positions]) @ weights)
-
-    def reach(self, coordinate: Sequence[int], sign: int) -> int:
-        """The sum if each free input went to the end of its range that moves it in this direction."""
-        positions, weights = self._free_terms(coordinate)
-        ends = np.where(weights * sign > 0, self.high, self.low)
-        return self.sum_at(coordinate) + int((ends - self._values[positions]) @ weights)
-
-    def push(self, coordinate: Sequence[int], sign: int) -> None:
-        positions, weights = self._free_terms(coordinate)
-        self._values[positions] = np.where(weights * sign > 0, self.high, self.low)
-        self.hold(coordinate)
-
-    def hold(self, coordinate: Sequence[int]) -> None:
-        positions, weights = self._terms(coordinate)
-        self._free[positions[weights != 0]] = False
-
-    def hold_all(self, coordinates: Iterable[Sequence[int]]) -> None:
-        for coordinate in coordinates:
-            self._free[self._terms(coordinate).positions] = False
-
-    def set(self, coordinate: Sequence[int], wanted: Iterable[int]) -> bool:
-        """Make the sum the first of `wanted` that its free inputs can reach."""
-        positions, weights = self._free_terms(coordinate)
-        now, least, most = self.sum_at(coordinate), self.reach(coordinate, -1), self.reach(coordinate, 1)
-        for target in (each for each in wanted if least <= each <= most):
-            values = self._values[positions]
-            if self._close_gap(values, weights, target - now):
-                self._values[positions] = values
-                self.hold(coordinate)
-                return True
-        return False
-
-    def _close_gap(self, values: np.ndarray, weights: np.ndarray, gap: int) -> bool:
-        """Large weights go first, as in giving change. A remainder is shaken loose by one random step."""
-        order = np.argsort(-np.abs(weights)).tolist()
-        for _ in range(_SOLVER_PASSES):
-            for at in order:
-                if not gap:
-                    return True
-                gap -= self._move(values, at, round(gap / int(weights[at]))) * int(weights[at])
-            if gap and order:
-                at = order[self.rng.integers(len(order))]
-                gap -= self._move(values, at, int(self.rng.integers(-3, 4))) * int(weights[at])
-        return not gap
-
-    def _move(self, values: np.ndarray, at: int, step: int) -> int:
-        step = min(max(step, self.low - int(values[at])), self.high - int(values[at]))
-        values[at] += step
-        return step
-
-    def _terms(self, coordinate: Sequence[int]) -> Terms:
-        return terms_of(self._computation, coordinate)
-
-    def _free_terms(self, coordinate: Sequence[int]) -> Terms:
-        positions, weights = self._terms(coordinate)
-        usable = self._free[positions] & (weights != 0)
-        return Terms(positions[usable], weights[usable])
 
 
 class _Scale:
@@ -157,12 +69,11 @@ class _Scale:
     def sums_around(self, scaled: np.ndarray) -> np.ndarray:
         """For [rows, channels] unrounded results, the sums on either side of each, in four times the rows."""
         below = np.floor(scaled / self._real) + self._zero_point
-        return np.clip(np.concatenate([below + step for step in (0, 1, -1, 2)]), *self._range).astype(
-            np.int64
-        )
+        around = np.concatenate([below + step for step in (0, 1, -1, 2)])
+        return np.clip(around, *self._range).astype(np.int64)
 
 
-def _at_ties(solver: _Solver) -> Computation:
+def _at_ties(solver: Solver) -> Computation:
     computation, datapath, rng = solver.computation, solver.datapath, solver.rng
     if not (scale := _Scale.of(computation, datapath)):
         return computation
@@ -190,7 +101,7 @@ def _at_ties(solver: _Solver) -> Computation:
     return solver.computation
 
 
-def _at_saturation(solver: _Solver) -> Computation:
+def _at_saturation(solver: Solver) -> Computation:
     """Sums go in turn to the last value that fits, the first that does not, and as far out as they can."""
     computation = solver.computation
     shape = computation.inputs[0].values.shape
@@ -205,20 +116,22 @@ def _at_saturation(solver: _Solver) -> Computation:
     return solver.computation
 
 
-def _at_largest_sum(solver: _Solver) -> Computation:
+def _at_largest_sum(solver: Solver) -> Computation:
     """The sum that can grow the largest gets there, and then others as far as their inputs are free."""
     computation = solver.computation
     coordinates = solver.coordinates()
     if bounds := sum_bounds(computation):
         extremes = [(bounds[0].argmin(), -1), (bounds[1].argmax(), 1)]
-        for at, sign in extremes[:: 1 if -bounds[0].min() - 1 > bounds[1].max() else -1]:
+        if bounds[1].max() >= -bounds[0].min() - 1:
+            extremes.reverse()
+        for at, sign in extremes:
             solver.push(tuple(map(int, np.unravel_index(at, computation.shape))), sign)
     for turn, coordinate in enumerate(coordinates):
         solver.push(coordinate, -1 if turn % 2 else 1)
     return solver.computation
 
 
-_LINEAR: dict[Stimulus, Callable[[_Solver], Computation]] = {
+_LINEAR: dict[Stimulus, Callable[[Solver], Computation]] = {
     "ties": _at_ties,
     "saturation": _at_saturation,
     "accumulator": _at_largest_sum,
