@@ -9,6 +9,7 @@ from npu_sim import ops
 from npu_sim.compiler.buffers import Box, extents
 from npu_sim.ir import Primitive, Shape
 from npu_sim.ir.sizes import ceil_div
+from npu_sim.ops.conversion import is_per_channel
 from npu_sim.ops.windows import Window
 
 
@@ -204,7 +205,7 @@ def narrowed(operator: Primitive, box: Box, source: Box, source_links: Links) ->
 
 
 def for_channels(operator: Primitive, box: Box) -> Primitive:
-    if not (isinstance(operator, ops.Rescale) and operator.per_channel):
+    if not is_per_channel(operator):
         return operator
     kept = slice(box[-1].start, box[-1].stop)
     return dataclasses.replace(operator, multiplier=operator.multiplier[kept], shift=operator.shift[kept])

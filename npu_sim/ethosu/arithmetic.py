@@ -7,7 +7,6 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from npu_sim import ops
-from npu_sim.fixedpoint.multiplier import shorten
 from npu_sim.fixedpoint.rounding import Rounding, scale
 from npu_sim.ir import Context, DType, Primitive, RuleError, Shape, TensorType
 from npu_sim.ops import Accumulating, Rescale
@@ -55,9 +54,7 @@ class Scale(Rescale):
         return replace(Rescale(**kept), scale32=False)
 
     def _scaled(self, context: Context, values: np.ndarray) -> np.ndarray:
-        multipliers, shifts = self.factors
-        if context.datapath.multiplier_bits < 32:
-            multipliers, shifts = shorten(multipliers, shifts, context.datapath.multiplier_bits)
+        multipliers, shifts = self.factors_on(context.datapath)
         if self.headroom:
             values, shifts = values << self.headroom, np.minimum(shifts + self.headroom, 63)
         rounding = context.datapath.rounding_for(self.rounding)

@@ -7,7 +7,6 @@ import numpy as np
 
 from npu_sim import ops
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.fixedpoint.multiplier import shorten
 from npu_sim.fixedpoint.rounding import Rounding, addend
 from npu_sim.ir import DType
 from npu_sim.kernels.assembly import Link, bias_of, cover
@@ -29,10 +28,8 @@ class IntegerScale(NamedTuple):
 
 
 def _factors(rescale: ops.Rescale, datapath: Datapath) -> tuple[np.ndarray, np.ndarray]:
-    multipliers, shifts = (np.atleast_1d(factor) for factor in rescale.factors)
-    if datapath.multiplier_bits < 32:
-        return shorten(multipliers, shifts, datapath.multiplier_bits)
-    return multipliers, shifts
+    multipliers, shifts = rescale.factors_on(datapath)
+    return np.atleast_1d(multipliers), np.atleast_1d(shifts)
 
 
 def real_scale(rescale: ops.Rescale, datapath: Datapath) -> np.ndarray:

@@ -17,6 +17,7 @@ from npu_sim.kernels import formulas
 from npu_sim.kernels.assembly import Assembly, Chain, Link, NotCoveredError, Value, as_held, bias_of, cover
 from npu_sim.kernels.movement import broadcast
 from npu_sim.kernels.steps import Bilinear, Lookup
+from npu_sim.ops.conversion import is_per_channel
 
 _Source = tuple[DType, bytes | None]
 """An operand's type, and its value if that is a single constant."""
@@ -47,9 +48,7 @@ def tabulate(
 
 def _ignores_position(link: Link) -> bool:
     operator = link.operator
-    return isinstance(operator, ops.Elementwise) and not (
-        isinstance(operator, ops.Rescale) and operator.per_channel
-    )
+    return isinstance(operator, ops.Elementwise) and not is_per_channel(operator)
 
 
 @functools.lru_cache(maxsize=32)  # The tiles of a layer share a table.

@@ -15,6 +15,7 @@ from npu_sim.kernels.routine import Arena, Routine
 from npu_sim.machine.memory import View
 from npu_sim.machine.operation import Decoded, Operation
 from npu_sim.machine.program import Compute
+from npu_sim.ops.conversion import is_per_channel
 from npu_sim.ops.rules import broadcast_shape
 
 
@@ -98,7 +99,7 @@ def _checked(chain: Chain, types: Sequence[TensorType]) -> TensorType:
     for operator, dtype, _ in chain:
         if isinstance(operator, ops.Elementwise):  # An NPU is freer with their types than TOSA is.
             types = [TensorType(broadcast_shape(types), dtype)]
-            if isinstance(operator, ops.Rescale) and operator.per_channel:
+            if is_per_channel(operator):
                 cover(types[0].shape[-1:] == (len(operator.multiplier),))
         else:
             cover(fused.knows(operator))

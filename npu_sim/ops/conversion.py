@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeGuard
 
 import numpy as np
 
+from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.multiplier import LONGEST_SHIFT, shorten
 from npu_sim.fixedpoint.rounding import Rounding, scale
-from npu_sim.ir import Context, DType, TensorType, require
+from npu_sim.ir import Context, DType, Operator, TensorType, require
 from npu_sim.ops import rules
 from npu_sim.ops.elementwise import Elementwise
 from npu_sim.ops.sums import widen
@@ -47,9 +49,14 @@ class Rescale(Elementwise):
     def factors(self) -> tuple[np.ndarray, np.ndarray]:
         """The multipliers and shifts, shaped to broadcast against the input."""
         shape = (-1,) if self.per_channel else ()
-        return np.array(self.multiplier, np.int64).reshape(shape), np.array(self.shift, np.int64).reshape(
-            shape
-        )
+        multipliers, shifts = np.array(self.multiplier, np.int64), np.array(self.shift, np.int64)
+        return multipliers.reshape(shape), shifts.reshape(shape)
+
+    def factors_on(self, datapath: Datapath) -> tuple[np.ndarray, np.ndarray]:
+        """`factors`, rounded to the width of the datapath's multiplier."""
+        if datapath.multiplier_bits < 32:
+            return shorten(*self.factors, datapath.multiplier_bits)
+        return self.factors
 
     def meant_types(self, source: DType) -> tuple[DType, DType]:
         """The types of the numbers that the input's and the output's bits stand for."""
@@ -90,9 +97,7 @@ class Rescale(Elementwise):
 
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         codes = inputs[0].astype(f"uint{8 * inputs[0].itemsize}") if self.input_unsigned else inputs[0]
-        multipliers, shifts = self.factors
-        if context.datapath.multiplier_bits < 32:
-            multipliers, shifts = shorten(multipliers, shifts, context.datapath.multiplier_bits)
+        multipliers, shifts = self.factors_on(context.datapath)
         values = widen(codes, self.input_zp)
         scaled = scale(values, multipliers, shifts, context.datapath.rounding_for(self.rounding))
         self._report_range(context, codes, values, scaled)
@@ -117,6 +122,11 @@ class Rescale(Elementwise):
     def _require_shifts(self, least: int, greatest: int) -> None:
         for shift in (min(self.shift), max(self.shift)):
             require(least <= shift <= greatest, f"a shift must be from {least} to {greatest}, not {shift}")
+
+
+def is_per_channel(operator: Operator) -> TypeGuard[Rescale]:
+    """The one elementwise operator whose result depends on an element's position."""
+    return isinstance(operator, Rescale) and operator.per_channel
 
 
 def _meant(dtype: DType, unsigned: bool) -> DType:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from npu_sim import ops
 from npu_sim.ir import DType, Graph, Node, Primitive, Tensor
+from npu_sim.ops.conversion import is_per_channel
+from npu_sim.passes.dead_code import remove_dead_code
 
 _CONVERSIONS = (ops.Rescale, ops.Cast)
 _OUTPUT_STAGE = (_CONVERSIONS, (ops.Clamp,), (ops.Table,))
@@ -68,13 +70,8 @@ class _Links:
     """The needed nodes, and the tensors that only pass from one of them to one other."""
 
     def __init__(self, graph: Graph) -> None:
-        needed, self.nodes = set(graph.results), list[Node]()
-        for node in reversed(graph.nodes):
-            if not needed.isdisjoint(node.outputs):
-                needed.update(node.inputs)
-                self.nodes.append(node)
-        self.nodes.reverse()
-        live, results = dataclasses.replace(graph, nodes=self.nodes), set(graph.results)
+        live, results = remove_dead_code(graph), set(graph.results)
+        self.nodes = live.nodes
         self.sole_reader = {
             tensor: readers[0]
             for tensor, readers in live.consumers().items()
@@ -118,7 +115,7 @@ class _Links:
 
 
 def _is_input_step(node: Node) -> bool:
-    if not isinstance(node.operator, _CONVERSIONS) or _is_per_channel(node):
+    if not isinstance(node.operator, _CONVERSIONS) or is_per_channel(node.operator):
         return False
     return (
         node.output.dtype is DType.INT32
@@ -130,11 +127,7 @@ def _is_input_step(node: Node) -> bool:
 def _is_output_step(node: Node, core: Node) -> bool:
     if isinstance(node.operator, ops.Cast):
         return node.inputs[0].dtype.is_integer and node.output.dtype.is_integer
-    return not _is_per_channel(node) or node.output.shape[-1:] == core.output.shape[-1:]
-
-
-def _is_per_channel(node: Node) -> bool:
-    return isinstance(node.operator, ops.Rescale) and node.operator.per_channel
+    return not is_per_channel(node.operator) or node.output.shape[-1:] == core.output.shape[-1:]
 
 
 def _absorb_padding(graph: Graph) -> Graph:

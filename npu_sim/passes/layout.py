@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from npu_sim import ops
 from npu_sim.ir import Graph, Layer, Node, Origin, Primitive, Shape, Tensor
+from npu_sim.ops.conversion import is_per_channel
 from npu_sim.passes import permutations
 from npu_sim.passes.dead_code import remove_dead_code
 from npu_sim.passes.permutations import Perm, identity, inverse, moves_data, permuted
@@ -202,5 +203,4 @@ def _widens(source: Tensor, result: Tensor) -> bool:
 
 def _is_unary(operator: object) -> bool:
     """Whether each result depends on one input element, and not on its position."""
-    per_channel = isinstance(operator, ops.Rescale) and operator.per_channel
-    return isinstance(operator, ops.Elementwise) and operator.arity == 1 and not per_channel
+    return isinstance(operator, ops.Elementwise) and operator.arity == 1 and not is_per_channel(operator)

@@ -8,6 +8,7 @@ import numpy as np
 
 from npu_sim import ops
 from npu_sim.ir import Context, Graph, Layer, Node, Primitive, Tensor, TensorType
+from npu_sim.ops.conversion import is_per_channel
 from npu_sim.quantizer.preparation import is_uniform
 
 _RESHAPING = (ops.Reshape, ops.Identity)
@@ -155,8 +156,6 @@ def find_steps(graph: Graph) -> list[Step]:
 
 def _is_pointwise(node: Node) -> bool:
     operator = node.operator
-    if not isinstance(operator, ops.Elementwise) or (
-        isinstance(operator, ops.Rescale) and operator.per_channel
-    ):
+    if not isinstance(operator, ops.Elementwise) or is_per_channel(operator):
         return isinstance(operator, _RESHAPING)
     return all(is_uniform(t) if t.is_constant else t.shape == node.output.shape for t in node.inputs)

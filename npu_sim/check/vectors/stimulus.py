@@ -19,7 +19,6 @@ from npu_sim.check.vectors.solver import Solver
 from npu_sim.check.vectors.terms import is_linear
 from npu_sim.errors import UnpredictableError
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.fixedpoint.multiplier import shorten
 from npu_sim.ir import Context, DType
 
 Stimulus = Literal["random", "ties", "saturation", "accumulator"]
@@ -49,9 +48,7 @@ class _Scale:
     """The first output step, if that is a rescale, run backwards."""
 
     def __init__(self, rescale: ops.Rescale, source: DType, channels: int, datapath: Datapath) -> None:
-        multipliers, shifts = rescale.factors
-        if datapath.multiplier_bits < 32:
-            multipliers, shifts = shorten(multipliers, shifts, datapath.multiplier_bits)
+        multipliers, shifts = rescale.factors_on(datapath)
         self._real = np.broadcast_to(np.ldexp(np.maximum(multipliers, 1).astype(float), -shifts), channels)
         self._zero_point, self._range = rescale.input_zp, source.range
         self.low, self.high = (end - rescale.output_zp for end in rescale.meant_types(source)[1].range)
