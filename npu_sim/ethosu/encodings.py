@@ -11,6 +11,7 @@ import numpy as np
 from npu_sim.ethosu.stream import stream_error
 from npu_sim.fixedpoint import packing
 from npu_sim.ir import RuleError
+from npu_sim.ir.sizes import round_up
 from npu_sim.machine.encodings import Records
 
 RECORD_BYTES = 10
@@ -58,7 +59,7 @@ class WeightOrder:
         """[output, height, width, input] or, for depthwise, [height, width, channel, 1]."""
         outputs, height, width, inputs = self.shape
         # Padding lands in one more output channel, one more tap, and inputs beyond the last.
-        weights = np.zeros((outputs + 1, height * width + 1, _round_up(inputs, self.pass_depth)), np.int16)
+        weights = np.zeros((outputs + 1, height * width + 1, round_up(inputs, self.pass_depth)), np.int16)
         try:
             sequences = self._sequences(chunks)
         except RuleError as broken:
@@ -71,7 +72,7 @@ class WeightOrder:
     def _sequences(self, chunks: Sequence[bytes]) -> list[np.ndarray]:
         from npu_sim.ethosu import compression  # Only values need Numba.
 
-        per_channel = sum(map(len, self.sub_kernels)) * _round_up(self.shape[3], self.pass_depth)
+        per_channel = sum(map(len, self.sub_kernels)) * round_up(self.shape[3], self.pass_depth)
         counts = [per_channel * sum(map(len, self._blocks(stream))) for stream in range(self.streams)]
         if not self.fast_turn:
             return [compression.decode_standard(*pair) for pair in zip(chunks, counts, strict=True)]
@@ -83,10 +84,10 @@ class WeightOrder:
         outputs = self.shape[0]
         for first in range(0, outputs, self.block_depth):
             depth = min(self.block_depth, outputs - first)
-            offsets = np.arange(_round_up(depth, self.micro_block_depth))
+            offsets = np.arange(round_up(depth, self.micro_block_depth))
             own = offsets[offsets // self.interleave % self.streams == stream]
             if not self.equal_streams:
-                own = own[: _round_up(np.count_nonzero(own < depth), self.micro_block_depth // self.streams)]
+                own = own[: round_up(np.count_nonzero(own < depth), self.micro_block_depth // self.streams)]
             yield np.minimum(first + own, outputs)
 
     def _scatter(self, sequence: np.ndarray, stream: int, weights: np.ndarray) -> None:
@@ -127,7 +128,3 @@ class ScaleRecords:
 
 def padded_taps(taps: Sequence[int], multiple: int) -> tuple[int, ...]:
     return (*taps, *[EMPTY] * (-len(taps) % multiple))
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return value + -value % multiple

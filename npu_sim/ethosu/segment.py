@@ -9,6 +9,7 @@ from npu_sim import limits
 from npu_sim.ethosu.decoder import decode
 from npu_sim.ethosu.stream import Stream
 from npu_sim.ir import Graph, Layer, Node, TensorType
+from npu_sim.ir.sizes import round_up
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Program
 from npu_sim.machine.segment import Segment
@@ -109,7 +110,7 @@ def _regions(compiled: CompiledOperator) -> dict[int, Region]:
         sizes[FAST_SCRATCH] = compiled.fast_scratch_bytes
     for port in (*compiled.inputs, *compiled.outputs):
         end = port.base + port.type.nbytes
-        sizes[port.region] = max(sizes.get(port.region, 0), end + -end % _ALIGNMENT)
+        sizes[port.region] = max(sizes.get(port.region, 0), round_up(end, _ALIGNMENT))
     regions = {}
     for number, size in sizes.items():
         name = f"region {number} ({_REGION_NAMES[number]})"

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -213,7 +212,7 @@ def visible_entries(folder: Path) -> list[Path]:
         visible = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
     except OSError as cause:
         raise InputError(f"cannot read {folder}: {cause.strerror}") from cause
-    return sorted(visible, key=lambda entry: re.sub(r"\d+", lambda number: number[0].zfill(20), entry.name))
+    return sorted(visible, key=lambda entry: files.natural_order(entry.name))
 
 
 def _side_by_side(parts: Sequence[Dataset]) -> Dataset:

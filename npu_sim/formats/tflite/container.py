@@ -81,7 +81,6 @@ class FileOperator:
     intermediates: tuple[FileTensor, ...]
     options: Mapping[str, Any]
     """The builtin options under the schema module's names, such as strideH; empty if there are none."""
-    custom_options: bytes = field(repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,7 +168,6 @@ def _subgraph(subgraph: Any, buffers: Sequence[bytes | None], kinds: Sequence[st
             chosen(operator.outputs),
             chosen(operator.intermediates),
             _options(operator.builtinOptions or operator.builtinOptions2),
-            bytes(_listed(operator.customOptions)),
         )
         for index, operator in enumerate(subgraph.operators or [])
     )

@@ -12,6 +12,7 @@ from npu_sim.formats.onnx.operators.pooling import interleaved
 from npu_sim.formats.onnx.operators.quantization import encoded
 from npu_sim.formats.onnx.site import ORDER_PRESERVING, Site, choice, integers, known, lowers, refuse
 from npu_sim.ir import DType, require
+from npu_sim.ir.sizes import ceil_div
 from npu_sim.lowering import movement
 from npu_sim.lowering.expression import Expr, concatenate
 from npu_sim.lowering.weighted import zero_point
@@ -148,7 +149,7 @@ def _space_to_depth(at: Site, x: Expr, *, blocksize: int) -> list[Expr]:
 @lowers("Split", group=ORDER_PRESERVING)
 def _split(at: Site, x: Expr, split: _List = None, *, axis: int = 0, num_outputs: int = 0) -> list[Expr]:
     extent = x.shape[x.axis(axis)]
-    size = -(-extent // at.results)
+    size = ceil_div(extent, at.results)
     sizes = integers(split, "the sizes") or [min(size, extent - index * size) for index in range(at.results)]
     return at.book.moved(x, lambda data: data.split(axis, sizes))
 
