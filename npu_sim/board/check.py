@@ -1,6 +1,6 @@
 """Runs a model on a board and in the emulator, and compares them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from numpy.typing import ArrayLike
@@ -17,7 +17,7 @@ from npu_sim.board.stimulus import telling_inputs
 from npu_sim.board.stock import StockClient, identify
 from npu_sim.emulator import TargetLike
 from npu_sim.errors import InputError, LinkError
-from npu_sim.formats.datasets import Dataset, array_dataset
+from npu_sim.formats.datasets import Dataset, Progress, array_dataset
 from npu_sim.formats.tensors.numpy_files import save_npy
 from npu_sim.model import Model, PathLike
 from npu_sim.ops.interpreter import require_runnable
@@ -42,7 +42,7 @@ def check_board(
     float_tolerance: float | None = None,
     platform: str | None = None,
     output_dir: PathLike | None = None,
-    progress: Callable[[int], None] | None = None,
+    progress: Progress | None = None,
 ) -> BoardReport:
     """Compare the board on `port`, a device's name or one of pyserial's URLs, with the emulator.
 
@@ -96,7 +96,7 @@ class _Check:
         self._report = client.report
         self._evidence: list[Evidence] = []
 
-    def run(self, samples: Iterable[Tensors], progress: Callable[[int], None] | None) -> None:
+    def run(self, samples: Iterable[Tensors], progress: Progress | None) -> None:
         for index, inputs in enumerate(samples):
             self._sample(index, inputs)
             if progress:

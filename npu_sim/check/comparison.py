@@ -18,11 +18,11 @@ from npu_sim.check.stepping import Seen, Stepper, key_of
 from npu_sim.compiler.driver import compiled_for
 from npu_sim.emulator import Emulator, TargetLike
 from npu_sim.errors import HazardWarning, UnavailableError
-from npu_sim.formats.datasets import Dataset, Sample, dataset_for
+from npu_sim.formats.datasets import Dataset, Progress, Sample, dataset_for
 from npu_sim.ir import DType, Tensor
 from npu_sim.machine.program import Compute, HostCall
 from npu_sim.model import Model
-from npu_sim.runs import Progress, measure_accuracy
+from npu_sim.runs import measure_accuracy
 
 DEFAULT_SAMPLES = 10
 _EVIDENCE_KEPT = 3

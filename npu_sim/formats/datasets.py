@@ -18,6 +18,8 @@ from npu_sim.formats.values import bind_inputs, convert, quantize_values, random
 from npu_sim.ir import Graph, Tensor
 
 Sample = dict[str, np.ndarray]
+Progress = Callable[[int], object]
+"""Called with the number of samples just finished."""
 
 _BATCH_BYTES = 8 << 20
 _LARGEST_BATCH = 1024

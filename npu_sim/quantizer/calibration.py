@@ -1,19 +1,16 @@
 """Runs samples through a float graph to learn which values each tensor takes."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from npu_sim import ops
 from npu_sim.errors import InputError
-from npu_sim.formats.datasets import Dataset
+from npu_sim.formats.datasets import Dataset, Progress
 from npu_sim.ir import Context, Graph, Node, Tensor
 from npu_sim.ops.interpreter import run_graph
-
-Progress = Callable[[int], None]
-"""Is called with each number of samples done."""
 
 MASKED = -65504.0
 """Stands for minus infinity, which attention masks put in on purpose."""

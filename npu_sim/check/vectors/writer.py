@@ -19,11 +19,10 @@ from npu_sim.check.vectors.stimulus import Stimulus
 from npu_sim.emulator import Emulator, TargetLike
 from npu_sim.errors import InputError
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.formats.datasets import Dataset, dataset_for
+from npu_sim.formats.datasets import Dataset, Progress, dataset_for
 from npu_sim.ir import Layer
 from npu_sim.machine.program import HostCall
 from npu_sim.model import Model, PathLike
-from npu_sim.runs import Progress
 
 
 @dataclass(frozen=True)
