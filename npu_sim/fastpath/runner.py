@@ -14,7 +14,8 @@ from npu_sim.ir import Context, Graph, Hazard, Node, Primitive, Tensor
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.kernels.policy import Policy, plain_seconds
 from npu_sim.kernels.routine import Arena, Routine
-from npu_sim.ops import MatMul, Weighted
+from npu_sim.ops import Weighted
+from npu_sim.ops.convolution import macs_of
 from npu_sim.ops.interpreter import require_runnable
 
 # Samples are taken in chunks, so that no tensor that Python handles is much larger than this.
@@ -121,12 +122,7 @@ class _Plan:
 
 
 def _plain_seconds(node: Node) -> float:
-    elements, terms = sum(tensor.type.size for tensor in node.outputs), 0
-    if isinstance(node.operator, Weighted):
-        terms = node.inputs[1].type.size // max(node.output.shape[-1], 1)
-    elif isinstance(node.operator, MatMul):
-        terms = node.inputs[0].shape[-1]
-    return plain_seconds(1, elements, elements * terms)
+    return plain_seconds(1, sum(tensor.type.size for tensor in node.outputs), macs_of(node))
 
 
 def _run_plainly(stage: Stage, values: Samples, count: int, context: Context) -> None:

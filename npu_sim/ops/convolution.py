@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from npu_sim.ir import Context, DType, Shape, TensorType, require
+from npu_sim.ir import Context, DType, Node, Shape, TensorType, require
 from npu_sim.ops import rules
 from npu_sim.ops.sums import Accumulating, dot, widen
 from npu_sim.ops.windows import Window, strided_overlaps
@@ -226,3 +226,12 @@ class MatMul(Accumulating):
 
     def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         return dot(widen(inputs[0], self.a_zp), widen(inputs[1], self.b_zp))
+
+
+def macs_of(node: Node) -> int:
+    """The products that a node sums, those with padding included."""
+    if isinstance(node.operator, MatMul):
+        return node.output.type.size * node.inputs[0].shape[-1]
+    if isinstance(node.operator, Weighted):
+        return node.output.type.size * node.inputs[1].type.size // max(node.output.shape[-1], 1)
+    return 0

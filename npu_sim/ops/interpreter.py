@@ -1,6 +1,6 @@
 """Runs a graph node by node, by the plain operator definitions."""
 
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 
 import numpy as np
 
@@ -21,8 +21,7 @@ def run_graph(
     """The outputs, in order. `state` is read and updated in place; what it lacks starts afresh."""
     require_runnable(graph)
     state = {} if state is None else state
-    values = dict(zip(graph.inputs, inputs, strict=True))
-    values |= {kept.tensor: state.get(kept.tensor.name, kept.initial) for kept in graph.states}
+    values = _starting_values(graph, inputs, state)
     last_reader = {tensor: node for node in graph.nodes for tensor in node.inputs}
     results = set(graph.results)
 
@@ -38,6 +37,22 @@ def run_graph(
                 values.pop(tensor, None)
     state.update({kept.tensor.name: np.array(value_of(kept.update)) for kept in graph.states})
     return [value_of(tensor) for tensor in graph.outputs]
+
+
+def all_values(
+    graph: Graph, inputs: Sequence[np.ndarray], context: Context, state: MutableMapping[str, np.ndarray]
+) -> dict[Tensor, np.ndarray]:
+    """As `run_graph`, but returns the value of every variable tensor."""
+    values = _starting_values(graph, inputs, state)
+    run_graph(graph, inputs, context, state, lambda _, tensor, value: values.setdefault(tensor, value))
+    return values
+
+
+def _starting_values(
+    graph: Graph, inputs: Sequence[np.ndarray], state: Mapping[str, np.ndarray]
+) -> dict[Tensor, np.ndarray]:
+    held = {kept.tensor: state.get(kept.tensor.name, kept.initial) for kept in graph.states}
+    return dict(zip(graph.inputs, inputs, strict=True)) | held
 
 
 def run_node(node: Node, inputs: Sequence[np.ndarray], context: Context) -> tuple[np.ndarray, ...]:

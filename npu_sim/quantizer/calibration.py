@@ -9,8 +9,8 @@ import numpy as np
 from npu_sim import ops
 from npu_sim.errors import InputError
 from npu_sim.formats.datasets import Dataset, Progress
-from npu_sim.ir import Context, Graph, Node, Tensor
-from npu_sim.ops.interpreter import run_graph
+from npu_sim.ir import Context, Graph, Tensor
+from npu_sim.ops.interpreter import all_values
 
 MASKED = -65504.0
 """Stands for minus infinity, which attention masks put in on purpose."""
@@ -40,18 +40,9 @@ class Findings(NamedTuple):
 def trace(graph: Graph, samples: Iterable[dict[str, np.ndarray]]) -> Iterator[dict[Tensor, np.ndarray]]:
     """The value of every variable tensor for each sample. A model with state takes them in order."""
     state: dict[str, np.ndarray] = {}
-    values: dict[Tensor, np.ndarray] = {}
-
-    def keep(node: Node, tensor: Tensor, value: np.ndarray) -> np.ndarray:
-        values[tensor] = value
-        return value
-
     for sample in samples:
         inputs = [np.asarray(sample[tensor.name], tensor.dtype.numpy) for tensor in graph.inputs]
-        values = dict(zip(graph.inputs, inputs, strict=True))
-        values |= {kept.tensor: state.get(kept.tensor.name, kept.initial) for kept in graph.states}
-        run_graph(graph, inputs, Context(), state, keep)
-        yield values
+        yield all_values(graph, inputs, Context(), state)
 
 
 def calibrate(graph: Graph, samples: Dataset, percentile: float, progress: Progress) -> Findings:

@@ -13,12 +13,12 @@ from npu_sim.check.computation import Computation, Recorder, of_unit
 from npu_sim.emulator import Emulator
 from npu_sim.formats.datasets import Sample
 from npu_sim.formats.values import bind_inputs
-from npu_sim.ir import Context, Layer, Node, Tensor
+from npu_sim.ir import Context, Layer
 from npu_sim.machine.executor import Executed
 from npu_sim.machine.memory import Region, View
 from npu_sim.machine.program import Compute
 from npu_sim.machine.storage import Storage
-from npu_sim.ops.interpreter import require_runnable, run_graph
+from npu_sim.ops.interpreter import all_values, require_runnable
 from npu_sim.passes.fusion import Unit, fuse
 
 MOST_OPERATIONS = 50_000
@@ -106,14 +106,7 @@ def whole_layers(
 ) -> list[Case]:
     """Joins the tiles of each result. Vela's operations, and those in loops and branches, stay apart."""
     graph = emulator.graph
-    inputs = bind_inputs(graph, sample)
-    values = dict(zip(graph.inputs, inputs, strict=True))
-    values |= {kept.tensor: state.get(kept.tensor.name, kept.initial) for kept in graph.states}
-
-    def keep(node: Node, tensor: Tensor, value: np.ndarray) -> np.ndarray:
-        return values.setdefault(tensor, value)
-
-    run_graph(graph, inputs, Context(emulator.target.datapath), state, keep)
+    values = all_values(graph, bind_inputs(graph, sample), Context(emulator.target.datapath), state)
     units = {(unit.core.layer, unit.outputs[0].name): unit for unit in fuse(graph) if unit.outputs}
     own = set(emulator.program.commands)
     groups: dict[object, list[Case]] = {}
