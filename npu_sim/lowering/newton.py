@@ -12,7 +12,7 @@ from npu_sim.fixedpoint.functions import ONE, q0
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.ir import GraphBuilder, Tensor
 from npu_sim.lowering.emit import elementwise
-from npu_sim.lowering.rescaling import multiply
+from npu_sim.lowering.rescaling import multiply, shifted
 
 _TIMES = ops.Mul(31)
 _FOURTH_ROOT_OF_2 = 2**0.25
@@ -90,8 +90,8 @@ def _log_near_centre(builder: GraphBuilder, r: Tensor) -> Tensor:
 
 
 def _shift_left(builder: GraphBuilder, values: Tensor, bits: int) -> Tensor:
-    """As a RESCALE, which fuses with its neighbour. The values must stay below 2**29."""
-    return multiply(builder, values, 1 << 30, 30 - bits)
+    """The values must stay below 2**29."""
+    return shifted(builder, values, bits)
 
 
 def _double(builder: GraphBuilder, values: Tensor) -> Tensor:

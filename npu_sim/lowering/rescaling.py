@@ -82,6 +82,13 @@ def multiply(
     return clamp(builder, result, output.low, output.high)
 
 
+def shifted(
+    builder: GraphBuilder, values: Tensor, bits: int = 0, output: Codes = RAW, *, input_zp: int = 0
+) -> Tensor:
+    """(values - input_zp) * 2**bits, as a RESCALE, which fuses with its neighbour. By default, to int32."""
+    return multiply(builder, values, 1 << 30, 30 - bits, output=output, input_zp=input_zp)
+
+
 def rescale(
     builder: GraphBuilder, values: Tensor, real: ArrayLike, rule: Rule, output: Codes, *, input_zp: int = 0
 ) -> Tensor:
@@ -122,7 +129,7 @@ def centred(builder: GraphBuilder, data: Tensor) -> Tensor:
     """Codes less their zero point, as int32."""
     if data.dtype is DType.INT32 and not zero_point(data):
         return data
-    return multiply(builder, data, 1 << 30, 30, input_zp=zero_point(data))
+    return shifted(builder, data, input_zp=zero_point(data))
 
 
 def saturate(builder: GraphBuilder, values: Tensor, dtype: DType) -> Tensor:

@@ -15,7 +15,7 @@ from npu_sim.fixedpoint.activations import sigmoid_knots
 from npu_sim.fixedpoint.tables import FRACTION_BITS
 from npu_sim.ir import DType, GraphBuilder, Quantization, Tensor, require
 from npu_sim.lowering.emit import elementwise
-from npu_sim.lowering.rescaling import Codes, multiply, saturate
+from npu_sim.lowering.rescaling import Codes, multiply, saturate, shifted
 
 _OUTPUT = Quantization(2.0**-15)
 _JUST_ABOVE_ONE = (1 << 30) + 1
@@ -63,7 +63,7 @@ def _interpolate(
     argument = (
         multiply(builder, data, multiplier << 15, shift + 15)
         if shift
-        else step(ops.Mul(), multiply(builder, data, 1 << 30, 30), multiplier)
+        else step(ops.Mul(), shifted(builder, data), multiplier)
     )
     coarse = step(ops.ArithmeticRightShift(), argument, extra)
     before, after = (
@@ -71,7 +71,7 @@ def _interpolate(
         for position in (coarse, step(ops.Add(), coarse, 1))
     )
     rise = step(ops.Mul(), step(ops.Sub(), after, before), step(ops.BitwiseAnd(), argument, (1 << extra) - 1))
-    return step(ops.Add(), multiply(builder, before, 1 << 30, 30 - extra), rise)
+    return step(ops.Add(), shifted(builder, before, extra), rise)
 
 
 @cache

@@ -15,7 +15,7 @@ from npu_sim.lowering import newton
 from npu_sim.lowering.emit import axis_of, elementwise, reduce
 from npu_sim.lowering.movement import gather
 from npu_sim.lowering.quantized import interpolated, ties_of
-from npu_sim.lowering.rescaling import RAW, Codes, multiply, quantize, rescale, saturate, scale_of
+from npu_sim.lowering.rescaling import RAW, Codes, multiply, quantize, rescale, saturate, scale_of, shifted
 from npu_sim.ops import rules
 from npu_sim.ops.float32_sum import Float32Sum
 
@@ -50,7 +50,7 @@ def _softmax_int8(builder: GraphBuilder, data: Tensor, steepness: float, output:
     rest = max(_SUM_BITS - output.dtype.bits, 1)
     first = step(ops.Sub(), 31 + _SUM_BITS - output.dtype.bits - rest, zeros)
     shares = step(ops.ArithmeticRightShift(), step(ops.Mul(31), powers, inverse), first)
-    return multiply(builder, shares, 1 << 30, 30 + rest, output=output)
+    return shifted(builder, shares, -rest, output)
 
 
 def log_softmax(builder: GraphBuilder, data: Tensor, output: Codes) -> Tensor:
@@ -62,12 +62,12 @@ def log_softmax(builder: GraphBuilder, data: Tensor, output: Codes) -> Tensor:
     # Anything from -16 down gives the lowest code, so the table stops there and the sum cannot overflow.
     depths = np.where(fits, np.minimum(-arguments, 16 << 26), 16 << 26)
     loss = step(ops.Add(), _look_up_int32(builder, positions, depths), newton.log(builder, total, _SUM_BITS))
-    codes = step(ops.Sub(), 127, multiply(builder, loss, 1 << 30, 52))
+    codes = step(ops.Sub(), 127, shifted(builder, loss, -22))
     return saturate(builder, codes, output.dtype)
 
 
 def _total(builder: GraphBuilder, powers: Tensor) -> Tensor:
-    return reduce(builder, ops.ReduceSum(0), multiply(builder, powers, 1 << 30, 30 + _SUM_BITS), [-1])
+    return reduce(builder, ops.ReduceSum(0), shifted(builder, powers, -_SUM_BITS), [-1])
 
 
 def _arguments(steepness: float) -> tuple[np.ndarray, np.ndarray]:
@@ -87,8 +87,8 @@ def _exponentials(steepness: float) -> np.ndarray:
 def _below_peak(builder: GraphBuilder, data: Tensor, peak_at: int) -> Tensor:
     """int32 codes, moved so that each row's largest is `peak_at`."""
     peak = reduce(builder, ops.ReduceMax(0), data, [-1])
-    codes = multiply(builder, data, 1 << 30, 30)
-    return builder.add(ops.Sub(), codes, multiply(builder, peak, 1 << 30, 30, input_zp=peak_at))
+    codes = shifted(builder, data)
+    return builder.add(ops.Sub(), codes, shifted(builder, peak, input_zp=peak_at))
 
 
 def _look_up_int32(builder: GraphBuilder, positions: Tensor, entries: np.ndarray) -> Tensor:
@@ -98,7 +98,7 @@ def _look_up_int32(builder: GraphBuilder, positions: Tensor, entries: np.ndarray
     The halves are signed, and entry = low - high * 2**16, because only -2**31 fits int32.
     """
     low = ((entries + 32768) & 0xFFFF) - 32768
-    index = multiply(builder, positions, 1 << 30, 22, output=Codes(DType.INT16))
+    index = shifted(builder, positions, 8, Codes(DType.INT16))
     halves = [
         multiply(
             builder,
@@ -123,7 +123,7 @@ def _softmax_int16(
     total = reduce(builder, ops.ReduceSum(0), powers, [-1])
     zeros = step(ops.Clz(), total)
     normalised = step(ops.LogicalLeftShift(), total, step(ops.Sub(), zeros, 1))
-    index = multiply(builder, step(ops.Sub(), normalised, 3 << 29), 1 << 30, 44, output=Codes(DType.INT16))
+    index = shifted(builder, step(ops.Sub(), normalised, 3 << 29), -14, Codes(DType.INT16))
     inverse = interpolated(
         builder, index, _table(lambda x: 1 / (1 + x).astype(rule.tables.number), 1, -32768, rule), RAW
     )

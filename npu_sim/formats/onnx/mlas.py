@@ -56,7 +56,7 @@ def add(left: Expr, right: Expr, output: Encoding) -> Expr:
     fraction_bits = _SUM_BITS - int(np.abs(terms).max()).bit_length()
     first, second = (
         side.constant(np.rint(np.ldexp(table, fraction_bits)), DType.INT64).then(
-            movement.gather, side.then(rescaling.multiply, 1 << 30, 30, input_zp=-128), 0
+            movement.gather, side.then(rescaling.shifted, input_zp=-128), 0
         )
         for side, table in zip((left, right), terms, strict=True)
     )

@@ -14,7 +14,7 @@ from npu_sim.ir import DType, Primitive, Tensor, require
 from npu_sim.lowering import floats, quantized, sigmoid
 from npu_sim.lowering.emit import clamp, same_rank
 from npu_sim.lowering.movement import gather
-from npu_sim.lowering.rescaling import RAW, Codes, centred, multiply, rescale, scale_of
+from npu_sim.lowering.rescaling import RAW, Codes, centred, multiply, rescale, scale_of, shifted
 from npu_sim.lowering.softmax import log_softmax, softmax
 from npu_sim.lowering.weighted import zero_point
 
@@ -34,7 +34,7 @@ def _by_table(call: Call, values: np.ndarray) -> Tensor:
     if data.dtype is DType.INT8:
         return quantized.lookup(call.builder, data, values + output.zero_point, output)
     table = call.builder.constant(np.clip(values + output.zero_point, *output.dtype.range), output.dtype)
-    positions = call.step(ops.Add(), multiply(call.builder, data, 1 << 30, 30), -data.dtype.range[0])
+    positions = call.step(ops.Add(), shifted(call.builder, data), -data.dtype.range[0])
     return gather(call.builder, table, positions, 0)
 
 

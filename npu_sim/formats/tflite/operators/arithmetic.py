@@ -8,7 +8,7 @@ from npu_sim.formats.tflite.call import Call, Lowering, is_quantized
 from npu_sim.ir import DType, Primitive, Tensor, require
 from npu_sim.lowering import quantized
 from npu_sim.lowering.emit import cast, reshape, same_rank
-from npu_sim.lowering.rescaling import centred, multiply, rescale, saturate, scale_of
+from npu_sim.lowering.rescaling import centred, rescale, saturate, scale_of, shifted
 from npu_sim.lowering.weighted import zero_point
 
 _COMPARISON_HEADROOM = 8
@@ -25,7 +25,7 @@ def _plain(call: Call, operator: Primitive) -> Tensor:
     left, right = _pair(call)
     if left.dtype not in (DType.INT8, DType.INT16):
         return call.step(operator, left, right)
-    result = call.step(operator, *(multiply(call.builder, side, 1 << 30, 30) for side in (left, right)))
+    result = call.step(operator, *(shifted(call.builder, side) for side in (left, right)))
     return result if result.dtype is DType.BOOL else saturate(call.builder, result, left.dtype)
 
 
