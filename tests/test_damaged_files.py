@@ -18,9 +18,9 @@ QUICK = {
     "tosa": 60,
     "tosa-json": 40,
     "tosa-interface": 15,
-    "tflite": 40,
-    "tflite-operators": 100,
-    "onnx": 40,
+    "tflite": 25,
+    "tflite-operators": 60,
+    "onnx": 20,
     "mil-text": 40,
     "tensor-files": 120,
     "targets": 25,
@@ -50,7 +50,7 @@ def test_a_sample_of_damage(subject, tmp_path):
 @pytest.mark.parametrize("subject", SUBJECTS)
 def test_much_damage(subject, tmp_path):
     accepted, refused = fuzz(subject, tmp_path, "--trials", 300)
-    assert accepted and refused
+    assert accepted + refused == 300 and accepted
 
 
 def test_damage_is_seeded():

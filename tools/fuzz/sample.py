@@ -14,11 +14,12 @@ import numpy as np
 
 import npu_sim
 from npu_sim.formats.values import random_inputs
+from npu_sim.ops.rules import Typed
 from tools.fuzz.damage import damaged
 
 _FEW_NODES = 40
-# Even when it is sound, a float model above this needs all of a trial's time to be both evaluated and run.
-_FEW_MACS = 10**8
+# Float sums are made in a fixed order, so even a sound model above this takes seconds to evaluate.
+_FEW_FLOAT_PRODUCTS = 10**8
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,23 @@ def use_model(path: Path) -> None:
     """A step that refuses the model does not excuse the others. A small model leaves time for more."""
     model = npu_sim.load(path)
     str(model)
+    if _float_products(model) > _FEW_FLOAT_PRODUCTS:
+        npu_sim.Emulator(model).estimate()
+        return
     with contextlib.suppress(npu_sim.Error):
         npu_sim.evaluate(model, random_inputs(model.graph, np.random.default_rng(0)))
     with contextlib.suppress(npu_sim.Error):
         emulate(model, None)
     if len(model.graph.nodes) <= _FEW_NODES:
         _use_further(model)
+
+
+def _float_products(model: npu_sim.Model) -> int:
+    return sum(
+        node.operator.products(node.input_types, node.output.type)
+        for node in model.graph.all_nodes()
+        if isinstance(node.operator, Typed) and node.output.dtype.is_float
+    )
 
 
 def _use_further(model: npu_sim.Model) -> None:
@@ -82,6 +94,5 @@ def _use_further(model: npu_sim.Model) -> None:
 
 def emulate(model: npu_sim.Model, target: Path | str | None) -> None:
     emulator = npu_sim.Emulator(model, target)
-    json.dumps((estimate := emulator.estimate()).to_dict())
-    if estimate.macs <= _FEW_MACS:
-        emulator.run(random_inputs(model.graph, np.random.default_rng(0)))
+    json.dumps(emulator.estimate().to_dict())
+    emulator.run(random_inputs(model.graph, np.random.default_rng(0)))
