@@ -1,7 +1,7 @@
 """Running a whole data set: outputs streamed to files, and accuracy against labels."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +9,11 @@ from numpy.typing import ArrayLike
 
 from npu_sim import files
 from npu_sim.emulator import Emulator
-from npu_sim.errors import InputError
-from npu_sim.formats.datasets import Dataset
+from npu_sim.errors import InputError, UnsupportedError
+from npu_sim.formats.datasets import Dataset, Progress
 from npu_sim.formats.tensors.numpy_files import save_npy, writing_npy
+from npu_sim.ir import Context
 from npu_sim.model import Model, PathLike
-
-Progress = Callable[[int], object]
-"""Called with the number of samples just finished."""
 
 
 def output_paths(model: Model, folder: PathLike) -> dict[str, Path]:
@@ -35,11 +33,13 @@ def run_dataset(
 ) -> np.ndarray:
     """Run every sample from the initial state, and return the best class of each in the first output.
 
-    With `output_dir`, each output goes to `<name>.npy` with one more leading axis.
+    With `output_dir`, each output goes to `<name>.npy` with one more leading axis. Afterwards
+    `emulator.hazards` covers the whole data set.
     """
     outputs = {output.name: output for output in emulator.model.outputs}
     paths = output_paths(emulator.model, output_dir) if output_dir is not None else {}
     classes = [np.zeros(0, np.intp)]
+    findings = Context()
     emulator.reset()
     with ExitStack() as stack:
         appenders = {
@@ -52,9 +52,13 @@ def run_dataset(
             results = emulator.run_batch(batch)
             for name, append in appenders.items():
                 append(results[name])
+            for hazard in emulator.hazards:
+                findings.layer = hazard.layer
+                findings.report(hazard.rule, hazard.count, unpredictable=hazard.unpredictable)
             classes.append(_best_classes(results))
             if progress:
                 progress(len(classes[-1]))
+    emulator.hazards = findings.hazards
     return np.concatenate(classes)
 
 
@@ -68,10 +72,13 @@ def measure_accuracy(
     truth = np.asarray(labels)
     if truth.shape != (len(dataset),):
         raise InputError(f"{len(dataset):,} samples need as many labels, not shape {list(truth.shape)}")
+    if truth.max(initial=0) >= (classes := emulator.graph.outputs[0].type.size):
+        raise InputError(f"a label is {truth.max()}, but the model's classes run from 0 to {classes - 1}")
     accuracy = {"model": float(np.mean(run_dataset(emulator, dataset, progress=progress) == truth))}
     for name in emulator.model.arithmetics:
-        other = Emulator(emulator.model.with_arithmetic(name), emulator.target, threads=emulator.threads)
-        accuracy[name] = float(np.mean(run_dataset(other, dataset, progress=progress) == truth))
+        with suppress(UnsupportedError):  # Not every runtime has every operator.
+            other = Emulator(emulator.model.with_arithmetic(name), emulator.target, threads=emulator.threads)
+            accuracy[name] = float(np.mean(run_dataset(other, dataset, progress=progress) == truth))
     return accuracy
 
 

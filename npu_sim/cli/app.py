@@ -1,7 +1,4 @@
-"""The `npu-sim` program.
-
-Exit 0: fine. Exit 1: a mismatch, or over budget. Exit 2: bad input or a failed link.
-"""
+"""The `npu-sim` program: its commands, and how an error becomes an exit status."""
 
 import sys
 import warnings

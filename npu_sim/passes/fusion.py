@@ -1,7 +1,7 @@
 """Groups nodes into units, so that no wide intermediate value reaches memory.
 
-A unit is a rescale of each input, the operator, then rescale, clamp and table. The compiler and the
-fast path both start from it. Units hold the graph's own tensors, and the graph is left unchanged.
+A unit is one operator with the rescales before it and the rescale, clamp and table after it. The compiler
+and the fast path both start from these. Units hold the graph's own tensors, and the graph is left unchanged.
 """
 
 import dataclasses

@@ -46,12 +46,31 @@ def test_run_streams_a_data_set_and_reports_accuracy_for_each_arithmetic():
     samples = np.stack([inputs_for(model, seed)[given.name] for seed in range(8)])
     expected = np.stack([npu_sim.evaluate(model, {given.name: sample})[output.name] for sample in samples])
     labels = expected.reshape(8, -1).argmax(1)
-    labels[:2] += 1
+    labels[:2] = (labels[:2] + 1) % expected[0].size
     np.savez("set.npz", images=samples, labels=labels)
     done = cli("run", TFLITE, "--input", "set.npz", "--labels", "set.npz", "--json").json
     np.testing.assert_array_equal(np.load(done["outputs"][0]["file"]), expected, strict=True)
     assert done["accuracy"]["tflm"] == done["accuracy"]["model"] == 0.75
     assert set(done["accuracy"]) == {"model", *model.arithmetics}
+
+
+def test_a_label_beyond_the_last_class_is_refused():
+    np.savez("set.npz", x=np.zeros((2, 1, 64), np.int8), labels=[3, 16])
+    done = cli("run", MODELS / "fully_connected.tosa", "--input", "set.npz", "--labels", "set.npz")
+    assert (done.code, "a label is 16, but the model's classes run from 0 to 15" in done.err) == (2, True)
+
+
+def test_overflows_are_counted_over_every_batch_of_a_data_set():
+    counts = []
+    for samples in (1, 1500):
+        np.save("set.npy", np.full((samples, 1, 64), 100, np.int8))
+        narrow = ("--set", "datapath.accumulator_bits=12", "--json")
+        counts += [
+            cli("run", MODELS / "fully_connected.tosa", "--input", "set.npy", *narrow).json["hazards"][0][
+                "count"
+            ]
+        ]
+    assert counts[1] == 1500 * counts[0]
 
 
 def test_a_data_set_that_goes_wrong_half_way_leaves_no_file(tmp_path):
