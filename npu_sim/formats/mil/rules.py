@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from npu_sim.errors import UnsupportedError
+from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType, require
 from npu_sim.lowering.expression import Expr
 
@@ -17,21 +17,6 @@ Value: TypeAlias = Expr | str | tuple["Value", ...]
 Result = Expr | np.ndarray
 Lowering = Callable[..., Result | Sequence[Result]]
 _Lowering = TypeVar("_Lowering", bound=Lowering)
-_Choice = TypeVar("_Choice")
-
-
-class Refusal(UnsupportedError):
-    """A legal operation that cannot be lowered. The reader adds the layer."""
-
-
-def refuse(reason: str) -> NoReturn:
-    raise Refusal(reason)
-
-
-def choice(options: Mapping[str, _Choice], value: str, role: str) -> _Choice:
-    if value not in options:
-        refuse(f"{role} must be one of {', '.join(options)}, not {value!r}")
-    return options[value]
 
 
 class Operands(Enum):

@@ -23,8 +23,9 @@ from npu_sim.formats.mil.operators import (  # noqa: F401  (They fill RULES.)
     windows,
 )
 from npu_sim.formats.mil.program import Argument, Block, Literal, Operation, Variable
-from npu_sim.formats.mil.rules import RULES, Refusal, Result, Value, refuse, tensor
+from npu_sim.formats.mil.rules import RULES, Result, Value, tensor
 from npu_sim.formats.mil.weights import ELEMENTS, Weights, element_named
+from npu_sim.formats.refusals import Refusal, refuse
 from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Origin, RuleError, Shape, Tensor, require
 from npu_sim.lowering.expression import Expr
 

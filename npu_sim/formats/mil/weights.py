@@ -10,7 +10,7 @@ import numpy as np
 from npu_sim import files, limits
 from npu_sim.errors import ModelError
 from npu_sim.formats.mil.program import Blob, Literal
-from npu_sim.formats.mil.rules import refuse
+from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType, Shape, require
 
 HEADER = struct.Struct("<II56x")

@@ -31,8 +31,9 @@ from npu_sim.formats.onnx.operators import (  # noqa: F401  (They fill RULES.)
     resizing,
     shapes,
 )
-from npu_sim.formats.onnx.site import ORDER_PRESERVING, RULES, Refusal, Site, known
+from npu_sim.formats.onnx.site import ORDER_PRESERVING, RULES, Site, known
 from npu_sim.formats.options import LoadOptions
+from npu_sim.formats.refusals import Refusal
 from npu_sim.ir import Graph, GraphBuilder, Layer, Origin, RuleError, Tensor, require
 from npu_sim.lowering.expression import Expr
 from npu_sim.passes.simplify import simplify

@@ -3,13 +3,13 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from npu_sim.errors import UnsupportedError
 from npu_sim.fixedpoint.arithmetic import Arithmetic, Kind, Rule
 from npu_sim.formats.onnx.codes import Codebook, Encoding
+from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType, GraphBuilder, require
 from npu_sim.lowering.expression import Expr
 
@@ -25,14 +25,6 @@ ORDER_PRESERVING: set[str] = set()
 
 # Constants of these types are only ever shapes, indices and Python's numbers.
 _HELD_AS = {"float64": "float32", "uint32": "int64", "uint64": "int64"}
-
-
-class Refusal(UnsupportedError):
-    """A legal use of an operator that cannot be lowered. The reader adds the layer."""
-
-
-def refuse(reason: str) -> NoReturn:
-    raise Refusal(reason)
 
 
 def lowers(*kinds: str, group: set[str] | None = None) -> Callable[[_Lowering], _Lowering]:
@@ -58,12 +50,6 @@ def known(value: Expr, role: str) -> np.ndarray:
 def integers(value: Expr | Sequence[int] | None, role: str) -> list[int]:
     """A list that newer opsets give as an input and older ones as an attribute."""
     return [int(item) for item in (known(value, role).ravel() if isinstance(value, Expr) else value or ())]
-
-
-def choice(options: dict[Any, Any], value: Any, role: str) -> Any:
-    if value not in options:
-        refuse(f"{role} must be one of {', '.join(map(str, options))}, not {value!r}")
-    return options[value]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Activation functions. Those of several steps are computed wide."""
 
-from npu_sim.formats.mil.rules import Operands, choice, lowers
+from npu_sim.formats.mil.rules import Operands, lowers
+from npu_sim.formats.refusals import choice
 from npu_sim.lowering import activations, floats
 from npu_sim.lowering.expression import Expr
 from npu_sim.lowering.normalization import per_channel

@@ -6,8 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from npu_sim import ops
-from npu_sim.formats.mil.rules import Operands, lowers, refuse
+from npu_sim.formats.mil.rules import Operands, lowers
 from npu_sim.formats.mil.weights import element_named
+from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType, Primitive
 from npu_sim.lowering.expression import Expr
 

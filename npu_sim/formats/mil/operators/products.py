@@ -2,7 +2,8 @@
 
 import math
 
-from npu_sim.formats.mil.rules import Operands, lowers, refuse
+from npu_sim.formats.mil.rules import Operands, lowers
+from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType, require
 from npu_sim.lowering import floats, weighted
 from npu_sim.lowering.expression import Expr

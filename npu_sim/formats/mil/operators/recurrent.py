@@ -2,7 +2,8 @@
 
 import math
 
-from npu_sim.formats.mil.rules import Operands, choice, lowers, refuse
+from npu_sim.formats.mil.rules import Operands, lowers
+from npu_sim.formats.refusals import choice, refuse
 from npu_sim.ir import require
 from npu_sim.lowering import activations
 from npu_sim.lowering.expression import Expr, concatenate

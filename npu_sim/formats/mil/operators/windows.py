@@ -7,7 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from npu_sim import limits, ops
-from npu_sim.formats.mil.rules import Ints, Operands, choice, lowers, refuse
+from npu_sim.formats.mil.rules import Ints, Operands, lowers
+from npu_sim.formats.refusals import choice, refuse
 from npu_sim.ir import DType, require
 from npu_sim.lowering import channels_first, resizing
 from npu_sim.lowering.expression import Expr

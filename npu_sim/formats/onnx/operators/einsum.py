@@ -3,7 +3,8 @@
 import math
 
 from npu_sim import ops
-from npu_sim.formats.onnx.site import Site, lowers, refuse
+from npu_sim.formats.onnx.site import Site, lowers
+from npu_sim.formats.refusals import refuse
 from npu_sim.ir import require
 from npu_sim.lowering import weighted
 from npu_sim.lowering.expression import Expr

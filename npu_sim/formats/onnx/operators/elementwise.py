@@ -13,14 +13,8 @@ from npu_sim.formats.onnx import mlas
 from npu_sim.formats.onnx.codes import described, offset_of
 from npu_sim.formats.onnx.file import numpy_type
 from npu_sim.formats.onnx.operators.quantization import affine, encoded
-from npu_sim.formats.onnx.site import (
-    ELEMENTWISE,
-    ORDER_PRESERVING,
-    Site,
-    choice,
-    held_type,
-    lowers,
-)
+from npu_sim.formats.onnx.site import ELEMENTWISE, ORDER_PRESERVING, Site, held_type, lowers
+from npu_sim.formats.refusals import choice
 from npu_sim.ir import DType, Primitive, Quantization
 from npu_sim.lowering import activations, floats, quantized, rescaling
 from npu_sim.lowering.expression import Expr

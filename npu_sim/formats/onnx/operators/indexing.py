@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from npu_sim import limits, ops
-from npu_sim.formats.onnx.site import ORDER_PRESERVING, Site, integers, known, lowers, refuse
+from npu_sim.formats.onnx.site import ORDER_PRESERVING, Site, integers, known, lowers
+from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType, require
 from npu_sim.lowering import emit, movement
 from npu_sim.lowering.expression import Expr

@@ -8,7 +8,8 @@ from npu_sim import ops
 from npu_sim.fixedpoint.arithmetic import Kind, Rule
 from npu_sim.formats.onnx import mlas
 from npu_sim.formats.onnx.operators.quantization import affine
-from npu_sim.formats.onnx.site import Site, choice, lowers, refuse
+from npu_sim.formats.onnx.site import Site, lowers
+from npu_sim.formats.refusals import choice, refuse
 from npu_sim.ir import DType
 from npu_sim.lowering import floats, movement, normalization, rescaling
 from npu_sim.lowering.expression import Expr

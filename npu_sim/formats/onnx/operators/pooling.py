@@ -11,7 +11,8 @@ from npu_sim.fixedpoint.arithmetic import Kind
 from npu_sim.formats.onnx import mlas
 from npu_sim.formats.onnx.codes import described
 from npu_sim.formats.onnx.operators.reductions import reduced
-from npu_sim.formats.onnx.site import ORDER_PRESERVING, Site, choice, lowers, refuse
+from npu_sim.formats.onnx.site import ORDER_PRESERVING, Site, lowers
+from npu_sim.formats.refusals import choice, refuse
 from npu_sim.ir import DType, Quantization
 from npu_sim.lowering import channels_first, geometry, rescaling
 from npu_sim.lowering.expression import Expr

@@ -11,7 +11,8 @@ from npu_sim.fixedpoint.arithmetic import Kind
 from npu_sim.formats.onnx.codes import Weights, about, described
 from npu_sim.formats.onnx.nodes import SourceNode, readers_of
 from npu_sim.formats.onnx.operators.pooling import window_of
-from npu_sim.formats.onnx.site import Site, lowers, refuse
+from npu_sim.formats.onnx.site import Site, lowers
+from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType, Tensor, require
 from npu_sim.lowering import channels_first, rescaling, weighted
 from npu_sim.lowering.expression import Expr

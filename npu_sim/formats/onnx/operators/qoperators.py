@@ -14,7 +14,8 @@ from npu_sim.formats.onnx.operators.quantization import (
     lower_with_tables,
     quantize,
 )
-from npu_sim.formats.onnx.site import Site, known, lowers, refuse
+from npu_sim.formats.onnx.site import Site, known, lowers
+from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType
 from npu_sim.lowering.expression import Expr
 

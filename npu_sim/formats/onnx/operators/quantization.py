@@ -12,7 +12,8 @@ from npu_sim.fixedpoint.arithmetic import Kind
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.formats.onnx.codes import Curve, Encoding, Weights, described, offset_of
 from npu_sim.formats.onnx.file import numpy_type
-from npu_sim.formats.onnx.site import ELEMENTWISE, Site, held_type, lowers, refuse
+from npu_sim.formats.onnx.site import ELEMENTWISE, Site, held_type, lowers
+from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType, Quantization, require
 from npu_sim.lowering import quantized, rescaling
 from npu_sim.lowering.expression import Expr

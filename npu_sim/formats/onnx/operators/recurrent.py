@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from npu_sim.formats.onnx.site import Site, choice, known, lowers, refuse
+from npu_sim.formats.onnx.site import Site, known, lowers
+from npu_sim.formats.refusals import choice, refuse
 from npu_sim.lowering import recurrent
 from npu_sim.lowering.activations import relu, sigmoid, tanh
 from npu_sim.lowering.expression import Expr, concatenate

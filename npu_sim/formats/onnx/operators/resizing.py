@@ -11,7 +11,8 @@ from npu_sim import limits
 from npu_sim.fixedpoint.arithmetic import Kind
 from npu_sim.fixedpoint.rounding import round_half_away
 from npu_sim.formats.onnx.codes import offset_of
-from npu_sim.formats.onnx.site import ORDER_PRESERVING, Site, choice, integers, known, lowers, refuse
+from npu_sim.formats.onnx.site import ORDER_PRESERVING, Site, integers, known, lowers
+from npu_sim.formats.refusals import choice, refuse
 from npu_sim.ir import DType, require
 from npu_sim.lowering import movement, rescaling, resizing
 from npu_sim.lowering.expression import Expr

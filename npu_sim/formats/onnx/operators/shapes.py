@@ -10,7 +10,8 @@ from npu_sim import limits
 from npu_sim.formats.onnx.codes import Weights, offset_of
 from npu_sim.formats.onnx.operators.pooling import interleaved
 from npu_sim.formats.onnx.operators.quantization import encoded
-from npu_sim.formats.onnx.site import ORDER_PRESERVING, Site, choice, integers, known, lowers, refuse
+from npu_sim.formats.onnx.site import ORDER_PRESERVING, Site, integers, known, lowers
+from npu_sim.formats.refusals import choice, refuse
 from npu_sim.ir import DType, require
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.lowering import movement
@@ -199,7 +200,7 @@ def _padded(x: Expr, edges: Sequence[int], mode: str, fill: float) -> Expr:
     added = [max(edge, 0) for edge in edges]
     if mode == "constant":
         return x.then(movement.pad, added, fill)
-    numpy_mode = choice({name: name for name in ("reflect", "edge", "wrap")}, mode, "mode")
+    numpy_mode: Any = choice({name: name for name in ("reflect", "edge", "wrap")}, mode, "mode")
     limits.check_shape("Pad", np.add(x.shape, added[::2]) + added[1::2])
     for axis, extent in enumerate(x.shape):
         before, after = added[2 * axis : 2 * axis + 2]
