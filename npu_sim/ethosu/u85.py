@@ -180,11 +180,9 @@ class U85Operation(Operation):
         if depthwise:
             tap_multiple, input_block, one_pass = _DEPTHWISE_ROUND, 1, 1
         elif self.part_kernel:
-            tap_multiple, input_block, one_pass = (
-                10 if wide or sparse else 5,
-                16,
-                8 if wide and not sparse else 16,
-            )
+            tap_multiple = 10 if wide or sparse else 5
+            input_block = 16
+            one_pass = 8 if wide and not sparse else 16
         else:
             halved = configuration.macs <= 256 and lanes == 16 and not sparse
             input_block = 32 if halved else 128 if sparse and not wide else 64

@@ -24,19 +24,17 @@ def read_labels(source: str | os.PathLike[str], dataset: Dataset) -> np.ndarray:
     labels = _by_file_name(path, dataset) if path.suffix.lower() in (".csv", ".tsv", ".txt") else None
     if labels is None:
         names = numpy_files.npz_names(path) if path.suffix.lower() == ".npz" else []
-        stored = open_array(
-            path, next((name for name in LABEL_NAMES if name in names), "labels"), DType.INT32
-        )
+        name = next((name for name in LABEL_NAMES if name in names), "labels")
+        stored = open_array(path, name, DType.INT32)
         limits.check_shape(stored.place, stored.shape)
         labels = next(stored.pieces(max(stored.size, 1)), np.zeros(0)).astype(np.float64)
         if len(stored.shape) == 2 and stored.shape[1] > 1:
             labels = labels.reshape(stored.shape).argmax(axis=1)
     if len(labels) != dataset.count:
         raise InputError(f"{path} has {len(labels):,} labels for {dataset.count:,} samples")
-    if (
-        unfit := labels[~((labels >= 0) & (labels <= DType.INT32.range[1]) & (labels == labels.round()))]
-    ).size:
-        raise InputError(f"{path}: a class must be a whole number from 0 up, not {unfit[0]}")
+    fits = (labels >= 0) & (labels <= DType.INT32.range[1]) & (labels == labels.round())
+    if not fits.all():
+        raise InputError(f"{path}: a class must be a whole number from 0 up, not {labels[~fits][0]}")
     return labels.astype(np.int32)
 
 

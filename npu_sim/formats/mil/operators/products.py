@@ -34,7 +34,8 @@ def _matmul(x: Expr, y: Expr, transpose_x: bool = False, transpose_y: bool = Fal
     x, y = _swapped(x) if transpose_x else x, _swapped(y) if transpose_y else y
     left, right = x.reshape(1, -1) if x.rank == 1 else x, y.reshape(-1, 1) if y.rank == 1 else y
     total = left.then(weighted.batch_matmul, right)
-    return total.reshape(*total.shape[:-2], *x.shape[-2:-1], *y.shape[-1:] * (y.rank > 1))
+    columns = y.shape[-1:] if y.rank > 1 else ()
+    return total.reshape(*total.shape[:-2], *x.shape[-2:-1], *columns)
 
 
 @lowers("einsum")

@@ -13,14 +13,14 @@ from npu_sim.lowering.expression import Expr, concatenate
 _Reduction = Callable[[Expr, Sequence[int]], Expr]
 
 
-def _over_one_axis(x: Expr, axes: Sequence[int], reduction: type[ops.Reduction]) -> Expr:
+def _unrounded(x: Expr, axes: Sequence[int], reduction: type[ops.Reduction]) -> Expr:
     """Several axes take several steps, between which nothing may be rounded to fp16."""
     steps = sum(x.shape[axis] > 1 for axis in axes)
     return (x.cast(DType.FP32) if steps > 1 and x.dtype.is_float else x).reduce(reduction, axes)
 
 
 def _sum(x: Expr, axes: Sequence[int]) -> Expr:
-    return _over_one_axis(x, axes, ops.ReduceSum)
+    return _unrounded(x, axes, ops.ReduceSum)
 
 
 def _mean(x: Expr, axes: Sequence[int]) -> Expr:
@@ -44,7 +44,7 @@ def _log_sum_exp(x: Expr, axes: Sequence[int]) -> Expr:
 _REDUCTIONS: dict[str, tuple[_Reduction, Operands]] = {
     "reduce_sum": (_sum, Operands.COMMON),
     "reduce_mean": (_mean, Operands.COMMON),
-    "reduce_prod": (lambda x, axes: _over_one_axis(x, axes, ops.ReduceProduct), Operands.COMMON),
+    "reduce_prod": (lambda x, axes: _unrounded(x, axes, ops.ReduceProduct), Operands.COMMON),
     "reduce_max": (lambda x, axes: x.reduce(ops.ReduceMax, axes), Operands.COMMON),
     "reduce_min": (lambda x, axes: x.reduce(ops.ReduceMin, axes), Operands.COMMON),
     "reduce_l1_norm": (lambda x, axes: _sum(x.map(ops.Abs()), axes), Operands.COMMON),
@@ -62,11 +62,8 @@ def _register(kind: str, reduction: _Reduction, operands: Operands) -> None:
         if kind == "reduce_prod" and x.data is not None and x.dtype.is_integer:
             return x.constant(x.data.prod(tuple(over), keepdims=keep_dims))
         result = reduction(x, over)
-        return (
-            result
-            if keep_dims
-            else result.reshape(*(n for axis, n in enumerate(x.shape) if axis not in over))
-        )
+        remaining = [extent for axis, extent in enumerate(x.shape) if axis not in over]
+        return result if keep_dims else result.reshape(*remaining)
 
 
 for _kind, _entry in _REDUCTIONS.items():

@@ -133,10 +133,8 @@ def _scaled_sizes(x: Expr, *factors: float) -> Ints:
 def _bilinear(
     x: Expr, target_size_height: int = 1, target_size_width: int = 1, sampling_mode: str = "DEFAULT"
 ) -> Expr:
-    sizes, sampling = (
-        (target_size_height, target_size_width),
-        choice(_SAMPLINGS, sampling_mode, "sampling_mode"),
-    )
+    sizes = (target_size_height, target_size_width)
+    sampling = choice(_SAMPLINGS, sampling_mode, "sampling_mode")
     return _resized(
         x, sizes, lambda images: images.then(resizing.resize_bilinear, *map(sampling, x.shape[-2:], sizes))
     )

@@ -150,10 +150,8 @@ def _cast(out: Emitter, node: Node, x: str) -> str:
 def _quantize(out: Emitter, node: Node, x: str) -> str:
     quantize = operator_of(node, ops.Quantize)
     if quantize.ties == Ties.EVEN and quantize.dtype.bits == 8:
-        scale, zero_point = (
-            out.constant(quantize.scale, DType.FP32),
-            out.constant(quantize.zero_point, quantize.dtype),
-        )
+        scale = out.constant(quantize.scale, DType.FP32)
+        zero_point = out.constant(quantize.zero_point, quantize.dtype)
         return out.op("QuantizeLinear", out.widen(x), scale, zero_point, dtype=quantize.dtype)
     steps = out.apply("Div", out.widen(x), quantize.scale)
     whole = out.op("Round", steps)

@@ -23,9 +23,8 @@ def _einsum(at: Site, first: Expr, *others: Expr, equation: str) -> Expr:
     )
     result, held = first, labels[0]
     for position, operand in enumerate(others, start=1):
-        result, held = _contracted(
-            result, held, operand, labels[position], wanted + "".join(labels[position + 1 :])
-        )
+        needed = wanted + "".join(labels[position + 1 :])
+        result, held = _contracted(result, held, operand, labels[position], needed)
     result = result.reduce(ops.ReduceSum, [axis for axis, label in enumerate(held) if label not in wanted])
     order = [*map(held.index, wanted), *(axis for axis, label in enumerate(held) if label not in wanted)]
     return result.transpose(*order).reshape(*(result.shape[axis] for axis in order[: len(wanted)]))
@@ -42,9 +41,7 @@ def _contracted(a: Expr, a_labels: str, b: Expr, b_labels: str, needed: str) -> 
         moved = x.transpose(*(labels.index(label) for group in groups for label in group))
         return moved.reshape(*(math.prod(extents[label] for label in group) for group in groups))
 
-    total = stacked(a, a_labels, batch, rows, summed).then(
-        weighted.batch_matmul, stacked(b, b_labels, batch, summed, columns)
-    )
-    return total.reshape(*(extents[label] for label in batch + rows + columns)), "".join(
-        batch + rows + columns
-    )
+    left = stacked(a, a_labels, batch, rows, summed)
+    right = stacked(b, b_labels, batch, summed, columns)
+    held = "".join(batch + rows + columns)
+    return left.then(weighted.batch_matmul, right).reshape(*(extents[label] for label in held)), held

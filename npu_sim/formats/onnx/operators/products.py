@@ -172,7 +172,8 @@ def _matmul_recipe(a: Expr, b: Expr, bias: Expr | None, finish: Finish) -> Expr:
         return a.then(weighted.fully_connected, b.transpose(1, 0), bias, finish).reshape(*a.shape[:-1], -1)
     left, right = a.reshape(1, -1) if a.rank == 1 else a, b.reshape(-1, 1) if b.rank == 1 else b
     total = left.then(weighted.batch_matmul, right, finish)
-    return total.reshape(*total.shape[:-2], *a.shape[-2:-1], *b.shape[-1:] * (b.rank > 1))
+    columns = b.shape[-1:] if b.rank > 1 else ()
+    return total.reshape(*total.shape[:-2], *a.shape[-2:-1], *columns)
 
 
 MATMUL = Product(_matmul_recipe, Kind.MATMUL, -1, -1)

@@ -66,9 +66,9 @@ def reduced(at: Site, kind: str, x: Expr, chosen: Iterable[int]) -> Expr:
     """The axes stay, with an extent of 1."""
     axes = sorted(set(map(x.axis, chosen)))
     if kind in _EXTREMES:
-        return at.book.moved(x, lambda data: [_ordered(data).reduce(_EXTREMES[kind], axes).cast(data.dtype)])[
-            0
-        ]
+        reduction = _EXTREMES[kind]
+        (result,) = at.book.moved(x, lambda data: [_ordered(data).reduce(reduction, axes).cast(data.dtype)])
+        return result
     count, operands = math.prod(x.shape[axis] for axis in axes), at.operands(x)
     if (
         operands
