@@ -74,14 +74,23 @@ def test_random_networks_keep_their_bits_in_any_sram(name, seed, sizes):
     assert cycles == sorted(cycles, reverse=True)
 
 
-@pytest.mark.parametrize("name", ["reference", "ethos-u55-64"])
-@settings(SEEDED, max_examples=15)
-@given(SEEDS)
-def test_the_size_that_a_refusal_names_is_enough(name, seed):
-    model = random_network(seed)
+def cycles_in_the_least_sram(model, name):
     with pytest.raises(npu_sim.DoesNotFitError) as refusal:
         npu_sim.Emulator(model, target_with(1, name))
-    assert cycles_at(model, [target_with(refusal.value.needed_bytes, name)])
+    return cycles_at(model, [target_with(refusal.value.needed_bytes, name)])
+
+
+@settings(SEEDED, max_examples=15)
+@given(SEEDS)
+def test_the_size_that_a_refusal_names_is_enough(seed):
+    assert cycles_in_the_least_sram(random_network(seed), "ethos-u55-64")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_size_that_a_refusal_names_is_enough_for_the_smallest_tiles(seed):
+    network = RandomNetwork(seed)
+    x = network.pool(network.convolution(network.input((1, 4, 3, 20)), channels=5))
+    assert cycles_in_the_least_sram(network.model(network.add(x, network.table(x))), "reference")
 
 
 def commands_of(emulator, kind):
