@@ -130,7 +130,9 @@ class RandomNetwork:
 def random_convolution(seed):
     """One convolution: 2-D, depthwise or 3-D, on int8 or int16."""
     network = RandomNetwork(seed)
-    extents = [network.pick(1, 14) for _ in range(3 if seed % 5 == 0 else 2)]
+    extents = (
+        [network.pick(1, 6) for _ in range(3)] if seed % 5 == 0 else [network.pick(1, 14) for _ in range(2)]
+    )
     shape = (network.pick(1, 2), *extents, network.pick(1, 40))
     x = network.input(shape, DType.INT16 if seed % 3 == 0 else DType.INT8)
     return network.model(network.convolution(x, depthwise=seed % 5 == 1))

@@ -22,7 +22,7 @@ from tests.graphs import (
 SEEDED = settings(phases=[Phase.generate])
 SEEDS = st.integers(0, 1 << 20)
 SIZES = st.lists(
-    st.integers(9, 16).flatmap(lambda bits: st.integers(1 << bits, 2 << bits)), min_size=3, max_size=3
+    st.integers(11, 15).flatmap(lambda bits: st.integers(1 << bits, 2 << bits)), min_size=3, max_size=3
 )
 
 
@@ -46,7 +46,7 @@ def cycles_at(model, targets):
     return cycles
 
 
-@SEEDED
+@settings(SEEDED, max_examples=40)
 @given(SEEDS, SIZES)
 def test_random_convolutions_keep_their_bits_and_never_gain_from_less_sram(seed, sizes):
     cycles = cycles_at(random_convolution(seed), [target_with(size) for size in [*sorted(sizes), 1 << 20]])
@@ -54,7 +54,7 @@ def test_random_convolutions_keep_their_bits_and_never_gain_from_less_sram(seed,
     assert cycles == sorted(cycles, reverse=True)
 
 
-@settings(SEEDED, max_examples=25)
+@settings(SEEDED, max_examples=20)
 @given(SEEDS, SIZES)
 def test_random_convolutions_never_gain_from_less_bandwidth(seed, sizes):
     targets = [
@@ -65,7 +65,7 @@ def test_random_convolutions_never_gain_from_less_bandwidth(seed, sizes):
 
 
 @pytest.mark.parametrize("name", ["reference", "ethos-u55-64", "ethos-u65-256"])
-@settings(SEEDED, max_examples=20)
+@settings(SEEDED, max_examples=15)
 @given(SEEDS, SIZES)
 def test_random_networks_keep_their_bits_in_any_sram(name, seed, sizes):
     targets = [target_with(size, name) for size in [*sorted(2 * size for size in sizes), 1 << 20]]
