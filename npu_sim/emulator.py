@@ -56,7 +56,9 @@ class Emulator:
         self.target = target if isinstance(target, Target) else load_target(target or default_target(model))
         self.graph = _graph_for(model, self.target, compiler)
         """What runs: the model's own graph, or Vela's rewriting of it."""
-        self._compiler = compiler
+        self.compiler = "vela" if compiled_for(self.graph) else str(compiler or "npu-sim")
+        """Who made the program: "vela", "npu-sim" or "cpu"."""
+        self.vela_version: str | None = None
         self._compilation = Compilation(self.graph, self.target)
         self.program: Program = self._compilation.program(self.target.memory.sram.size_bytes)
         self.hazards: list[Hazard] = []
@@ -96,7 +98,7 @@ class Emulator:
 
     @limits.within_memory("estimate the model")
     def estimate(self) -> Estimate:
-        return estimate_program(self.program, self.target)
+        return estimate_program(self.program, self.target, self.compiler, self.vela_version)
 
     def estimate_with_sram(self, size_bytes: int) -> Estimate:
         """The estimate if the target had this much SRAM. Raises DoesNotFitError if that is too little."""
@@ -104,7 +106,7 @@ class Emulator:
             return self.estimate()
         target = load_target(self.target, {"memory.sram.size_bytes": size_bytes})
         if self.graph is not self.model.graph:
-            return Emulator(self.model, target, self._compiler).estimate()
+            return Emulator(self.model, target, self.compiler).estimate()
         return estimate_program(self._compilation.program(size_bytes), target)
 
     def sram_curve(self, sizes: Iterable[int] | None = None) -> list[Estimate]:

@@ -58,7 +58,7 @@ def check(
     settings: options.Settings = None,
     shapes: options.Shapes = None,
     arithmetic: options.ArithmeticName = None,
-    compiler: options.CompilerChoice = options.Compiler.OWN,
+    compiler: options.CompilerChoice = None,
     many: options.IsDataset = False,
     quantize: options.QuantizeInput = False,
     labels: options.LabelsFile = None,

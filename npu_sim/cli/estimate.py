@@ -16,7 +16,7 @@ def estimate(
     settings: options.Settings = None,
     shapes: options.Shapes = None,
     arithmetic: options.ArithmeticName = None,
-    compiler: options.CompilerChoice = options.Compiler.OWN,
+    compiler: options.CompilerChoice = None,
     max_latency_ms: Annotated[
         float | None, typer.Option("--max-latency-ms", metavar="T", min=0, help="Exit 1 if it takes longer.")
     ] = None,

@@ -20,7 +20,7 @@ def headroom(
     settings: options.Settings = None,
     shapes: options.Shapes = None,
     arithmetic: options.ArithmeticName = None,
-    compiler: options.CompilerChoice = options.Compiler.OWN,
+    compiler: options.CompilerChoice = None,
     many: options.IsDataset = False,
     quantize: options.QuantizeInput = False,
     seed: options.Seed = 0,

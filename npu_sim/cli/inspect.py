@@ -15,7 +15,7 @@ def inspect(
     settings: options.Settings = None,
     shapes: options.Shapes = None,
     arithmetic: options.ArithmeticName = None,
-    compiler: options.CompilerChoice = options.Compiler.OWN,
+    compiler: options.CompilerChoice = None,
     tosa_version: options.TosaVersion = None,
     function: options.FunctionName = None,
     as_json: options.AsJson = False,
@@ -29,7 +29,7 @@ def inspect(
     model = options.open_model(model_path, shapes, arithmetic, tosa_version, function)
     listings = {"graph": str(model)} if graph else {}
     shown = model.graph
-    if program or target or settings or compiler is options.Compiler.VELA:
+    if program or target or settings or compiler:
         emulator = npu_sim.Emulator(model, options.open_target(model, target, settings), compiler)
         listings |= {"program": format_program(emulator.program)} if program else {}
         shown = emulator.graph

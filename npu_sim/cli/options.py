@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class Compiler(StrEnum):
     OWN = "npu-sim"
     VELA = "vela"
+    CPU = "cpu"
 
 
 ModelPath = Annotated[
@@ -51,7 +52,13 @@ FunctionName = Annotated[
     str | None,
     typer.Option("--function", metavar="NAME", help="The entry point of a model that has several."),
 ]
-CompilerChoice = Annotated[Compiler, typer.Option("--compiler", help="Who makes the NPU's program.")]
+CompilerChoice = Annotated[
+    Compiler | None,
+    typer.Option(
+        "--compiler",
+        help="Default: the target's own, which is Vela for an Ethos-U. cpu puts every layer on the host.",
+    ),
+]
 InputFiles = Annotated[
     list[str] | None,
     typer.Option(

@@ -32,7 +32,7 @@ def sweep(
     ] = None,
     shapes: options.Shapes = None,
     arithmetic: options.ArithmeticName = None,
-    compiler: options.CompilerChoice = options.Compiler.OWN,
+    compiler: options.CompilerChoice = None,
     html: options.HtmlFile = None,
     as_json: options.AsJson = False,
 ) -> None:

@@ -51,7 +51,7 @@ def vectors(
     settings: options.Settings = None,
     shapes: options.Shapes = None,
     arithmetic: options.ArithmeticName = None,
-    compiler: options.CompilerChoice = options.Compiler.OWN,
+    compiler: options.CompilerChoice = None,
     many: options.IsDataset = False,
     quantize: options.QuantizeInput = False,
     seed: options.Seed = 0,
@@ -79,7 +79,7 @@ def vectors(
             formats=[each.value for each in formats or Format],
             layers=layers or (),
             target=options.open_target(model, target, settings),
-            compiler=compiler.value,
+            compiler=compiler,
             progress=advance,
         )
     if as_json:

@@ -52,6 +52,9 @@ class LayerEstimate:
 @dataclass(frozen=True)
 class Estimate:
     target: str
+    compiler: str
+    """Who made the program: "vela", "npu-sim" or "cpu"."""
+    vela_version: str | None
     clock_mhz: float
     npu_cycles: int
     latency_ms: float
@@ -90,7 +93,9 @@ class Estimate:
         }
 
 
-def estimate_program(program: Program, target: Target) -> Estimate:
+def estimate_program(
+    program: Program, target: Target, compiler: str = "npu-sim", vela_version: str | None = None
+) -> Estimate:
     ledger = Ledger(program, target)
     layers = tuple(_row(layer, tally, target) for layer, tally in ledger.tallies.items())
     cycles, macs = sum(row.cycles for row in layers), sum(row.macs for row in layers)
@@ -100,6 +105,8 @@ def estimate_program(program: Program, target: Target) -> Estimate:
     driver_ms = ledger.jobs * target.host.driver_overhead_us / 1000
     return Estimate(
         target=target.name,
+        compiler=compiler,
+        vela_version=vela_version,
         clock_mhz=target.npu.clock_mhz,
         npu_cycles=cycles,
         latency_ms=_milliseconds(cycles, target) + host_ms + driver_ms,
@@ -113,7 +120,7 @@ def estimate_program(program: Program, target: Target) -> Estimate:
         bytes_moved=_by_memory([*read, *written]),
         bytes_read=_by_memory(read),
         bytes_written=_by_memory(written),
-        validation=describe_validation(target),
+        validation=describe_validation(target, compiler),
         notes=tuple(ledger.notes),
         layers=layers,
         timeline=tuple(ledger.timeline),
