@@ -21,14 +21,28 @@ from npu_sim.passes.fusion import Unit, fuse, steps_of
 from npu_sim.target.schema import Target
 
 BodyCompiler = Callable[[Graph], Program]
+HostReason = Callable[[Layer], str]
+"""Says why a layer runs on the host."""
 
 
-def assign(graph: Graph, target: Target, compile_body: BodyCompiler) -> Job:
-    return _Assigner(graph, target, compile_body).job()
+def assign(
+    graph: Graph, target: Target, compile_body: BodyCompiler, on_host: HostReason | None = None
+) -> Job:
+    """With `on_host`, or in a graph that holds segments, only the segments use the NPU."""
+    if on_host is None and any(isinstance(node.operator, Segment) for node in graph.all_nodes()):
+        on_host = left_by_compiler
+    return _Assigner(graph, target, compile_body, on_host).job()
+
+
+def left_by_compiler(layer: Layer) -> str:
+    return "the compiler that made this file left it to the CPU"
 
 
 class _Assigner:
-    def __init__(self, graph: Graph, target: Target, compile_body: BodyCompiler) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, compile_body: BodyCompiler, on_host: HostReason | None
+    ) -> None:
+        self._on_host = on_host
         self._graph, self._support, self._compile_body = graph, target.support, compile_body
         external = target.memory.external
         # What another compiler left out of its segments runs on the host, and its tensors lie in the
@@ -83,8 +97,8 @@ class _Assigner:
             self._values[unit.outputs[0]] = np.zeros(unit.outputs[0].shape, unit.outputs[0].dtype.numpy)
 
     def _host_reason(self, unit: Unit) -> str | None:
-        if self._precompiled:
-            return "the compiler that made this file left it to the CPU"
+        if self._on_host:
+            return self._on_host(unit.core.layer)
         return host_reason(unit, [self._values.get(tensor) for tensor in unit.inputs], self._support)
 
     def _alias(self, node: Node) -> None:
@@ -184,10 +198,10 @@ class _Assigner:
         self._tasks.append(WholeTask(layer, reads, writes, lambda r, w: HostCall(layer, r, w, nodes, reason)))
 
     def _copy(self, layer: Layer, source: Access, destination: Access) -> None:
-        if self._precompiled:
+        if self._on_host:
             ends = [(Tensor(access.buffer.name, access.type),) for access in (source, destination)]
             node = Node(ops.Identity(), ends[0], ends[1], layer)
-            self._add_host_call(layer, (node,), (source,), (destination,), "a copy between segments")
+            self._add_host_call(layer, (node,), (source,), (destination,), self._on_host(layer))
         else:
             self._tasks.append(WholeTask(layer, (source,), (destination,), lambda r, w: Dma(layer, *r, *w)))
 
