@@ -72,6 +72,8 @@ class Estimate:
     validation: str
     """How far this target's timing was compared with measurements, as a sentence."""
     notes: tuple[str, ...]
+    unbounded_loops: tuple[str, ...]
+    """The loops whose number of turns is not known. With any, the latency is for one turn and is no bound."""
     layers: tuple[LayerEstimate, ...] = field(repr=False)
     timeline: tuple[Interval, ...] = field(repr=False)
     """In cycles of the NPU's clock since the start, host time included."""
@@ -89,12 +91,17 @@ class Estimate:
             "version": FORMAT_VERSION,
             **fields,
             "notes": list(self.notes),
+            "unbounded_loops": list(self.unbounded_loops),
             "layers": list(fields["layers"]),
         }
 
 
 def estimate_program(
-    program: Program, target: Target, compiler: str = "npu-sim", vela_version: str | None = None
+    program: Program,
+    target: Target,
+    compiler: str = "npu-sim",
+    vela_version: str | None = None,
+    loop_count: int | None = None,
 ) -> Estimate:
     ledger = Ledger(program, target)
     layers = tuple(_row(layer, tally, target) for layer, tally in ledger.tallies.items())
@@ -122,6 +129,7 @@ def estimate_program(
         bytes_written=_by_memory(written),
         validation=describe_validation(target, compiler),
         notes=tuple(ledger.notes),
+        unbounded_loops=(),
         layers=layers,
         timeline=tuple(ledger.timeline),
         allocations=tuple(ledger.residences),
