@@ -195,6 +195,8 @@ class Target(Section):
     version: Literal[1] = 1
     name: str
     description: str = ""
+    compiler: Literal["npu-sim", "vela"] | None = None
+    """What this hardware is deployed with. Left out, it is Vela for an Ethos-U and ours for any other."""
     datapath: Datapath = Datapath()
     support: Support
     npu: Npu
