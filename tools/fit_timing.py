@@ -99,7 +99,8 @@ def result_of(row: Row, fitted: Constants, left_out: Constants, own_compiler: bo
     estimate, unseen = (estimate_program(row.program, row.target(each)) for each in (fitted, left_out))
     own = None
     if own_compiler and row["set"] in THROTTLED:
-        own = cycles_of(npu_sim.Emulator(npu_sim.load(row.source), row.target(left_out)).estimate(), row)
+        emulator = npu_sim.Emulator(npu_sim.load(row.source), row.target(left_out), compiler="npu-sim")
+        own = cycles_of(emulator.estimate(), row)
     return Result(row, estimate, cycles_of(estimate, row), cycles_of(unseen, row), own)
 
 

@@ -28,7 +28,11 @@ def by_vela(model: Path, folder: Path, goal: str) -> Path:
 
 def least_sram(model: Path) -> int:
     try:
-        npu_sim.Emulator(npu_sim.load(model), npu_sim.load_target(TARGET, {"memory.sram.size_bytes": 1}))
+        npu_sim.Emulator(
+            npu_sim.load(model),
+            npu_sim.load_target(TARGET, {"memory.sram.size_bytes": 1}),
+            compiler="npu-sim",
+        )
     except npu_sim.DoesNotFitError as refusal:
         return refusal.needed_bytes
     return 0
@@ -42,7 +46,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 def main(corpus: Path, scratch: Path) -> None:
     mobilenet = corpus / f"{MOBILENET}.tflite"
-    ours = seconds(lambda: npu_sim.Emulator(npu_sim.load(mobilenet), TARGET).estimate())
+    ours = seconds(lambda: npu_sim.Emulator(npu_sim.load(mobilenet), TARGET, compiler="npu-sim").estimate())
     theirs = seconds(lambda: by_vela(mobilenet, scratch, "Performance"))
     print(f"Compiling and estimating {MOBILENET}: {ours:.2f} s, {ours / theirs:.2f} of Vela's {theirs:.2f} s")
     print(f"\nLeast SRAM on {TARGET}, in KiB\n{'':28}{'ours':>8}{'Vela':>8}")

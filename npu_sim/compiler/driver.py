@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from npu_sim.compiler.allocator import Block, busiest_moment
-from npu_sim.compiler.assignment import assign
+from npu_sim.compiler.assignment import HostReason, assign
 from npu_sim.compiler.bricks import with_bricks
 from npu_sim.compiler.buffers import ALIGNMENT
 from npu_sim.compiler.linker import link
@@ -30,13 +30,14 @@ def compiled_for(graph: Graph) -> list[str]:
 class Compilation:
     """One graph on one target. It can be planned for many sizes of SRAM, and much of the work is shared."""
 
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, target: Target, on_host: HostReason | None = None) -> None:
+        """With `on_host`, every layer outside a segment runs on the host, for the reason that it gives."""
         for configuration in compiled_for(graph):
             if configuration != target.npu.configuration:
                 raise TargetError(
                     f"this model was compiled for {configuration}, which target {target.name} is not"
                 )
-        self._graph, self._target = graph, target
+        self._graph, self._target, self._on_host = graph, target, on_host
         self._has_bodies = any(node.bodies for node in graph.nodes)
         self._searches: dict[int, _Search] = {}
 
@@ -69,8 +70,13 @@ class Compilation:
         if share and sram_bytes - share < self.least_need()[0]:
             share = 0
         if share not in self._searches:
-            target = self._target
-            job = assign(self._graph, target, lambda body: Compilation(body, target)._within_or_least(share))
+            target, on_host = self._target, self._on_host
+            job = assign(
+                self._graph,
+                target,
+                lambda body: Compilation(body, target, on_host)._within_or_least(share),
+                on_host,
+            )
             job = with_bricks(job) if target.npu.bus.output_run_channels else job
             self._searches[share] = _Search(job, Options(target))
         return self._searches[share]

@@ -33,7 +33,10 @@ def two_step_delay():
 @pytest.mark.parametrize("target", TARGETS)
 def test_state_carries_over_until_reset(target):
     model, state = two_step_delay(), {}
-    emulator, steps = npu_sim.Emulator(model, target), np.arange(8, dtype=np.int32).reshape(4, 2)
+    emulator, steps = (
+        npu_sim.Emulator(model, target, compiler="npu-sim"),
+        np.arange(8, dtype=np.int32).reshape(4, 2),
+    )
     expected = {
         "delayed": values([7, 7], [7, 7], [0, 1], [2, 3]),
         "sum": (7 + steps.cumsum(0)).astype(np.int32),
@@ -65,7 +68,10 @@ def test_a_loop_and_a_branch_run_as_sub_programs(target, times):
         ran = builder.add(ops.GreaterEqual(), count, one)
         return builder.add_node(ops.CondIf(negate, keep), [ran, *looped], ["y"])
 
-    emulator, data = npu_sim.Emulator(npu_sim.Model(body(main)), target), np.arange(600, dtype=np.int32)
+    emulator, data = (
+        npu_sim.Emulator(npu_sim.Model(body(main)), target, compiler="npu-sim"),
+        np.arange(600, dtype=np.int32),
+    )
     assert_same(emulator.run({"count": [times], "data": data}), {"y": -8 * data if times else data})
     assert 0 < emulator.estimate().sram_bytes <= target.memory.sram.size_bytes
 
@@ -81,7 +87,9 @@ def test_an_output_may_be_an_input_a_constant_or_part_of_either(target):
     )
     given = values([1, 2, 3], [4, 5, 6])
     expected = {"x": given, "column": values([2], [5]), "flat": values(2, 5), "constant": values(4, 5)}
-    assert_same(npu_sim.Emulator(model, target).run({"x": given, unused.name: 9}), expected)
+    assert_same(
+        npu_sim.Emulator(model, target, compiler="npu-sim").run({"x": given, unused.name: 9}), expected
+    )
 
 
 def test_a_target_with_only_sram_counts_its_constants():

@@ -32,7 +32,7 @@ def cycles_at(model, targets):
     expected, cycles = npu_sim.evaluate(model, inputs), []
     for target in targets:
         try:
-            emulator = npu_sim.Emulator(model, target)
+            emulator = npu_sim.Emulator(model, target, compiler="npu-sim")
         except npu_sim.DoesNotFitError:
             assert not cycles, "it fitted a smaller SRAM"
             continue
@@ -76,7 +76,7 @@ def test_random_networks_keep_their_bits_in_any_sram(name, seed, sizes):
 
 def cycles_in_the_least_sram(model, name):
     with pytest.raises(npu_sim.DoesNotFitError) as refusal:
-        npu_sim.Emulator(model, target_with(1, name))
+        npu_sim.Emulator(model, target_with(1, name), compiler="npu-sim")
     return cycles_at(model, [target_with(refusal.value.needed_bytes, name)])
 
 
@@ -123,7 +123,7 @@ def test_a_sum_made_in_parts_overflows_once(overflow):
         )
     )
     target = target_with(2048, **{"datapath.accumulator_bits": 16, "datapath.overflow": overflow})
-    emulator = npu_sim.Emulator(model, target)
+    emulator = npu_sim.Emulator(model, target, compiler="npu-sim")
     assert any(command.resumes for command in commands_of(emulator, Compute))
     exact = npu_sim.evaluate(model, inputs_for(model))["fc"]
     with pytest.warns(npu_sim.HazardWarning, match="'fc'.*16-bit accumulator overflowed"):
@@ -138,7 +138,7 @@ def test_a_cascade_fits_where_the_inner_tensor_would_not():
     x = network.input((1, 64, 16, 4))
     model = network.model(network.residual(x))
     inner_bytes = 64 * 16 * 24
-    emulator = npu_sim.Emulator(model, target_with(inner_bytes // 2, "ethos-u55-128"))
+    emulator = npu_sim.Emulator(model, target_with(inner_bytes // 2, "ethos-u55-128"), compiler="npu-sim")
     assert any(view.wraps for command in commands_of(emulator, Compute) for view in command.feature_maps)
     assert_same(emulator.run(inputs_for(model)), npu_sim.evaluate(model, inputs_for(model)))
 
@@ -149,7 +149,7 @@ def test_a_broken_limit_sends_a_layer_to_the_host_with_the_model_s_own_arithmeti
     weights, bias = network.constant((4, 1, 1, 64)), network.constant(4, DType.INT32)
     model = network.model(network.builder.add(ops.Conv2d(stride=(4, 4)), x, weights, bias))
     emulator = npu_sim.Emulator(
-        model, target_with(1 << 16, "ethos-u55-128", **{"datapath.accumulator_bits": 12})
+        model, target_with(1 << 16, "ethos-u55-128", **{"datapath.accumulator_bits": 12}), compiler="npu-sim"
     )
     assert [call.reason for call in commands_of(emulator, HostCall)] == [
         "stride 4 exceeds this target's limit of 3"

@@ -69,7 +69,9 @@ def test_random_layers(name):
 )
 def test_a_tiled_network(target, sram, on_kernels):
     model = npu_sim.load(shared("corpus/tflite/vww_96_int8.tflite"))
-    emulator = npu_sim.Emulator(model, npu_sim.load_target(target, {"memory.sram.size_bytes": sram}))
+    emulator = npu_sim.Emulator(
+        model, npu_sim.load_target(target, {"memory.sram.size_bytes": sram}), compiler="npu-sim"
+    )
     assert_same_as_plain(emulator.program, drawn(model))
     assert np.mean(on_kernels) > 0.9
 
