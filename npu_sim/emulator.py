@@ -39,6 +39,11 @@ def default_target(model: Model) -> str:
     return next(iter(compiled_for(model.graph)), "reference")
 
 
+def compiler_for(model: Model, target: Target, compiler: str | None = None) -> str:
+    """Who makes the program: "vela", "npu-sim" or "cpu"."""
+    return "vela" if compiled_for(model.graph) else str(compiler or "npu-sim")
+
+
 class Emulator:
     """Compiles `model` for `target`, with `compiler` "npu-sim" or "vela". May raise DoesNotFitError."""
 
