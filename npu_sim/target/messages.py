@@ -54,4 +54,6 @@ def _message(fault: Any) -> str:
         return f"{name} is missing"
     rule = fault["msg"].removeprefix("Value error, ")
     rule = rule[0].lower() + rule[1:]
+    if not name:
+        return rule
     return f"{name}: {rule}" if isinstance(value, dict) else f"{name} is {value!r}: {rule}"

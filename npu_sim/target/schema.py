@@ -23,6 +23,19 @@ Size = Annotated[int, Field(ge=1, le=1 << 40), _NUMBER]
 Rate = Annotated[float, Field(ge=0.001, le=1_000_000), _NUMBER]
 Duration = Annotated[float, Field(ge=0, le=1_000_000_000), _NUMBER]
 Box = tuple[Count, Count, Count]
+EthosU = Literal[
+    "ethos-u55-32",
+    "ethos-u55-64",
+    "ethos-u55-128",
+    "ethos-u55-256",
+    "ethos-u65-256",
+    "ethos-u65-512",
+    "ethos-u85-128",
+    "ethos-u85-256",
+    "ethos-u85-512",
+    "ethos-u85-1024",
+    "ethos-u85-2048",
+]
 
 
 class Section(BaseModel):
@@ -108,7 +121,7 @@ class Control(Section):
 
 
 class Npu(Section):
-    configuration: str | None = None
+    configuration: EthosU | None = None
     clock_mhz: Rate
     macs_per_cycle: Count
     array: Array
@@ -203,3 +216,9 @@ class Target(Section):
     memory: Memories
     host: Host
     validation: Validation | None = None
+
+    @model_validator(mode="after")
+    def _vela_has_an_ethos_u(self) -> Self:
+        if self.compiler == "vela" and self.npu.configuration is None:
+            raise ValueError("compiler is 'vela', which needs an Ethos-U in npu.configuration")
+        return self
