@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +37,8 @@ class Dataset:
     """False for a single sample that came with no axis of samples."""
     files: tuple[Path, ...] = ()
     """Each sample's file or folder, where they have one each."""
+    sources: tuple[Path, ...] = ()
+    """Every file that the samples are read from."""
 
     def __len__(self) -> int:
         return self.count
@@ -46,13 +48,16 @@ class Dataset:
 
     def first(self, count: int) -> "Dataset":
         kept = min(count, self.count)
-        return Dataset(kept, lambda: itertools.islice(self, kept), self.is_batch, self.files[:kept])
+        return replace(self, count=kept, samples=lambda: itertools.islice(self, kept), files=self.files[:kept])
 
-    def batches(self) -> Iterator[Sample]:
-        """A few megabytes at a time, as `Emulator.run_batch` takes them."""
+    def batches(self, output_bytes: int = 0) -> Iterator[Sample]:
+        """A few megabytes at a time, as `Emulator.run_batch` takes them.
+
+        `output_bytes` is the size of one sample's results, which are held for a whole batch too.
+        """
         samples = iter(self)
         for first in samples:
-            size = _BATCH_BYTES // max(sum(value.nbytes for value in first.values()), 1)
+            size = _BATCH_BYTES // max(sum(value.nbytes for value in first.values()) + output_bytes, 1)
             batch = [first, *itertools.islice(samples, max(min(size, _LARGEST_BATCH) - 1, 0))]
             yield {name: np.stack([sample[name] for sample in batch]) for name in first}
 
@@ -104,7 +109,12 @@ def open_dataset(
     files, for each sample. With `many`, so is any file that holds a whole number of samples. With
     `quantize`, the files hold real values.
     """
-    reader = _Reader(many, quantize)
+    with files.job() as job:
+        dataset = _open_all(_Reader(many, quantize), graph, sources)
+    return replace(dataset, sources=tuple(job.sources))
+
+
+def _open_all(reader: "_Reader", graph: Graph, sources: Sequence[str | os.PathLike[str]]) -> Dataset:
     named, unnamed = _split(graph, sources)
     waiting = [tensor for tensor in graph.inputs if tensor.name not in named]
     if len(unnamed) == 1 and waiting and (whole := reader.all_inputs(waiting, unnamed[0])):

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from npu_sim import files
 from npu_sim.errors import InputError
 from npu_sim.formats.tensors import numpy_files, text_files
 from npu_sim.formats.tensors.stored import StoredArray, in_memory, streamed
@@ -21,6 +22,7 @@ def open_array(path: Path, name: str, dtype: DType | None) -> StoredArray:
     suffix, place = path.suffix.lower(), str(path)
     if not path.is_file():
         raise InputError(f"cannot read {path}: no such file")
+    files.note_source(path)
     if suffix == ".npy":
         return numpy_files.open_npy(path)
     if suffix == ".npz":
