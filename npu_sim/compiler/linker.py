@@ -36,12 +36,19 @@ def link(stages: Sequence[Stage], inputs: Sequence[View], outputs: Sequence[View
             if first <= last or not stages:
                 allocations.append(Allocation(region.name, *homes[region], region.size, first, max(last, 0)))
     return Program(
-        tuple(dict.fromkeys(home for home, _ in homes.values())),
+        (*dict.fromkeys(home for home, _ in homes.values()), *_room_for_callees(stages)),
         tuple(mover.command(command) for stage in stages for command in stage.commands),
         mover.views(inputs),
         mover.views(outputs),
         tuple(allocations),
     )
+
+
+def _room_for_callees(stages: Sequence[Stage]) -> list[Region]:
+    """The external memory of sub-programs. Their SRAM is reserved by the stages that run them."""
+    handovers = (command for stage in stages for command in stage.commands if isinstance(command, Handover))
+    size = sum(program.bytes_in(Memory.EXTERNAL) for command in handovers for program in command.programs)
+    return [Region("sub-programs", Memory.EXTERNAL, size)] if size else []
 
 
 def _lifetimes(
@@ -85,7 +92,7 @@ def _pack_scratch(
         blocks[owner] = Block(aligned(owner.size), range(lifetimes[owner].start, lifetime.stop))
     addresses = dict(zip(blocks, allocate(list(blocks.values()), search=memory is Memory.SRAM), strict=True))
     size = max((addresses[owner] + block.size for owner, block in blocks.items()), default=0)
-    arena = Region(_ARENA_NAMES[memory], memory, size)
+    arena = Region(_ARENA_NAMES.get(memory, str(memory)), memory, size)
     return {region: (arena, addresses[owner]) for region, owner in owners.items()}
 
 

@@ -5,6 +5,7 @@ from npu_sim.ir.context import Context, Hazard
 from npu_sim.ir.dtypes import DType
 from npu_sim.ir.graph import Graph, Node, State
 from npu_sim.ir.layer import Layer
+from npu_sim.ir.memory_plan import MemoryPlan
 from npu_sim.ir.operator import Operator, Primitive, RuleError, require
 from npu_sim.ir.tensor import Origin, Quantization, Shape, Tensor, TensorType
 
@@ -15,6 +16,7 @@ __all__ = [
     "GraphBuilder",
     "Hazard",
     "Layer",
+    "MemoryPlan",
     "Node",
     "Operator",
     "Origin",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from npu_sim.ir.dtypes import DType
+from npu_sim.ir.memory_plan import MemoryPlan
 
 Shape = tuple[int, ...]
 
@@ -77,6 +78,8 @@ class Tensor:
     """Set for a constant, which no node produces."""
     quantization: Quantization | None = None
     origin: Origin | None = None
+    plan: MemoryPlan | None = None
+    """Set if the tensor comes from a file that has already planned room for it."""
 
     @property
     def shape(self) -> Shape:

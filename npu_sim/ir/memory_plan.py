@@ -1,0 +1,17 @@
+"""The memory that another compiler planned for a file."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryPlan:
+    """Plans are compared by identity: all tensors and segments that come from one file share one."""
+
+    arena_bytes: int
+    """The activations of NPU and CPU operators, and the NPU's scratch."""
+    cache_bytes: int
+    """The SRAM that the NPU works in when the arena is in DRAM."""
+    state_bytes: int
+    """Variables that the runtime keeps beside the planned part of the arena."""
+    constant_bytes: int
+    """Weights and other constant tensors, each buffer once. Command streams are code, and are left out."""
