@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npu_sim import limits
+from npu_sim import files, limits
 from npu_sim.errors import HazardWarning, InputError, ModelError
 from npu_sim.fixedpoint.arithmetic import ARITHMETICS, arithmetic_named
 from npu_sim.fixedpoint.datapath import Datapath
@@ -53,6 +53,8 @@ class Model:
     path: Path | None = None
     format: str = "tosa"
     options: LoadOptions = field(default_factory=LoadOptions)
+    sources: tuple[Path, ...] = field(default=(), repr=False)
+    """Every file that the model was read from, with its weights and side file."""
 
     def __post_init__(self) -> None:
         verify(self.graph)
@@ -75,6 +77,10 @@ class Model:
         writer = {".tosa": "tosa", ".json": "tosa", ".onnx": "onnx"}.get(destination.suffix.lower())
         if writer is None:
             raise InputError(f"cannot save to {destination}: its name must end in .tosa, .json or .onnx")
+        from npu_sim.formats.tosa import side_file
+
+        beside = side_file.path_for(destination) if writer == "tosa" else None
+        files.reserve_outputs([destination, beside], self.sources)
         importlib.import_module(f"npu_sim.formats.{writer}.writer").write(self.graph, destination)
 
     def with_arithmetic(self, arithmetic: str) -> "Model":
@@ -116,14 +122,16 @@ def load(
     if arithmetic is not None:
         arithmetic_named(arithmetic)
     options = LoadOptions(wanted, arithmetic, tosa_version, function)
-    graph = read_graph(source, options)
+    with files.job() as job:
+        files.note_source(source)
+        graph = read_graph(source, options)
     found = {tensor.name: tensor.shape for tensor in graph.inputs}
     for name, shape in wanted.items():
         if name not in found:
             raise InputError(f"{source.name} has no input '{name}'; its inputs are {list(found)}")
         if found[name] != shape:
             raise ModelError(f"input '{name}' has the fixed shape {list(found[name])}, not {list(shape)}")
-    return Model(graph, source, format_of(source), options)
+    return Model(graph, source, format_of(source), options, tuple(job.sources))
 
 
 @limits.within_memory("evaluate the model")

@@ -85,6 +85,8 @@ class OutputStage(Section):
     add: Duration
     max: Duration
     divide: Duration
+    transcendental: Duration | None = None
+    """EXP, LOG, TANH and their like on floats. Left out, they cost as much as `divide`: both iterate."""
     other: Duration
     clamp: Duration
     table: Duration
@@ -190,6 +192,8 @@ class Host(Section):
     cycles_per_element: Rate
     call_cycles: Rate
     driver_overhead_us: Duration = 0
+    runtime: Literal["tflite-micro", "litert"] = "tflite-micro"
+    """What runs a TFLite model on the host of an Ethos-U."""
 
 
 class Validation(Section):

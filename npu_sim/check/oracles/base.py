@@ -28,6 +28,9 @@ class Oracle(ABC):
         State carries on from the previous step.
         """
 
+    def reset(self) -> None:  # noqa: B027
+        """Put the model's state back to what it was before the first step."""
+
     def close(self) -> None:  # noqa: B027
         """Release processes and files."""
 

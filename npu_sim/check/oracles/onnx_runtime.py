@@ -88,6 +88,9 @@ class OnnxRuntime(Oracle):
         }
         return inner | {tensor.name: values[tensor.name] for tensor in graph.outputs}
 
+    def reset(self) -> None:
+        self._state = {}
+
     def _show_inner_tensors(self, proto: onnx.ModelProto) -> dict[Tensor, str]:
         """Make an output of each tensor with an origin, and return the names that they have in `proto`."""
         written = {name for node in proto.graph.node for name in node.output}

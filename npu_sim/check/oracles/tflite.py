@@ -113,6 +113,10 @@ class _FileOracle(Oracle):
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return self._step(self._workers[0], self._shown, inputs)
 
+    def reset(self) -> None:
+        for worker in self._workers if self._graph.states else ():
+            worker.ask({"reset": True})
+
     def close(self) -> None:
         for worker in self._workers:
             worker.close()

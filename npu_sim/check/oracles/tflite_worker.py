@@ -1,9 +1,11 @@
 """Runs one TFLite runtime in a process of its own, because they abort on what they dislike.
 
 This file is run as a script, perhaps by another Python with NumPy 1, so it imports nothing of npu-sim.
-Every message is a length and an .npz archive. The first holds the model; each later one holds inputs.
+Every message is a length and an .npz archive. The first holds the model; each later one holds inputs,
+or asks for a reset.
 """
 
+import functools
 import importlib
 import importlib.metadata
 import io
@@ -77,10 +79,16 @@ class Lite:
 def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     first = receive(requests)
     setup = json.loads(first["setup"].item())
-    runtime = {"micro": Micro, "lite": Lite}[setup["runtime"]](first["model"].tobytes(), **setup["arguments"])
+    kind = {"micro": Micro, "lite": Lite}[setup["runtime"]]
+    start = functools.partial(kind, first["model"].tobytes(), **setup["arguments"])
+    runtime = start()
     send(replies, {"version": importlib.metadata.version(setup["distribution"]), "numpy": np.__version__})
     while True:
-        results = runtime.run(list(receive(requests).values()), setup["wanted"])
+        request = receive(requests)
+        if "reset" in request:
+            runtime, results = start(), []
+        else:
+            results = runtime.run(list(request.values()), setup["wanted"])
         send(replies, {str(position): value for position, value in enumerate(results)})
 
 

@@ -70,6 +70,9 @@ class TosaReference(Oracle):
         self._steps += 1
         return {tensor.name: self._result(tensor, name) for tensor, name in self._shown.items()}
 
+    def reset(self) -> None:
+        self._steps = 0
+
     def close(self) -> None:
         self._directory.cleanup()
 

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from npu_sim import limits
 from npu_sim.errors import ModelError, UnsupportedError
-from npu_sim.files import read_bytes
+from npu_sim.files import note_source, read_bytes
 
 _TYPE_NAMES = {number: name.lower() for name, number in onnx.TensorProto.DataType.items()}
 _NARROW_TYPES = {"int4": "int8", "uint4": "uint8", "bfloat16": "float32"}
@@ -85,6 +85,7 @@ def _load_external(tensor: onnx.TensorProto, model_path: Path, allowance: int) -
         if not 0 <= offset <= offset + length <= size:
             raise ModelError(f"{place}, is {length} bytes at offset {offset}, but the file has {size}")
         limits.check_limit(f"the size in bytes of {place},", length, allowance)
+        note_source(path)
         tensor.raw_data = np.fromfile(path, np.uint8, length, offset=offset).tobytes()
     except (OSError, ValueError, TypeError) as cause:
         raise ModelError(f"cannot read {place}: {cause}") from cause
