@@ -1,0 +1,193 @@
+"""The layers that Vela is known to miscompile, each recognised in the source and confirmed in the stream."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from npu_sim import ops
+from npu_sim.ethosu.arithmetic import Combine
+from npu_sim.ethosu.configuration import Family
+from npu_sim.ethosu.tables import Interpolation, Lookup
+from npu_sim.ir import DType, Node, Operator, Tensor
+from npu_sim.machine.program import Compute
+
+Kind = TypeVar("Kind", bound=Operator)
+
+LOST_STATE = (
+    "the command stream never stores the state, so every run starts afresh; "
+    "Vela 5.0.0 does this with Dedicated_Sram, and 5.2.0 does not"
+)
+_SHORT_MULTIPLIER = (1 << 15) - 1
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A layer whose result is wrong."""
+
+    nodes: Sequence[Node]
+    result: Tensor
+    producers: Mapping[Tensor, Node]
+    family: Family | None
+    operations: Mapping[Compute, Sequence[Operator]]
+    """Those of the stream that made no right result of any layer, with their stages."""
+    operand: np.ndarray | None
+    actual: np.ndarray | None
+    """The layer's first input and its result in the stream, where they are known."""
+
+    @property
+    def kind(self) -> str:
+        return self.nodes[0].layer.kind
+
+    @property
+    def input(self) -> Tensor:
+        return self.nodes[0].inputs[0]
+
+    def in_source(self, kind: type[Kind]) -> Iterator[tuple[Kind, Node]]:
+        return ((node.operator, node) for node in self.nodes if isinstance(node.operator, kind))
+
+    def in_stream(self, kind: type[Kind]) -> Iterator[Kind]:
+        return (stage for stages in self.operations.values() for stage in stages if isinstance(stage, kind))
+
+    def paddings(self, kernel: Sequence[int]) -> list[tuple[int, ...]]:
+        """Top, bottom, left and right, for each of the stream's convolutions with this kernel."""
+        return [
+            command.operator.pad
+            for command in self.operations
+            if isinstance(command.operator, ops.Conv2d | ops.DepthwiseConv2d)
+            and command.work.kernel == tuple(kernel)
+        ]
+
+
+def known_cause(suspect: Suspect) -> str | None:
+    return next((cause for recognise in _CAUSES if (cause := recognise(suspect))), None)
+
+
+def _mirror_pad_of_last_axis(suspect: Suspect) -> str | None:
+    if suspect.kind != "MIRROR_PAD" or suspect.input.shape[-1] == suspect.result.shape[-1]:
+        return None
+    return (
+        "Vela reads only the height and width pads of a MIRROR_PAD, so along the last axis it copies "
+        "the input unshifted and mirrors nothing"
+    )
+
+
+def _grouped_convolution_of_a_batch(suspect: Suspect) -> str | None:
+    groups = list(suspect.in_source(ops.Conv2d))
+    if len(groups) < 2 or suspect.result.shape[0] == 1:
+        return None
+    convolution, node = groups[0]
+    wrong = _other_padding(suspect, node, convolution.pad)
+    return wrong and f"Vela misplaces the padding of a grouped convolution with a batch above 1: {wrong}"
+
+
+def _convolution_of_a_slice(suspect: Suspect) -> str | None:
+    maker = suspect.producers.get(suspect.input)
+    while maker and isinstance(maker.operator, ops.Reshape | ops.Identity):
+        maker = suspect.producers.get(maker.inputs[0])
+    if not (maker and isinstance(maker.operator, ops.Slice)):
+        return None
+    for node in suspect.nodes:
+        if (pad := _leading_padding(node)) and (wrong := _other_padding(suspect, node, pad)):
+            return f"Vela misplaces the padding of a convolution that reads a {maker.layer.kind}: {wrong}"
+    return None
+
+
+def _rsqrt_table(suspect: Suspect) -> str | None:
+    if suspect.kind != "RSQRT" or suspect.result.dtype is not DType.INT16:
+        return None
+    if not any(suspect.in_stream(Interpolation)):
+        return None
+    return "Vela interpolates an int16 RSQRT in a table of 512 segments, which is far off for small inputs"
+
+
+def _truncated_multiplier(suspect: Suspect) -> str | None:
+    if suspect.family is not Family.U85 or suspect.input.dtype is not DType.INT16:
+        return None
+    stored = {value for scale in suspect.in_stream(ops.Rescale) for value in scale.multiplier}
+    for rescale, _ in suspect.in_source(ops.Rescale):
+        # Vela may drop a multiplier's trailing zeros before it cuts off the high bits.
+        full = [value for value in rescale.multiplier if value not in stored and value > _SHORT_MULTIPLIER]
+        cut = [value for value in full if stored & _truncations(value)]
+        if rescale.scale32 and 2 * len(cut) > len(rescale.multiplier):
+            return (
+                "for int16 with an int32 bias on a U85, Vela stores only the low 15 bits of each 31-bit "
+                "multiplier; an int64 bias avoids it"
+            )
+    return None
+
+
+def _division_of_raw_values(suspect: Suspect) -> str | None:
+    if suspect.kind != "DIV" or suspect.result.quantization is None:
+        return None
+    if not any(stage.mode == "DIV" for stage in suspect.in_stream(Combine)):
+        return None
+    return "on a U85, Vela divides the quantised values of a DIV as they are, without zero points or scales"
+
+
+def _forced_half_pixel_centres(suspect: Suspect) -> str | None:
+    if suspect.family is not Family.U85 or suspect.kind != "RESIZE_NEAREST_NEIGHBOR":
+        return None
+    if suspect.operand is not None and suspect.actual is not None:
+        sampled = suspect.operand
+        for axis in (1, 2):
+            old, new = sampled.shape[axis], suspect.result.shape[axis]
+            sampled = sampled.take((2 * np.arange(new) + 1) * old // (2 * new), axis)
+        if not np.array_equal(sampled, suspect.actual):
+            return None
+    return (
+        "on a U85, Vela gives a nearest-neighbour resize half-pixel centres, which this layer does not have"
+    )
+
+
+def _reshaped_convolution_with_table(suspect: Suspect) -> str | None:
+    if not any(node.inputs[1].shape[1:3] == (1, 1) for _, node in suspect.in_source(ops.Conv2d)):
+        return None
+    for command, stages in suspect.operations.items():
+        convolution = command.operator
+        has_table = any(isinstance(stage, Lookup | Interpolation) for stage in stages)
+        is_pointwise = isinstance(convolution, ops.Conv2d) and command.work.kernel == (1, 1)
+        if has_table and is_pointwise and command.work.stride == (1, 1):
+            read, made = command.feature_maps[0].shape[1:3], command.output.shape[1:3]
+            if read != made and made[0] * made[1] <= suspect.result.type.size // suspect.result.shape[-1]:
+                return (
+                    "Vela 5.1.0 gives a 1x1 convolution that is fused with a table an input and an output of "
+                    f"different shapes: it reads {read[0]}x{read[1]} positions for {made[0]}x{made[1]}; "
+                    "Vela 5.2.0 compiles it rightly"
+                )
+    return None
+
+
+def _leading_padding(node: Node) -> tuple[int, ...] | None:
+    """The padding of the convolution that the NPU runs for a node, of which only top and left count."""
+    operator = node.operator
+    if isinstance(operator, ops.TransposeConv2d):
+        height, width = node.inputs[1].shape[1:3]
+        return height - 1 + operator.out_pad[0], 0, width - 1 + operator.out_pad[2], 0
+    return operator.pad if isinstance(operator, ops.Conv2d | ops.DepthwiseConv2d) else None
+
+
+def _other_padding(suspect: Suspect, node: Node, pad: Sequence[int]) -> str | None:
+    """The first stripe of a convolution has the layer's own padding at the top and on the left."""
+    weights = node.inputs[1].shape
+    found = suspect.paddings(weights[:2] if isinstance(node.operator, ops.DepthwiseConv2d) else weights[1:3])
+    if not found or (found[0][0], found[0][2]) == (pad[0], pad[2]):
+        return None
+    return f"top {found[0][0]} and left {found[0][2]}, in place of {pad[0]} and {pad[2]}"
+
+
+def _truncations(multiplier: int) -> set[int]:
+    return {multiplier >> zeros & _SHORT_MULTIPLIER for zeros in range(16) if not multiplier % (1 << zeros)}
+
+
+_CAUSES: tuple[Callable[[Suspect], str | None], ...] = (
+    _mirror_pad_of_last_axis,
+    _grouped_convolution_of_a_batch,
+    _convolution_of_a_slice,
+    _rsqrt_table,
+    _truncated_multiplier,
+    _division_of_raw_values,
+    _forced_half_pixel_centres,
+    _reshaped_convolution_with_table,
+)

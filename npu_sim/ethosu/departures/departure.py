@@ -1,0 +1,42 @@
+"""What is reported about a layer whose result in the command stream is not the source model's."""
+
+from dataclasses import dataclass
+
+from npu_sim.ir import Layer
+
+ROUNDING_LSB = 1
+"""Vela rounds a few constants and results in its own way, which moves a value by this much."""
+
+
+@dataclass(frozen=True)
+class Departure:
+    """`count` of a layer's `elements` values differ from what the source makes of the same inputs."""
+
+    layer: Layer
+    cause: str | None
+    """None if it is none of Vela's known departures."""
+    count: int
+    elements: int
+    largest_error: float
+    """In LSB."""
+    measured_at: Layer | None = None
+    """If the layer's own result could not be picked out of the stream: the later layer that the figures
+    are for. The fault is then in `layer` or, less probably, in a layer between the two."""
+
+    @property
+    def is_miscompiled(self) -> bool:
+        return self.largest_error > ROUNDING_LSB
+
+    @property
+    def extent(self) -> str:
+        where = f" at {self.measured_at}, the next result that could be read" if self.measured_at else ""
+        return f"{self.count:,} of {self.elements:,} values differ, by up to {self.largest_error:,.0f} LSB{where}"
+
+    def to_dict(self) -> dict[str, object]:
+        layers = {"layer": vars(self.layer), "measured_at": self.measured_at and vars(self.measured_at)}
+        return vars(self) | layers | {"is_miscompiled": self.is_miscompiled}
+
+    def __str__(self) -> str:
+        return (
+            f"{self.layer}: {self.extent}; {self.cause or 'none of the known departures of Vela explains it'}"
+        )
