@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu_sim import limits
-from npu_sim.compiler.driver import Compilation, compiled_for
+from npu_sim.compiler import toolchain
+from npu_sim.compiler.driver import compiled_for
+from npu_sim.compiler.toolchain import compiler_for as compiler_for
 from npu_sim.errors import DoesNotFitError, InputError
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Graph, Hazard
@@ -22,7 +24,7 @@ from npu_sim.model import Model, warn_of
 from npu_sim.ops.interpreter import require_runnable
 from npu_sim.target.loader import load_target
 from npu_sim.target.schema import Target
-from npu_sim.timing.estimate import Estimate, estimate_program
+from npu_sim.timing.estimate import Estimate
 
 if TYPE_CHECKING:
     from npu_sim.fastpath.runner import BatchRunner
@@ -39,13 +41,11 @@ def default_target(model: Model) -> str:
     return next(iter(compiled_for(model.graph)), "reference")
 
 
-def compiler_for(model: Model, target: Target, compiler: str | None = None) -> str:
-    """Who makes the program: "vela", "npu-sim" or "cpu"."""
-    return "vela" if compiled_for(model.graph) else str(compiler or "npu-sim")
-
-
 class Emulator:
-    """Compiles `model` for `target`, with `compiler` "npu-sim" or "vela". May raise DoesNotFitError."""
+    """Compiles `model` for `target`. May raise DoesNotFitError.
+
+    `compiler` is "vela", "npu-sim" or "cpu". By default it is the target's own: Vela for an Ethos-U.
+    """
 
     @limits.within_memory("compile the model")
     def __init__(
@@ -59,13 +59,11 @@ class Emulator:
             raise InputError(f"threads must be at least 1, not {threads}")
         self.model, self.threads = model, threads
         self.target = target if isinstance(target, Target) else load_target(target or default_target(model))
-        self.graph = _graph_for(model, self.target, compiler)
+        self._build = toolchain.build(model, self.target, compiler)
+        self.compiler, self.vela_version = self._build.compiler, self._build.vela_version
+        self.graph: Graph = self._build.graph
         """What runs: the model's own graph, or Vela's rewriting of it."""
-        self.compiler = "vela" if compiled_for(self.graph) else str(compiler or "npu-sim")
-        """Who made the program: "vela", "npu-sim" or "cpu"."""
-        self.vela_version: str | None = None
-        self._compilation = Compilation(self.graph, self.target)
-        self.program: Program = self._compilation.program(self.target.memory.sram.size_bytes)
+        self.program: Program = self._build.program
         self.hazards: list[Hazard] = []
         """The overflows and broken rules of the last run. Each also gave a `HazardWarning`."""
 
@@ -102,19 +100,17 @@ class Emulator:
             self.machine.reset()
 
     @limits.within_memory("estimate the model")
-    def estimate(self) -> Estimate:
-        return estimate_program(self.program, self.target, self.compiler, self.vela_version)
+    def estimate(self, loop_count: int | None = None) -> Estimate:
+        """`loop_count` is the number of turns of each loop that depends on data."""
+        return self._build.estimate(loop_count)
 
-    def estimate_with_sram(self, size_bytes: int) -> Estimate:
+    def estimate_with_sram(self, size_bytes: int, loop_count: int | None = None) -> Estimate:
         """The estimate if the target had this much SRAM. Raises DoesNotFitError if that is too little."""
         if size_bytes == self.target.memory.sram.size_bytes:
-            return self.estimate()
-        target = load_target(self.target, {"memory.sram.size_bytes": size_bytes})
-        if self.graph is not self.model.graph:
-            return Emulator(self.model, target, self.compiler).estimate()
-        return estimate_program(self._compilation.program(size_bytes), target)
+            return self.estimate(loop_count)
+        return toolchain.with_sram(self._build, self.model, size_bytes).estimate(loop_count)
 
-    def sram_curve(self, sizes: Iterable[int] | None = None) -> list[Estimate]:
+    def sram_curve(self, sizes: Iterable[int] | None = None, loop_count: int | None = None) -> list[Estimate]:
         """Latency against SRAM: the estimate for each size that fits and is faster than the one before.
 
         By default the sizes run from the least that fits, or 4 KiB, up to where more buys nothing.
@@ -122,15 +118,17 @@ class Emulator:
         curve: list[Estimate] = []
         for size in self._sram_ladder() if sizes is None else sorted(sizes):
             with contextlib.suppress(DoesNotFitError):
-                estimate = self.estimate_with_sram(size)
+                estimate = self.estimate_with_sram(size, loop_count)
                 if not curve or estimate.npu_cycles < curve[-1].npu_cycles:
                     curve.append(estimate)
         return curve
 
     def _sram_ladder(self) -> list[int]:
         most = max(self.estimate_with_sram(AMPLE_SRAM).sram_bytes, 1)
-        # Vela's schedule for one size says nothing of the least that it could do with.
-        least = self._compilation.least_need()[0] if self.graph is self.model.graph else most // 8
+        try:
+            least = self.estimate_with_sram(1).sram_bytes
+        except DoesNotFitError as refusal:
+            least = refusal.needed_bytes
         sizes = np.geomspace(min(max(least, _LEAST_SRAM_ON_CURVE), most), most, _CURVE_POINTS)
         return sorted(set(np.rint(sizes).astype(int).tolist()))
 
@@ -160,14 +158,3 @@ class Emulator:
         from npu_sim.fastpath.runner import BatchRunner
 
         return BatchRunner(self.graph, self.target.datapath, self.threads)
-
-
-def _graph_for(model: Model, target: Target, compiler: str | None) -> Graph:
-    if compiler not in (None, "npu-sim", "vela"):
-        raise InputError(f"the compiler must be 'npu-sim' or 'vela', not '{compiler}'")
-    is_compiled = bool(compiled_for(model.graph))
-    if compiler != "vela" and not is_compiled:
-        return model.graph
-    from npu_sim.compiler import vela
-
-    return vela.placed_for(model.graph, target) if is_compiled else vela.compile_with_vela(model, target)

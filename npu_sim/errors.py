@@ -64,3 +64,7 @@ class DoesNotFitError(Error):
 
 class HazardWarning(UserWarning):
     """A run gave a result, but overflowed or broke a REQUIRE rule on the way."""
+
+
+class MiscompilationWarning(HazardWarning):
+    """Vela's program does not compute what the model says, so neither will the board."""

@@ -18,7 +18,7 @@ def fingerprint(target: Target) -> str:
     return f"{zlib.crc32(fields.encode()):08x}"
 
 
-def describe_validation(target: Target, compiler: str | None = None) -> str:
+def describe_validation(target: Target, compiler: str | None = None, host_share: float = 0) -> str:
     known = target.validation
     if known is None:
         return "not validated against measurements"

@@ -47,6 +47,12 @@ def to_json(legal: Graph) -> bytes:
     return (text(_document(legal), "") + "\n").encode()
 
 
+def operator_results(legal: Graph) -> list[str]:
+    """The name of the first result of each operator in the file's main block, constants included."""
+    (block,) = _document(legal)["regions"][0]["blocks"]
+    return [operator["outputs"][0] for operator in block["operators"]]
+
+
 def _document(legal: Graph) -> Record:
     regions: list[Record] = []
     _Block(regions, "main").write(legal)

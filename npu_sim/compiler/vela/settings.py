@@ -1,25 +1,30 @@
 """Describes an Ethos-U target to Vela."""
 
 import math
-from pathlib import Path
+from typing import NamedTuple
 
-from npu_sim import files
 from npu_sim.ethosu.configuration import CONFIGURATIONS, Family
 from npu_sim.target.schema import Store, Target
 
+SETTINGS_FILE = "target.ini"
 _LARGEST_CACHE_BYTES = 1 << 30
 _MOST_PENDING = 64
 
 
-def options_for(target: Target, folder: Path) -> list[str]:
-    """Vela's arguments. They name a settings file, which is written into `folder`."""
-    files.write_file(path := folder / "target.ini", _settings_file(target))
-    return [
+class VelaSettings(NamedTuple):
+    arguments: tuple[str, ...]
+    ini: str
+    """The text of `SETTINGS_FILE`, which the arguments name in the working directory."""
+
+
+def settings_for(target: Target) -> VelaSettings:
+    arguments = (
         f"--accelerator-config={target.npu.configuration}",
-        f"--config={path}",
+        f"--config=./{SETTINGS_FILE}",
         f"--system-config={_system_name(target)}",
         "--memory-mode=Target",
-    ]
+    )
+    return VelaSettings(arguments, _settings_file(target))
 
 
 def _settings_file(target: Target) -> str:

@@ -1,0 +1,126 @@
+"""Chooses who compiles a model for a target, and builds the Program with that compiler."""
+
+import dataclasses
+from contextlib import suppress
+from dataclasses import dataclass
+
+from npu_sim.compiler.driver import Compilation, compiled_for
+from npu_sim.errors import DoesNotFitError, InputError, TargetError, UnsupportedError
+from npu_sim.fixedpoint.tables import INT16_ENTRIES
+from npu_sim.ir import Graph
+from npu_sim.machine.program import Program
+from npu_sim.model import Model
+from npu_sim.target.applicability import unread_by_vela
+from npu_sim.target.loader import load_target
+from npu_sim.target.schema import Target
+from npu_sim.timing.estimate import Estimate, estimate_program
+
+COMPILERS = ("vela", "npu-sim", "cpu")
+_VELA_ARITHMETIC = "tflm"
+
+
+@dataclass(frozen=True)
+class Build:
+    """A Program for one target, and who made it."""
+
+    target: Target
+    compiler: str
+    graph: Graph
+    """What runs: the model's own graph, or Vela's rewriting of it."""
+    compilation: Compilation
+    program: Program
+    vela_version: str | None = None
+    """None if Vela did not make the program, or if a compiled file does not say which Vela did."""
+    notes: tuple[str, ...] = ()
+
+    def estimate(self, loop_count: int | None = None) -> Estimate:
+        estimate = estimate_program(self.program, self.target, self.compiler, self.vela_version, loop_count)
+        return dataclasses.replace(estimate, notes=(*self.notes, *estimate.notes))
+
+
+def compiler_for(model: Model, target: Target, compiler: str | None = None) -> str:
+    """The compiler that was asked for, or else the one that the target's hardware is deployed with."""
+    if compiler is not None and compiler not in COMPILERS:
+        raise InputError(f"the compiler must be one of {', '.join(COMPILERS)}, not '{compiler}'")
+    if not compiled_for(model.graph):
+        return str(compiler or target.compiler or ("vela" if target.npu.configuration else "npu-sim"))
+    if compiler == "cpu":
+        raise InputError(f"{model.name} is compiled for the NPU; give its source to time it on the CPU")
+    return "vela"
+
+
+def build(model: Model, target: Target, compiler: str | None = None) -> Build:
+    """Raises DoesNotFitError if the compiler's program needs more memory than the target has."""
+    chosen, graph = compiler_for(model, target, compiler), model.graph
+    if chosen == "npu-sim":
+        return _built(target, chosen, graph, Compilation(graph, target))
+    if chosen == "cpu":
+        compilation = Compilation(graph, target, lambda layer: "the CPU was asked to run everything")
+        return _built(target, chosen, graph, compilation)
+    from npu_sim.compiler import vela
+
+    _require_vela_arithmetic(model)
+    if not compiled_for(graph):
+        return _build_with_vela(model, target)
+    graph = vela.placed_for(graph, target)
+    return _built(target, chosen, graph, Compilation(graph, target), vela.version_of(model))
+
+
+def with_sram(known: Build, model: Model, size_bytes: int) -> Build:
+    """The build for another size of SRAM. Vela plans afresh; our own compiler reuses its search."""
+    target = load_target(known.target, {"memory.sram.size_bytes": size_bytes})
+    if known.compiler == "vela" and not compiled_for(model.graph):
+        return _build_with_vela(model, target)
+    return dataclasses.replace(known, target=target, program=known.compilation.program(size_bytes))
+
+
+def _built(
+    target: Target, compiler: str, graph: Graph, compilation: Compilation, vela_version: str | None = None
+) -> Build:
+    program = compilation.program(target.memory.sram.size_bytes)
+    return Build(target, compiler, graph, compilation, program, vela_version)
+
+
+def _build_with_vela(model: Model, target: Target) -> Build:
+    from npu_sim.compiler import vela
+
+    _require_vela_target(target)
+
+    def planned_for(arena_bytes: int) -> Build:
+        made = vela.compile_with_vela(model, load_target(target, {"memory.sram.size_bytes": arena_bytes}))
+        compilation = Compilation(made.graph, target, made.host_reason)
+        built = _built(target, "vela", made.graph, compilation, vela.vela_version())
+        return dataclasses.replace(built, notes=made.notes)
+
+    size = target.memory.sram.size_bytes
+    try:
+        return planned_for(size)
+    except DoesNotFitError as refusal:
+        if vela.is_given_whole(model) or refusal.needed_bytes <= size:
+            raise
+        # Vela plans each part for the whole SRAM, unaware of the tensors that stay alive beside it.
+        with suppress(DoesNotFitError):
+            return planned_for(max(2 * size - refusal.needed_bytes, 1))
+    return planned_for(1)
+
+
+def _require_vela_target(target: Target) -> None:
+    if not target.npu.configuration:
+        raise TargetError(f"Vela compiles only for Ethos-U targets, and {target.name} is not one")
+    unread = list(unread_by_vela(target, load_target(target.npu.configuration)))
+    if target.datapath.table_entries != INT16_ENTRIES:
+        unread.append("datapath.table_entries")
+    if unread:
+        raise TargetError(
+            f"target {target.name} changes {', '.join(unread)}, which Vela's program cannot follow. For a "
+            'what-if plan, add --compiler npu-sim, or compiler = "npu-sim" to the target\'s file.'
+        )
+
+
+def _require_vela_arithmetic(model: Model) -> None:
+    """Vela reads a TFLite file's scales itself. Other formats reach it as TOSA, which states the rounding."""
+    if model.format == "tflite" and model.arithmetic not in (None, _VELA_ARITHMETIC):
+        raise UnsupportedError(
+            f"Vela's program rounds as tflite-micro does, and cannot follow the arithmetic "
+            f"'{model.arithmetic}'. Leave it out, or add --compiler cpu or --compiler npu-sim."
+        )
