@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from npu_sim import files, limits
 from npu_sim.errors import TargetError
+from npu_sim.target.applicability import require_effect, require_effect_in_full
 from npu_sim.target.messages import describe, suggestion
 from npu_sim.target.schema import Target
 
@@ -20,8 +21,9 @@ _PACKAGED = Path(__file__).parent / "builtin"
 BUILTIN_FOLDER = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "targets"
 
 _TEXTS = ("name", "description")
-_UNITS = {"k": 1 << 10, "kib": 1 << 10, "m": 1 << 20, "mib": 1 << 20, "g": 1 << 30, "gib": 1 << 30}
-_SIZE = re.compile(rf"(\d{{1,12}}(?:\.\d+)?) *({'|'.join(_UNITS)})", re.IGNORECASE)
+# Memory sizes follow JEDEC and the data sheets, in which KB and KiB both mean 1,024 bytes.
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+_SIZE = re.compile(r"(\d{1,12}(?:\.\d+)?)\s*(?:([kmg])(?:i?b)?|b)", re.IGNORECASE)
 
 
 def builtin_names() -> list[str]:
@@ -42,8 +44,10 @@ def load_target(
         place, fields = f"target {name_or_path}", _read(locate(name_or_path), ())
     else:
         raise TargetError(f"a target is a name, a path or a Target, not {name_or_path!r}")
+    before = fields
     for key, value in dotted(overrides or {}):
         fields = _merged(fields, _nested(key, _typed(key, value)))
+    require_effect(fields, before, place)
     try:
         return Target.model_validate(fields)
     except ValidationError as cause:
@@ -75,10 +79,17 @@ def _read(path: Path, extending: tuple[Path, ...]) -> Fields:
     own.setdefault("name", path.stem)
     parent = own.pop("extends", None)
     if parent is None:
-        return _merged({}, own)
+        fields = _merged({}, own)
+        if not path.resolve().is_relative_to(BUILTIN_FOLDER.resolve()):
+            builtins = (_read(locate(name), ()) for name in builtin_names())
+            require_effect_in_full(fields, builtins, f"target {path}")
+        return fields
     if not isinstance(parent, str):
         raise TargetError(f"{path}: extends must be a target's name or a path, not {parent!r}")
-    return _merged(_read(locate(parent, path.parent), (*extending, path.resolve())), own)
+    inherited = _read(locate(parent, path.parent), (*extending, path.resolve()))
+    fields = _merged(inherited, own)
+    require_effect(fields, inherited, f"target {path}")
+    return fields
 
 
 def _merged(base: Fields, changes: Fields) -> Fields:
@@ -87,6 +98,8 @@ def _merged(base: Fields, changes: Fields) -> Fields:
     for key, value in changes.items():
         if isinstance(value, dict):
             merged[key] = _merged(base[key] if isinstance(base.get(key), dict) else {}, value)
+        elif key.endswith("_bytes") and isinstance(value, str) and (size := _SIZE.fullmatch(value.strip())):
+            merged[key] = float(size[1]) * _UNITS[(size[2] or "").lower()]
         else:
             merged[key] = None if isinstance(value, str) and value == "none" and key not in _TEXTS else value
     return merged
@@ -112,8 +125,6 @@ def _nested(key: str, value: Any) -> Fields:
 def _typed(key: str, value: Any) -> Any:
     if not isinstance(value, str) or key in _TEXTS:
         return value
-    if key.endswith("_bytes") and (size := _SIZE.fullmatch(value.strip())):
-        return float(size[1]) * _UNITS[size[2].lower()]
     try:
         return tomllib.loads(f"value = {value}")["value"]
     except (ValueError, RecursionError):

@@ -55,6 +55,9 @@ def test_every_field_is_in_the_manual():
     [
         ("memory.sram.size_bytes", "65536", 65536),
         ("memory.sram.size_bytes", " 64 KiB", 65536),
+        ("memory.sram.size_bytes", "256KB", 256 * 1024),
+        ("memory.sram.size_bytes", "2 MB", 2 << 20),
+        ("memory.sram.size_bytes", "4096 B", 4096),
         ("memory.sram.size_bytes", "0.5M", 1 << 19),
         ("memory.sram.size_bytes", "0x1000", 4096),
         ("memory.external.bytes_per_cycle", "2.5", 2.5),
@@ -171,3 +174,10 @@ def test_changing_a_timing_field_ends_the_validation(key, holds):
     assert (
         describe_validation(npu_sim.load_target("ethos-u55-128", {key: 33})).startswith("validated") == holds
     )
+
+
+def test_a_size_in_a_file_may_have_a_unit(tmp_path):
+    text = 'extends = "reference"\nnpu.buffers.input_bytes = "16kB"\n[memory.sram]\nsize_bytes = "512KiB"\n'
+    (tmp_path / "mine.toml").write_text(text)
+    target = npu_sim.load_target(tmp_path / "mine.toml")
+    assert (target.memory.sram.size_bytes, target.npu.buffers.input_bytes) == (524288, 16384)
