@@ -5,6 +5,7 @@ import io
 import json
 import numbers
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 from npu_sim import files
 from npu_sim.errors import InputError
+from npu_sim.formats.tensors.text_files import THOUSANDS
 from npu_sim.model import Model
 
 _FIGURES = ("npu_cycles", "latency_ms")
@@ -27,7 +29,7 @@ class Measurement:
     npu_cycles: float | None = None
     latency_ms: float | None = None
     compiler: str | None = None
-    """Give "vela" if the model is not yet compiled, and Vela made the program that was measured."""
+    """Who made the program that was measured, if not the target's own compiler."""
 
     def __post_init__(self) -> None:
         if not self.figures:
@@ -67,19 +69,34 @@ def _json_records(text: str) -> dict[str, Any]:
 
 
 def _csv_records(text: str) -> dict[str, Any]:
-    reader = csv.reader(io.StringIO(text, newline=""), skipinitialspace=True)
-    rows = {
-        line: [cell.strip() for cell in row] for line, row in enumerate(reader, 1) if "".join(row).strip()
-    }
-    header = [_ALIASES.get(name.lower(), name.lower()) for name in rows.pop(min(rows))] if rows else []
-    if header and ("model" not in header or not set(header) & set(_FIGURES)):
-        raise ValueError(
-            f"the first line must name model and npu_cycles or latency_ms, between commas, not {header}"
-        )
+    """The header is the first row that names the columns, and its delimiter is the file's."""
+    if not text.strip():
+        return {}
+    for delimiter in ",;\t":
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+        header = next((names for names in map(_column_names, reader) if _is_header(names)), None)
+        if header:
+            break
+    else:
+        raise ValueError("no line names the columns model, and npu_cycles or latency_ms")
+    if doubled := [name for name in ("model", "compiler", *_FIGURES) if header.count(name) > 1]:
+        raise ValueError(f"two columns are named {doubled[0]}")
+    numbered = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+    rows = {line: cells for line, cells in numbered if any(cells)}
     for line, cells in rows.items():
         if any(cells[len(header) :]):
             raise ValueError(f"line {line} has {len(cells)} cells for {len(header)} columns")
     return {f"line {line}": dict(zip(header, cells, strict=False)) for line, cells in rows.items()}
+
+
+def _column_names(row: list[str]) -> list[str]:
+    """`Latency (ms)` and `NPU cycles` are latency_ms and npu_cycles."""
+    names = ("_".join(re.findall(r"[^\W_]+", cell.lower())) for cell in row)
+    return [_ALIASES.get(name, name) for name in names]
+
+
+def _is_header(names: list[str]) -> bool:
+    return "model" in names and any(figure in names for figure in _FIGURES)
 
 
 def _measurement(record: Any, folder: Path) -> Measurement:
@@ -96,7 +113,14 @@ def _measurement(record: Any, folder: Path) -> Measurement:
 
 
 def _number(name: str, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if (thousands := THOUSANDS.fullmatch(value)) and (thousands[1] == "," or name == "npu_cycles"):
+        raise InputError(
+            f"{name} is '{value}', which could hold a decimal or a thousands separator; "
+            "write numbers with a decimal point and no grouping"
+        )
     try:
-        return (float(value) if value else None) if isinstance(value, str) else value
+        return float(value.replace(",", ".")) if value else None
     except ValueError:
         raise InputError(f"{name} must be a positive number, not {value!r}") from None

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -48,7 +49,9 @@ class Dataset:
 
     def first(self, count: int) -> "Dataset":
         kept = min(count, self.count)
-        return replace(self, count=kept, samples=lambda: itertools.islice(self, kept), files=self.files[:kept])
+        return replace(
+            self, count=kept, samples=lambda: itertools.islice(self, kept), files=self.files[:kept]
+        )
 
     def batches(self, output_bytes: int = 0) -> Iterator[Sample]:
         """A few megabytes at a time, as `Emulator.run_batch` takes them.
@@ -208,10 +211,49 @@ class _Reader:
                 return 1, False
             could_be_many = not rest
             fault = f"has {tensor.type.size:,} values ({tensor.type}), but {stored.place} has {stored.size:,}"
+        if count == 1 and could_be_many:
+            return 1, True
+        # A file of exactly one sample settles how it is to be read. Any other size does not.
+        size, width = max(tensor.type.size, 1), stored.row_length or 0
+        if stored.ambiguity:
+            raise InputError(f"{stored.place} is ambiguous: {stored.ambiguity}")
+        if width > size and width % size:
+            raise InputError(
+                f"input '{tensor.name}' has {size:,} values, but each row of {stored.place} has {width:,}; "
+                "remove any column of labels or row numbers"
+            )
+        as_float32 = self._float32_reading(tensor, stored)
         if could_be_many and self.many:
+            if as_float32 and _looks_like_float32(stored):
+                warnings.warn(
+                    f"{stored.place} is read as {_samples(count, tensor.dtype)}, but its bytes look like "
+                    f"float32 values; {as_float32}",
+                    stacklevel=1,
+                )
             return count, True
         advice = f"; if those are {count:,} samples, add --dataset" if could_be_many else ""
-        raise InputError(f"input '{tensor.name}' {fault}{advice}")
+        raise InputError(f"input '{tensor.name}' {fault}{advice}{as_float32 and f'; {as_float32}'}")
+
+    def _float32_reading(self, tensor: Tensor, stored: StoredArray) -> str:
+        """Advice for a memory image whose length is also a whole number of float32 samples."""
+        itemsize = tensor.dtype.numpy.itemsize
+        count, rest = divmod(stored.size * itemsize, 4 * max(tensor.type.size, 1))
+        if not stored.is_raw or rest or itemsize >= 4 or (self.quantize and not tensor.dtype.is_float):
+            return ""
+        options = "--quantize-input --dataset" if count > 1 and not self.many else "--quantize-input"
+        remedy = "save it as .npy" if tensor.dtype.is_float else f"add {options}"
+        return f"if it holds {_samples(count, 'float32')}, {remedy}"
+
+
+def _samples(count: int, dtype: object) -> str:
+    return f"one {dtype} sample" if count == 1 else f"{count:,} {dtype} samples"
+
+
+def _looks_like_float32(stored: StoredArray) -> bool:
+    """Narrower values that are read as float32 have exponents from all over its range. Real data has few."""
+    bits = next(stored.pieces(4096)).view("<u4") & 0x7FFF_FFFF
+    exponents = (bits[bits != 0] >> 23).astype(int) - 127
+    return bool(exponents.size) and exponents.min() >= -64 and exponents.max() <= 32
 
 
 def is_label_file(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from npu_sim import ops
 from npu_sim.formats.datasets import array_dataset
 from npu_sim.formats.labels import read_labels
 from npu_sim.ir import DType, GraphBuilder, Quantization
+from tests.cli.running import cli
+from tests.support import MODELS, shared
 
 VALUES = np.array([[1, -2, 3], [-128, 127, 0]], np.int8)
 
@@ -57,6 +60,9 @@ def read(tmp_path, name, content, graph=None, **options):
         ("x.h", "// old line ends\rint8_t x[] = {01, -2, 3, -0200, 0177, 0};\r"),
         pytest.param("x.txt", (" " * 50_000).join(map(str, VALUES.ravel())), id="a long line"),
         ("x.csv", "Exported in 2026\n1,-2,3\n-128,127,0"),
+        ("x.csv", ",0,1,2\n0,1,-2,3\n1,-128,127,0\n"),
+        ("x.csv", '"","a","b","c"\n"1",1,-2,3\n"2",-128,127,0\n'),
+        ("x.csv", "# rows; then columns\n1,-2,3\n-128,127,0"),
         ("x.inc", "1, -2, 3,\n-128, 127, 0,\n"),
         ("x.json", "\ufeff" + json.dumps({"type": "int8", "data": VALUES.tolist()})),
     ],
@@ -162,3 +168,52 @@ def test_inputs_are_matched_by_name_or_by_order(tmp_path):
         npu_sim.open_dataset(graph, [f"z={paths[0]}"])
     with pytest.raises(npu_sim.InputError, match="but 1 input files"):
         npu_sim.open_dataset(graph, paths[:1])
+
+
+@pytest.mark.parametrize("many", [False, True])
+def test_a_column_with_decimal_commas_is_not_two_columns(tmp_path, many):
+    (value,) = read(tmp_path, "x.csv", "x\n0,5\n-0,5\n1,5\n2\n-3,0\n4,5\n", quantize=True, many=many)
+    assert value.tolist() == [[2, 0, 4], [5, -5, 10]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("1,5\n2,5\n3,5\n4,5\n5,5\n6,5", "two columns, or one with decimal commas"),
+        ("0,1,2,3,4,5\n1.5,2,3,4,5,6", "line 1 counts from 0 to 5, like the header that pandas writes"),
+        ("id,a,b\n1,7,7\n2,7,7\n3,7,7\n4,7,7", "looks like row numbers"),
+        ("9,1,2,3,4,5,6\n" * 6, "each row of .* has 7; remove any column of labels"),
+    ],
+)
+def test_a_table_with_two_readings_is_refused(tmp_path, content, message):
+    with pytest.raises(npu_sim.InputError, match=message):
+        read(tmp_path, "x.csv", content, quantize=True, many=True)
+
+
+def test_the_size_of_one_sample_settles_a_table_and_so_does_the_advice(tmp_path):
+    assert read(tmp_path, "x.csv", "0,1,2\n3,4,5")[0].tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert len(read(tmp_path, "x.csv", "1,5\n2,5\n3,5", quantize=True)) == 1
+    assert len(read(tmp_path, "x.csv", "0.0,1,2,3,4,5\n1,2,3,4,5,6", many=True)) == 2
+
+
+def test_float32_bytes_for_an_integer_input_are_named(tmp_path):
+    content = (VALUES / 7).astype(np.float32).tobytes()
+    with pytest.raises(
+        npu_sim.InputError, match="--dataset; if it holds one float32 sample, add --quantize-input"
+    ):
+        read(tmp_path, "x.bin", content)
+    with pytest.warns(UserWarning, match="as 4 int8 samples, .* one float32 sample"):
+        read(tmp_path, "x.bin", content, many=True)
+    with warnings.catch_warnings(action="error"):
+        for codes in (np.random.default_rng(0).bytes(96), bytes(96)):
+            assert len(read(tmp_path, "x.bin", codes, many=True)) == 16
+
+
+def test_files_that_were_once_misread(tmp_path):
+    def run(name, *options):
+        given = ("--input", shared(f"faults/{name}"), "--dataset", "--output-dir", tmp_path)
+        return cli("run", MODELS / "fully_connected.tosa", *given, *options, "--json")
+
+    assert run("column_decimal_comma.csv", "--quantize-input").json["samples"] == 1
+    assert "header=False" in run("pandas_header.csv", "--quantize-input").json["message"]
+    assert "one float32 sample" in run("float32.bin").err

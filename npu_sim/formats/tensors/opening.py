@@ -1,5 +1,6 @@
 """Chooses the reader for a tensor file by its name."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from npu_sim import files
@@ -30,11 +31,10 @@ def open_array(path: Path, name: str, dtype: DType | None) -> StoredArray:
     if suffix in _RAW:
         length = path.stat().st_size
         element = text_files.raw_type(length, dtype, place)
-        return streamed(
-            place, lambda: path.open("rb"), element, (length // element.itemsize,), has_shape=False
-        )
+        image = streamed(place, lambda: path.open("rb"), element, (length // element.itemsize,), False)
+        return replace(image, is_raw=True)
     if suffix in _TABLES:
-        return in_memory(place, text_files.read_csv(path, dtype), has_shape=False)
+        return text_files.read_csv(path, dtype)
     if suffix in _C_SOURCE:
         return in_memory(place, text_files.read_c_array(path, name, dtype), has_shape=False)
     if suffix == ".json":

@@ -20,6 +20,12 @@ class StoredArray:
     """The values in row-major order, flat, so many at a time."""
     has_shape: bool = True
     """False for a bare list of values, such as raw bytes or text."""
+    ambiguity: str = ""
+    """Another way to read a table, which gives another number of values, and how to rule it out."""
+    row_length: int | None = None
+    """The number of values in each row of a table, if that is the same for all."""
+    is_raw: bool = False
+    """Whether it is a memory image, whose bytes do not say their type."""
 
     @property
     def size(self) -> int:

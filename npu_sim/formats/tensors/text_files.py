@@ -5,19 +5,25 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from npu_sim import files, limits
 from npu_sim.errors import InputError
+from npu_sim.formats.tensors.stored import StoredArray, in_memory
 from npu_sim.ir import DType
 
 _NUMBER = re.compile(
     r"[+-]?(0x[0-9a-f]+|(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf(inity)?|nan)", re.IGNORECASE | re.ASCII
 )
 _LONGEST_NUMBER = 100
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+"""A number such as 1,234, whose separator may mark decimals or thousands."""
+_DECIMAL_COMMA = re.compile(r"[+-]?\d+(,\d+(e[+-]?\d+)?)?", re.IGNORECASE)
+_NOT_TWO_NUMBERS = re.compile(r"^-0,|,0\d")
+"""Nobody writes an integer as -0 or 05."""
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]$)")
 """But not a spreadsheet's error, such as #DIV/0!."""
 _C_NOISE = re.compile(r"/\*.*?(?:\*/|\Z)|//[^\n]*|^[ \t]*#(?!define)[^\n]*", re.DOTALL | re.MULTILINE)
@@ -27,13 +33,39 @@ _C_ARRAY = re.compile(
 _C_BYTES = re.compile(r"\b(char|uint8_t)\b[^;{}]*$")
 _C_OCTAL = re.compile(r"[+-]?0[0-7]{1,22}")
 _C_SUFFIX = re.compile(r"(?<=[0-9a-f])[ul]+$|(?<=[\d.])f$", re.IGNORECASE)
+_TWO_COLUMNS = (
+    "from line {line} it could be two columns, or one with decimal commas. "
+    "Write its numbers with a decimal point"
+)
+_NUMBERED_HEADER = (
+    "line {line} counts from 0 to {last}, like the header that pandas writes. "
+    "Save with header=False, or write the first value as 0.0 if the line is data"
+)
 
 
 def table_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, with its line number. Semicolons or tabs, if any, part the cells."""
-    text = _read(path)
-    delimiter = ";" if ";" in text else "\t" if re.search(r"[^,\s] *\t", text) else ","
-    for number, line in enumerate(text.splitlines(), start=1):
+    """Each row that is not empty, with its line number. Semicolons or tabs, if any, separate the cells."""
+    lines = _lines(path)
+    return _rows(path, lines, _delimiter(lines))
+
+
+def _lines(path: Path) -> dict[int, str]:
+    """By number, without blank lines and comments."""
+    numbered = enumerate(_read(path).splitlines(), start=1)
+    return {number: line for number, line in numbered if line.strip() and not _is_comment(line)}
+
+
+def _is_comment(line: str) -> bool:
+    return bool(_COMMENT.match(re.split(r"[,;\t]", line, maxsplit=1)[0].strip(' "')))
+
+
+def _delimiter(lines: dict[int, str]) -> str:
+    text = "\n".join(lines.values())
+    return ";" if ";" in text else "\t" if re.search(r"[^,\s] *\t", text) else ","
+
+
+def _rows(path: Path, lines: dict[int, str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    for number, line in lines.items():
         quoted = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
         try:
             # The csv module limits a cell's length, and a row of numbers parted by spaces is one cell.
@@ -42,32 +74,67 @@ def table_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
             raise InputError(f"{path}, line {number}: {cause}") from cause
         while cells and not cells[-1]:
             cells.pop()
-        if cells and not _COMMENT.match(cells[0]):
+        if cells:
             yield number, cells
 
 
-def read_csv(path: Path, dtype: DType | None) -> np.ndarray:
+def read_csv(path: Path, dtype: DType | None) -> StoredArray:
     """Every number, row by row. Rows of words before the first number are titles.
 
     `dtype` is the type of the codes in the file, or None if it holds real values.
     """
-    numbers: list[int | float] = []
-    for line, cells in table_rows(path):
-        cells = [cell.replace("\N{MINUS SIGN}", "-") for cell in cells]
-        # Spaces part numbers only where nothing else does; otherwise 3 000 would pass for two.
+    lines = {number: line.replace("\N{MINUS SIGN}", "-") for number, line in _lines(path).items()}
+    header, rows = _header_and_body(_rows(path, lines, _delimiter(lines)))
+    ambiguity = ""
+    texts = [lines[number].strip() for number in rows]
+    # A single column has no delimiter to show that its commas are decimal ones.
+    if all(map(_DECIMAL_COMMA.fullmatch, texts)) and any("," in text for text in texts):
+        if any(map(_NOT_TWO_NUMBERS.search, texts)):
+            rows = {number: [text] for number, text in zip(rows, texts, strict=True)}
+        elif len(header) < 2 and (dtype is None or dtype.is_float):
+            ambiguity = _TWO_COLUMNS.format(line=min(rows))
+    counts_rows = len(rows) > 1 and any(_counts([row[0] for row in rows.values()], start) for start in (0, 1))
+    if len(header) > 1 and header[0] in ("", "Unnamed: 0") and (counts_rows or len(rows) == 1):
+        # pandas and R write an index column, and leave its header empty.
+        rows = {number: row[1:] for number, row in rows.items()}
+    elif counts_rows and len(header) > 1 and header[0].lower() in ("id", "index"):
+        ambiguity = (
+            f"its first column, '{header[0]}', looks like row numbers. Delete it, or rename it if it is data"
+        )
+    elif not header and len(rows) > 1 and len(first := rows[min(rows)]) > 1 and _counts(first, 0):
+        ambiguity = _NUMBERED_HEADER.format(line=min(rows), last=first[-1])
+    numbers = [_cell(word, dtype, f"{path}, line {number}") for number, row in rows.items() for word in row]
+    lengths = set(map(len, rows.values()))
+    stored = in_memory(str(path), _array(numbers, path, dtype), has_shape=False)
+    return replace(stored, ambiguity=ambiguity, row_length=lengths.pop() if len(lengths) == 1 else None)
+
+
+def _header_and_body(rows: Iterator[tuple[int, list[str]]]) -> tuple[list[str], dict[int, list[str]]]:
+    """The last row of titles, and the words of each row below it."""
+    header: list[str] = []
+    body: dict[int, list[str]] = {}
+    for number, cells in rows:
+        # Spaces separate numbers only where nothing else does; otherwise 3 000 would pass for two.
         words = cells if len(cells) > 1 else cells[0].split()
-        if not numbers and _is_title(cells, words):
-            continue
-        for word in words:
-            if (thousands := _THOUSANDS.fullmatch(word)) and (
-                thousands[1] == "," or (dtype and dtype.is_integer)
-            ):
-                raise InputError(
-                    f"{path}, line {line}: '{word}' could hold a decimal or a thousands separator; "
-                    "write numbers with a decimal point and no grouping"
-                )
-            numbers.append(_number(word.replace(",", "."), dtype, f"{path}, line {line}"))
-    return _array(numbers, path, dtype)
+        is_indexed_header = len(cells) > 1 and not cells[0] and _counts(cells[1:], 0)
+        if not body and (is_indexed_header or _is_title(cells, words)):
+            header = cells
+        else:
+            body[number] = words
+    return header, body
+
+
+def _counts(words: list[str], start: int) -> bool:
+    return all(word == str(number) for number, word in enumerate(words, start))
+
+
+def _cell(word: str, dtype: DType | None, place: str) -> int | float:
+    if (thousands := THOUSANDS.fullmatch(word)) and (thousands[1] == "," or (dtype and dtype.is_integer)):
+        raise InputError(
+            f"{place}: '{word}' could hold a decimal or a thousands separator; "
+            "write numbers with a decimal point and no grouping"
+        )
+    return _number(word.replace(",", "."), dtype, place)
 
 
 def _is_title(cells: list[str], words: list[str]) -> bool:
