@@ -1,6 +1,7 @@
 """Running a whole data set: outputs streamed to files, and accuracy against labels."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -8,12 +9,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu_sim import files
+from npu_sim.compiler.driver import compiled_for
 from npu_sim.emulator import Emulator
 from npu_sim.errors import InputError, UnsupportedError
-from npu_sim.formats.datasets import Dataset, Progress
+from npu_sim.formats.datasets import Dataset, Progress, Sample
 from npu_sim.formats.tensors.numpy_files import save_npy, writing_npy
+from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context
-from npu_sim.model import Model, PathLike
+from npu_sim.model import Model, PathLike, evaluate
 
 
 def output_paths(model: Model, folder: PathLike) -> dict[str, Path]:
@@ -29,15 +32,24 @@ def save_outputs(model: Model, outputs: Mapping[str, np.ndarray], folder: PathLi
 
 
 def run_dataset(
-    emulator: Emulator, dataset: Dataset, output_dir: PathLike | None = None, progress: Progress | None = None
+    emulator: Emulator,
+    dataset: Dataset,
+    output_dir: PathLike | None = None,
+    progress: Progress | None = None,
+    *,
+    sequence: bool = True,
 ) -> np.ndarray:
-    """Run every sample from the initial state, and return the best class of each in the first output.
+    """Run every sample, and return the best class of each in the first output.
 
-    With `output_dir`, each output goes to `<name>.npy` with one more leading axis. Afterwards
-    `emulator.hazards` covers the whole data set.
+    A stateful model is reset once and takes the samples as the steps of one sequence, as `run_batch` does.
+    With `sequence=False` it is reset before each. With `output_dir`, each output goes to `<name>.npy` with
+    one more leading axis. Afterwards `emulator.hazards` covers the whole data set.
     """
-    outputs = {output.name: output for output in emulator.model.outputs}
-    paths = output_paths(emulator.model, output_dir) if output_dir is not None else {}
+    model = emulator.model
+    outputs = {output.name: output for output in model.outputs}
+    paths = output_paths(model, output_dir) if output_dir is not None else {}
+    files.reserve_outputs(paths.values(), [*model.sources, *dataset.sources])
+    resets = bool(emulator.graph.states) and not sequence
     classes = [np.zeros(0, np.intp)]
     findings = Context()
     emulator.reset()
@@ -48,7 +60,9 @@ def run_dataset(
             )
             for name, path in paths.items()
         }
-        for batch in dataset.batches():
+        for batch in map(_batch_of_one, dataset) if resets else dataset.batches(_output_bytes(model)):
+            if resets:
+                emulator.reset()
             results = emulator.run_batch(batch)
             for name, append in appenders.items():
                 append(results[name])
@@ -63,23 +77,70 @@ def run_dataset(
 
 
 def measure_accuracy(
-    emulator: Emulator, dataset: Dataset, labels: ArrayLike, progress: Progress | None = None
+    emulator: Emulator,
+    dataset: Dataset,
+    labels: ArrayLike,
+    progress: Progress | None = None,
+    *,
+    sequence: bool = False,
 ) -> dict[str, float]:
-    """The share of samples whose best class is their label, for each of `model.arithmetics`.
+    """The share of samples whose best class is their label.
 
-    The key "model" is for the emulator as it is, and `progress` counts each sample once for every key.
+    The key "model" is for the emulator as it is. Each of `model.arithmetics` is for that runtime on a CPU,
+    whatever the target and the compiler. Each sample starts from a reset state, unless the samples are the
+    steps of one `sequence`. `progress` counts each sample once for every key.
     """
+    truth = checked_labels(emulator.model, dataset, labels)
+    classes = run_dataset(emulator, dataset, progress=progress, sequence=sequence)
+    return {"model": float(np.mean(classes == truth))} | runtime_accuracies(
+        emulator, dataset, truth, progress, sequence=sequence
+    )
+
+
+def checked_labels(model: Model, dataset: Dataset, labels: ArrayLike) -> np.ndarray:
     truth = np.asarray(labels)
     if truth.shape != (len(dataset),):
         raise InputError(f"{len(dataset):,} samples need as many labels, not shape {list(truth.shape)}")
-    if truth.max(initial=0) >= (classes := emulator.graph.outputs[0].type.size):
+    if truth.max(initial=0) >= (classes := model.graph.outputs[0].type.size):
         raise InputError(f"a label is {truth.max()}, but the model's classes run from 0 to {classes - 1}")
-    accuracy = {"model": float(np.mean(run_dataset(emulator, dataset, progress=progress) == truth))}
-    for name in emulator.model.arithmetics:
+    return truth
+
+
+def runtime_accuracies(
+    emulator: Emulator, dataset: Dataset, truth: np.ndarray, progress: Progress | None, *, sequence: bool
+) -> dict[str, float]:
+    """Accuracy in each runtime's arithmetic. A compiled file has none, since no CPU runtime can run it."""
+    accuracy = {}
+    for name in [] if compiled_for(emulator.model.graph) else emulator.model.arithmetics:
         with suppress(UnsupportedError):  # Not every runtime has every operator.
-            other = Emulator(emulator.model.with_arithmetic(name), emulator.target, threads=emulator.threads)
-            accuracy[name] = float(np.mean(run_dataset(other, dataset, progress=progress) == truth))
+            classes = []
+            for results in _on_cpu(emulator.model.with_arithmetic(name), dataset, emulator.threads, sequence):
+                classes.append(_best_classes(results))
+                if progress:
+                    progress(len(classes[-1]))
+            accuracy[name] = float(np.mean(np.concatenate(classes) == truth))
     return accuracy
+
+
+def _on_cpu(model: Model, dataset: Dataset, threads: int, sequence: bool) -> Iterator[Sample]:
+    """Batches of outputs from the graph itself, with no target's datapath or memory limits."""
+    from npu_sim.fastpath.runner import BatchRunner
+
+    if model.graph.states:
+        state: dict[str, np.ndarray] | None = {} if sequence else None
+        yield from (_batch_of_one(evaluate(model, sample, state=state)) for sample in dataset)
+        return
+    runner = BatchRunner(model.graph, threads=threads)
+    for batch in dataset.batches(_output_bytes(model)):
+        yield model.named_outputs(runner.run(bind_inputs(model.graph, batch, batched=True), Context()))
+
+
+def _batch_of_one(sample: Sample) -> Sample:
+    return {name: value[None] for name, value in sample.items()}
+
+
+def _output_bytes(model: Model) -> int:
+    return sum(math.prod(output.shape) * output.dtype.itemsize for output in model.outputs)
 
 
 def _best_classes(results: Mapping[str, np.ndarray]) -> np.ndarray:

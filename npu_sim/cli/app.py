@@ -1,13 +1,17 @@
 """The `npu-sim` program: its commands, and how an error becomes an exit status."""
 
+import signal
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, NoReturn
 
 import typer
 
 import npu_sim
-from npu_sim import limits
+from npu_sim import files, limits
 from npu_sim.cli import (
     board,
     calibrate,
@@ -71,10 +75,28 @@ def main(arguments: list[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *where, **how: print_warning(str(message))
         try:
-            with limits.within_memory("finish this command"):
+            with limits.within_memory("finish this command"), files.job(), _unwinding_on_signals():
                 app(arguments, prog_name="npu-sim")
         except npu_sim.Error as error:
             _stop(error, as_json="--json" in arguments)
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Turn SIGTERM and SIGHUP into SystemExit, so that partial files and child processes are cleaned up.
+
+    A signal that the caller ignores, as nohup does, or handles itself is left alone.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [each for each in signal.Signals if is_main and each.name in ("SIGTERM", "SIGHUP")]
+    taken = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
+    for number in taken:
+        signal.signal(number, lambda received, frame: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _stop(error: npu_sim.Error, as_json: bool) -> NoReturn:

@@ -121,6 +121,9 @@ def import_(
         list[Path] | None,
         typer.Option("--raw-output", metavar="FILE", help="The outputs' bytes, one after another."),
     ] = None,
+    counters_only: Annotated[
+        bool, typer.Option("--counters-only", help="Accept a log whose outputs cannot be compared.")
+    ] = False,
     float_tolerance: FloatTolerance = None,
     platform: Platform = None,
     target: options.TargetName = None,
@@ -154,6 +157,7 @@ def import_(
             platform=platform,
         ),
         as_json,
+        counters_only,
     )
 
 
@@ -170,7 +174,7 @@ def ports(as_json: options.AsJson = False) -> None:
         show(boards.ports(found))
 
 
-def _conclude(compare: Callable[[], "BoardReport"], as_json: bool) -> None:
+def _conclude(compare: Callable[[], "BoardReport"], as_json: bool, counters_only: bool = False) -> None:
     """An unfinished comparison still shows its report."""
     from npu_sim.board.results import UnfinishedError
     from npu_sim.report import boards
@@ -186,4 +190,6 @@ def _conclude(compare: Callable[[], "BoardReport"], as_json: bool) -> None:
         show(*boards.comparison(report))
     if report.message:
         print_error(report.message)
-    raise typer.Exit(2 if failure else 1 if report.mismatches else 0)
+    if is_void := not (report.samples or report.message or counters_only):
+        print_error("no output was compared; make the firmware print its outputs, or give --counters-only")
+    raise typer.Exit(2 if failure or is_void else 1 if report.mismatches else 0)

@@ -5,6 +5,7 @@ import typer
 
 from npu_sim.cli.options import AsJson, Settings, TargetName, open_model, open_target
 from npu_sim.cli.output import print_json, show
+from npu_sim.files import reserve_outputs
 
 
 def calibrate(
@@ -32,6 +33,7 @@ def calibrate(
     from npu_sim.calibration.measurements import read_measurements
     from npu_sim.report import calibration as report
 
+    reserve_outputs([output])
     measurements = [measurement for path in files for measurement in read_measurements(path)]
     base = open_target(open_model(Path(str(measurements[0].model))), target, settings)
     calibration = fit(measurements, base, fields or ())

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import npu_sim
+from npu_sim import files
 from npu_sim.cli import options
 from npu_sim.cli.output import print_json, progress_bar, show
 
@@ -72,14 +73,20 @@ def check(
 
     Exits 1 on a mismatch, and 2 if the oracle is unavailable.
     """
+    from npu_sim.check.dumps import vectors_target
     from npu_sim.check.oracles.registry import NAMES
     from npu_sim.formats.labels import read_labels
 
+    files.reserve_outputs([html])
     model = options.open_model(model_path, shapes, arithmetic, tosa_version, function)
     tolerance = npu_sim.Tolerance(lsb, float_share, layers_only)
     chosen = options.open_target(model, target, settings) if target or settings else None
     # An oracle's name wins over a folder of that name, which can be given as ./tflm.
     if against and against not in NAMES and Path(against).is_dir():
+        if labels:
+            raise npu_sim.InputError("--labels needs an oracle, and does not apply to a folder of dumps")
+        if settings and not target and (made_for := vectors_target(against)):
+            chosen = npu_sim.load_target(made_for, options.parse_pairs("--set", settings))
         saved = options.open_inputs(model, inputs, many, quantize, 1, seed) if inputs else None
         result = npu_sim.check_dumps(
             model, against, saved, samples=samples, tolerance=tolerance, target=chosen, compiler=compiler

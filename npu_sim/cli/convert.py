@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 import npu_sim
+from npu_sim import files
 from npu_sim.cli import options
 from npu_sim.cli.output import print_json, show
 
@@ -26,8 +27,7 @@ def convert(
     path = destination or output
     if path is None or (destination and output):
         raise npu_sim.InputError("name one file to write, as in: npu-sim convert model.tflite model.tosa")
-    if path.resolve() == model_path.resolve():
-        raise npu_sim.InputError(f"{path} is the model itself; write to another file")
+    files.reserve_outputs([path])
     options.open_model(model_path, shapes, arithmetic, tosa_version, function).save(path)
     if as_json:
         print_json({"model": str(model_path), "file": str(path)})

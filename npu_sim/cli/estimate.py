@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 import npu_sim
+from npu_sim import files
 from npu_sim.cli import options
 from npu_sim.cli.output import print_json, print_note, show
 
@@ -32,6 +33,7 @@ def estimate(
     """Latency and memory, by layer. Exits 1 if the model does not fit or is over budget."""
     from npu_sim.report import estimates as report
 
+    files.reserve_outputs([html, trace])
     model = options.open_model(model_path, shapes, arithmetic, tosa_version, function)
     chosen = [options.open_target(model, name, settings) for name in targets or [""]]
     try:

@@ -80,6 +80,23 @@ QuantizeInput = Annotated[
 LabelsFile = Annotated[
     Path | None, typer.Option("--labels", metavar="FILE", help="Each sample's class, to report accuracy.")
 ]
+IsSequence = Annotated[
+    bool | None,
+    typer.Option(
+        "--sequence/--no-sequence",
+        help="Whether a model's state carries from one sample to the next. Default: only without --labels.",
+    ),
+]
+LoopCount = Annotated[
+    int | None,
+    typer.Option(
+        "--loop-count",
+        metavar="N",
+        min=0,
+        help="The turns of each loop whose count depends on the data. "
+        "Without it such a model passes no latency budget.",
+    ),
+]
 Seed = Annotated[int, typer.Option("--seed", min=0, help="The seed of random inputs.")]
 HtmlFile = Annotated[
     Path | None, typer.Option("--html", metavar="FILE", help="Write a report that works offline.")

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import npu_sim
+from npu_sim import files
 from npu_sim.cli import options
 from npu_sim.cli.output import print_json, print_warning, progress_bar, show
 
@@ -73,6 +74,7 @@ def quantize(
     from npu_sim.report.quantization import errors
 
     path = _destination(model_path, destination, output, scheme)
+    files.reserve_outputs([path, path_for(path)])
     model = options.open_model(model_path, shapes, None, tosa_version, function)
     graph = as_float32(model).graph
     if inputs:
@@ -121,6 +123,4 @@ def _destination(model_path: Path, destination: Path | None, output: Path | None
     path = destination or output or Path(f"{model_path.resolve().stem}_{scheme}.tosa")
     if path.suffix.lower() not in (".tosa", ".json"):
         raise npu_sim.InputError(f"cannot save to {path}: its name must end in .tosa or .json")
-    if path.resolve() == model_path.resolve():
-        raise npu_sim.InputError(f"{path} is the model itself; write to another file")
     return path

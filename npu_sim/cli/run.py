@@ -1,17 +1,19 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 import npu_sim
+from npu_sim import files
 from npu_sim.cli import options
-from npu_sim.cli.output import print_json, progress_bar, show
-
-if TYPE_CHECKING:
-    from npu_sim.formats.datasets import Dataset
+from npu_sim.cli.output import print_json, print_note, progress_bar, show
 
 FORMAT_VERSION = 1
 _VALUES_IN_JSON = 4096
+_IN_ORDER = (
+    "The model has state, which carries from each sample to the next; --no-sequence resets it for each."
+)
+_EACH_RESET = "The model has state, which is reset for each labelled sample; --sequence carries it over."
 
 
 def run(
@@ -28,6 +30,7 @@ def run(
     many: options.IsDataset = False,
     quantize: options.QuantizeInput = False,
     labels: options.LabelsFile = None,
+    sequence: options.IsSequence = None,
     threads: Annotated[int, typer.Option("--threads", min=1, help="For a data set.")] = 1,
     seed: options.Seed = 0,
     tosa_version: options.TosaVersion = None,
@@ -42,27 +45,40 @@ def run(
     from npu_sim.formats.labels import read_labels
     from npu_sim.formats.tosa.test_case import find_test
     from npu_sim.report import estimates, models
-    from npu_sim.runs import output_paths, save_outputs
+    from npu_sim.runs import checked_labels, output_paths, runtime_accuracies, save_outputs
 
     test = find_test(model_path)
     model = options.open_model(
         test.model_path if test else model_path, shapes, arithmetic, tosa_version, function
     )
-    emulator = npu_sim.Emulator(model, options.open_target(model, target, settings), compiler, threads)
+    chosen = options.open_target(model, target, settings)
     if test and not inputs:
         dataset = array_dataset(model.graph, test.read_inputs(model.graph))
     else:
         dataset = options.open_inputs(model, inputs, many, quantize, 1, seed)
-    truth = read_labels(labels, dataset) if labels else None
+    truth = checked_labels(model, dataset, read_labels(labels, dataset)) if labels else None
+    paths = (
+        test.output_paths(output_dir) if test and not dataset.is_batch else output_paths(model, output_dir)
+    )
+    files.reserve_outputs(paths.values())
+    emulator = npu_sim.Emulator(model, chosen, compiler, threads)
+    in_order = bool(emulator.graph.states) and (truth is None if sequence is None else sequence)
+    if emulator.graph.states and len(dataset) > 1 and sequence is None:
+        print_note(_IN_ORDER if in_order else _EACH_RESET)
+    values = {}
     if dataset.is_batch:
         with progress_bar("Running", len(dataset)) as advance:
-            npu_sim.run_dataset(emulator, dataset, output_dir, advance)
-        values, paths = {}, output_paths(model, output_dir)
+            classes = npu_sim.run_dataset(emulator, dataset, output_dir, advance, sequence=in_order)
     else:
         values = emulator.run(next(iter(dataset)))
         paths = test.write_outputs(values, output_dir) if test else save_outputs(model, values, output_dir)
     hazards, estimate = emulator.hazards, emulator.estimate()
-    accuracy = _accuracy(emulator, dataset, truth) if truth is not None else {}
+    accuracy = {}
+    if truth is not None:
+        best = classes if dataset.is_batch else next(iter(values.values())).argmax()
+        accuracy["model"] = float((best == truth).mean())
+        with progress_bar("Accuracy", len(dataset) * len(model.arithmetics)) as advance:
+            accuracy |= runtime_accuracies(emulator, dataset, truth, advance, sequence=in_order)
     if as_json:
         listed = {name: value.tolist() for name, value in values.items() if value.size <= _VALUES_IN_JSON}
         outputs = [
@@ -71,7 +87,7 @@ def run(
         ]
         totals = {name: value for name, value in estimate.to_dict().items() if name != "layers"}
         facts = {"version": FORMAT_VERSION, "model": model.name, "samples": len(dataset), "outputs": outputs}
-        facts |= {"seed": None if inputs or test else seed, "accuracy": accuracy}
+        facts |= {"seed": None if inputs or test else seed, "accuracy": accuracy, "sequence": in_order}
         print_json(totals | facts | {"hazards": [hazard.to_dict() for hazard in hazards]})
         return
     show(*models.preview(values), *([f"Samples  {len(dataset):,}"] if dataset.is_batch else []))
@@ -80,8 +96,3 @@ def run(
         from npu_sim.report.checks import accuracy_table
 
         show("", accuracy_table(accuracy))
-
-
-def _accuracy(emulator: "npu_sim.Emulator", dataset: "Dataset", labels: Any) -> dict[str, float]:
-    with progress_bar("Accuracy", len(dataset) * (1 + len(emulator.model.arithmetics))) as advance:
-        return npu_sim.measure_accuracy(emulator, dataset, labels, advance)

@@ -45,11 +45,14 @@ class TosaTest:
             "If the test was generated lazily, tosa_verif_run_tests writes its data"
         )
 
+    def output_paths(self, folder: Path) -> dict[str, Path]:
+        return {name: folder / file for name, file in self.output_files.items()}
+
     def write_outputs(self, outputs: Mapping[str, np.ndarray], folder: Path) -> dict[str, Path]:
         for name in self.output_files:
             if name not in outputs:
                 raise InputError(f"the test names the output '{name}', but the model has {list(outputs)}")
-        paths = {name: folder / file for name, file in self.output_files.items()}
+        paths = self.output_paths(folder)
         for name, path in paths.items():
             save_npy(path, outputs[name])
         return paths
