@@ -98,7 +98,8 @@ class Pool(Stage, Accumulating):
     def finish(
         self, context: Context, total: np.ndarray, inputs: Sequence[np.ndarray], result: TensorType
     ) -> np.ndarray:
-        return sum(inputs[1:], total)
+        total = sum(inputs[1:], total)
+        return context.accumulated(total, result.dtype) if self.mode in ("SUM", "REDUCE_SUM") else total
 
     def windows(self, values: np.ndarray, fill: int) -> np.ndarray:
         """[1, height, width, channels, kernel height, kernel width]."""
@@ -146,7 +147,7 @@ class PassSums(Stage, Accumulating):
     def finish(
         self, context: Context, total: np.ndarray, inputs: Sequence[np.ndarray], result: TensorType
     ) -> np.ndarray:
-        return sum(inputs, total)
+        return context.accumulated(sum(inputs, total), result.dtype)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,20 @@
 """Turns a command stream into the commands of a Program."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from npu_sim.errors import LimitError
+from npu_sim.ethosu.branches import Jump, Placed, structured
 from npu_sim.ethosu.configuration import OPERATIONS_IN_FLIGHT, Family
-from npu_sim.ethosu.dma import decode_dma, is_indexed
+from npu_sim.ethosu.dma import decode_dma
 from npu_sim.ethosu.encodings import Place
 from npu_sim.ethosu.registers import Registers
 from npu_sim.ethosu.stream import Instruction, Stream, stream_error
 from npu_sim.ethosu.u55 import U55Operation
 from npu_sim.ethosu.u85 import U85Operation
-from npu_sim.ir import Layer, RuleError
-from npu_sim.machine.memory import Region
+from npu_sim.ir import DType, Layer, RuleError, require
+from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Command, Compute, Queue, Wait
 
 _OPERATIONS = {
@@ -22,13 +24,13 @@ _OPERATIONS = {
     "NPU_OP_ELEMENTWISE": "elementwise",
     "NPU_OP_RESIZE": "resize",
 }
+_BRANCH = "NPU_OP_BRANCH"
 
 
 class Decoded(NamedTuple):
     commands: tuple[Command, ...]
     internal_regions: tuple[Region, ...]
-    cannot_run: str | None
-    """Why the commands serve only for timing."""
+    cannot_run: None = None
 
 
 def decode(
@@ -36,14 +38,15 @@ def decode(
 ) -> Decoded:
     """`layers` gives the source layer of the operation at an offset, where it is known."""
     decoder = _Decoder(stream, regions, owner)
+    placed: list[Placed] = []
     for instruction, layer in zip(stream.instructions, layers_of(stream, owner, layers), strict=True):
         try:
-            decoder.obey(instruction, layer)
+            placed += [(instruction.offset, command) for command in decoder.obey(instruction, layer)]
         except (RuleError, LimitError) as broken:
             raise stream_error(owner, instruction.offset, f"{instruction.opcode.name}: {broken}") from None
     registers = decoder.registers
-    internal = (registers.internal, *registers.buffers.values())
-    return Decoded(tuple(decoder.commands), internal, decoder.cannot_run)
+    internal = (registers.internal, *registers.buffers.values(), decoder.flag.region)
+    return Decoded(structured(placed, decoder.flag, owner), internal)
 
 
 def layers_of(stream: Stream, owner: Layer, known: Mapping[int, Layer]) -> list[Layer]:
@@ -67,50 +70,52 @@ def layers_of(stream: Stream, owner: Layer, known: Mapping[int, Layer]) -> list[
 
 
 class _Decoder:
-    """The NPU takes a command only when its queue has room. A Program says so with a `Wait`."""
+    """The NPU takes a command only when its queue has room. A Program says so with a `Wait`.
+
+    Registers are followed in the stream's order even across jumps, since Vela sets them afresh after each.
+    """
 
     def __init__(self, stream: Stream, regions: Mapping[int, Region], owner: Layer) -> None:
         self.registers = Registers(stream.configuration, regions)
-        self.commands: list[Command] = []
-        self.cannot_run: str | None = None
+        self.flag = View.dense(Region("result flag", Memory.TABLE, 1), 0, (1,), DType.BOOL)
         self._owner = owner
+        self._offsets = {instruction.offset for instruction in stream.instructions}
+        self._branches = any(instruction.opcode.name == _BRANCH for instruction in stream.instructions)
         self._operation = U85Operation if stream.configuration.family is Family.U85 else U55Operation
         # How many operations each job has. A chain takes one place in the queue.
         self._jobs: list[int] = []
         self._in_chain = False
 
-    def obey(self, instruction: Instruction, layer: Layer) -> None:
+    def obey(self, instruction: Instruction, layer: Layer) -> Sequence[Command | Jump]:
         if self.registers.take(instruction):
-            return
-        name = instruction.opcode.name
+            return []
+        name, fields = instruction.opcode.name, instruction.fields
         if name in _OPERATIONS:
-            place = Place(self._owner, instruction.offset)
-            self._compute(
-                getattr(self._operation(self.registers, instruction, layer, place), _OPERATIONS[name])()
+            operation = self._operation(
+                self.registers, instruction, layer, Place(self._owner, instruction.offset)
             )
-        elif name == "NPU_OP_DMA_START":
-            if is_indexed(self.registers):
-                self._refuse_values(instruction, "an indexed DMA (a gather or scatter)")
+            return self._compute(getattr(operation, _OPERATIONS[name])())
+        if name == "NPU_OP_DMA_START":
             room = Wait(layer, Queue.DMA, self.registers.configuration.dmas_in_flight - 1)
-            self.commands += [room, decode_dma(self.registers, layer)]
-        elif name == "NPU_OP_DMA_WAIT":
-            self.commands.append(Wait(layer, Queue.DMA, instruction.fields["k"]))
-        elif name == "NPU_OP_KERNEL_WAIT":
-            self._wait_for_jobs(layer, instruction.fields["n"])
-        elif name == "NPU_OP_BRANCH":
-            self._refuse_values(instruction, "a branch")
+            return [room, decode_dma(self.registers, layer)]
+        if name == "NPU_OP_DMA_WAIT":
+            return [Wait(layer, Queue.DMA, fields["k"])]
+        if name == "NPU_OP_KERNEL_WAIT":
+            return [self._wait_for_jobs(layer, fields["n"])]
+        if name == _BRANCH:
+            target = fields["branch_target"]
+            require(target in self._offsets, f"no command starts at its target, {target:#08x}")
+            return [Jump(layer, target, conditional=fields["branch_cond"] == "RF_TRUE")]
+        return []
 
-    def _compute(self, command: Compute) -> None:
+    def _compute(self, command: Compute) -> list[Command]:
+        waits = []
         if not self._in_chain:
-            self._wait_for_jobs(command.layer, OPERATIONS_IN_FLIGHT - 1)
+            waits.append(self._wait_for_jobs(command.layer, OPERATIONS_IN_FLIGHT - 1))
             self._jobs.append(0)
         self._jobs[-1] += 1
         self._in_chain = command.work.chained
-        self.commands.append(command)
+        return [*waits, dataclasses.replace(command, flag=self.flag) if self._branches else command]
 
-    def _wait_for_jobs(self, layer: Layer, outstanding: int) -> None:
-        self.commands.append(Wait(layer, Queue.COMPUTE, sum(self._jobs[-outstanding:]) if outstanding else 0))
-
-    def _refuse_values(self, instruction: Instruction, what: str) -> None:
-        problem = f"{what} cannot be run; the model can still be inspected and estimated"
-        self.cannot_run = self.cannot_run or str(stream_error(self._owner, instruction.offset, problem))
+    def _wait_for_jobs(self, layer: Layer, outstanding: int) -> Wait:
+        return Wait(layer, Queue.COMPUTE, sum(self._jobs[-outstanding:]) if outstanding else 0)

@@ -1,11 +1,11 @@
-"""DMA transfers: runs of bytes, in up to two more dimensions."""
+"""DMA transfers: runs of bytes, in up to two more dimensions, whose rows an index list may choose."""
 
 from npu_sim import limits
 from npu_sim.ethosu.configuration import Family
 from npu_sim.ethosu.registers import Registers
-from npu_sim.ir import DType, Layer, Shape
+from npu_sim.ir import DType, Layer, Shape, require
 from npu_sim.machine.memory import View, dense_strides
-from npu_sim.machine.program import Dma
+from npu_sim.machine.program import Dma, IndexedDma
 
 _SIDES = ("SRC", "DST")
 
@@ -15,22 +15,37 @@ def decode_dma(registers: Registers, layer: Layer) -> Dma:
     outer = [registers.value(f"DMA0_SIZE{level}") for level in range(int(max(modes)[1]) - 1)]
     shape = (*reversed(outer), registers.value("DMA0_LEN"))
     limits.check_shape("the DMA", shape)
-    return Dma(layer, *(registers.inside(_view(registers, side, shape), f"DMA0_{side}") for side in _SIDES))
+    gathers, scatters = (registers[f"DMA0_{side}_REGION"].get("idx_mode") == "ENABLED" for side in _SIDES)
+    if gathers or scatters:
+        require(gathers != scatters, "its source and its destination cannot both be indexed")
+        return _indexed(registers, layer, (1, 1, *shape)[-3:], scatters)
+    return Dma(layer, *(_view(registers, side, shape) for side in _SIDES))
 
 
-def is_indexed(registers: Registers) -> bool:
-    return any(registers[f"DMA0_{side}_REGION"].get("idx_mode") == "ENABLED" for side in _SIDES)
+def _indexed(registers: Registers, layer: Layer, shape: Shape, scatters: bool) -> IndexedDma:
+    """An int32 index replaces the row number on one side. Vela reads int64 indices by skipping every
+    other word: each index is then a plane of one row, and all planes of the table coincide.
+    """
+    planes, rows, length = shape
+    plain_side, table_side = _SIDES if scatters else reversed(_SIDES)
+    table_planes = planes if registers.stride(f"DMA0_{table_side}_STRIDE1") else 1
+    table = _view(registers, table_side, (table_planes, registers.value("DMA0_IDX_MAX") + 1, length))
+    plain = _view(registers, plain_side, shape)
+    word = DType.INT32.itemsize
+    strides = (word * rows + registers.stride("DMA0_IDX_SKIP1"), word)
+    indices = View(registers.region("DMA0_IDX"), registers.value("DMA0_IDX"), shape[:2], DType.INT32, strides)
+    source, destination = (plain, table) if scatters else (table, plain)
+    return IndexedDma(layer, source, destination, registers.inside(indices, "DMA0_IDX"), scatters)
 
 
 def _view(registers: Registers, side: str, shape: Shape) -> View:
     name = f"DMA0_{side}"
-    fields, levels = registers[f"{name}_REGION"], range(len(shape) - 2, -1, -1)
+    levels = range(len(shape) - 2, -1, -1)
     strides = dense_strides(shape, 1)[:-1]
     if registers.configuration.family is Family.U85:
         strides = tuple(registers.stride(f"{name}_STRIDE{level}") for level in levels)
-        if fields["idx_mode"] == "ENABLED" and strides:
-            strides = (*strides[:-1], 0)  # Which rows are meant depends on the data.
-    elif fields["stride_mode"] != "D1":
+    elif registers[f"{name}_REGION"]["stride_mode"] != "D1":
         skips = (registers.stride(f"DMA0_SKIP{level}") for level in levels)
         strides = tuple(dense + skip for dense, skip in zip(strides, skips, strict=True))
-    return View(registers.region(name), registers.value(name), shape, DType.UINT8, (*strides, 1))
+    view = View(registers.region(name), registers.value(name), shape, DType.UINT8, (*strides, 1))
+    return registers.inside(view, name)

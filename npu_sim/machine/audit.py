@@ -19,8 +19,12 @@ _UNNAMED = 1
 
 def audit(program: Program) -> None:
     owners = _Owners(program)
-    unfinished: dict[Queue, list[Dma | Compute]] = {queue: [] for queue in Queue}
     owners.write("the input", program.inputs)
+    _audit_commands(program, owners)
+
+
+def _audit_commands(program: Program, owners: "_Owners") -> None:
+    unfinished: dict[Queue, list[Dma | Compute]] = {queue: [] for queue in Queue}
     for position, command in enumerate(program.commands):
         if isinstance(command, Wait):
             queued = unfinished[command.queue]
@@ -30,6 +34,8 @@ def audit(program: Program) -> None:
         owners.read(place, command.reads)
         owners.write(place, command.writes)
         if isinstance(command, Handover):
+            for inner in command.programs if command.inline else ():
+                _audit_commands(inner, owners)
             unfinished = {queue: [] for queue in Queue}
             continue
         own, other = (Queue.DMA, Queue.COMPUTE) if isinstance(command, Dma) else (Queue.COMPUTE, Queue.DMA)

@@ -16,7 +16,18 @@ from npu_sim.kernels.policy import Policy, plain_seconds
 from npu_sim.machine.audit import audit
 from npu_sim.machine.memory import View
 from npu_sim.machine.operation import Decoded, Operation
-from npu_sim.machine.program import Branch, Call, Compute, Dma, Handover, HostCall, Loop, Program
+from npu_sim.machine.program import (
+    Branch,
+    Call,
+    Command,
+    Compute,
+    Dma,
+    Handover,
+    HostCall,
+    IndexedDma,
+    Loop,
+    Program,
+)
 from npu_sim.machine.storage import Storage
 from npu_sim.machine.tuned import TunedOperations
 from npu_sim.ops import Accumulating
@@ -42,13 +53,17 @@ Observer = Callable[[Executed], None]
 class Machine:
     """A program loaded into its memories. State lasts from one run to the next.
 
-    `instruction_set` names the tuned kernels to use even for a small job.
+    `instruction_set` names the tuned kernels to use even for a small job. With `storage`, the program is
+    part of another, whose memories and audit it shares.
     """
 
-    def __init__(self, program: Program, instruction_set: str | None = None) -> None:
-        audit(program)
-        self.program = program
-        self.storage = storage = Storage(program.regions)
+    def __init__(
+        self, program: Program, instruction_set: str | None = None, storage: Storage | None = None
+    ) -> None:
+        if storage is None:
+            audit(program)
+            storage = Storage(program.regions)
+        self.program, self.storage = program, storage
         by_content: dict[Hashable, Any] = {}
         self._operations = {
             command: Operation(command, storage, by_content)
@@ -61,7 +76,7 @@ class Machine:
             if isinstance(command, Dma)
         }
         self._callees = {
-            callee: Machine(callee, instruction_set)
+            callee: Machine(callee, instruction_set, storage if command.inline else None)
             for command in program.commands
             if isinstance(command, Handover)
             for callee in command.programs
@@ -81,18 +96,48 @@ class Machine:
         self._write(self.program.inputs, inputs)
         with np.errstate(all="ignore"):
             for command in self.program.commands:
-                if isinstance(command, Compute):
-                    operation = self._operations[command]
-                    decoded = operation.decoded()
-                    if not (tuned and tuned.run(operation, decoded, context)):
-                        self._compute(operation, decoded, context, observer)
-                elif isinstance(command, Dma):
-                    source, destination = self._transfers[command]
-                    destination.write(source.read())
-                elif isinstance(command, Handover):
-                    results = self._hand_over(command, self._copies(command.reads), context, observer)
-                    self._write(command.writes, results)
+                self.execute(command, context, observer, tuned)
         return self._copies(self.program.outputs)
+
+    def execute(
+        self,
+        command: Command,
+        context: Context,
+        observer: Observer | None = None,
+        tuned: TunedOperations | None = None,
+    ) -> None:
+        """One of the program's commands."""
+        if isinstance(command, Compute):
+            operation = self._operations[command]
+            decoded = operation.decoded()
+            if not (tuned and tuned.run(operation, decoded, context)):
+                self._compute(operation, decoded, context, observer)
+            if command.flag and not command.keeps:
+                self.storage.write(command.flag, operation.output.read().flat[-1:] & 1)
+        elif isinstance(command, IndexedDma):
+            self._transfer_rows(command, context)
+        elif isinstance(command, Dma):
+            source, destination = self._transfers[command]
+            destination.write(source.read())
+        elif isinstance(command, Handover):
+            results = self._hand_over(command, self._copies(command.reads), context, observer)
+            self._write(command.writes, results)
+
+    def _transfer_rows(self, command: IndexedDma, context: Context) -> None:
+        source, destination = self._transfers[command]
+        table, indices = (
+            (destination if command.scatters else source).read(),
+            self.storage.read(command.indices),
+        )
+        planes, rows = table.shape[:2]
+        context.layer = command.layer
+        context.require((indices >= 0) & (indices < rows), indices, f"an index must be from 0 to {rows - 1}")
+        chosen = np.arange(planes)[:, None], indices
+        if command.scatters:
+            table[chosen] = source.read()
+            destination.write(table)
+        else:
+            destination.write(table[chosen])
 
     def _kernels(self) -> TunedOperations | None:
         if not self._tuned and (isa := self._policy.kernels_for(1)):

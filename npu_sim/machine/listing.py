@@ -5,7 +5,7 @@ import textwrap
 from npu_sim.ir import Primitive
 from npu_sim.ir.printer import format_operator
 from npu_sim.machine.encodings import Encoded
-from npu_sim.machine.program import Command, Compute, Dma, Handover, HostCall, Program, Step, Wait
+from npu_sim.machine.program import Command, Compute, Dma, Handover, HostCall, IndexedDma, Program, Step, Wait
 
 
 def format_program(program: Program) -> str:
@@ -24,7 +24,11 @@ def format_program(program: Program) -> str:
 def format_command(command: Command) -> str:
     if isinstance(command, Wait):
         return f"wait {command.queue} <= {command.outstanding}"
+    if isinstance(command, Handover) and command.inline:
+        return f"{type(command).__name__.lower()} on the result flag"
     flow = f"{', '.join(map(str, command.reads))} -> {', '.join(map(str, command.writes)) or 'accumulators'}"
+    if isinstance(command, IndexedDma):
+        return f"dma {'scatter' if command.scatters else 'gather'} {flow}"
     if isinstance(command, Dma):
         return f"dma {flow}"
     if isinstance(command, Compute):

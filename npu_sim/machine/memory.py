@@ -18,6 +18,8 @@ class Memory(StrEnum):
     """DRAM or flash."""
     TABLE = "table"
     """Table RAM inside the NPU."""
+    HOST = "host"
+    """Values that the emulator passes between host operators and segments. Other regions reserve room."""
 
 
 @dataclass(frozen=True, eq=False)

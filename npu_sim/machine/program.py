@@ -5,7 +5,7 @@ side until a `Wait`. Every other command starts once both are empty.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 
@@ -72,6 +72,22 @@ class Dma:
 
 
 @dataclass(frozen=True, eq=False)
+class IndexedDma(Dma):
+    """A gather or a scatter. Both ends are [planes, rows, bytes], and `indices` is [planes, rows].
+
+    The indexed end, which is the destination if it `scatters`, spans every row that an index may name.
+    It has one plane if all planes use the same rows.
+    """
+
+    indices: View
+    scatters: bool
+
+    @property
+    def reads(self) -> list[View]:
+        return [self.source, self.indices]
+
+
+@dataclass(frozen=True, eq=False)
 class Compute:
     """One NPU operation. The operator takes the operands, then the weights, then the records' bias."""
 
@@ -90,6 +106,8 @@ class Compute:
     keeps: bool = False
     """Keep the sums in the accumulators, and write nothing."""
     tile_of: TileOf | None = None
+    flag: View | None = None
+    """A bool that takes bit 0 of the last result, for the NPU to branch on."""
 
     @cached_property
     def feature_maps(self) -> list[View]:
@@ -105,7 +123,7 @@ class Compute:
 
     @property
     def writes(self) -> list[View]:
-        return [] if self.keeps else [self.output]
+        return [] if self.keeps else [self.output, self.flag] if self.flag else [self.output]
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,6 +142,8 @@ class Handover:
     layer: Layer
     reads: tuple[View, ...]
     writes: tuple[View, ...]
+    inline: bool = field(default=False, kw_only=True)
+    """The NPU jumps by itself: the sub-programs have no regions of their own, and work in their caller's."""
 
     @property
     def programs(self) -> tuple["Program", ...]:
@@ -187,7 +207,7 @@ class Allocation:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A sub-program has regions of its own, for which its caller's SRAM regions leave room."""
+    """A sub-program has regions of its own, for which its caller's regions leave room."""
 
     regions: tuple[Region, ...]
     commands: tuple[Command, ...]

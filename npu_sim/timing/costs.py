@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 
-from npu_sim.machine.program import Compute, Dma
+from npu_sim.machine.program import Compute, Dma, IndexedDma
 from npu_sim.target.schema import Target
 from npu_sim.timing import bus
 from npu_sim.timing.pipeline import Cost, Operation, command_memory, copy_cost, operation_cost
@@ -23,7 +23,21 @@ class CostModel:
         return self._of_chain(tuple(map(Operation.of, chain)))
 
     def of_dma(self, dma: Dma) -> Cost:
-        return self._of_copy(Layout.of(dma.source), Layout.of(dma.destination))
+        source, destination = Layout.of(dma.source), Layout.of(dma.destination)
+        if isinstance(dma, IndexedDma) and dma.scatters:
+            destination = _rows_apart(destination, source.shape)
+        elif isinstance(dma, IndexedDma):
+            source = _rows_apart(source, destination.shape)
+        return self._of_copy(source, destination)
+
+
+def _rows_apart(table: Layout, moved: tuple[int, ...]) -> Layout:
+    """The rows of a table that indices choose. Each is a run of its own, wherever it lies.
+
+    An odd multiple of the table's row stride keeps the rows from merging, and keeps their alignment.
+    """
+    planes, rows, length = moved
+    return table._replace(shape=(planes * rows, length), strides=(3 * table.strides[1], 1))
 
 
 cost_model = functools.lru_cache(16)(CostModel)

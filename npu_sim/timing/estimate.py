@@ -8,7 +8,7 @@ from typing import Any
 
 from npu_sim.ir import Layer
 from npu_sim.machine.memory import Memory
-from npu_sim.machine.program import Handover, Program
+from npu_sim.machine.program import Program
 from npu_sim.target.schema import Target
 from npu_sim.target.validation import describe_validation
 from npu_sim.timing.ledger import Interval, Ledger, Residence, Tally
@@ -73,7 +73,7 @@ class Estimate:
     """How far this target's timing was compared with measurements, as a sentence."""
     notes: tuple[str, ...]
     unbounded_loops: tuple[str, ...]
-    """The loops whose number of turns is not known. With any, the latency is for one turn and is no bound."""
+    """The loops whose number of turns is not known. With any, a run may take longer than the latency."""
     layers: tuple[LayerEstimate, ...] = field(repr=False)
     timeline: tuple[Interval, ...] = field(repr=False)
     """In cycles of the NPU's clock since the start, host time included."""
@@ -103,33 +103,34 @@ def estimate_program(
     vela_version: str | None = None,
     loop_count: int | None = None,
 ) -> Estimate:
-    ledger = Ledger(program, target)
+    ledger = Ledger(program, target, loop_count)
     layers = tuple(_row(layer, tally, target) for layer, tally in ledger.tallies.items())
     cycles, macs = sum(row.cycles for row in layers), sum(row.macs for row in layers)
     read = [tally.read for tally in ledger.tallies.values()]
     written = [tally.written for tally in ledger.tallies.values()]
     host_ms = sum(row.host_ms for row in layers)
     driver_ms = ledger.jobs * target.host.driver_overhead_us / 1000
+    latency_ms = _milliseconds(cycles, target) + host_ms + driver_ms
     return Estimate(
         target=target.name,
         compiler=compiler,
         vela_version=vela_version,
         clock_mhz=target.npu.clock_mhz,
         npu_cycles=cycles,
-        latency_ms=_milliseconds(cycles, target) + host_ms + driver_ms,
+        latency_ms=latency_ms,
         host_ms=host_ms,
         driver_ms=driver_ms,
         sram_bytes=program.sram_bytes,
-        external_bytes=_external_bytes(program),
+        external_bytes=program.bytes_in(Memory.EXTERNAL),
         macs=macs,
         mac_use=_mac_use(macs, cycles, target),
         causes=dict(sum((Counter(row.causes) for row in layers), Counter()).most_common()),
         bytes_moved=_by_memory([*read, *written]),
         bytes_read=_by_memory(read),
         bytes_written=_by_memory(written),
-        validation=describe_validation(target, compiler),
+        validation=describe_validation(target, compiler, host_ms / latency_ms if latency_ms else 0),
         notes=tuple(ledger.notes),
-        unbounded_loops=(),
+        unbounded_loops=tuple(str(loop.layer) for loop in ledger.counts.unbounded),
         layers=layers,
         timeline=tuple(ledger.timeline),
         allocations=tuple(ledger.residences),
@@ -163,14 +164,6 @@ def _runs_on(tally: Tally) -> str:
     if not tally.host_cycles:
         return "npu"
     return "npu+host" if tally.on_npu else "host"
-
-
-def _external_bytes(program: Program) -> int:
-    """A caller leaves room for its sub-programs in SRAM, but not in external memory."""
-    handovers = [command for command in program.all_commands() if isinstance(command, Handover)]
-    programs = {program, *(callee for handover in handovers for callee in handover.programs)}
-    regions = {region for each in programs for region in each.regions}
-    return sum(region.size for region in regions if region.memory is Memory.EXTERNAL)
 
 
 def _by_memory(counts: Sequence[Counter[Memory]]) -> dict[str, int]:

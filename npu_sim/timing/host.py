@@ -14,4 +14,13 @@ def host_cycles(nodes: tuple[Node, ...], target: Target) -> int:
     elements = max((math.prod(tensor.shape) for tensor in tensors), default=0)
     macs = sum(map(macs_of, nodes))
     cycles = host.call_cycles + elements * host.cycles_per_element + macs * host.cycles_per_mac
-    return math.ceil(cycles * target.npu.clock_mhz / host.clock_mhz)
+    return _on_npu_clock(cycles, target)
+
+
+def dispatch_cycles(target: Target) -> int:
+    """What the host spends to start a side of a branch, or a loop's condition or body."""
+    return _on_npu_clock(target.host.call_cycles, target)
+
+
+def _on_npu_clock(cycles: float, target: Target) -> int:
+    return math.ceil(cycles * target.npu.clock_mhz / target.host.clock_mhz)

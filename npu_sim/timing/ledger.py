@@ -12,11 +12,12 @@ from npu_sim.machine.program import Branch, Compute, Dma, Handover, HostCall, Lo
 from npu_sim.target.schema import Target
 from npu_sim.timing.charges import charges
 from npu_sim.timing.costs import job_start_cycles
-from npu_sim.timing.host import host_cycles
+from npu_sim.timing.host import dispatch_cycles, host_cycles
 from npu_sim.timing.pipeline import Cause
-from npu_sim.timing.schedule import Slot, counted_programs, schedule
+from npu_sim.timing.runs import Counts
+from npu_sim.timing.schedule import Slot, schedule
 
-_NOTES = {Branch: "the dearer branch is counted", Loop: "one iteration is counted"}
+_DECIDES = "the host tests the condition"
 
 
 class Interval(NamedTuple):
@@ -57,16 +58,23 @@ class Tally:
 
 
 class Ledger:
-    def __init__(self, program: Program, target: Target) -> None:
+    """A sub-program is walked once, and charged as often as it runs. The timeline draws its first run."""
+
+    def __init__(self, program: Program, target: Target, loop_count: int | None = None) -> None:
         self.tallies: dict[Layer, Tally] = defaultdict(Tally)
         self.timeline: list[Interval] = []
         self.residences: list[Residence] = []
         self.notes: list[str] = []
         self.jobs = 0
-        """How often the driver starts the NPU: at first, and again after each host operator."""
+        """How often the driver starts the NPU: at first, and again whenever the host has had control."""
+        self.counts = Counts(program, target, loop_count)
         self._target = target
         self._npu_running = False
         self._engines_free: Counter[str] = Counter()
+        self._times = 1
+        """How often the program that is being walked runs."""
+        self._undrawn: Counter[str] = Counter()
+        """The cycles of later runs that the timeline still lacks, for "compute" and for "host"."""
         self._enter(program, origin=0, note="", outer_bytes=0)
 
     def _enter(self, program: Program, origin: int, note: str, outer_bytes: int) -> int:
@@ -80,8 +88,9 @@ class Ledger:
         slots = schedule(program.commands, self._target)
         for slot, in_use in zip(slots, _sram_in_use(program), strict=False):
             command = slot.command
-            if isinstance(command, Compute | Dma):
+            if isinstance(command, Compute | Dma) or (isinstance(command, Handover) and command.inline):
                 origin += self._start_job(command.layer)
+            if isinstance(command, Compute | Dma):
                 self._record(slot, origin)
                 stretch.append(slot)
             start, end = origin + slot.issued, origin + slot.end
@@ -100,18 +109,42 @@ class Ledger:
 
     def _hand_over(self, command: Handover, now: int, note: str, in_use: int) -> int:
         if isinstance(command, HostCall):
-            tally, cycles = self.tallies[command.layer], host_cycles(command.nodes, self._target)
-            tally.host_cycles += cycles
-            tally.reasons[command.reason] = None
-            self.timeline.append(Interval("host", command.layer, now, now + cycles, "host"))
-            self._npu_running = False
-            return now + cycles
-        if type(command) in _NOTES:
-            note = f"{command.layer}: {_NOTES[type(command)]}"
+            return self._on_host(command.layer, host_cycles(command.nodes, self._target), command.reason, now)
+        if decides := isinstance(command, Branch | Loop):
+            note = self.counts.note(command)
             self.notes.append(note)
-        for program in counted_programs(command, self._target):
-            now = self._enter(program, now, note, in_use)
+        outer_times = self._times
+        for program in command.programs:
+            self._times = self.counts.runs[program] if decides else outer_times
+            if self._times and decides and not command.inline:
+                now = self._on_host(command.layer, dispatch_cycles(self._target), _DECIDES, now)
+                tally = self.tallies[command.layer]
+                tally.sram_bytes, tally.note = max(tally.sram_bytes, in_use), note
+            if self._times:
+                self._npu_running = command.inline
+                now = self._enter(program, now, note, in_use)
+        self._times, self._npu_running = outer_times, command.inline
+        return self._draw_later_turns(command.layer, now) if outer_times == 1 else now
+
+    def _on_host(self, layer: Layer, cycles: int, reason: str, now: int) -> int:
+        tally = self.tallies[layer]
+        tally.host_cycles += self._times * cycles
+        tally.reasons[reason] = None
+        self._undrawn["host"] += (self._times - 1) * cycles
+        self.timeline.append(Interval("host", layer, now, now + cycles, "host"))
+        self._npu_running = False
+        return now + cycles
+
+    def _draw_later_turns(self, layer: Layer, now: int) -> int:
+        for engine, cycles in (+self._undrawn).items():
+            self.timeline.append(Interval(engine, layer, now, now + cycles, "later turns"))
+            now += cycles
+        self._undrawn.clear()
         return now
+
+    def _add_cycles(self, layer: Layer, cause: Cause, cycles: int) -> None:
+        self.tallies[layer].causes[cause] += self._times * cycles
+        self._undrawn["compute"] += (self._times - 1) * cycles
 
     def _tally_in_order(self, command: Compute | Dma | HostCall) -> Tally:
         """A layer's place is that of its first operation, since its weights may be fetched much earlier."""
@@ -125,19 +158,19 @@ class Ledger:
         if self._npu_running:
             return 0
         self._npu_running = True
-        self.jobs += 1
+        self.jobs += self._times
         cycles = job_start_cycles(self._target)
-        self.tallies[layer].causes[Cause.COMMANDS] += cycles
+        self._add_cycles(layer, Cause.COMMANDS, cycles)
         return cycles
 
     def _record(self, slot: Slot, origin: int) -> None:
         command, cost, tally = slot.command, slot.cost, self.tallies[slot.command.layer]
         tally.on_npu = True
         if isinstance(command, Compute):
-            tally.macs += command.work.macs // (1 + command.work.sparse)
+            tally.macs += self._times * (command.work.macs // (1 + command.work.sparse))
         if cost:
-            tally.read.update(cost.read)
-            tally.written.update(cost.written)
+            for total, moved in ((tally.read, cost.read), (tally.written, cost.written)):
+                total.update({memory: self._times * count for memory, count in moved.items()})
             engine = "compute" if isinstance(command, Compute) else "dma"
             start = max(origin + slot.start - cost.fill, self._engines_free[engine])
             self._engines_free[engine] = end = origin + slot.end
@@ -146,7 +179,7 @@ class Ledger:
 
     def _charge(self, slots: Sequence[Slot], start: int) -> None:
         for layer, cause, cycles in charges(slots, start):
-            self.tallies[layer].causes[cause] += cycles
+            self._add_cycles(layer, cause, cycles)
 
     def _place(self, program: Program, spans: Sequence[tuple[int, int]]) -> None:
         for each in program.allocations:

@@ -29,7 +29,10 @@ class Slot(NamedTuple):
 
 
 def count_cycles(commands: Sequence[Command], target: Target) -> int:
-    """The NPU's cycles from empty queues until both drain. Host operators take none of them."""
+    """The NPU's cycles from empty queues until both drain. Host operators take none of them.
+
+    A loop stands for one turn here, which is enough to compare plans. An estimate counts all of them.
+    """
     return max((slot.end for slot in schedule(commands, target)), default=0)
 
 
@@ -56,16 +59,12 @@ def schedule(commands: Sequence[Command], target: Target) -> list[Slot]:
     return player.slots
 
 
-def counted_programs(command: Handover, target: Target) -> tuple[Program, ...]:
-    """What a handover is charged for: the dearer side of a branch, and one iteration of a loop."""
-    if isinstance(command, Branch):
-        return (max(command.programs, key=lambda side: _cycles_with_host(side, target)),)
-    return command.programs
-
-
-def _cycles_with_host(program: Program, target: Target) -> int:
-    calls = [command for command in program.all_commands() if isinstance(command, HostCall)]
-    return count_cycles(program.commands, target) + sum(host_cycles(call.nodes, target) for call in calls)
+def own_cycles(program: Program, target: Target) -> int:
+    """Of one run, with the host's and without those of sub-programs."""
+    slots = schedule(program.commands, target)
+    handed_over = sum(slot.end - slot.start for slot in slots if isinstance(slot.command, Handover))
+    on_host = sum(host_cycles(each.nodes, target) for each in program.commands if isinstance(each, HostCall))
+    return max((slot.end for slot in slots), default=0) - handed_over + on_host
 
 
 class _Queue:
@@ -105,8 +104,8 @@ class _Player:
 
     def hand_over(self, command: Handover) -> None:
         start = max(self._now, self._dmas.drain_to(0), self._operations.drain_to(0))
-        programs = counted_programs(command, self._target)
-        end = start + sum(count_cycles(program.commands, self._target) for program in programs)
+        cycles = [count_cycles(program.commands, self._target) for program in command.programs]
+        end = start + (max(cycles) if isinstance(command, Branch) else sum(cycles))
         self._now, self._last_issue, self._last_idle = end, None, end
         self.slots.append(Slot(command, start, start, end, end))
 
