@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import ClassVar, Literal
 
+import numpy as np
+
 from npu_sim.errors import TargetError
 from npu_sim.fixedpoint.accumulator import Overflow
 from npu_sim.fixedpoint.floats import Ties
+from npu_sim.fixedpoint.multiplier import shorten
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.fixedpoint.tables import INT16_ENTRIES
 
@@ -45,6 +48,16 @@ class Datapath:
 
     def rounding_for(self, own: Rounding) -> Rounding:
         return own if self.rounding == "model" else Rounding(self.rounding)
+
+    def factors_for(
+        self, multipliers: np.ndarray, shifts: np.ndarray, own: Rounding
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A rescale's multipliers and shifts as the registers hold them. A negative shift is to the left."""
+        # A rule that rounds in floats may carry a 53-bit multiplier, which no integer rule can take.
+        leaves_floats = own.uses_floats and not self.rounding_for(own).uses_floats
+        if self.multiplier_bits < 32 or leaves_floats:
+            return shorten(multipliers, shifts, self.multiplier_bits)
+        return multipliers, shifts
 
     def _require_member(self, field: str, choices: type[StrEnum]) -> None:
         self._require(field, getattr(self, field) in list(choices), f"one of {', '.join(choices)}")

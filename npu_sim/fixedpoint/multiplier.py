@@ -5,6 +5,8 @@ import math
 import numpy as np
 
 LONGEST_SHIFT = 62
+_WIDEST_SHIFT = 63
+"""What a 6-bit shift field holds. TOSA allows one less."""
 
 
 def to_multiplier(real: float, bits: int = 32) -> tuple[int, int]:
@@ -23,8 +25,14 @@ def to_multiplier(real: float, bits: int = 32) -> tuple[int, int]:
 
 
 def shorten(multipliers: np.ndarray, shifts: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """Round multipliers to their leading bits, for a signed multiplier of only `bits` bits."""
+    """The nearest scales that a signed multiplier of only `bits` bits can give.
+
+    Each bit that a multiplier loses comes off its shift. A scale too large for the multiplier therefore
+    gets a negative shift, which is a shift to the left.
+    """
     lengths = np.frexp(multipliers.astype(np.float64))[1]
-    dropped = np.clip(lengths - (bits - 1), 0, shifts)
-    rounded = (multipliers + ((np.int64(1) << dropped) >> 1)) >> dropped
-    return np.minimum(rounded, (1 << (bits - 1)) - 1), shifts - dropped
+    dropped = np.maximum(np.maximum(lengths - (bits - 1), shifts - _WIDEST_SHIFT), 0)
+    rounded = (((multipliers << 1) >> np.minimum(dropped, _WIDEST_SHIFT)) + 1) >> 1
+    # Rounding up can carry into the sign bit. That is a power of two, so halving it is exact.
+    carry = rounded >> (bits - 1)
+    return rounded >> carry, shifts - dropped - carry

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from npu_sim.fixedpoint import tables
+from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Context, DType, TensorType, require
 from npu_sim.ops import rules
 from npu_sim.ops.elementwise import Elementwise
@@ -51,6 +52,11 @@ class Table(Elementwise):
     def array(self) -> np.ndarray:
         return np.array(self.entries, np.int8 if len(self.entries) == tables.INT8_ENTRIES else np.int16)
 
+    def array_on(self, datapath: Datapath) -> np.ndarray:
+        """The entries that the datapath keeps. Only an interpolated table can be thinned out."""
+        is_interpolated = len(self.entries) == tables.INT16_ENTRIES
+        return tables.thin_out(self.array, datapath.table_entries) if is_interpolated else self.array
+
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         (data,) = inputs
         count = tables.INT8_ENTRIES if data.dtype is DType.INT8 else tables.INT16_ENTRIES
@@ -68,8 +74,7 @@ class Table(Elementwise):
             context.report(
                 "neighbouring table entries differ by more than int16", self._steep[segments].sum()
             )
-        kept = tables.thin_out(self.array, context.datapath.table_entries)
-        return tables.interpolate_int16(inputs[0], kept).astype(np.int32)
+        return tables.interpolate_int16(inputs[0], self.array_on(context.datapath)).astype(np.int32)
 
     @cached_property
     def _steep(self) -> np.ndarray:

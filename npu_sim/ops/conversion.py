@@ -8,7 +8,7 @@ from typing import TypeGuard
 import numpy as np
 
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.fixedpoint.multiplier import LONGEST_SHIFT, shorten
+from npu_sim.fixedpoint.multiplier import LONGEST_SHIFT
 from npu_sim.fixedpoint.rounding import Rounding, scale
 from npu_sim.ir import Context, DType, Operator, TensorType, require
 from npu_sim.ops import rules
@@ -53,10 +53,11 @@ class Rescale(Elementwise):
         return multipliers.reshape(shape), shifts.reshape(shape)
 
     def factors_on(self, datapath: Datapath) -> tuple[np.ndarray, np.ndarray]:
-        """`factors`, rounded to the width of the datapath's multiplier."""
-        if datapath.multiplier_bits < 32:
-            return shorten(*self.factors, datapath.multiplier_bits)
-        return self.factors
+        """`factors` as the datapath holds them, with any left shift folded into the multiplier."""
+        multipliers, shifts = datapath.factors_for(*self.factors, self.rounding)
+        if shifts is self.factors[1]:
+            return multipliers, shifts
+        return multipliers << np.maximum(-shifts, 0), np.maximum(shifts, 0)
 
     def meant_types(self, source: DType) -> tuple[DType, DType]:
         """The types of the numbers that the input's and the output's bits stand for."""

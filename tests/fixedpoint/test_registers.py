@@ -48,7 +48,25 @@ def test_multipliers_at_the_edges():
 
 def test_a_short_multiplier_keeps_the_leading_bits():
     multipliers, shifts = shorten(np.array([0x40008000, 2**31 - 1, 5]), np.array([40, 40, 3]), 16)
-    assert (multipliers.tolist(), shifts.tolist()) == ([0x4001, 0x7FFF, 5], [24, 24, 3])
+    assert (multipliers.tolist(), shifts.tolist()) == ([0x4001, 0x4000, 5], [24, 23, 3])
+
+
+def test_a_scale_too_large_for_a_short_multiplier_shifts_left():
+    multipliers, shifts = shorten(np.array([2**30]), np.array([11]), 16)
+    assert (multipliers.tolist(), shifts.tolist()) == ([2**14], [-5])
+
+
+@given(
+    st.integers(0, 53).flatmap(lambda n: st.integers(2**n // 2, 2**n)),
+    st.integers(0, 130),
+    st.integers(2, 32),
+)
+def test_a_short_multiplier_is_the_nearest(multiplier, shift, bits):
+    short, shorter = (int(each) for each in shorten(np.array(multiplier), np.array(shift), bits))
+    unit = Fraction(2) ** max(max(multiplier.bit_length() - bits + 1, 0) - shift, -63)
+    assert 0 <= short < 2 ** (bits - 1)
+    assert shorter <= 63
+    assert abs(short / Fraction(2) ** shorter - Fraction(multiplier, 2**shift)) <= unit / 2
 
 
 @given(st.lists(st.integers(-8, 7)))
