@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npu_sim import ops
+from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Context, DType, Primitive, Shape, Tensor, TensorType
 from npu_sim.kernels.assembly import Chain, Link
 from npu_sim.machine.executor import Executed
@@ -82,13 +83,13 @@ class Computation:
     def output(self, context: Context) -> np.ndarray:
         return through(self.steps, self.accumulator(context), context)[-1]
 
-    def givens(self) -> dict[str, Typed]:
-        """What a testbench feeds to the design."""
+    def givens(self, datapath: Datapath) -> dict[str, Typed]:
+        """What a testbench feeds to the design, with the parameters as `datapath` holds them."""
         given = {each.name: Typed(each.values, each.dtype) for each in self.inputs}
         if self.carried is not None:
             given["carried"] = Typed.fitting(self.carried, DType.INT48)
         for prefix, link in self.named_steps().items():
-            given |= {f"{prefix}_{name}": each for name, each in _parameters(link.operator).items()}
+            given |= {f"{prefix}_{name}": each for name, each in _parameters(link.operator, datapath).items()}
         return given
 
     def results(self, context: Context) -> dict[str, Typed]:
@@ -175,14 +176,15 @@ def _named(prefix: str, steps: Chain, stages: Sequence[np.ndarray]) -> dict[str,
     return {f"{prefix}{at}": Typed.fitting(stages[at + 1], link.dtype) for at, link in enumerate(steps)}
 
 
-def _parameters(operator: Primitive) -> dict[str, Typed]:
+def _parameters(operator: Primitive, datapath: Datapath) -> dict[str, Typed]:
     if isinstance(operator, ops.Rescale):
+        multipliers, shifts = datapath.factors_for(*operator.factors, operator.rounding)
         return {
-            "multiplier": Typed.fitting(np.array(operator.multiplier), DType.INT32),
-            "shift": Typed.fitting(np.array(operator.shift), DType.INT8),
+            "multiplier": Typed.fitting(np.atleast_1d(multipliers), DType.INT32),
+            "shift": Typed.fitting(np.atleast_1d(shifts), DType.INT8),
         }
     if isinstance(operator, ops.Table):
-        return {"table": Typed.fitting(operator.array)}
+        return {"table": Typed.fitting(operator.array_on(datapath))}
     # An Ethos-U's tables are the bytes of its table RAM.
     image = getattr(operator, "entries", b"")
     return {"table": Typed(np.frombuffer(image, np.uint8), DType.UINT8)} if image else {}

@@ -17,6 +17,13 @@ from npu_sim.errors import InputError
 from npu_sim.formats.datasets import Dataset, dataset_for
 from npu_sim.model import Model, PathLike
 from npu_sim.target.loader import load_target
+from npu_sim.target.schema import Target
+
+
+def vectors_target(folder: PathLike) -> Target | None:
+    """The target that a folder of vectors was made for. None for a folder of saved tensors."""
+    manifest = read_manifest(Path(folder))
+    return manifest.recipe.target if manifest else None
 
 
 def check_dumps(
@@ -42,6 +49,8 @@ def check_dumps(
         result = check_vectors(model, path, manifest, tolerance or Tolerance(), datapath)
         if inputs is not None or samples is not None:
             result.notes.append("Vectors hold their own inputs and samples, so those given were not used.")
+        if compiler not in (None, result.compiler):
+            result.notes.append(f"The vectors were made with compiler '{result.compiler}', so that was used.")
         return result
     saved = SavedTensors(model, path)
     dataset = saved.inputs() if inputs is None else dataset_for(model.graph, inputs, 0, 0)
@@ -55,4 +64,4 @@ def check_dumps(
         raise InputError(
             f"{path} holds no output, and a compiled program has none of the inner tensors there"
         )
-    return dataclasses.replace(found, notes=found.notes + saved.notes)
+    return dataclasses.replace(found, notes=found.notes + saved.notes(with_inner=bool(found.layers)))

@@ -5,6 +5,7 @@ from rich.console import RenderableType
 from npu_sim.check.vectors.hits import Hits
 from npu_sim.check.vectors.results import VectorCheck, WrongFile
 from npu_sim.check.vectors.writer import Vectors
+from npu_sim.report.programs import program_of
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted
 
@@ -28,7 +29,8 @@ def written(vectors: Vectors) -> list[RenderableType]:
         others = counted(vectors.other_files, "other file")
         lines.append(f"Kept {others} among the vectors; `check` reads any that is an old dump.")
     files = counted(len(vectors.manifest.paths), "file")
-    lines.append(f"Wrote {cases} for {recipe.target.name} to {vectors.folder}: {files} and manifest.json.")
+    made_for = f"{recipe.target.name} ({program_of(recipe.compiler, recipe.vela_version)})"
+    lines.append(f"Wrote {cases} for {made_for} to {vectors.folder}: {files} and manifest.json.")
     return [table(headers, rows, ("Layer", "Kind")), "", *lines]
 
 
@@ -72,6 +74,8 @@ def _first_difference(first: WrongFile) -> list[str]:
 
 def _causes(result: VectorCheck) -> list[str]:
     best = [cause for cause in result.causes if cause.explained_files == result.causes[0].explained_files]
+    if not best and result.stored_files:
+        return []
     if not best:
         return ["  No other rounding rule or register width gives that file's values."]
     share = f"{best[0].explained_files:,} of {counted(len(result.wrong), 'wrong file')}"
@@ -79,13 +83,16 @@ def _causes(result: VectorCheck) -> list[str]:
 
 
 def _coverage(result: VectorCheck) -> str:
-    if result.untouched_files == result.files:
-        return "Every file is as `vectors` wrote it: no testbench has left a dump here."
-    return f"A testbench has dumped results for {result.dumped_cases:,} of {counted(result.cases, 'case')}."
+    dumped = f"A testbench has dumped results for {result.dumped_cases:,} of {counted(result.cases, 'case')}."
+    if not result.undumped:
+        return dumped
+    return f"{dumped} Not compared: {counted(len(result.undumped), 'case')}, such as {result.undumped[0]}."
 
 
 def _verdict(result: VectorCheck) -> str:
-    scope = f"{counted(result.files, 'file')} in {result.folder}"
-    if result.passed:
-        return f"MATCH: all {scope} agree with {result.model} on {result.target}."
-    return f"MISMATCH: {len(result.wrong):,} of {scope} differ from {result.model} on {result.target}."
+    reference = "the vectors of " * bool(result.stored_files) + f"{result.model} on {result.target}"
+    if not result.passed:
+        scope = counted(result.files - result.untouched_files, "dump")
+        return f"MISMATCH with {reference}: {len(result.wrong):,} of {scope} in {result.folder}."
+    share = f", for only {result.dumped_cases:,} of {counted(result.cases, 'case')}" * bool(result.undumped)
+    return f"MATCH with {reference}: {counted(result.dumped_files, 'dump')} in {result.folder}{share}."

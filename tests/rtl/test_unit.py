@@ -52,6 +52,59 @@ def test_the_unit_passes_the_vectors(tmp_path, name, stimulus):
     assert ran
 
 
+@pytest.mark.parametrize(
+    ("name", "datapath"),
+    [
+        ("conv", {"multiplier_bits": 16}),
+        ("wide", {"multiplier_bits": 9, "rounding": "truncate"}),
+        ("add", {"multiplier_bits": 4}),
+        ("conv", {"multiplier_bits": 3, "rounding": "half-even"}),
+        ("conv", {"multiplier_bits": 3, "rounding": "half-away"}),
+        ("conv", {"rounding": "double-up"}),
+        ("conv", {"accumulator_bits": 16}),
+        ("conv", {"accumulator_bits": 16, "overflow": "saturate"}),
+        *(("int16 table", {"table_entries": entries}) for entries in (3, 65, 257)),
+        ("int8 table", {"table_entries": 65}),
+    ],
+    ids=str,
+)
+def test_the_unit_passes_with_the_parameters_of_a_narrow_datapath(tmp_path, name, datapath):
+    model, target = MODELS_THAT_FIT[name](), npu_sim.load_target("reference", {"datapath": datapath})
+    npu_sim.write_vectors(model, tmp_path, stimulus="ties", target=target)
+    ran, left = simulate(tmp_path)
+    result = npu_sim.check_dumps(model, tmp_path)
+    assert (result.passed, result.dumped_cases, left) == (True, ran, 0)
+    for case in cases(tmp_path):
+        for each, entry in case["tensors"].items():
+            if each.endswith("multiplier"):
+                assert tensor(tmp_path, case, each).max() < 2 ** (target.datapath.multiplier_bits - 1)
+            elif each.endswith("table"):
+                assert entry["shape"] == [256 if name == "int8 table" else target.datapath.table_entries]
+
+
+@pytest.mark.parametrize("compiler", ["npu-sim", "vela"])
+def test_the_unit_passes_a_network_on_a_narrow_multiplier(tmp_path, compiler):
+    model, target = npu_sim.load(CNN), npu_sim.load_target("ethos-u55-128", {"datapath.multiplier_bits": 8})
+    npu_sim.write_vectors(model, tmp_path, formats=["hex"], target=target, compiler=compiler)
+    ran, _ = simulate(tmp_path)
+    result = npu_sim.check_dumps(model, tmp_path)
+    assert (result.passed, result.dumped_cases) == (True, ran)
+    assert ran >= 4  # The three convolutions and the dense layer.
+
+
+def test_the_unit_shifts_left(tmp_path):
+    builder = GraphBuilder()
+    y = builder.add(rescale(DType.INT16, 211.7), builder.input("x", (4, 64), DType.INT8))
+    model = npu_sim.Model(builder.finish([y]))
+    npu_sim.write_vectors(
+        model, tmp_path, target=npu_sim.load_target("reference", {"datapath.multiplier_bits": 6})
+    )
+    (case,) = cases(tmp_path)
+    assert [tensor(tmp_path, case, f"step0_{name}").item() for name in ("multiplier", "shift")] == [26, -3]
+    assert simulate(tmp_path) == (1, 0)
+    assert npu_sim.check_dumps(model, tmp_path).passed
+
+
 def test_the_unit_passes_a_networks_vectors(tmp_path):
     assert cli("vectors", CNN, "--output-dir", tmp_path, "--format", "hex").code == 0
     subprocess.run([sys.executable, ROOT / "tools/rtl/simulate.py", tmp_path], check=True)

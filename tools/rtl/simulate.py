@@ -22,18 +22,24 @@ Fields = dict[str, Any]
 _CONVOLUTIONS = ("CONV2D", "CONV3D", "DEPTHWISE_CONV2D")
 _OUTPUT_STAGE = re.compile(r"(RESCALE )?((?<=RESCALE )CLAMP )?(TABLE )?")
 _WIDEST_SUM = 48
+_ROUNDINGS = ("single", "double", "double-up", "truncate", "half-away", "half-even")
+"""In the order of the unit's codes."""
 _OTHER_RULES = ("headroom", "on_magnitude", "wraps", "input_unsigned", "output_unsigned")
 
 
-def simulate(folder: Path, planted_bug: bool = False, accumulator_bits: int = _WIDEST_SUM) -> tuple[int, int]:
+def simulate(folder: Path, planted_bug: bool = False, accumulator_bits: int | None = None) -> tuple[int, int]:
     """Returns how many cases ran, and how many need something that the unit does not have."""
-    groups = json.loads((folder / "manifest.json").read_text())["groups"]
-    cases = {group["folder"]: parameters(group) for group in groups if group["operation"]}
+    manifest = json.loads((folder / "manifest.json").read_text())
+    datapath = manifest["recipe"]["target"]["datapath"]
+    cases = {group["folder"]: parameters(group) for group in manifest["groups"] if group["operation"]}
     runnable = {name: found for name, found in cases.items() if found}
     with tempfile.TemporaryDirectory() as scratch:
         program = Path(scratch, "testbench.vvp")
         for name, found in runnable.items():
-            found["ACCUMULATOR_BITS"] = accumulator_bits
+            widest = min(found.get("SUM_BITS", _WIDEST_SUM), _WIDEST_SUM)
+            found["ACCUMULATOR_BITS"] = min(accumulator_bits or datapath["accumulator_bits"], widest)
+            found["SATURATES"] = int(datapath["overflow"] == "saturate")
+            found["MULTIPLIER_BITS"] = datapath["multiplier_bits"]
             options = [f"-Ptestbench.{key}={json.dumps(value)}" for key, value in found.items()]
             options += ["-DPLANT_ROUNDING_BUG"] * planted_bug
             subprocess.run(["iverilog", "-g2005", "-o", program, *options, *SOURCES], check=True)
@@ -72,16 +78,16 @@ def _output_stage(steps: Fields, tensors: Fields) -> Fields | None:
     found: Fields = {}
     for name, step in steps.items():
         if step["name"] == "RESCALE":
-            if step["rounding"] not in ("single", "double") or any(map(step.get, _OTHER_RULES)):
+            if step["rounding"] not in _ROUNDINGS or any(map(step.get, _OTHER_RULES)):
                 return None
             bits = int(step["dtype"].partition("int")[2])
             low = 0 if step["dtype"].startswith("u") else -(1 << bits - 1)
-            if bits > 32:
+            if bits > 32 or tensors[f"{name}_multiplier"]["bits"] > 32:
                 return None
             found |= {"HAS_RESCALE": 1, "SCALES": tensors[f"{name}_shift"]["shape"][0]}
             found |= {"RESCALE_ZP": step["input_zp"], "OUTPUT_ZP": step["output_zp"]}
             found |= {
-                "DOUBLE_ROUND": int(step["rounding"] == "double"),
+                "ROUNDING": _ROUNDINGS.index(step["rounding"]),
                 "LOW": low,
                 "HIGH": low + (1 << bits) - 1,
             }
@@ -124,7 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--plant-bug", action="store_true", help="take negative ties the wrong way")
-    parser.add_argument("--accumulator-bits", type=int, default=_WIDEST_SUM)
+    parser.add_argument("--accumulator-bits", type=int, help="default: the vectors' datapath's")
     arguments = parser.parse_args()
     if not shutil.which("iverilog"):
         sys.exit("this needs Icarus Verilog (Debian: iverilog)")

@@ -2,7 +2,7 @@
 // simulate.py sets the parameters from the manifest. A layer without weights starts from its accumulators.
 
 module testbench;
-    parameter ACCUMULATOR_BITS = 48;
+    parameter ACCUMULATOR_BITS = 48, SATURATES = 0, MULTIPLIER_BITS = 32;
     parameter HAS_WEIGHTS = 0, DEPTHWISE = 0, HAS_RESCALE = 0, TABLE_ENTRIES = 0;
     parameter INPUT_BITS = 8, INPUT_SIGNED = 1, WEIGHT_BITS = 8, BIAS_BITS = 32, SUM_BITS = 32, OUTPUT_BITS = 8;
     parameter INPUTS = 1, WEIGHTS = 1, BIASES = 1, SCALES = 1, OUTPUTS = 1;
@@ -10,32 +10,37 @@ module testbench;
     parameter ID = 1, IH = 1, IW = 1, IC = 1, OD = 1, OH = 1, OW = 1, OC = 1, KD = 1, KH = 1, KW = 1;
     parameter SD = 1, SH = 1, SW = 1, DD = 1, DH = 1, DW = 1, PD = 0, PH = 0, PW = 0;
     parameter signed [31:0] INPUT_ZP = 0, WEIGHT_ZP = 0, RESCALE_ZP = 0, OUTPUT_ZP = 0, LOW = 0, HIGH = 0;
-    parameter DOUBLE_ROUND = 0, SOURCE = "input0.hex", TABLE = "step0_table.hex";
+    parameter ROUNDING = 0, SOURCE = "input0.hex", TABLE = "step0_table.hex";
+    localparam INTERPOLATES = TABLE_ENTRIES % 2;
+    // A sum saturates once, when it is finished, so until then it needs guard bits.
+    localparam MAC_BITS = SATURATES ? 64 : ACCUMULATOR_BITS;
+    localparam signed [63:0] MOST = (64'sd1 <<< (ACCUMULATOR_BITS - 1)) - 1, LEAST = ~MOST;
 
     reg        [INPUT_BITS-1:0]  inputs      [0:INPUTS-1];
     reg signed [WEIGHT_BITS-1:0] weights     [0:WEIGHTS-1];
     reg signed [BIAS_BITS-1:0]   biases      [0:BIASES-1];
     reg        [31:0]            multipliers [0:SCALES-1];
     reg        [7:0]             shifts      [0:SCALES-1];
-    reg signed [(TABLE_ENTRIES == 513 ? 15 : 7):0] entries [0:(TABLE_ENTRIES == 513 ? 512 : 255)];
+    reg signed [(INTERPOLATES ? 15 : 7):0] entries [0:(INTERPOLATES ? TABLE_ENTRIES - 1 : 255)];
 
     reg clk = 0, load = 0, enable = 0, write = 0;
-    reg signed [ACCUMULATOR_BITS-1:0] bias;
+    reg signed [MAC_BITS-1:0] bias;
     reg signed [16:0] value, weight;
     reg signed [47:0] held;
-    reg        [30:0] multiplier;
-    reg        [5:0]  shift;
+    reg        [MULTIPLIER_BITS-2:0] multiplier;
+    reg signed [6:0]  shift;
     reg        [9:0]  address;
     reg signed [15:0] entry;
-    wire signed [ACCUMULATOR_BITS-1:0] sum;
+    wire signed [MAC_BITS-1:0] sum;
     wire signed [48:0] centred = held - RESCALE_ZP;
     wire signed [31:0] scaled, found;
     wire signed [47:0] staged = HAS_RESCALE ? scaled : held;
     wire signed [47:0] result = TABLE_ENTRIES ? found : staged;
 
-    mac #(ACCUMULATOR_BITS) mac (clk, load, enable, bias, value, weight, sum);
-    rescale rescale (centred, multiplier, shift, DOUBLE_ROUND != 0, OUTPUT_ZP, LOW, HIGH, scaled);
-    lookup lookup (clk, write, address, entry, TABLE_ENTRIES == 513, staged[15:0], found);
+    mac #(MAC_BITS) mac (clk, load, enable, bias, value, weight, sum);
+    rescale #(MULTIPLIER_BITS) rescale (centred, multiplier, shift, ROUNDING[2:0], OUTPUT_ZP, LOW, HIGH, scaled);
+    lookup #(INTERPOLATES ? $clog2(TABLE_ENTRIES - 1) : 9) lookup (
+        clk, write, address, entry, INTERPOLATES != 0, staged[15:0], found);
 
     integer sums_file, outputs_file, at, channel, batch, tap, d, h, w, c, pixel;
 
@@ -71,7 +76,7 @@ module testbench;
                         add_product(pixel + c, (channel * KD * KH * KW + tap) * IC + c);
             end
             enable = 0;
-            held = sum;
+            held = sum > MOST ? MOST : sum < LEAST ? LEAST : sum;
             $fdisplay(sums_file, "%h", held[SUM_BITS-1:0]);
         end
     endtask

@@ -32,6 +32,7 @@ class SavedTensors(Oracle):
     def __init__(self, model: Model, folder: Path) -> None:
         self._graph, self._folder, self._names = model.graph, folder, _Names(model.graph)
         self._ignored: list[str] = []
+        self._idle: list[str] = []
         self._parts = self._find_parts()
         counts = [self._count(part, self._results(part)) for part in self._parts]
         self.count = sum(counts)
@@ -54,10 +55,19 @@ class SavedTensors(Oracle):
         count = sum(self._count(part, tensors) for part in self._parts)
         return Dataset(count, lambda: (sample for part in self._parts for sample in _samples(part, tensors)))
 
-    @property
-    def notes(self) -> list[str]:
-        absent = [t.name for t in self._graph.outputs if not any(t in part for part in self._parts)]
-        notes = [f"Not compared, for want of a file: output '{name}'." for name in absent]
+    def notes(self, with_inner: bool) -> list[str]:
+        """All that was not compared. `with_inner` says whether the program has the model's inner tensors."""
+        notes = []
+        for tensor in self._graph.outputs:
+            if lacking := sum(tensor not in part for part in self._parts):
+                where = f" in {lacking} of {len(self._parts)} subfolders" * (lacking < len(self._parts))
+                notes.append(f"Not compared{where}, for want of a file: output '{tensor.name}'.")
+        saved = dict.fromkeys(tensor for part in self._parts for tensor in self._results(part))
+        inner = [(each.origin or each).name for each in saved if each not in self._graph.outputs]
+        if inner and not with_inner:
+            notes.append(f"Not compared, as a compiled program has other inner tensors: {_listed(inner)}.")
+        if self._idle:
+            notes.append(f"Not compared, as they hold no result: the subfolders {_listed(self._idle)}.")
         if self._ignored:
             notes.append(f"Not compared, as no tensor has that name: {_listed(self._ignored)}.")
         return notes
@@ -65,12 +75,17 @@ class SavedTensors(Oracle):
     def _find_parts(self) -> list[dict[Tensor, StoredArray]]:
         parts = [self._read_folder(self._folder)]
         if not self._results(parts[0]):
-            parts = [self._read_folder(each) for each in visible_entries(self._folder) if each.is_dir()]
+            subfolders = [each for each in visible_entries(self._folder) if each.is_dir()]
+            parts = list(map(self._read_folder, subfolders))
+            self._idle = [
+                f.name for f, part in zip(subfolders, parts, strict=True) if not self._results(part)
+            ]
         if not (parts := [part for part in parts if self._results(part)]):
             wanted = [f"{self._names.stems[tensor]}.npy" for tensor in self._graph.outputs]
             raise InputError(
                 f"{self._folder} holds nothing to compare: no manifest of vectors, and no file named "
                 f"after an output or inner tensor of the model, such as {_listed(wanted)}"
+                + (f". Named after no tensor: {_listed(self._ignored)}" if self._ignored else "")
             )
         return parts
 

@@ -4,20 +4,25 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from npu_sim import files
 from npu_sim.check.vectors import manifest
 from npu_sim.errors import OutputError
 
 
 @contextlib.contextmanager
-def staging(folder: Path) -> Iterator[Path]:
-    """Gives a hidden folder to fill. Its files move to `folder` once the block ends without an error."""
+def staging(folder: Path, sources: Sequence[Path]) -> Iterator[Path]:
+    """Gives a hidden folder to fill. Its files move to `folder` once the block ends without an error.
+
+    It refuses to replace earlier vectors among which is one of `sources`.
+    """
     try:
         if folder.exists() and not folder.is_dir():
             raise OutputError(f"cannot write vectors to {folder}: it is not a folder")
         earlier = manifest.read_manifest(folder)
+        files.reserve_outputs([folder / path for path in earlier.paths] if earlier else [], sources)
         stage = (folder if folder.exists() else folder.parent) / f".{uuid.uuid4().hex}.partial"
         stage.mkdir(parents=True)
         try:

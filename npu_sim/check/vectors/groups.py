@@ -13,6 +13,7 @@ from npu_sim.check.vectors.recording import Case, Recording, record, whole_layer
 from npu_sim.check.vectors.stimulus import aimed
 from npu_sim.emulator import Emulator
 from npu_sim.errors import InputError
+from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.formats.datasets import Sample
 from npu_sim.ir import Context, DType, Layer, Tensor
 from npu_sim.machine.program import Compute
@@ -50,6 +51,7 @@ def make_groups(emulator: Emulator, recipe: Recipe, samples: Iterable[Sample]) -
     """In the order in which the values are made."""
     graph, datapath = emulator.graph, emulator.target.datapath
     chosen, state = _chosen_layers(emulator, recipe.layers), dict[str, np.ndarray]()
+    held_by = datapath if recipe.parameters == "datapath" else Datapath()
     for number, sample in enumerate(samples):
         yield Group(number, "inputs", _by_stem(graph.inputs, sample))
         run = record(emulator, sample)
@@ -58,7 +60,7 @@ def make_groups(emulator: Emulator, recipe: Recipe, samples: Iterable[Sample]) -
             if not chosen or case.layer in chosen:
                 rng = np.random.default_rng([recipe.seed, number, position])
                 computation = aimed(case.computation, recipe.stimulus, datapath, rng)
-                givens, results = computation.givens(), computation.results(Context(datapath))
+                givens, results = computation.givens(held_by), computation.results(Context(datapath))
                 name = _case_name(position, case)
                 yield Group(number, name, givens, results, dataclasses.replace(case, computation=computation))
         yield Group(number, "outputs", {}, _by_stem(graph.outputs, run.outputs), run=run)

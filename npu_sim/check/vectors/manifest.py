@@ -7,14 +7,16 @@ import zlib
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import AfterValidator, BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
-from npu_sim import files
+from npu_sim import files, ops
 from npu_sim.check.computation import Typed
 from npu_sim.check.vectors.hits import Hits
 from npu_sim.check.vectors.recording import Case
 from npu_sim.check.vectors.stimulus import Stimulus
 from npu_sim.errors import InputError
+from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.kernels.assembly import Link
 from npu_sim.machine.memory import View
 from npu_sim.target.schema import Target
@@ -43,6 +45,10 @@ class Recipe(BaseModel):
     model: str
     arithmetic: str | None
     compiler: str | None
+    """Null, in a folder from before the compiler was always named, means ours unless the model is compiled."""
+    vela_version: str | None = None
+    parameters: Literal["model", "datapath"] = "model"
+    """Whose multipliers, shifts and tables the files hold. New folders always hold the datapath's."""
     per: Per
     stimulus: Stimulus
     seed: NonNegativeInt
@@ -113,41 +119,53 @@ def checksum(tensor: Typed) -> int:
     return zlib.crc32(tensor.values.astype(tensor.dtype.numpy.newbyteorder("<")).tobytes())
 
 
-def describe_case(case: Case) -> dict[str, Any]:
+def describe_case(case: Case, datapath: Datapath) -> dict[str, Any]:
     computation, first = case.computation, case.tiles[0].command
     encoded = {"weights": first.weights, "records": first.records} if len(case.tiles) == 1 else {}
     return {
         "layer": vars(case.layer),
         "tensor": first.tile_of.tensor if first.tile_of else None,
-        "operator": _describe_link(computation.core),
-        "steps": {name: _describe_link(link) for name, link in computation.named_steps().items()},
+        "operator": _describe_link(computation.core, datapath),
+        "steps": {name: _describe_link(link, datapath) for name, link in computation.named_steps().items()},
         "keeps_sums": computation.keeps,
         "inputs": {name: _describe_view(view) for name, view in case.views.items()},
         "encoded": {name: list(map(_describe_view, each.ranges)) for name, each in encoded.items() if each},
-        "tiles": [
-            {"number": tile.number, "start": list(tile.start), "output": _describe_view(tile.command.output)}
-            for tile in case.tiles
-        ],
+        "tiles": describe_tiles(case),
     }
 
 
-def _describe_link(link: Link) -> dict[str, Any]:
-    attributes = {name: value for name, value in _plain(link.operator).items() if name not in _IN_FILES}
+def describe_tiles(case: Case) -> list[dict[str, Any]]:
+    return [
+        {"number": tile.number, "start": list(tile.start), "output": _describe_view(tile.command.output)}
+        for tile in case.tiles
+    ]
+
+
+def _describe_link(link: Link, datapath: Datapath) -> dict[str, Any]:
+    fields = _plain(link.operator, datapath)
+    attributes = {name: value for name, value in fields.items() if name not in _IN_FILES}
     return attributes | {"name": link.operator.name, "dtype": str(link.dtype)}
 
 
 def _describe_view(view: View) -> dict[str, Any]:
     place = {"region": view.region.name, "address": view.base}
     return place | {
-        name: _plain(getattr(view, name)) for name in ("shape", "strides", "brick_stride", "wraps")
+        name: _plain(getattr(view, name), Datapath())
+        for name in ("shape", "strides", "brick_stride", "wraps")
     }
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, datapath: Datapath) -> Any:
+    """As JSON. A rescale, which may lie inside another operator, is given as `datapath` computes it."""
     if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if isinstance(value, ops.Rescale):
+            multipliers, shifts = map(np.atleast_1d, datapath.factors_for(*value.factors, value.rounding))
+            fields |= {"multiplier": tuple(multipliers), "shift": tuple(shifts)}
+            fields["rounding"] = datapath.rounding_for(value.rounding)
+        return {name: _plain(each, datapath) for name, each in fields.items()}
     if isinstance(value, tuple):
-        return list(map(_plain, value))
+        return [_plain(each, datapath) for each in value]
     value = value.item() if hasattr(value, "item") else value
     is_json = value is None or (isinstance(value, int | float) and math.isfinite(value))
     return value if is_json else str(value)

@@ -9,10 +9,11 @@ import numpy as np
 
 from npu_sim import files, ops
 from npu_sim.check.vectors.groups import Group, image_names
+from npu_sim.check.vectors.manifest import GroupEntry
 from npu_sim.check.vectors.recording import Case, Recording, Tile
 from npu_sim.emulator import Emulator
-from npu_sim.ir import Layer, Shape, Tensor
-from npu_sim.machine.memory import View
+from npu_sim.ir import DType, Layer, Shape, Tensor
+from npu_sim.machine.memory import Memory, Region, View, Wrap
 from npu_sim.machine.segment import Segment
 
 
@@ -46,9 +47,32 @@ def locate(emulator: Emulator, group: Group, name: str, index: int) -> Place:
     return Place(coordinate, layer, tile, view.region.name, view.address_of(_coordinate(index, view.shape)))
 
 
+def locate_stored(group: GroupEntry, name: str, index: int) -> Place:
+    """From the manifest alone."""
+    coordinate = _coordinate(index, tuple(group.tensors[name].shape))
+    if not group.operation:
+        return Place(coordinate)
+    layer, tiles = Layer(**group.operation["layer"]), group.operation["tiles"]
+    if not _lies_like_output(name):
+        return Place(coordinate, layer, tiles[0]["number"] if len(tiles) == 1 else None)
+    whole = np.add(coordinate, tiles[0]["start"] if len(tiles) == 1 else 0)
+    for tile in reversed(tiles):  # Where a sum is split, the last of its tiles writes it.
+        stored, inside = tile["output"], whole - tile["start"]
+        if ((inside >= 0) & (inside < stored["shape"])).all():
+            region = Region(stored["region"], Memory.SRAM, 0)
+            layout = stored["strides"], stored["brick_stride"], tuple(Wrap(**box) for box in stored["wraps"])
+            view = View(region, stored["address"], stored["shape"], DType.UINT8, *layout)
+            return Place(whole.tolist(), layer, tile["number"], region.name, view.address_of(inside.tolist()))
+    return Place(whole.tolist(), layer)
+
+
+def _lies_like_output(name: str) -> bool:
+    return name in ("accumulator", "output", "carried") or name.removeprefix("step").isdigit()
+
+
 def _in_case(case: Case, name: str, coordinate: list[int]) -> Place:
     only = case.tiles[0].number if len(case.tiles) == 1 else None
-    if name in ("accumulator", "output", "carried") or name.removeprefix("step").isdigit():
+    if _lies_like_output(name):
         whole = [at + first for at, first in zip(coordinate, case.start, strict=True)]
         for tile in case.tiles:
             if (inside := tile.inside(whole)) is not None:

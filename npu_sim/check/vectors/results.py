@@ -45,11 +45,20 @@ class VectorCheck:
     model: str
     target: str
     folder: str
+    compiler: str
+    vela_version: str | None
+    """These two made the vectors."""
     cases: int = 0
     dumped_cases: int = 0
     """Those for which some result is in a file that `vectors` did not write, or not with these bytes."""
+    undumped: list[str] = field(default_factory=list)
+    """The folders of the other cases."""
     files: int = 0
     untouched_files: int = 0
+    dumped_files: int = 0
+    """The results that were compared."""
+    stored_files: int = 0
+    """Dumps that were compared with the folder's own files, because the program is another now."""
     wrong: list[WrongFile] = field(default_factory=list)
     """In the order in which the values are made."""
     causes: list[Cause] = field(default_factory=list)

@@ -93,7 +93,9 @@ def write_vectors(
     recipe = Recipe(
         model=model.name,
         arithmetic=model.arithmetic,
-        compiler=compiler,
+        compiler=emulator.compiler,
+        vela_version=emulator.vela_version,
+        parameters="datapath",
         per=per,
         stimulus=stimulus,
         seed=seed,
@@ -102,7 +104,7 @@ def write_vectors(
         target=emulator.target,
     )
     destination, entries = Path(folder), []
-    with staging(destination) as stage:
+    with staging(destination, [*model.sources, *dataset.sources]) as stage:
         for group in make_groups(emulator, recipe, dataset):
             # `check` starts from the inputs' .npy files, so those are always written.
             wanted = [*formats, "npy"] if group.kind == "inputs" else formats
@@ -138,7 +140,7 @@ def _write_group(stage: Path, group: Group, formats: Sequence[str], datapath: Da
         kind=group.kind,
         sample=group.sample,
         tensors=tensors,
-        operation=manifest.describe_case(group.case) if group.case else None,
+        operation=manifest.describe_case(group.case, datapath) if group.case else None,
         hits=count_hits(group.case.computation, datapath) if group.case else None,
     )
 

@@ -1,6 +1,7 @@
 """Small models, and edits to a folder of vectors."""
 
 import json
+import shutil
 
 import numpy as np
 
@@ -43,6 +44,15 @@ def cases(folder):
 
 def tensor(folder, case, name):
     return np.load(folder / case["folder"] / f"{name}.npy")
+
+
+def dump_all(folder):
+    """As a right testbench would: a labelled copy of each result, in one of its formats."""
+    for group in json.loads((folder / "manifest.json").read_text())["groups"]:
+        for entry in group["tensors"].values():
+            if entry["is_result"]:
+                path = folder / group["folder"] / next(iter(entry["files"]))
+                shutil.copy(path, path.with_suffix(f".dut{path.suffix}"))
 
 
 def flip(path, index):

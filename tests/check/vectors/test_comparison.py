@@ -22,10 +22,59 @@ def check(case, *options):
     return cli("check", DENSE, "--against", case.parent.parent, *options)
 
 
-def test_an_untouched_folder_passes_and_says_that_it_is(dense):
+@pytest.mark.parametrize("options", [(), ("--set", "datapath.multiplier_bits=31")])
+@pytest.mark.parametrize("stray", [None, "dut_output.hex", "../../output.dut.hex", "input0.dut.hex"])
+def test_a_folder_without_a_dumped_result_does_not_pass(dense, stray, options):
+    if stray:
+        shutil.copy(dense / ("input0.hex" if "input" in stray else "output.hex"), dense / stray)
+    done = check(dense, *options)
+    assert done.code == 2
+    assert "nothing was compared" in done.err
+    assert "accumulator.dut.hex or output.dut.hex" in done.err
+    assert ("dut_output.hex" in done.err) == (stray == "dut_output.hex")
+
+
+def test_other_line_endings_do_not_make_a_dump(dense):
+    for path in dense.parent.rglob("*.hex"):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    assert check(dense).code == 2
+
+
+@pytest.mark.parametrize(("text", "message"), [("", "but has 0"), ("xx\n" * 16, "every word of every dump")])
+def test_a_dump_without_a_value_compares_nothing(dense, text, message):
+    (dense / "output.dut.hex").write_text(text)
     done = check(dense)
+    assert done.code == 2
+    assert message in done.err
+
+
+def test_partial_coverage_is_stated(tmp_path):
+    npu_sim.write_vectors(npu_sim.load(CNN), tmp_path, layers=["stem", "residual"], formats=["hex"])
+    first, *others = (case["folder"] for case in cases(tmp_path))
+    shutil.copy(tmp_path / first / "output.hex", tmp_path / first / "output.dut.hex")
+    done = cli("check", CNN, "--against", tmp_path)
     assert done.code == 0
-    assert "no testbench has left a dump" in done.out
+    assert f"for only 1 of {len(others) + 1} cases" in " ".join(done.out.split())
+    assert npu_sim.check_dumps(npu_sim.load(CNN), tmp_path).undumped == others
+
+
+def test_a_setting_changes_the_vectors_own_datapath(tmp_path):
+    narrow, truncating = ("--set", "datapath.multiplier_bits=4"), ("--set", "datapath.rounding=truncate")
+    cli("vectors", DENSE, "--output-dir", tmp_path / "ours", *narrow)
+    cli("vectors", DENSE, "--output-dir", tmp_path / "theirs", *narrow, *truncating)
+    case = cases(tmp_path / "ours")[0]["folder"]
+    shutil.copy(tmp_path / "theirs" / case / "output.hex", tmp_path / "ours" / case / "output.dut.hex")
+    assert cli("check", DENSE, "--against", tmp_path / "ours").code == 1
+    assert cli("check", DENSE, "--against", tmp_path / "ours", *truncating).code == 0
+
+
+def test_vectors_do_not_replace_their_own_input(dense):
+    root = dense.parent.parent
+    before = (root / "manifest.json").read_bytes()
+    done = cli("vectors", DENSE, "--output-dir", root, "--input", root / "sample0/inputs/x.npy")
+    assert done.code == 2
+    assert "would overwrite the input" in done.err
+    assert (root / "manifest.json").read_bytes() == before
 
 
 @pytest.mark.parametrize("suffix", [".hex", ".npy", ".h"])
@@ -131,6 +180,7 @@ def test_another_datapath_is_named_and_then_passes(tmp_path, settings):
 
 def test_a_misnamed_dump_is_pointed_out(dense):
     shutil.copy(dense / "output.hex", dense / "result.hex")
+    shutil.copy(dense / "accumulator.hex", dense / "accumulator.dut.hex")
     assert "named after no tensor" in check(dense).out
 
 
@@ -141,6 +191,6 @@ def test_no_results_or_another_model_is_an_error(dense):
     for pattern in ("output.*", "accumulator.*", "logits.*", "*_end.*"):
         for path in root.rglob(pattern):
             path.unlink()
-    assert "no result to compare" in check(dense).err
+    assert "nothing was compared" in check(dense).err
     flip(dense.parent / "inputs/x.npy", 0)
     assert "does not give the values" in check(dense).err
