@@ -54,6 +54,10 @@ def check_board(
     given = _given_inputs(model, inputs, samples)
     if encoding not in (None, *Encoding):
         raise InputError(f"the encoding must be one of {', '.join(Encoding)}, not '{encoding}'")
+    if output_dir:
+        count = len(given) if given else samples or DEFAULT_SAMPLES
+        paths = _saved_paths(Path(output_dir), model, count)
+        files.reserve_outputs(paths, [*model.sources, *(given.sources if given else ())])
     expectation = Expectation(model, target, compiler, float_tolerance)
     report = BoardReport.start(expectation, StockClient.source, platform)
     with Link(port, baud, timeout, infer_timeout) as link:
@@ -105,7 +109,7 @@ class _Check:
 
     def conclude(self) -> None:
         if self._report.mismatches and self._expectation.variants:
-            self._report.matching_arithmetics = self._expectation.matching_arithmetics(self._evidence)
+            self._report.explain(self._expectation, self._evidence)
 
     def _sample(self, index: int, inputs: Tensors) -> None:
         what, expectation = f"sample {index}", self._expectation
@@ -162,6 +166,15 @@ class _Check:
                 f"All {len(compared)} inner tensors that the board shows agree: the error is later."
             )
         return wrong
+
+
+def _saved_paths(folder: Path, model: Model, count: int) -> list[Path]:
+    return [
+        folder / f"{kind}-{index}" / f"{stem}.npy"
+        for kind, tensors in (("input", model.inputs), ("board", model.outputs))
+        for stem in files.file_stems(tensor.name for tensor in tensors).values()
+        for index in range(count)
+    ]
 
 
 def _save(folder: Path, tensors: Tensors) -> None:

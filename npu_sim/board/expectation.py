@@ -9,8 +9,7 @@ import numpy as np
 
 from npu_sim.board.readings import Comparison, Reading, Tensors
 from npu_sim.check.results import Tolerance
-from npu_sim.compiler.driver import compiled_for
-from npu_sim.emulator import Emulator, TargetLike, default_target
+from npu_sim.emulator import Emulator, TargetLike, compiler_for, default_target
 from npu_sim.errors import DoesNotFitError, HazardWarning, ModelError
 from npu_sim.ir import Layer, Node
 from npu_sim.ir.graph import outside_inputs
@@ -32,7 +31,7 @@ class Expectation:
         float_tolerance: float | None = None,
     ) -> None:
         self.model, self.target = model, load_target(target or default_target(model))
-        self.compiler = "vela" if compiled_for(model.graph) else compiler or "npu-sim"
+        self.compiler = compiler_for(model, self.target, compiler)
         self.notes: list[str] = []
         self._tolerances = _float_tolerances(model, Tolerance(float_share=float_tolerance))
         self._emulator: Emulator | None = None
@@ -41,6 +40,7 @@ class Expectation:
         except DoesNotFitError as error:
             self.notes.append(f"There is no estimate, because {error}.")
         self.estimate = self._emulator.estimate() if self._emulator else None
+        self.vela_version = self._emulator.vela_version if self._emulator else None
 
     def tensors(self, inputs: Tensors, inner: bool = False) -> dict[str, np.ndarray]:
         """The inputs and the emulator's outputs; with `inner`, the file's other tensors too."""

@@ -137,12 +137,21 @@ def _compare(runs: Sequence[Run], capture: Capture, expectation: Expectation, re
         evidence.append((inputs, readings))
         for note in notes:
             report.note(note)
+    _note_gaps(runs, expectation.model, report)
     if report.mismatches:
         report.note(
             "A log has no checksum, so a digit that the link changed looks the same: capture it twice."
         )
         if expectation.variants:
-            report.matching_arithmetics = expectation.matching_arithmetics(evidence)
+            report.explain(expectation, evidence)
+
+
+def _note_gaps(runs: Sequence[Run], model: Model, report: BoardReport) -> None:
+    if silent := sum(not (run.outputs or run.damage) for run in runs):
+        report.note(f"Not compared: {silent:,} of {len(runs):,} runs, for which the log holds no output.")
+    for output in model.outputs:
+        if any(output.name not in (each.tensor for each in sample.outputs) for sample in report.samples):
+            report.note(f"Not compared in every run, since the log lacks it: output '{output.name}'.")
 
 
 def _differing(compared: Sequence[Comparison]) -> int:

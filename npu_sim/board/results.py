@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from npu_sim.board.expectation import Expectation
+from npu_sim.board.expectation import Evidence, Expectation
 from npu_sim.board.readings import Comparison
 from npu_sim.errors import Error, InputError, LinkError
 
@@ -32,6 +32,7 @@ class BoardReport:
     """One of "mlperf-tiny", "npu-sim-agent", "evaluation-kit" and "executorch"."""
     target: str
     compiler: str
+    vela_version: str | None
     platform: str | None
     estimated_npu_cycles: int | None
     estimated_latency_ms: float | None
@@ -59,6 +60,7 @@ class BoardReport:
             source=source,
             target=expectation.target.name,
             compiler=expectation.compiler,
+            vela_version=expectation.vela_version,
             platform=platform,
             estimated_npu_cycles=estimate.npu_cycles if estimate else None,
             estimated_latency_ms=estimate.latency_ms if estimate else None,
@@ -87,6 +89,15 @@ class BoardReport:
     def add_sample(self, index: int, outputs: Sequence[Comparison], inner: Comparison | None = None) -> None:
         matches = not any(each.differing for each in outputs)
         self.samples.append(SampleResult(index, matches, list(outputs), inner))
+
+    def explain(self, expectation: Expectation, evidence: Sequence[Evidence]) -> None:
+        """After a mismatch, look for an arithmetic that gives the board's outputs."""
+        self.matching_arithmetics = expectation.matching_arithmetics(evidence)
+        if self.compiler == "vela" and not self.matching_arithmetics:
+            self.note(
+                "The model was compiled here, and Vela's program depends on its version and settings: "
+                "give the file that was flashed."
+            )
 
     def to_dict(self) -> dict[str, Any]:
         verdict = {"status": self.status, "passed": self.passed, "mismatches": self.mismatches}

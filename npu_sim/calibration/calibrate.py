@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from npu_sim import files
 from npu_sim.calibration.fitting import Constants
 from npu_sim.calibration.measurements import Measurement, read_measurements
 from npu_sim.calibration.search import Search, value_of
@@ -30,6 +31,7 @@ class Comparison:
     measured: float
     before: float
     after: float
+    compiler: str
 
     @property
     def error_percent(self) -> float:
@@ -43,15 +45,20 @@ class Calibration:
     constants: Constants
     """The fitted fields. It is empty if the base target explains the measurements as it is."""
     comparisons: tuple[Comparison, ...]
+    vela_version: str | None = None
+    sources: tuple[Path, ...] = ()
+    """The files that were read."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a target file. The target takes the file's name."""
+        files.reserve_outputs([path], self.sources)
         save_target(self.target, Path(path), self.base.name, fitted=self.constants)
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "version": FORMAT_VERSION,
             "base": self.base.name,
+            "vela_version": self.vela_version,
             "constants": dict(self.constants),
             "before": {name: value_of(self.base, name) for name in self.constants},
             "comparisons": [
@@ -67,16 +74,18 @@ def calibrate(
 ) -> Calibration:
     """Fit `target` to measurements, or to files of them. `fields` names what to fit, in place of a search."""
     given = [measurements] if isinstance(measurements, str | os.PathLike | Measurement) else measurements
-    measured = [
-        one
-        for each in given
-        for one in ([each] if isinstance(each, Measurement) else read_measurements(each))
-    ]
-    if not measured:
-        raise InputError("calibration needs at least one measurement")
-    loaded = functools.cache(load)
-    models = [each.model if isinstance(each.model, Model) else loaded(Path(each.model)) for each in measured]
-    base = load_target(target or default_target(models[0]))
+    with files.job() as job:
+        measured = [
+            one
+            for each in given
+            for one in ([each] if isinstance(each, Measurement) else read_measurements(each))
+        ]
+        if not measured:
+            raise InputError("calibration needs at least one measurement")
+        loaded = functools.cache(load)
+        models = [m.model if isinstance(m.model, Model) else loaded(Path(m.model)) for m in measured]
+        base = load_target(target or default_target(models[0]))
+    sources = (*job.sources, *(path for model in models for path in model.sources))
     search = Search(base, measured, models)
     before = search.predictions({})
     constants = search.solve(list(dict.fromkeys(fields)))
@@ -85,11 +94,14 @@ def calibrate(
         for each, model in zip(measured, models, strict=True)
         for figure in each.figures.items()
     ]
-    figures = zip(labels, before.tolist(), search.predictions(constants).tolist(), strict=True)
+    after = search.predictions(constants).tolist()
+    figures = zip(labels, before.tolist(), after, search.compilers, strict=True)
     comparisons = tuple(
-        Comparison(name, figure, float(value), old, new) for (name, figure, value), old, new in figures
+        Comparison(name, figure, float(value), old, new, compiler)
+        for (name, figure, value), old, new, compiler in figures
     )
-    return Calibration(_stamped(load_target(base, constants), comparisons), base, constants, comparisons)
+    fitted = _stamped(load_target(base, constants), comparisons)
+    return Calibration(fitted, base, constants, comparisons, search.vela_version, sources)
 
 
 def _stamped(target: Target, comparisons: Sequence[Comparison]) -> Target:

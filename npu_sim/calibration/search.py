@@ -9,7 +9,7 @@ import numpy as np
 
 from npu_sim.calibration.fitting import Constants, least_squares
 from npu_sim.calibration.measurements import Measurement
-from npu_sim.emulator import Emulator
+from npu_sim.emulator import Emulator, compiler_for
 from npu_sim.errors import InputError
 from npu_sim.machine.program import Program
 from npu_sim.model import Model
@@ -38,7 +38,7 @@ _WORTH_A_CONSTANT = 0.5
 
 class Build(NamedTuple):
     model: Model
-    compiler: str | None
+    compiler: str
 
 
 def value_of(target: Target, name: str) -> float:
@@ -50,15 +50,21 @@ class Search:
     def __init__(self, base: Target, measured: Sequence[Measurement], models: Sequence[Model]) -> None:
         self._base = base
         self._figures = [
-            (Build(model, each.compiler), name)
+            (Build(model, compiler_for(model, base, each.compiler)), name)
             for model, each in zip(models, measured, strict=True)
             for name in each.figures
         ]
         self._wanted = np.array([value for each in measured for value in each.figures.values()], float)
+        self.vela_version: str | None = None
         self._plans: dict[tuple, dict[Build, Program]] = {}
         self._predicted: dict[tuple, np.ndarray] = {}
         if not self.predictions({}).all():
             raise InputError(f"a model that was measured takes no time on the NPU of {base.name}")
+
+    @property
+    def compilers(self) -> list[str]:
+        """Who made the program of each measured figure."""
+        return [build.compiler for build, _ in self._figures]
 
     def solve(self, fields: Sequence[str]) -> Constants:
         candidates = self._candidates(fields)
@@ -110,7 +116,9 @@ class Search:
                 if plan and build.compiler == "vela":
                     programs[build] = self._plans[()][build]
                 else:
-                    programs[build] = Emulator(build.model, target, build.compiler).program
+                    emulator = Emulator(build.model, target, build.compiler)
+                    programs[build] = emulator.program
+                    self.vela_version = self.vela_version or emulator.vela_version
             self._plans[plan] = programs
         return self._plans[plan]
 

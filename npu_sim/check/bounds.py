@@ -7,12 +7,13 @@ import numpy as np
 from npu_sim import ops
 from npu_sim.check.computation import Computation, Input, through
 from npu_sim.check.meter import Meter
+from npu_sim.ethosu.arithmetic import Pool
 from npu_sim.ir import Context, TensorType
 from npu_sim.ops.sums import widen
 
 Bounds = tuple[np.ndarray, np.ndarray]
 
-_MONOTONIC = (ops.AvgPool2d, ops.ReduceSum, ops.Resize)
+_MONOTONIC = (ops.AvgPool2d, ops.ReduceSum, ops.Resize, Pool)
 
 
 def sum_bounds(computation: Computation, carried: Bounds | None = None) -> Bounds | None:
@@ -50,7 +51,9 @@ def worst_range(computation: Computation, bounds: Bounds | None) -> tuple[int, i
         return int(bounds[0].min(initial=0)), int(bounds[1].max(initial=0))
     if not isinstance(computation.operator, _MONOTONIC) or computation.core.dtype.is_float:
         return None
-    meter, (data,) = Meter(), computation.inputs
+    meter, (data, *others) = Meter(), computation.inputs
+    if any(each.is_variable for each in others):
+        return None
     if computation.carried is not None or computation.keeps:
         return None
     for end in data.dtype.range:

@@ -80,6 +80,8 @@ class OutputCost:
 class Headroom:
     model: str
     target: str
+    compiler: str
+    vela_version: str | None
     datapath: Datapath
     samples: int
     layers: list[LayerHeadroom]
@@ -104,6 +106,8 @@ class Headroom:
             "version": FORMAT_VERSION,
             "model": self.model,
             "target": self.target,
+            "compiler": self.compiler,
+            "vela_version": self.vela_version,
             "datapath": vars(self.datapath),
             "samples": self.samples,
             "used_bits": self.used_bits,
@@ -152,7 +156,8 @@ def measure_headroom(
     ]
     calls = [each for each in emulator.program.all_commands() if isinstance(each, HostCall)]
     on_host = list(dict.fromkeys(call.layer for call in calls))
-    return Headroom(model.name, emulator.target.name, datapath, len(dataset), rows, costs, on_host, failures)
+    subject = model.name, emulator.target.name, emulator.compiler, emulator.vela_version
+    return Headroom(*subject, datapath, len(dataset), rows, costs, on_host, failures)
 
 
 def _row(layer: Layer, own: Reading, found: Reading, worst: int | None) -> LayerHeadroom:

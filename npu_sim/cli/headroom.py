@@ -43,4 +43,4 @@ def headroom(
     if as_json:
         print_json(result.to_dict())
     else:
-        show(*on_terminal(result))
+        show(*on_terminal(result, is_seeded=not inputs))

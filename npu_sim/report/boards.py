@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
+from npu_sim.report.programs import program_of
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted, format_ms
 
@@ -28,6 +29,7 @@ def comparison(report: "BoardReport") -> list[RenderableType]:
     )
     heading = (
         f"Model    {report.model}\n"
+        f"Program  {program_of(report.compiler, report.vela_version)}\n"
         f"Board    {identity + ', through' if identity else 'from'} {_SOURCES[report.source]}\n"
         f"Outputs  {_verdict(report)}"
     )
@@ -73,7 +75,9 @@ def _differences(report: "BoardReport") -> list[RenderableType]:
             )
     if report.matching_arithmetics:
         names = report.matching_arithmetics
-        parts.append(f"Arithmetics that match the board: {', '.join(names)}. Try --arithmetic {names[0]}.")
+        # Vela's program has one arithmetic, so a board with another ran the model on its CPU.
+        advice = "--compiler cpu " * (report.compiler == "vela") + f"--arithmetic {names[0]}"
+        parts.append(f"Arithmetics that match the board: {', '.join(names)}. Try {advice}.")
     elif report.matching_arithmetics is not None:
         parts.append("No named arithmetic gives these outputs: suspect the weights, the kernels or memory.")
     return parts if parts[-1] else parts[:-1]

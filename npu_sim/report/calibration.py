@@ -3,6 +3,7 @@
 from rich.console import RenderableType
 
 from npu_sim.calibration.calibrate import Calibration
+from npu_sim.report.programs import program_of
 from npu_sim.report.tables import short_name, table
 
 _LARGEST_GOOD_ERROR_PERCENT = 10
@@ -12,6 +13,7 @@ def describe(calibration: Calibration) -> list[RenderableType]:
     rows = [
         (
             short_name(each.model),
+            program_of(each.compiler, calibration.vela_version),
             each.figure,
             f"{each.measured:,.9g}",
             f"{each.before / each.measured - 1:+.1%}",
@@ -27,5 +29,5 @@ def describe(calibration: Calibration) -> list[RenderableType]:
         )
     if any(abs(each.error_percent) > _LARGEST_GOOD_ERROR_PERCENT for each in calibration.comparisons):
         lines.append("Large errors remain. Check the target's MACs and clock, and that these programs ran.")
-    headers = ("Model", "Figure", "Measured", "Error before", "Error after")
-    return [table(headers, rows, ("Model", "Figure")), "", *lines]
+    headers = ("Model", "Program", "Figure", "Measured", "Error before", "Error after")
+    return [table(headers, rows, ("Model", "Program", "Figure")), "", *lines]

@@ -4,11 +4,12 @@ from rich.console import RenderableType
 
 from npu_sim.check.headroom import Headroom, OutputCost
 from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.report.programs import program_of
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted
 
 
-def on_terminal(result: Headroom) -> list[RenderableType]:
+def on_terminal(result: Headroom, is_seeded: bool = False) -> list[RenderableType]:
     rows = [
         (
             row.layer.index,
@@ -21,7 +22,8 @@ def on_terminal(result: Headroom) -> list[RenderableType]:
         for row in result.layers
     ]
     headers = ("#", "Layer", "Kind", "Bits used", "Worst case", "Overflows", "Saturated low", "high", "of")
-    lines = [_widths(result), *(f"Not metered: {layer} runs on the host." for layer in result.host_layers)]
+    lines = [f"Metered {program_of(result.compiler, result.vela_version)}.", _widths(result, is_seeded)]
+    lines += [f"Not metered: {layer} runs on the host." for layer in result.host_layers]
     own = vars(Datapath())
     if changed := [f"{name}={value}" for name, value in vars(result.datapath).items() if value != own[name]]:
         lines.append(f"With {', '.join(changed)}, against the model's own arithmetic:")
@@ -31,12 +33,13 @@ def on_terminal(result: Headroom) -> list[RenderableType]:
     return [table(headers, rows, ("Layer", "Kind")), "", *lines]
 
 
-def _widths(result: Headroom) -> str:
+def _widths(result: Headroom, is_seeded: bool) -> str:
     if not result.used_bits:
         return f"{result.model} makes no integer sums on the NPU of {result.target}."
+    samples = counted(result.samples, "random sample" if is_seeded else "sample")
     worst = f"; no input needs more than {result.worst_case_bits}" if result.worst_case_bits else ""
     return (
-        f"The widest sum of {counted(result.samples, 'sample')} used {result.used_bits} bits{worst}. "
+        f"The widest sum of {samples} used {result.used_bits} bits{worst}. "
         f"{result.target} has {result.datapath.accumulator_bits}."
     )
 
