@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 TFLITE_RUNTIME := build/tflite-runtime
 OLD_VELA := build/vela-5.0.0
+VELA_3 := build/vela-3.9.0
 
 .PHONY: demo test test-long lint models conformance firmware rtl accuracy benchmark fuzz
 
@@ -17,7 +18,8 @@ test: $(VENV)/.dev
 	$(BIN)/python -m npu_sim.kernels
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(PYTEST_ARGS)
 
-test-long: $(VENV)/.dev $(TFLITE_RUNTIME)/.ready $(OLD_VELA)/.ready
+test-long: $(VENV)/.dev $(TFLITE_RUNTIME)/.ready $(OLD_VELA)/.ready $(VELA_3)/.ready
+	NPU_SIM_VELA_3_9_PYTHON=$(abspath $(VELA_3))/bin/python \
 	NPU_SIM_VELA_5_0_PYTHON=$(abspath $(OLD_VELA))/bin/python \
 	NPU_SIM_TFLITE_RUNTIME_PYTHON=$(abspath $(TFLITE_RUNTIME))/bin/python \
 		$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m long $(PYTEST_ARGS)
@@ -74,4 +76,10 @@ $(TFLITE_RUNTIME)/.ready:
 $(OLD_VELA)/.ready:
 	$(PYTHON) -m venv $(OLD_VELA)
 	$(OLD_VELA)/bin/pip install --quiet "ethos-u-vela==5.0.0"
+	touch $@
+
+# Vela 3.9 needs NumPy 1.
+$(VELA_3)/.ready:
+	$(PYTHON) -m venv $(VELA_3)
+	$(VELA_3)/bin/pip install --quiet "ethos-u-vela==3.9.0" "numpy<2"
 	touch $@

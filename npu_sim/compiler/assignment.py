@@ -31,16 +31,16 @@ def assign(
     """With `on_host`, or in a graph that holds segments, only the segments use the NPU."""
     if on_host is None and any(isinstance(node.operator, Segment) for node in graph.all_nodes()):
         on_host = left_by_compiler
-    return _Assigner(graph, target, compile_body, on_host).job()
+    return Assigner(graph, target, compile_body, on_host).job()
 
 
 def left_by_compiler(layer: Layer) -> str:
     return "the compiler that made this file left it to the CPU"
 
 
-class _Assigner:
+class Assigner:
     def __init__(
-        self, graph: Graph, target: Target, compile_body: BodyCompiler, on_host: HostReason | None
+        self, graph: Graph, target: Target, compile_body: BodyCompiler, on_host: HostReason | None = None
     ) -> None:
         self._on_host = on_host
         self._graph, self._support, self._compile_body = graph, target.support, compile_body
@@ -61,7 +61,7 @@ class _Assigner:
         for state in graph.states:
             memory = self._interface_memory or Memory.SRAM
             self._accesses[state.tensor] = _filled(state.tensor, state.initial, memory, persistent=True)
-        for unit in fuse(graph):
+        for unit in self._units():
             self._add(unit)
         last_layer = graph.nodes[-1].layer if graph.nodes else Layer(0, graph.name, ops.Identity.name)
         changing = [state for state in graph.states if state.update is not state.tensor]
@@ -73,9 +73,15 @@ class _Assigner:
             access.buffer.pinned = access.buffer.pinned or self._interface_memory
         return Job(self._tasks, inputs, outputs, can_spill=self._interface_memory is not None)
 
+    def _units(self) -> list[Unit]:
+        return fuse(self._graph)
+
+    def _is_view(self, unit: Unit) -> bool:
+        return isinstance(unit.core.operator, FREE_OPERATORS)
+
     def _add(self, unit: Unit) -> None:
         operator, layer = unit.core.operator, unit.core.layer
-        if isinstance(operator, FREE_OPERATORS):
+        if self._is_view(unit):
             self._alias(unit.core)
         elif isinstance(operator, ops.CondIf):
             sides = (operator.then_graph, operator.else_graph)

@@ -3,15 +3,16 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from npu_sim import limits
 from npu_sim.ethosu.decoder import decode
 from npu_sim.ethosu.stream import Stream
-from npu_sim.ir import Graph, Layer, Node, TensorType
+from npu_sim.ir import Graph, Layer, MemoryPlan, Node, TensorType
 from npu_sim.ir.sizes import round_up
 from npu_sim.machine.memory import Memory, Region, View
-from npu_sim.machine.program import Program
+from npu_sim.machine.program import Program, Wait
 from npu_sim.machine.segment import Segment
 
 CONSTANTS, SCRATCH, FAST_SCRATCH, INPUTS, OUTPUTS = range(5)
@@ -39,6 +40,7 @@ class CompiledOperator:
     """None where the scratch arena is itself in SRAM, and so needs no cache."""
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    plan: MemoryPlan
     arena_memory: Memory
     constants_memory: Memory = Memory.EXTERNAL
     layers: Mapping[int, Layer] = field(default_factory=dict)
@@ -48,21 +50,41 @@ class CompiledOperator:
 @dataclass(frozen=True)
 class EthosUSegment(Segment):
     compiled: CompiledOperator = field(repr=False)
-    cannot_run: str | None = field(repr=False)
+    regions: Mapping[int, Region] = field(repr=False, compare=False)
+    """By the number that the commands use."""
 
     @classmethod
     def of(cls, compiled: CompiledOperator) -> "EthosUSegment":
         regions = _regions(compiled)
         decoded = decode(compiled.stream, regions, compiled.layer, compiled.layers)
-        inputs, outputs = (
-            tuple(
-                View.dense(regions[port.region], port.base, port.type.shape, port.type.dtype)
-                for port in ports
-            )
-            for ports in (compiled.inputs, compiled.outputs)
+        inputs, outputs = _views(compiled.inputs, regions), _views(compiled.outputs, regions)
+        return cls(
+            Program((*regions.values(), *decoded.internal_regions), decoded.commands, inputs, outputs),
+            compiled.stream.configuration.name,
+            compiled.plan,
+            compiled.arena_memory,
+            sum(regions[number].size for number in (SCRATCH, INPUTS, OUTPUTS) if number in regions),
+            compiled.fast_scratch_bytes or 0,
+            compiled,
+            regions,
         )
-        program = Program((*regions.values(), *decoded.internal_regions), decoded.commands, inputs, outputs)
-        return cls(program, compiled.stream.configuration.name, compiled, decoded.cannot_run)
+
+    def with_outputs(self, ports: tuple[Port, ...]) -> "EthosUSegment":
+        """The same commands with other results, which must lie in the regions as they are."""
+        program = dataclasses.replace(self.program, outputs=_views(ports, self.regions))
+        compiled = dataclasses.replace(self.compiled, outputs=ports)
+        return dataclasses.replace(self, program=program, compiled=compiled)
+
+    def may_write(self, port: Port) -> bool:
+        """Whether the addresses between the first and the last of some write reach into the port."""
+        region, end = self.regions[port.region], port.base + port.type.nbytes
+        return any(each is region and low < end and port.base < high for each, low, high in self._written)
+
+    @cached_property
+    def _written(self) -> set[tuple[Region, int, int]]:
+        commands = (command for command in self.program.all_commands() if not isinstance(command, Wait))
+        views = (view for command in commands for view in command.writes)
+        return {(view.region, *piece.bounds(view.dtype.itemsize)) for view in views for piece in view.pieces}
 
     def placed(self, *, constants: Memory | None = None, arena: Memory | None = None) -> "EthosUSegment":
         """The same commands, with the constants or the scratch arena in another memory."""
@@ -101,6 +123,12 @@ def with_segments(graph: Graph, change: Callable[[EthosUSegment], EthosUSegment]
 
 def _bodies(node: Node) -> dict[str, Graph]:
     return {name: value for name, value in vars(node.operator).items() if isinstance(value, Graph)}
+
+
+def _views(ports: tuple[Port, ...], regions: Mapping[int, Region]) -> tuple[View, ...]:
+    return tuple(
+        View.dense(regions[port.region], port.base, port.type.shape, port.type.dtype) for port in ports
+    )
 
 
 def _regions(compiled: CompiledOperator) -> dict[int, Region]:

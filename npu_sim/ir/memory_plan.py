@@ -9,9 +9,5 @@ class MemoryPlan:
 
     arena_bytes: int
     """The activations of NPU and CPU operators, and the NPU's scratch."""
-    cache_bytes: int
-    """The SRAM that the NPU works in when the arena is in DRAM."""
-    state_bytes: int
-    """Variables that the runtime keeps beside the planned part of the arena."""
     constant_bytes: int
     """Weights and other constant tensors, each buffer once. Command streams are code, and are left out."""

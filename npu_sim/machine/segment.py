@@ -6,8 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from npu_sim.ir import Context, Operator, RuleError, TensorType, require
+from npu_sim.ir import Context, MemoryPlan, Operator, RuleError, TensorType, require
 from npu_sim.machine.executor import Machine
+from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Program
 
 
@@ -20,6 +21,13 @@ class Segment(Operator):
     program: Program = field(repr=False)
     configuration: str
     """The NPU that the program was made for, as a target's `npu.configuration` names it."""
+    plan: MemoryPlan = field(repr=False)
+    """That of the file that it comes from."""
+    arena_memory: Memory = field(repr=False)
+    arena_bytes: int = field(repr=False)
+    """How much of the arena its own commands can reach."""
+    cache_bytes: int = field(repr=False)
+    """The SRAM that it needs besides the arena."""
 
     def output_types(self, inputs: Sequence[TensorType]) -> tuple[TensorType, ...]:
         expected = [view.type for view in self.program.inputs]

@@ -1,13 +1,12 @@
 """The `ethos-u` operator that Vela leaves in place of each run of layers that the NPU can do.
 
-On a board all of a model's operators share one arena. In the graph, whatever outlives an operator
-there goes in and out as a tensor: state, partly written results and, between operators, the arena itself.
+On a board all of a model's operators share one arena, and an `ethos-u` operator uses more of it than
+the file lists as its inputs and outputs. So the graph passes the arena's bytes from each such operator
+to the next. An operator first stores what the CPU has written in between. Afterwards it gives a new
+value to every tensor that its commands may have changed and that is still needed.
 """
 
 import math
-from collections.abc import Sequence
-
-import numpy as np
 
 from npu_sim.ethosu.segment import (
     FAST_SCRATCH,
@@ -19,42 +18,56 @@ from npu_sim.ethosu.segment import (
     Port,
 )
 from npu_sim.ethosu.stream import Stream, read_stream
+from npu_sim.formats.tflite.arena import FIXED_INPUTS, METADATA, NPU_KIND, operands, size_of
 from npu_sim.formats.tflite.container import FileOperator, FileTensor
 from npu_sim.formats.tflite.scope import Scope
 from npu_sim.ir import DType, Layer, Tensor, TensorType, require
 from npu_sim.machine.memory import Memory
 
-_KIND = "ethos-u"
-_ALLOCATION = "OfflineMemoryAllocation"
-_ALLOCATION_HEADER_WORDS = 3
-_FIXED_INPUTS = 4
-
 
 def lower_ethos_u(scope: Scope, operator: FileOperator) -> list[Tensor]:
     tensors = [tensor for tensor in operator.inputs if tensor]
     require(
-        len(tensors) == len(operator.inputs) >= _FIXED_INPUTS,
+        len(tensors) == len(operator.inputs) >= FIXED_INPUTS,
         "its first inputs must be the command stream, the constants, the scratch and the fast scratch",
     )
-    commands, constants, scratch, fast_scratch, *given = tensors
+    commands, constants, scratch, fast_scratch = tensors[:FIXED_INPUTS]
     name = scope.name_of(operator.outputs[0]) if operator.outputs else operator.kind
     layer = Layer(operator.index, name, operator.kind)
     stream = read_stream(commands.content or b"", layer)
-    cache = fast_scratch if _is_cache(fast_scratch, scratch, stream) else None
-    ports = _Ports(scope, operator, _Arena(scope, scratch, cache, stream), given)
-    compiled = CompiledOperator(
-        layer,
-        stream,
-        constants.content or b"",
-        math.prod(scratch.shape),
-        math.prod(cache.shape) if cache else None,
-        tuple(ports.inputs),
-        ports.outputs,
-        arena_memory=Memory.EXTERNAL if cache else Memory.SRAM,
+    cache_bytes = math.prod(fast_scratch.shape) if _is_cache(fast_scratch, scratch, stream) else None
+    regions = _Regions(scope, operator, scratch, stream.separate_io)
+    sizes = {SCRATCH: regions.scratch_bytes, FAST_SCRATCH: cache_bytes}
+    images = {n: Port(n, 0, TensorType((size,), DType.UINT8)) for n, size in sizes.items() if size}
+    inputs = [(images[number], image) for number, image in scope.region_images.items() if number in images]
+    for tensor in filter(regions.holds, _written_by_cpu(scope, operator)):
+        value = scope.file_typed(tensor)
+        inputs.append((regions.port(tensor, value), value))
+    segment = EthosUSegment.of(
+        CompiledOperator(
+            layer,
+            stream,
+            constants.content or b"",
+            regions.scratch_bytes,
+            cache_bytes,
+            tuple(port for port, _ in inputs),
+            tuple(map(regions.port, operator.outputs)),
+            scope.arena.plan,
+            arena_memory=Memory.SRAM if cache_bytes is None else Memory.EXTERNAL,
+        )
     )
-    segment = EthosUSegment.of(compiled)
-    scope.cannot_run = scope.cannot_run or segment.cannot_run
-    return ports.hand_on(scope.builder.add_node(segment, list(ports.inputs.values())))
+    needed = filter(regions.holds, _needed_after(scope, operator))
+    changed = [tensor for tensor in needed if segment.may_write(regions.port(tensor))]
+    results = list(dict.fromkeys([*operator.outputs, *changed]))
+    is_last = all(other.kind != NPU_KIND for other in scope.subgraph.operators[operator.index + 1 :])
+    handed_on = {} if is_last and results else images
+    segment = segment.with_outputs((*map(regions.port, results), *handed_on.values()))
+    values = scope.builder.add_node(segment, [value for _, value in inputs])
+    scope.region_images = dict(zip(handed_on, values[len(results) :], strict=True))
+    made = dict(zip(results, values, strict=False))
+    for tensor, value in made.items():
+        scope.overwrite(tensor, value)
+    return [made[tensor] for tensor in operator.outputs]
 
 
 def _is_cache(fast_scratch: FileTensor, scratch: FileTensor, stream: Stream) -> bool:
@@ -65,84 +78,63 @@ def _is_cache(fast_scratch: FileTensor, scratch: FileTensor, stream: Stream) -> 
     return fast_scratch.shape != scratch.shape or FAST_SCRATCH in regions
 
 
-def _results_of_only_operator(scope: Scope) -> tuple[FileTensor, ...]:
-    """Separate regions are planned for each operator alone, but the file holds one address for a tensor."""
-    first, *others = (operator for operator in scope.subgraph.operators if operator.kind == _KIND)
-    require(
-        not others and not any(tensor.is_variable for tensor in first.outputs),
-        "with state or several ethos-u operators, a file made with --separate-io-regions does not say "
-        "where its tensors are; compile without that option",
-    )
-    return first.outputs
+def _written_by_cpu(scope: Scope, operator: FileOperator) -> list[FileTensor]:
+    """What has entered the arena since the previous ethos-u operator, in the order of writing."""
+    written = [*scope.arena_variables, *scope.subgraph.inputs]
+    for earlier in scope.subgraph.operators[: operator.index]:
+        if earlier.kind == NPU_KIND:
+            written = []
+        else:
+            written += [*(tensor for tensor in operands(earlier) if tensor.is_variable), *earlier.outputs]
+    return written + [tensor for tensor in operands(operator) if tensor.content is not None]
 
 
-class _Arena:
-    """The addresses that Vela planned for the subgraph's tensors."""
+def _needed_after(scope: Scope, operator: FileOperator) -> list[FileTensor]:
+    """The tensors that are read after `operator` before a later operator makes them."""
+    needed, made = list(scope.arena_variables), set[FileTensor]()
+    for later in scope.subgraph.operators[operator.index + 1 :]:
+        needed += [tensor for tensor in operands(later) if tensor not in made]
+        made.update(later.outputs)
+    needed += [tensor for tensor in scope.subgraph.outputs if tensor not in made]
+    return [tensor for tensor in needed if tensor.content is None]
 
-    def __init__(self, scope: Scope, scratch: FileTensor, cache: FileTensor | None, stream: Stream) -> None:
-        file = scope.file
-        require(_ALLOCATION in file.metadata, f"the file lacks Vela's '{_ALLOCATION}' metadata")
-        content = file.metadata[_ALLOCATION]
-        before = sum(len(other.tensors) for other in file.subgraphs[: file.subgraphs.index(scope.subgraph)])
-        self._offsets = np.frombuffer(content, "<i4", len(content) // 4)[_ALLOCATION_HEADER_WORDS + before :]
-        self._separate_io = stream.separate_io
-        self._results = _results_of_only_operator(scope) if stream.separate_io else ()
+
+class _Regions:
+    """Where an operator's commands find the subgraph's tensors."""
+
+    def __init__(self, scope: Scope, operator: FileOperator, scratch: FileTensor, separate_io: bool) -> None:
+        require(scope.arena.is_planned, f"the file lacks Vela's '{METADATA}' metadata")
+        self._offsets, self._operator, self._separate_io = scope.arena.offsets, operator, separate_io
         self._start = self._offset(scratch)
-        self.wholes = {
-            tensor: Port(region, 0, TensorType((math.prod(tensor.shape),), DType.UINT8))
-            for region, tensor in ((SCRATCH, scratch), (FAST_SCRATCH, cache))
-            if tensor and math.prod(tensor.shape)
-        }
+        siblings = [other for other in scope.subgraph.operators if other.kind == NPU_KIND]
+        # Separate regions are planned for each operator alone, but the file holds one address for a tensor.
+        require(
+            not separate_io or (len(siblings) == 1 and not scope.arena_variables),
+            "with state or several ethos-u operators, a file made with --separate-io-regions does not say "
+            "where its tensors are; compile without that option",
+        )
+        # An input that no command needs, such as a transposed convolution's shape, is given no address.
+        self._listed = {t for op in siblings for t in (*operands(op), *op.outputs) if t in self._offsets}
+        ends = (port.base + port.type.nbytes for port in map(self.port, self._listed))
+        self.scratch_bytes = max([math.prod(scratch.shape), *(() if separate_io else ends)])
 
     def holds(self, tensor: FileTensor) -> bool:
-        require(tensor.index < len(self._offsets), f"'{_ALLOCATION}' ends before {tensor}")
-        return bool(self._offsets[tensor.index] >= 0)
+        """Whether the commands can reach the tensor."""
+        if tensor in self._listed:
+            return True
+        if self._separate_io or tensor not in self._offsets or not size_of(tensor):
+            return False
+        return 0 <= self._offsets[tensor] - self._start <= self.scratch_bytes - size_of(tensor)
 
-    def port(self, tensor: FileTensor) -> Port:
-        type_ = TensorType(tensor.shape, tensor.dtype)
+    def port(self, tensor: FileTensor, value: Tensor | None = None) -> Port:
+        """`value` gives the shape where the file states none."""
+        type_ = TensorType(tensor.shape or (value.shape if value else ()), tensor.dtype)
         if self._separate_io:
-            return Port(OUTPUTS if tensor in self._results else INPUTS, self._offset(tensor), type_)
+            return Port(OUTPUTS if tensor in self._operator.outputs else INPUTS, self._offset(tensor), type_)
         base = self._offset(tensor) - self._start
-        require(base >= 0, f"'{_ALLOCATION}' puts {tensor} {-base} bytes before the scratch arena")
+        require(base >= 0, f"'{METADATA}' puts {tensor} {-base} bytes before the scratch arena")
         return Port(SCRATCH, base, type_)
 
     def _offset(self, tensor: FileTensor) -> int:
-        require(self.holds(tensor), f"'{_ALLOCATION}' gives no address for {tensor}")
-        return int(self._offsets[tensor.index])
-
-
-class _Ports:
-    """What one operator takes and gives. Inputs are written in order, so the arena comes first."""
-
-    def __init__(
-        self, scope: Scope, operator: FileOperator, arena: _Arena, given: Sequence[FileTensor]
-    ) -> None:
-        self._scope = scope
-        self._results = [(tensor, arena.port(tensor)) for tensor in operator.outputs]
-        later = [other for other in scope.subgraph.operators[operator.index + 1 :] if other.kind == _KIND]
-        goes_on = {tensor for other in later for tensor in other.outputs} | set(given)
-        repeated = {tensor for tensor in operator.outputs if operator.outputs.count(tensor) > 1}
-        self._unfinished = {tensor: port for tensor, port in self._results if tensor in goes_on | repeated}
-        self._unfinished |= arena.wholes if later else {}
-        # An input that no command needs, such as a transposed convolution's shape, is given no address.
-        placed = [(tensor, arena.port(tensor)) for tensor in given if arena.holds(tensor)]
-        self._states = {port: tensor for tensor, port in reversed(placed) if tensor.is_variable}
-        begun = [pair for pair in (*arena.wholes.items(), *self._results) if pair[0] in scope.unfinished]
-        sources = {port: tensor for tensor, port in begun + placed} | self._states
-        self.inputs = {port: self._value(tensor) for port, tensor in sources.items()}
-        made = [*(port for _, port in self._results), *self._states, *self._unfinished.values()]
-        self.outputs = tuple(dict.fromkeys(made))
-
-    def hand_on(self, values: Sequence[Tensor]) -> list[Tensor]:
-        """Give the node's results to their owners, and return those that are finished."""
-        scope, made = self._scope, dict(zip(self.outputs, values, strict=True))
-        for port, tensor in self._states.items():
-            scope.update(tensor, made[port])
-        for tensor, _ in self._results:
-            scope.unfinished.pop(tensor, None)
-        scope.unfinished |= {tensor: made[port] for tensor, port in self._unfinished.items()}
-        return [made[port] for tensor, port in self._results if tensor not in self._unfinished]
-
-    def _value(self, tensor: FileTensor) -> Tensor:
-        begun = None if tensor.is_variable else self._scope.unfinished.get(tensor)
-        return begun or self._scope.file_typed(tensor)
+        require(tensor in self._offsets, f"'{METADATA}' gives no address for {tensor}")
+        return self._offsets[tensor]

@@ -9,6 +9,7 @@ import numpy as np
 from npu_sim import limits, ops
 from npu_sim.errors import ModelError
 from npu_sim.fixedpoint.arithmetic import Arithmetic
+from npu_sim.formats.tflite.arena import Arena
 from npu_sim.formats.tflite.container import FileTensor, ModelFile, Subgraph
 from npu_sim.ir import DType, Graph, GraphBuilder, Origin, Quantization, Shape, Tensor, require
 from npu_sim.lowering.rescaling import UNSIGNED_OFFSET, to_signed, to_unsigned
@@ -34,11 +35,14 @@ class Scope:
         limits.check_limit("the number of uses of subgraphs", next(self._uses), limits.SUBGRAPH_USES)
         self.resized = False
         """Whether an input's shape was changed, so that the file's other shapes no longer hold."""
-        self.cannot_run: str | None = None
         self.handles: dict[FileTensor, str] = {}
         """The resource variable that each handle names."""
-        self.unfinished: dict[FileTensor, Tensor] = {}
-        """What an ethos-u operator leaves for a later one: the arena, and tensors that are partly written."""
+        self.unfinished: frozenset[FileTensor] = frozenset()
+        self.arena: Arena = outer.arena if outer else Arena(file, subgraph)
+        self.arena_variables = self.arena.variables(subgraph)
+        """The state that has an address in the arena."""
+        self.region_images: dict[int, Tensor] = {}
+        """The bytes that the last ethos-u operator left in each of the NPU's regions."""
         self.variables: dict[str, Tensor] = {}
         """The latest value of each resource variable."""
         self.variable_states: dict[str, Tensor] = {}
@@ -46,6 +50,7 @@ class Scope:
         self._held: dict[FileTensor, Tensor] = {}
         self._unsigned: dict[FileTensor, Tensor] = {}
         self._states: dict[FileTensor, Tensor] = {}
+        self._overwritten: dict[FileTensor, Tensor] = {}
         self._named: set[Tensor] = set()
         # Claimed up front, so that neither an inner tensor nor a recipe takes an interface tensor's name.
         self._names = {
@@ -71,7 +76,7 @@ class Scope:
                 self._held[tensor] = to_signed(self.builder, self._unsigned[tensor])
                 self._named.add(self._held[tensor])
             else:
-                self._held[tensor] = self._state(tensor) if tensor.is_variable else self._constant(tensor)
+                self._held[tensor] = self._state(tensor) if self._is_state(tensor) else self._constant(tensor)
         return self._held[tensor]
 
     def file_typed(self, tensor: FileTensor) -> Tensor:
@@ -82,18 +87,39 @@ class Scope:
 
     def assign(self, tensor: FileTensor, value: Tensor) -> None:
         """Make `value`, in the held or the file's type, the result that an operator writes to `tensor`."""
+        if self._overwritten.get(tensor) is value:
+            return
         require(tensor not in self._held and tensor not in self._unsigned, f"writes {tensor} a second time")
         require(value.dtype in (tensor.dtype, held_type(tensor)), f"gives {value.dtype}, not {tensor.dtype}")
         value = self._unshared(value, self._declared_shape(tensor, value))
-        if value.dtype is not tensor.dtype and tensor in self.subgraph.outputs:
+        is_stored = tensor in self.subgraph.outputs or bool(self.arena.npu_operators)
+        if value.dtype is not tensor.dtype and is_stored:
             self._describe(tensor, value)
             self._held[tensor] = value
             value = to_unsigned(self.builder, value)
         self._bind(tensor, value)
+        for variable in self.arena_variables:
+            if self.arena.is_twin(tensor, variable):
+                self.update(variable, value)
+
+    def overwrite(self, tensor: FileTensor, value: Tensor) -> None:
+        """Make `value` what an ethos-u operator has left in `tensor`, which may have had a value before."""
+        if self._is_state(tensor):
+            self.update(tensor, value)
+        else:
+            earlier = [known.pop(tensor) for known in (self._held, self._unsigned) if tensor in known]
+            if tensor in self.subgraph.inputs:
+                self._describe(tensor, value)
+                (self._unsigned if value.dtype is DType.UINT8 else self._held)[tensor] = value
+            else:
+                for each in earlier:
+                    each.name, each.origin = self._reserve(f"{self.name_of(tensor)}/partial"), None
+                self.assign(tensor, value)
+        self._overwritten[tensor] = value
 
     def update(self, tensor: FileTensor, value: Tensor) -> None:
         """Give a variable tensor its next value."""
-        require(tensor.is_variable, f"keeps its state in {tensor}, which must be a variable")
+        require(self._is_state(tensor), f"keeps its state in {tensor}, which must be a variable")
         self.tensor(tensor)
         if value.dtype is DType.UINT8:
             value = to_signed(self.builder, value)
@@ -124,7 +150,10 @@ class Scope:
                 value.name = self._reserve(name) if is_taken else name
             outputs.append(value)
         graph = self.builder.finish(outputs)
-        graph.cannot_run = self.cannot_run
+        if self.arena.is_planned and (self.arena.npu_operators or not self.resized):
+            planned = {self._states[tensor] for tensor in self._states if tensor in self.arena.offsets}
+            for each in set(graph.tensors()) - ({state.tensor for state in graph.states} - planned):
+                each.plan = self.arena.plan
         return graph
 
     def inner(self, index: int) -> "Scope":
@@ -135,6 +164,9 @@ class Scope:
     def lower(self, shapes: Sequence[Shape]) -> Graph:
         """Lower this scope's subgraph, for inputs of these shapes."""
         return self._lower(self, shapes)
+
+    def _is_state(self, tensor: FileTensor) -> bool:
+        return tensor.is_variable or tensor in self.arena_variables
 
     def _reserve(self, name: str) -> str:
         return self.builder.constant(False, DType.BOOL, name).name
@@ -182,8 +214,12 @@ class Scope:
     def _state(self, tensor: FileTensor) -> Tensor:
         limits.check_shape(tensor.name, tensor.shape)
         meaning = quantization_of(tensor, offset_of(tensor))
-        start = meaning.zero_point if meaning and tensor.dtype.bits == 8 else 0
-        state = self.new_state("state", np.full(tensor.shape, start), held_type(tensor), meaning)
+        if tensor.is_variable:
+            initial = np.full(tensor.shape, meaning.zero_point if meaning and tensor.dtype.bits == 8 else 0)
+        else:
+            initial = self.arena.initial_value(tensor)
+            initial = initial.astype(np.int16) - UNSIGNED_OFFSET if offset_of(tensor) else initial
+        state = self.new_state("state", initial, held_type(tensor), meaning)
         state.name, self._states[tensor] = self._reserve(f"{self.name_of(tensor)}/state"), state
         return state
 

@@ -1,13 +1,16 @@
 """Operators that reach beyond their own tensors: subgraphs, resource variables and Vela's segments."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
 from npu_sim import limits, ops
+from npu_sim.formats.tflite.arena import size_of
 from npu_sim.formats.tflite.call import Call, Lowering
 from npu_sim.formats.tflite.scope import held_type
-from npu_sim.ir import DType, Graph, RuleError, Tensor, require
+from npu_sim.ir import Context, DType, Graph, Tensor, require
+from npu_sim.ops.interpreter import run_graph
 
 
 def _operands(call: Call) -> list[Tensor]:
@@ -33,11 +36,16 @@ def _while(call: Call) -> Sequence[Tensor]:
 def _call_once(call: Call) -> Sequence[Tensor]:
     """The subgraph gives resource variables their first values, so it runs while the model is read."""
     setup = call.scope.inner(call.option("initSubgraphIndex"))
-    setup.lower([])
+    graph, arena = setup.lower([]), call.scope.arena
+    # A variable that Vela moved onto the NPU is an address in the arena, which this subgraph writes.
+    written = [t for operator in setup.subgraph.operators for t in operator.outputs if t in arena.offsets]
+    stored = {tensor: setup.file_typed(tensor) for tensor in written if size_of(tensor)}
+    graph = dataclasses.replace(graph, outputs=[*setup.variables.values(), *stored.values()])
+    values = dict(zip(graph.outputs, run_graph(graph, [], Context()), strict=True))
     for name, value in setup.variables.items():
-        if value.data is None:
-            raise RuleError(f"the first value of variable '{name}' must be a constant")
-        _declare(call, name, value.data, value.dtype)
+        _declare(call, name, values[value], value.dtype)
+    for tensor, value in stored.items():
+        arena.initial_bytes[arena.offsets[tensor]] = value.dtype.pack(values[value])
     return []
 
 
@@ -73,7 +81,8 @@ def _assign_variable(call: Call) -> Sequence[Tensor]:
         return []
     if name not in scope.variables:
         _declare(call, name, np.zeros(value.shape), value.dtype)
-    scope.variables[name] = scope.keep(scope.variable_states[name], value)
+    copy = call.builder.add(ops.Identity(), value, quantization=value.quantization)
+    scope.variables[name] = scope.keep(scope.variable_states[name], copy)
     return []
 
 

@@ -1,0 +1,172 @@
+"""The memory that a board needs for a graph of segments and host layers.
+
+A compiled file brings its own `MemoryPlan`, whose arena holds the tensors of its CPU operators too.
+Every other tensor that passes from one layer to another gets room by its lifetime, as does the arena of
+each plan. Values inside a layer need none, since a kernel keeps them in registers.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from npu_sim import ops
+from npu_sim.compiler.allocator import Block, allocate
+from npu_sim.compiler.buffers import aligned
+from npu_sim.ir import Graph, Layer, MemoryPlan, Node, Tensor
+from npu_sim.machine.memory import Memory, Region
+from npu_sim.machine.program import Allocation, Program
+from npu_sim.machine.segment import Segment
+from npu_sim.target.schema import Target
+
+
+class _Step(NamedTuple):
+    """One segment, or one layer on the host."""
+
+    layer: Layer
+    nodes: list[Node]
+    plan: MemoryPlan | None
+    """The plan in whose arena it works."""
+
+
+class _Room(NamedTuple):
+    name: str
+    base: int
+    block: Block
+
+
+def reserve_memory(program: Program, graph: Graph, target: Target) -> Program:
+    """`program`, with regions and allocations for the target's memory that `graph` takes.
+
+    No command addresses these regions: they only hold the room.
+    """
+    external, segments = target.memory.external, _segments(graph)
+    # The host's tensors lie where the NPU's do. Without a segment that is DRAM, if the target has any.
+    default = Memory.EXTERNAL if external and external.writable else Memory.SRAM
+    steps = _steps(graph)
+    rooms = _rooms(graph, steps)
+    arena = Region("arena", next((segment.arena_memory for segment in segments), default), _top(rooms))
+    cache = Region("NPU cache", Memory.SRAM, max((segment.cache_bytes for segment in segments), default=0))
+    blank = bytes(_constant_bytes(graph))
+    constants = Region("constants", Memory.EXTERNAL if external else Memory.SRAM, len(blank), blank)
+    starts, last = _first_commands(steps, program), max(len(program.commands) - 1, 0)
+    allocations = []
+    for name, base, (size, lifetime) in rooms:
+        first = min(starts[lifetime.start], last)
+        allocations.append(Allocation(name, arena, base, size, first, max(starts[lifetime.stop] - 1, first)))
+    fixed = [region for region in (cache, constants) if region.size and region.memory is Memory.SRAM]
+    allocations += [Allocation(region.name, region, 0, region.size, 0, last) for region in fixed]
+    reserved = (region for region in (arena, cache, constants) if region.size)
+    return dataclasses.replace(program, regions=(*program.regions, *reserved), allocations=tuple(allocations))
+
+
+def adapters(graph: Graph) -> set[Node]:
+    """The nodes that only give a file's tensor its name or shape outside. A board does nothing for them."""
+    states = {state.tensor for state in graph.states}
+    views = (node for node in graph.nodes if isinstance(node.operator, ops.Reshape | ops.Identity))
+    return {
+        node
+        for node in views
+        if node.layer.kind == "OUTPUT"
+        or (node.inputs[0].plan is not node.output.plan and node.inputs[0] not in states)
+    }
+
+
+def _steps(graph: Graph) -> list[_Step]:
+    states, free = {state.tensor for state in graph.states}, adapters(graph)
+    steps = []
+    for _, group in itertools.groupby(
+        graph.nodes, lambda n: n if isinstance(n.operator, Segment) else n.layer
+    ):
+        nodes = list(group)
+        plans = {tensor.plan for tensor in _variables(nodes) if tensor not in states}
+        if isinstance(nodes[0].operator, Segment):
+            plans = {nodes[0].operator.plan}
+        elif free.issuperset(nodes):
+            plans.discard(None)
+        steps.append(_Step(nodes[0].layer, nodes, plans.pop() if len(plans) == 1 else None))
+    return steps
+
+
+def _rooms(graph: Graph, steps: Sequence[_Step]) -> list[_Room]:
+    """Everything writable but the NPU's cache, with addresses. Lifetimes are in steps."""
+    throughout = range(max(len(steps), 1))
+    spans: dict[MemoryPlan, range] = {}
+    for moment, step in enumerate(steps):
+        if step.plan:
+            spans[step.plan] = range(spans[step.plan].start if step.plan in spans else moment, moment + 1)
+    spans |= {state.tensor.plan: throughout for state in graph.states if state.tensor.plan}
+    needs = []
+    for plan, span in spans.items():
+        own = [segment.arena_bytes for segment in _segments(graph) if segment.plan is plan]
+        name = "arena" if len(spans) == 1 else f"{steps[span.start].layer.name}: arena"
+        needs.append((name, max([plan.arena_bytes, *own]), span))
+    for moment, step in enumerate(steps):
+        bodies = [] if step.plan else [body for node in step.nodes for body in node.bodies]
+        size = max((_top(_rooms(body, _steps(body))) for body in bodies), default=0)
+        needs.append((f"{step.layer.name}: arena", size, range(moment, moment + 1)))
+    needs += [(s.tensor.name, s.tensor.type.nbytes, throughout) for s in graph.states if not s.tensor.plan]
+    needs += [(t.name, t.type.nbytes, lifetime) for t, lifetime in _outside_arenas(graph, steps, spans)]
+    named = [(name, Block(aligned(size), lifetime)) for name, size, lifetime in needs if size and lifetime]
+    addresses = allocate([block for _, block in named], search=True)
+    return [_Room(name, base, block) for (name, block), base in zip(named, addresses, strict=True)]
+
+
+def _outside_arenas(
+    graph: Graph, steps: Sequence[_Step], spans: dict[MemoryPlan, range]
+) -> Iterator[tuple[Tensor, range]]:
+    """Each tensor, with the steps during which no arena holds it.
+
+    A result stays in the arena in which it was made for as long as that is in use. Likewise a tensor
+    moves into the arena of its last reader as soon as that is in use.
+    """
+    uses: dict[Tensor, list[int]] = {tensor: [] for tensor in graph.inputs}
+    for moment, step in enumerate(steps):
+        for tensor in _variables(step.nodes):
+            uses.setdefault(tensor, []).append(moment)
+    states, interface = {state.tensor for state in graph.states}, {*graph.inputs, *graph.outputs}
+    for tensor, moments in uses.items():
+        if tensor in states or (len(moments) == 1 and tensor not in interface):
+            continue
+        if not moments and tensor.plan in spans:
+            continue
+        start, stop = 0, 1
+        if moments:
+            maker, reader = steps[moments[0]].plan, steps[moments[-1]].plan
+            if tensor not in graph.inputs:
+                start = spans[maker].stop if maker else moments[0]
+            stop = spans[reader].start if reader else moments[-1] + 1
+        if tensor in graph.outputs:
+            stop = max(len(steps), 1)
+            start = spans[tensor.plan].stop if tensor.plan in spans and not start else start
+        yield tensor, range(start, stop)
+
+
+def _constant_bytes(graph: Graph) -> int:
+    tensors = {tensor for node in graph.all_nodes() for tensor in (*node.inputs, *node.outputs)}
+    plans = {tensor.plan for tensor in tensors} | {segment.plan for segment in _segments(graph)}
+    own = (t.dtype.packed_size(t.type.size) for t in tensors if t.is_constant and not t.plan)
+    return sum(own) + sum(plan.constant_bytes for plan in plans if plan)
+
+
+def _first_commands(steps: Sequence[_Step], program: Program) -> list[int]:
+    """Where each step's commands begin. The last entries mark the program's end."""
+    starts, position, commands = [], 0, program.commands
+    for step in steps:
+        starts.append(position)
+        while position < len(commands) and commands[position].layer == step.layer:
+            position += 1
+    return [*starts, len(commands), len(commands)]
+
+
+def _variables(nodes: Sequence[Node]) -> list[Tensor]:
+    tensors = (tensor for node in nodes for tensor in (*node.inputs, *node.outputs))
+    return list(dict.fromkeys(tensor for tensor in tensors if not tensor.is_constant))
+
+
+def _segments(graph: Graph) -> list[Segment]:
+    return [node.operator for node in graph.all_nodes() if isinstance(node.operator, Segment)]
+
+
+def _top(rooms: Sequence[_Room]) -> int:
+    return max((room.base + room.block.size for room in rooms), default=0)

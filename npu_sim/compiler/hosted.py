@@ -1,0 +1,98 @@
+"""Builds the program of a graph in which only the segments use the NPU, and the host does the rest."""
+
+import dataclasses
+from collections.abc import Callable
+
+from npu_sim.compiler.assignment import Assigner
+from npu_sim.compiler.buffers import Access, Buffer
+from npu_sim.compiler.footprint import adapters, reserve_memory
+from npu_sim.compiler.linker import link
+from npu_sim.compiler.placement import FREE_OPERATORS
+from npu_sim.compiler.stages import Stage
+from npu_sim.compiler.tasks import WholeTask
+from npu_sim.ir import Graph, Layer, TensorType
+from npu_sim.machine.memory import Memory, Region, View
+from npu_sim.machine.program import Call, Program
+from npu_sim.machine.segment import Segment
+from npu_sim.passes.fusion import Unit, fuse
+from npu_sim.target.schema import Target
+
+HostReason = Callable[[Layer], str]
+"""Says why a layer runs on the host."""
+
+_NOTHING_RESIDENT = frozenset[Buffer]()
+
+
+def left_by_compiler(layer: Layer) -> str:
+    return "the compiler that made this file left it to the CPU"
+
+
+def hosted_program(graph: Graph, target: Target, on_host: HostReason) -> Program:
+    """It is the same for every size of SRAM, and is not checked against the target's sizes."""
+    return reserve_memory(_commands(graph, target, on_host), graph, target)
+
+
+def _commands(graph: Graph, target: Target, on_host: HostReason) -> Program:
+    """A program whose values are all in `Memory.HOST`, so that it takes none of the target's memory."""
+    job = _HostAssigner(graph, target, on_host).job()
+
+    def views(accesses: list[Access] | tuple[Access, ...]) -> tuple[View, ...]:
+        return tuple(access.view(_NOTHING_RESIDENT) for access in accesses)
+
+    tasks = [task for task in job.tasks if isinstance(task, WholeTask)]
+    stages = [Stage([task.command(views(task.reads), views(task.writes))]) for task in tasks]
+    program = link(stages, views(job.inputs), views(job.outputs))
+    regions = tuple(region for region in program.regions if region.memory is Memory.HOST)
+    return dataclasses.replace(program, regions=regions, allocations=())
+
+
+class _HostAssigner(Assigner):
+    def __init__(self, graph: Graph, target: Target, on_host: HostReason) -> None:
+        super().__init__(graph, target, lambda body: _commands(body, target, on_host))
+        self._on_host = on_host
+        self._interface_memory = self._constant_memory = Memory.HOST
+        self._adapters = adapters(graph)
+        working = [node for node in graph.nodes if not isinstance(node.operator, FREE_OPERATORS)]
+        programs = [node.operator.program for node in working if isinstance(node.operator, Segment)]
+        self._working_layers = {node.layer for node in working}
+        self._working_layers |= {command.layer for program in programs for command in program.commands}
+
+    def _units(self) -> list[Unit]:
+        """A runtime calls one kernel for each layer, so nothing is fused across layers.
+
+        It also runs every operator of a compiled file, whether or not an output depends on it.
+        """
+        graph, makers = self._graph, self._graph.producers()
+        kept = [t for node in graph.nodes for t in node.inputs if makers.get(t, node).layer != node.layer]
+        kept += [
+            t for t, node in makers.items() if t.plan and (t.origin or isinstance(node.operator, Segment))
+        ]
+        return fuse(dataclasses.replace(graph, outputs=[*graph.outputs, *kept]))
+
+    def _add(self, unit: Unit) -> None:
+        if isinstance(unit.core.operator, Segment):
+            self._add_handover(Call, unit.core, [unit.core.operator.program])
+        else:
+            super()._add(unit)
+
+    def _is_view(self, unit: Unit) -> bool:
+        """A layer that only reshapes or slices is still a kernel, which copies."""
+        node = unit.core
+        if not super()._is_view(unit):
+            return False
+        return node.layer in self._working_layers or node.inputs[0] in self._values or node in self._adapters
+
+    def _host_reason(self, unit: Unit) -> str:
+        return self._on_host(unit.core.layer)
+
+    def _copy(self, layer: Layer, source: Access, destination: Access) -> None:
+        """A board updates state in place, and has no such copy. So a call without commands makes it."""
+        region = Region("copy", Memory.HOST, source.type.nbytes)
+        ends = (View.dense(region, 0, source.shape, source.dtype),)
+        nothing = Program((region,), (), ends, ends)
+        self._tasks.append(
+            WholeTask(layer, (source,), (destination,), lambda r, w: Call(layer, r, w, nothing))
+        )
+
+    def _fresh(self, name: str, type_: TensorType) -> Access:
+        return Access.dense(Buffer(name, type_.nbytes, Memory.HOST), type_)
