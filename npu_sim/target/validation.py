@@ -19,6 +19,22 @@ def fingerprint(target: Target) -> str:
 
 
 def describe_validation(target: Target, compiler: str | None = None, host_share: float = 0) -> str:
+    """What the comparison with measurements says of one result.
+
+    It covers the programs of the target's own compiler, and the NPU's time alone. `host_share` is the
+    part of the latency that the host's layers take.
+    """
+    if compiler == "npu-sim" and target.npu.configuration:
+        return "not validated: this is a what-if plan by npu-sim's own compiler; a board runs Vela's program"
+    if compiler == "cpu" or host_share == 1:
+        return "not validated: every layer runs on the host, whose times are rough"
+    sentence = _describe_target(target)
+    if host_share and not sentence.startswith("not validated"):
+        return f"{sentence}; not validated for the {max(host_share, 0.01):.0%} of the latency on the host"
+    return sentence
+
+
+def _describe_target(target: Target) -> str:
     known = target.validation
     if known is None:
         return "not validated against measurements"
@@ -28,8 +44,4 @@ def describe_validation(target: Target, compiler: str | None = None, host_share:
     errors = f"median error {known.median_error_percent:g}%, worst {known.worst_error_percent:g}%"
     if not known.held_out:
         return f"calibrated against {known.against} on {networks}, not validated on others: {errors}"
-    sentence = f"validated against {known.against} on {networks}, each left out of the fit: {errors}"
-    if known.own_compiler_error_percent is None:
-        return f"{sentence} on Vela's programs"
-    own = f"median {known.own_compiler_error_percent:g}% with npu-sim's own compiler"
-    return f"{sentence} on Vela's programs; {own}"
+    return f"validated against {known.against} on {networks}, each left out of the fit: {errors}"
