@@ -1,5 +1,6 @@
 """Compares a model with an oracle, layer by layer and at its outputs."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -9,17 +10,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu_sim import ops
+from npu_sim.check.compiled import StreamLayers, like_source, zero_point_of
 from npu_sim.check.diagnosis import Evidence, explain, rule_of
-from npu_sim.check.oracles.base import Oracle
-from npu_sim.check.oracles.registry import default_oracle, open_oracle
+from npu_sim.check.oracles.base import Oracle, OracleInfo
+from npu_sim.check.oracles.choice import choose_oracle
+from npu_sim.check.oracles.registry import open_oracle
 from npu_sim.check.results import CheckResult, LayerCheck, OutputCheck, TensorCheck, Tolerance
 from npu_sim.check.statistics import top_class
 from npu_sim.check.stepping import Seen, Stepper, key_of
 from npu_sim.compiler.driver import compiled_for
 from npu_sim.emulator import Emulator, TargetLike
-from npu_sim.errors import HazardWarning, UnavailableError
+from npu_sim.errors import HazardWarning, InputError, UnavailableError, UnpredictableError
+from npu_sim.ethosu.departures.departure import Departure
+from npu_sim.ethosu.departures.locator import Findings
 from npu_sim.formats.datasets import Dataset, Progress, Sample, dataset_for
 from npu_sim.ir import DType, Tensor
+from npu_sim.ir.context import host_datapath
 from npu_sim.machine.program import Compute, HostCall
 from npu_sim.model import Model
 from npu_sim.runs import measure_accuracy
@@ -41,33 +47,54 @@ def check_model(
     compiler: str | None = None,
     source: Model | None = None,
     labels: ArrayLike | None = None,
+    sequence: bool = False,
     python: Path | None = None,
     progress: Progress | None = None,
 ) -> CheckResult:
-    """Run `inputs`, or `samples` seeded ones, here and in an oracle. A stateful model takes them in order.
+    """Run `inputs`, or `samples` seeded ones, here and in an oracle.
+
+    A stateful model takes them in order; labelled samples each start from a reset state, unless they are
+    one `sequence`.
 
     For a Vela-compiled model the oracle runs `source`, the model that it was compiled from. `python` is the
-    interpreter that has tflite-runtime. Raises UnavailableError if the oracle is missing or cannot run.
+    interpreter that has tflite-runtime. Raises UnavailableError if the oracle is missing or cannot run,
+    and InputError if it gives no tensor to compare.
     """
     if source:
-        from npu_sim.check.compiled import like_source
-
         model = like_source(model, source)
     elif compiled_for(model.graph) and not isinstance(against, Oracle):
         raise UnavailableError(f"no oracle runs the compiled {model.name}; give the original with --source")
     dataset = dataset_for(model.graph, inputs, samples, seed)
     emulator, original = Emulator(model, target, compiler), source or model
-    comparison = _Comparison(emulator, original)
+    notes: list[str] = []
     with ExitStack() as stack:
-        if not isinstance(against, Oracle):
-            against = stack.enter_context(open_oracle(against or default_oracle(original), original, python))
+        if not against:
+            choice = choose_oracle(original, is_compiled=emulator.compiler == "vela")
+            if choice.model is not original:
+                model = original = choice.model
+                emulator = Emulator(model, target, compiler)
+            against, notes = stack.enter_context(choice.open()), list(choice.notes)
+        elif not isinstance(against, Oracle):
+            against = stack.enter_context(open_oracle(against, original, python))
+        comparison = _Comparison(emulator, original)
         for sample in dataset:
+            if labels is not None and not sequence and original.graph.states:
+                against.reset()
+                comparison.reset()
             comparison.add(sample, against.run(sample))
             if progress:
                 progress(1)
-    comparison.judge(tolerance := tolerance or Tolerance())
-    accuracy = {} if labels is None else measure_accuracy(emulator, dataset, labels)
+    comparison.judge(tolerance := tolerance or Tolerance(), against.info)
+    layers = comparison.compared_layers()
+    outputs = [row for row in comparison.outputs.values() if row.total.elements]
+    if not (layers or outputs):
+        raise InputError(
+            f"nothing was compared: {against.info.name} holds no output of {original.name}, "
+            "and none of the inner tensors that its program stores"
+        )
+    accuracy = {}
     if labels is not None:
+        accuracy = measure_accuracy(emulator, dataset, labels, sequence=sequence)
         accuracy[against.info.name] = float(np.mean(np.asarray(labels) == comparison.their_classes))
     return CheckResult(
         model.name,
@@ -76,15 +103,22 @@ def check_model(
         against.info,
         len(dataset),
         tolerance,
-        [row for row in comparison.layers.values() if row.total.elements],
-        [row for row in comparison.outputs.values() if row.total.elements],
-        comparison.notes(),
+        layers,
+        outputs,
+        notes + comparison.notes(),
         accuracy,
+        emulator.compiler,
+        emulator.vela_version,
+        comparison.departures(),
     )
 
 
 class _Comparison:
-    """Outputs come from the emulator, and inner tensors from the plain operators on its datapath."""
+    """Outputs come from the emulator, and inner tensors from the plain operators on its datapath.
+
+    For a command stream the inner tensors are the stream's own. A layer's own error then has two parts:
+    the stream against the source model, which is Vela's, and the source model against the oracle.
+    """
 
     def __init__(self, emulator: Emulator, original: Model) -> None:
         self._emulator, self._original = emulator, original
@@ -92,11 +126,16 @@ class _Comparison:
         commands = list(emulator.program.all_commands())
         on_host = {node.layer for each in commands if isinstance(each, HostCall) for node in each.nodes}
         on_host -= {each.layer for each in commands if isinstance(each, Compute)}
-        # A compiled model has other inner tensors than its source.
-        self._is_compiled = bool(compiled_for(emulator.graph))
         self._stepper = Stepper(graph, emulator.target.datapath, on_host)
         self._keys = {tensor.name: key_of(tensor) for tensor in graph.tensors()}
-        self._tensors = {} if self._is_compiled else {key: t for key, (_, t) in self._stepper.watched.items()}
+        # Without its source, a compiled file has no layers to speak of.
+        self._tensors = {} if compiled_for(graph) else {k: t for k, (_, t) in self._stepper.watched.items()}
+        has_stream = compiled_for(emulator.graph) and not compiled_for(graph)
+        self._stream = StreamLayers(emulator.graph, graph, self._tensors) if has_stream else None
+        # The stream is read with the model's own arithmetic, which is not what an altered datapath gives.
+        datapath = emulator.target.datapath
+        sums = {"accumulator_bits": datapath.accumulator_bits, "overflow": datapath.overflow}
+        self._is_plain = datapath == dataclasses.replace(host_datapath(datapath), **sums)
         self._makers = graph.producers()
         self.layers = {
             key: LayerCheck(
@@ -112,24 +151,39 @@ class _Comparison:
         self._free_state: dict[str, np.ndarray] = {}
         self._led_state: dict[str, np.ndarray] = {}
         self._evidence: list[Evidence] = []
-        self._steps: list[tuple[Sample, Sample]] = []
         self._hazards: dict[tuple[object, str], str] = {}
 
-    def add(self, sample: Sample, shown: Mapping[str, np.ndarray]) -> None:
-        with warnings.catch_warnings(action="ignore", category=HazardWarning):
-            ours = self._emulator.run(sample)
-        self._hazards = {
-            (each.layer, each.rule): str(each) for each in self._emulator.hazards
-        } | self._hazards
-        held = [tensor for tensor in self.outputs if tensor.name in shown]
-        differing = sum(self._add_output(tensor, ours[tensor.name], shown) for tensor in held)
-        self.their_classes += [int(shown[tensor.name].argmax()) for tensor in held[:1] if tensor.type.size]
-        if not self._is_compiled:
-            self._add_layers(sample, {self._keys[name]: value for name, value in shown.items()})
-        elif differing or self._original.graph.states:
-            self._steps.append((sample, {tensor.name: shown[tensor.name] for tensor in held}))
+    def reset(self) -> None:
+        self._emulator.reset()
+        self._free_state, self._led_state = {}, {}
+        if self._stream:
+            self._stream.locator.reset()
 
-    def _add_output(self, tensor: Tensor, ours: np.ndarray, shown: Mapping[str, np.ndarray]) -> int:
+    def add(self, sample: Sample, shown: Mapping[str, np.ndarray]) -> None:
+        findings, streamed = self._stream.step(sample) if self._stream else (None, None)
+        ours = self._run(sample, findings)
+        held = [tensor for tensor in self.outputs if tensor.name in shown]
+        for tensor in held:
+            self._add_output(tensor, ours[tensor.name], shown)
+        self.their_classes += [int(shown[tensor.name].argmax()) for tensor in held[:1] if tensor.type.size]
+        if self.layers:
+            by_key = {self._keys[name]: value for name, value in shown.items()}
+            self._add_layers(sample, by_key, streamed if self._is_plain else None)
+
+    def _run(self, sample: Sample, findings: Findings | None) -> Mapping[str, np.ndarray]:
+        try:
+            with warnings.catch_warnings(action="ignore", category=HazardWarning):
+                ours = self._emulator.run(sample)
+        except UnpredictableError:
+            # The source ran, so a miscompiled layer broke the rule. The trace went on past it.
+            if not (findings and any(each.is_miscompiled for each in findings.departures.values())):
+                raise
+            return self._original.named_outputs(findings.outputs)
+        found = {(each.layer, each.rule): str(each) for each in self._emulator.hazards}
+        self._hazards = found | self._hazards
+        return ours
+
+    def _add_output(self, tensor: Tensor, ours: np.ndarray, shown: Mapping[str, np.ndarray]) -> None:
         theirs, row = shown[tensor.name], self.outputs[tensor]
         if theirs.size != ours.size:
             raise UnavailableError(
@@ -140,17 +194,17 @@ class _Comparison:
             agree = top_class(ours) == top_class(theirs)
             row.rankings += agree.size
             row.agreeing_rankings += int(agree.sum())
-        return row.total.add(ours, theirs, _zero_point(tensor))
+        row.total.add(ours, theirs, zero_point_of(tensor))
 
-    def _add_layers(self, sample: Sample, shown: Seen) -> None:
+    def _add_layers(self, sample: Sample, shown: Seen, streamed: Seen | None) -> None:
         free = self._stepper.step(sample, self._free_state)
         theirs = {
             k: shown[k].reshape(v.shape) for k, v in free.items() if k in shown and shown[k].size == v.size
         }
-        zero_points = {key: _zero_point(self._tensors[key]) for key in theirs}
-        differing = sum(
-            self.layers[key].total.add(free[key], theirs[key], zero_points[key]) for key in theirs
-        )
+        zero_points = {key: zero_point_of(self._tensors[key]) for key in theirs}
+        for key in theirs:
+            self.layers[key].total.add((streamed or free)[key], theirs[key], zero_points[key])
+        differing = not all(np.array_equal(free[key], theirs[key]) for key in theirs)
         state_before = dict(self._led_state)
         led = self._stepper.step(sample, self._led_state, theirs) if differing or self._free_state else free
         known = {key for key in theirs if self.layers[key].own.differing}
@@ -158,7 +212,7 @@ class _Comparison:
         if wrong - known or (wrong and len(self._evidence) < _EVIDENCE_KEPT):
             self._evidence.append(Evidence(sample, state_before, theirs))
 
-    def judge(self, tolerance: Tolerance) -> None:
+    def judge(self, tolerance: Tolerance, oracle: OracleInfo) -> None:
         """Set what each row may differ by, and look for the cause of each difference."""
         model = self._original
         has_fp16 = any(
@@ -174,7 +228,9 @@ class _Comparison:
         for row in self.layers.values():
             if row.own.differing and row.layer and model.arithmetic and not row.dtype.is_float:
                 row.rule = rule_of(model, model.arithmetic, row.layer)
-        explain(model, self._emulator.target.datapath, self.layers, self._evidence)
+        explain(model, self._emulator.target.datapath, self.layers, self._evidence, oracle)
+        if self._stream:
+            self._stream.charge(self.layers, any(row.total.differing for row in self.outputs.values()))
 
     def _step_size(self, tensor: Tensor) -> float:
         """The distance between the values of a float tensor that holds dequantised integers; otherwise 0."""
@@ -183,19 +239,17 @@ class _Comparison:
             return self._step_size(maker.inputs[0])
         return maker.operator.scale if maker and isinstance(maker.operator, ops.Dequantize) else 0
 
+    def compared_layers(self) -> list[LayerCheck]:
+        """A result that a command stream does not store is listed only if an error starts there."""
+        listed = self._stream.read if self._stream and self._is_plain else self.layers
+        return [
+            row
+            for key, row in self.layers.items()
+            if row.total.elements and (key in listed or row.own.differing)
+        ]
+
+    def departures(self) -> list[Departure]:
+        return list(self._stream.locator.departures.values()) if self._stream else []
+
     def notes(self) -> list[str]:
-        notes = list(self._hazards.values())
-        has_source = self._is_compiled and not compiled_for(self._original.graph)
-        if has_source and any(row.total.differing for row in self.outputs.values()):
-            from npu_sim.check.compiled import vela_departures
-
-            samples, expected = zip(*self._steps, strict=True)
-            departures = vela_departures(Model(self._emulator.graph), self._original, samples, expected)
-            unexplained = "None of Vela's known departures from tflite-micro explains the difference."
-            notes += [str(departure) for departure in departures] or [unexplained]
-        return notes
-
-
-def _zero_point(tensor: Tensor) -> int:
-    held = tensor.quantization.zero_point if tensor.quantization else 0
-    return held + (tensor.origin.offset if tensor.origin else 0)
+        return [*self._hazards.values(), *map(str, self.departures())]

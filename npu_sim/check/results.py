@@ -6,6 +6,7 @@ from typing import Any
 from npu_sim.check.oracles.base import OracleInfo
 from npu_sim.check.statistics import Difference
 from npu_sim.errors import InputError
+from npu_sim.ethosu.departures.departure import Departure
 from npu_sim.ir import DType, Layer
 
 FORMAT_VERSION = 1
@@ -67,10 +68,20 @@ class LayerCheck(TensorCheck):
     rule: str | None = None
     """The rule that we used, where an arithmetic chose it."""
     explanations: list[Explanation] = field(default_factory=list)
+    departure: Departure | None = None
+    """Set if the error is Vela's. `own` is then the stream against the source, on the stream's inputs."""
 
     @property
     def passed(self) -> bool:
         return self.own.largest_error <= self.allowed_error
+
+    @property
+    def explained_by(self) -> str:
+        if self.departure is None:
+            return ", ".join(each.name for each in self.explanations)
+        if self.departure.cause is None:
+            return "Vela, cause unknown"
+        return "Vela's miscompilation" if self.departure.is_miscompiled else "Vela's rounding"
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {
@@ -79,6 +90,7 @@ class LayerCheck(TensorCheck):
             "own": self.own.to_dict(),
             "rule": self.rule,
             "explanations": [vars(each) for each in self.explanations],
+            "departure": self.departure and self.departure.to_dict(),
         }
 
 
@@ -119,9 +131,20 @@ class CheckResult:
     notes: list[str]
     accuracy: dict[str, float] = field(default_factory=dict)
     """With labels: ours as "model", the oracle's, and each arithmetic's."""
+    compiler: str = "npu-sim"
+    vela_version: str | None = None
+    departures: list[Departure] = field(default_factory=list)
+    """The layers in which Vela's program differs from the source model, whatever the oracle gives."""
+
+    @property
+    def first_miscompiled(self) -> Departure | None:
+        """The first layer in which Vela's program is off by more than 1 LSB."""
+        return next((each for each in self.departures if each.is_miscompiled), None)
 
     @property
     def passed(self) -> bool:
+        if not (self.layers or self.outputs):
+            return False
         outputs_excused = self.tolerance.layers_only and bool(self.layers)
         return all(row.passed for row in self.layers) and (
             outputs_excused or all(o.passed for o in self.outputs)
@@ -138,7 +161,7 @@ class CheckResult:
         return next(iter([row for row in self.layers if not row.passed] or differing), None)
 
     def to_dict(self) -> dict[str, Any]:
-        first = self.first_difference
+        first, miscompiled = self.first_difference, self.first_miscompiled
         return {
             "version": FORMAT_VERSION,
             "status": "match" if self.passed else "mismatch",
@@ -146,11 +169,15 @@ class CheckResult:
             "is_exact": self.is_exact,
             "model": self.model,
             "target": self.target,
+            "compiler": self.compiler,
+            "vela_version": self.vela_version,
             "arithmetic": self.arithmetic,
             "oracle": vars(self.oracle) | {"settings": dict(self.oracle.settings)},
             "samples": self.samples,
             "tolerance": vars(self.tolerance),
             "first_difference": first.to_dict() if first else None,
+            "first_miscompiled": miscompiled.to_dict() if miscompiled else None,
+            "departures": [each.to_dict() for each in self.departures],
             "layers": [row.to_dict() for row in self.layers],
             "outputs": [row.to_dict() for row in self.outputs],
             "accuracy": self.accuracy,

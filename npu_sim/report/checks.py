@@ -6,6 +6,7 @@ from rich.console import RenderableType
 
 from npu_sim.check.results import CheckResult, Explanation, LayerCheck, TensorCheck
 from npu_sim.check.statistics import Difference
+from npu_sim.ethosu.departures.departure import Departure
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted, format_sqnr
 
@@ -22,8 +23,18 @@ def verdict(result: CheckResult) -> str:
 
 def findings(result: CheckResult) -> list[str]:
     """Where the difference starts and why, and what it does to the outputs."""
-    lines = []
-    if first := result.first_difference:
+    lines, first = [], result.first_difference
+    wrong = result.first_miscompiled
+    if wrong:
+        lines += [f"First wrong layer: Vela miscompiled {wrong.layer}: {wrong.extent}.", *_vela_cause(wrong)]
+    if first and first.departure:
+        if first.departure != wrong:
+            lines += [
+                f"First difference: {first.layer}: {first.departure.extent}.",
+                *_vela_cause(first.departure),
+            ]
+        lines += _place(first.own, "the source gives", "the stream")
+    elif first:
         lines += [f"First difference: {first.layer}: {_extent(first, first.own)}.", *_place(first.own)]
         if first.rule:
             lines.append(f"  Our rule, from the arithmetic {result.arithmetic}: {first.rule}.")
@@ -32,12 +43,15 @@ def findings(result: CheckResult) -> list[str]:
         agreement = f"; top-1 agreement {output.top1_agreement:.1%}" if output.rankings else ""
         lines.append(f"Output '{output.tensor}': {_extent(output, output.total)}{agreement}.")
         lines += [] if first else _place(output.total)
-    return lines + result.notes
+    said = {str(each) for each in (wrong, first and first.departure) if each}
+    return lines + [note for note in result.notes if note not in said]
 
 
 def settings(result: CheckResult) -> str:
     given = ", ".join(f"{name}={value}" for name, value in result.oracle.settings.items())
-    return f"Oracle: {result.oracle.name} {result.oracle.version} ({given}). Target: {result.target}."
+    oracle = f"{result.oracle.name} {result.oracle.version} ({given})"
+    compiler = f"Vela {result.vela_version or ''}".strip() if result.compiler == "vela" else result.compiler
+    return f"Oracle: {oracle}. Target: {result.target}. Compiler: {compiler}."
 
 
 def best_explanation(row: LayerCheck) -> Explanation | None:
@@ -52,7 +66,7 @@ def on_terminal(result: CheckResult) -> list[RenderableType]:
             row.layer.kind if row.layer else "",
             *_figures(row.total),
             *_figures(row.own)[:2],
-            ", ".join(each.name for each in row.explanations),
+            row.explained_by,
         )
         for row in result.layers
     ]
@@ -73,8 +87,15 @@ def on_terminal(result: CheckResult) -> list[RenderableType]:
 
 
 def accuracy_table(accuracy: Mapping[str, float]) -> RenderableType:
-    rows = [("as loaded" if name == "model" else name, f"{share:.2%}") for name, share in accuracy.items()]
-    return table(("Arithmetic", "Top-1 accuracy"), rows, ("Arithmetic",))
+    rows = [
+        ("the target" if name == "model" else f"{name}, on a CPU", f"{share:.2%}")
+        for name, share in accuracy.items()
+    ]
+    return table(("Computed by", "Top-1 accuracy"), rows, ("Computed by",))
+
+
+def _vela_cause(departure: Departure) -> list[str]:
+    return [f"  Cause: {departure.explanation}."]
 
 
 def _causes(row: LayerCheck) -> list[str]:
@@ -91,7 +112,7 @@ def _causes(row: LayerCheck) -> list[str]:
 
 def _later_errors(result: CheckResult, first: LayerCheck) -> list[str]:
     integers = (row for row in result.layers if not row.dtype.is_float)
-    later = [row for row in integers if row.own.differing and row is not first]
+    later = [row for row in integers if row.own.differing and row is not first and not row.departure]
     if not later:
         return []
     unexplained = ", ".join(str(row.layer.index) for row in later if row.layer and not row.explanations)
@@ -107,12 +128,12 @@ def _extent(row: TensorCheck, difference: Difference) -> str:
     return f"{difference.differing:,} of {difference.elements:,} elements differ, by up to {largest}"
 
 
-def _place(difference: Difference) -> list[str]:
+def _place(difference: Difference, theirs: str = "theirs is", ours: str = "ours is") -> list[str]:
     if (at := difference.first) is None:
         return []
     where = f"in sample {at.sample} at coordinate {list(at.coordinate)}"
     where += f" (address +{at.byte_offset:#x} in the tensor)"
-    return [f"  The first is {where}: theirs is {at.theirs}, ours is {at.ours}."]
+    return [f"  The first is {where}: {theirs} {at.theirs}, {ours} {at.ours}."]
 
 
 def _figures(difference: Difference) -> tuple[str, str, str]:

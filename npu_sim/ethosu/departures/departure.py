@@ -30,13 +30,16 @@ class Departure:
     @property
     def extent(self) -> str:
         where = f" at {self.measured_at}, the next result that could be read" if self.measured_at else ""
-        return f"{self.count:,} of {self.elements:,} values differ, by up to {self.largest_error:,.0f} LSB{where}"
+        size = f"by up to {self.largest_error:,.0f} LSB"
+        return f"{self.count:,} of {self.elements:,} values differ, {size}{where}"
+
+    @property
+    def explanation(self) -> str:
+        return self.cause or "none of Vela's known departures explains it"
 
     def to_dict(self) -> dict[str, object]:
         layers = {"layer": vars(self.layer), "measured_at": self.measured_at and vars(self.measured_at)}
         return vars(self) | layers | {"is_miscompiled": self.is_miscompiled}
 
     def __str__(self) -> str:
-        return (
-            f"{self.layer}: {self.extent}; {self.cause or 'none of the known departures of Vela explains it'}"
-        )
+        return f"{self.layer}: {self.extent}; {self.explanation}"
