@@ -1,7 +1,7 @@
 """What a board says about a tensor, and whether the emulator agrees."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import ClassVar
 
@@ -77,6 +77,15 @@ class Printed(Reading):
     @classmethod
     def of(cls, tensor: TensorInfo, texts: Sequence[str]) -> "Printed":
         return cls(tensor, np.array(texts, np.float64).reshape(tensor.shape), printing_step(texts))
+
+    def compare(self, tensors: Tensors, tolerance: float = 0) -> Comparison:
+        """No element counts as compared if one last digit spans the type's range, as 0 or 1 for a softmax."""
+        found = super().compare(tensors, tolerance)
+        if found.differing or self.kind != Printed.kind or self.tensor.dtype.kind not in "iu":
+            return found
+        bounds = np.iinfo(self.tensor.dtype)
+        is_blind = self.step >= (bounds.max - bounds.min) * (self.tensor.scale or 1)
+        return replace(found, elements=0) if is_blind else found
 
     def fits_codes(self) -> bool:
         """Whether every value stands for one that the tensor can hold."""

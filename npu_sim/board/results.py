@@ -87,6 +87,10 @@ class BoardReport:
             self.notes.append(text)
 
     def add_sample(self, index: int, outputs: Sequence[Comparison], inner: Comparison | None = None) -> None:
+        for name in (each.tensor for each in outputs if not each.elements):
+            self.note(f"Not compared, since the board shows no telling digit of it: output '{name}'.")
+        if not any(each.elements for each in outputs):
+            return
         matches = not any(each.differing for each in outputs)
         self.samples.append(SampleResult(index, matches, list(outputs), inner))
 

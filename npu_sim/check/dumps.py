@@ -64,4 +64,4 @@ def check_dumps(
         raise InputError(
             f"{path} holds no output, and a compiled program has none of the inner tensors there"
         )
-    return dataclasses.replace(found, notes=found.notes + saved.notes(with_inner=bool(found.layers)))
+    return dataclasses.replace(found, notes=found.notes + saved.notes({row.tensor for row in found.layers}))

@@ -140,6 +140,7 @@ def measure_headroom(
     failures = []
     for sample in dataset:
         wanted = exact.run(sample, worst)
+        emulator.hold_against_source(bind_inputs(emulator.graph, sample), wanted)
         try:
             found = wanted if narrow is exact else narrow.run(sample)
         except UnpredictableError as error:  # A wrapped sum can become a divisor or an index.

@@ -34,7 +34,7 @@ def headroom(
     """
     from npu_sim.report.headroom import on_terminal
 
-    model = options.open_model(model_path, shapes, arithmetic, tosa_version, function)
+    model = options.open_model(model_path, shapes, arithmetic, tosa_version, function, inputs)
     given = options.open_inputs(model, inputs, many, quantize, samples or _SEEDED_SAMPLES, seed)
     dataset = given.first(samples or len(given))
     with progress_bar("Measuring", len(dataset)) as advance:

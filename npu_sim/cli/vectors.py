@@ -65,7 +65,7 @@ def vectors(
     """
     from npu_sim.report.vectors import written
 
-    model = options.open_model(model_path, shapes, arithmetic, tosa_version, function)
+    model = options.open_model(model_path, shapes, arithmetic, tosa_version, function, inputs)
     given = options.open_inputs(model, inputs, many, quantize, samples or 1, seed)
     dataset = given.first(samples or len(given))
     with progress_bar("Writing", len(dataset)) as advance:

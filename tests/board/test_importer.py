@@ -1,13 +1,19 @@
 import contextlib
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import npu_sim
+from npu_sim.board.expectation import Expectation
 from npu_sim.board.importer import import_log
+from npu_sim.board.readings import Printed
+from npu_sim.board.results import BoardReport
 from npu_sim.report import boards
 from tests.board.logs.samples import dequantised, executorch_log, kit_log, one_run
+from tests.cli.running import cli
+from tests.support import MODELS
 
 WRITERS = {
     "kit": kit_log,
@@ -30,3 +36,24 @@ def test_any_damage_gives_a_report_or_an_error_of_ours(small, tmp_path, writer, 
         report = import_log(tmp_path / "log", small)
         assert report.status in ("match", "mismatch", "not compared")
         assert boards.comparison(report)
+
+
+def test_a_log_of_counters_alone_passes_only_when_that_is_asked_for(tmp_path):
+    (tmp_path / "log").write_text("INFO - Profile for Inference:\nINFO - NPU ACTIVE: 1000 cycles\n")
+    command = "board", "import", tmp_path / "log", "--model", MODELS / "tiny_cnn_int8.tflite", "--json"
+    done = cli(*command, "--target", "ethos-u55-128")
+    assert (done.code, done.json["status"], done.json["npu_cycles"]) == (2, "not compared", 1000)
+    vela = npu_sim.Emulator(npu_sim.load(MODELS / "tiny_cnn_int8.tflite"), "ethos-u55-128", "vela")
+    assert (done.json["compiler"], done.json["vela_version"]) == ("vela", vela.vela_version)
+    assert done.json["estimated_npu_cycles"] == vela.estimate().npu_cycles
+    assert cli(*command, "--counters-only").code == 0
+
+
+@pytest.mark.parametrize(("text", "status"), [("0", "not compared"), ("0.0", "mismatch")])
+def test_probabilities_printed_without_decimals_compare_nothing(text, status):
+    expectation = Expectation(npu_sim.load(MODELS / "tiny_cnn_int8.tflite"), "reference", "npu-sim")
+    (output,) = expectation.model.outputs
+    certain = {output.name: np.full(output.shape, 127, np.int8)}
+    report = BoardReport.start(expectation, "mlperf-tiny", None)
+    report.add_sample(0, expectation.compare([Printed.of(output, [text] * output.shape[-1])], certain))
+    assert report.status == status

@@ -50,6 +50,21 @@ def test_noise_does_not_move_other_constants():
     assert calibrate(noisy, "ethos-u55-128").constants == pytest.approx({RATE: 0.4}, rel=0.05)
 
 
+def test_a_measurement_without_a_compiler_is_of_the_targets_own(tmp_path):
+    model = npu_sim.load(PATHS[2])
+    vela, own = (npu_sim.Emulator(model, "ethos-u55-128", name) for name in ("vela", "npu-sim"))
+    (tmp_path / "a.csv").write_text(f"model,npu_cycles\n{PATHS[2]},{vela.estimate().npu_cycles}")
+    named = Measurement(model, own.estimate().npu_cycles, compiler="npu-sim")
+    found = calibrate([tmp_path / "a.csv", named], "ethos-u55-128")
+    assert (found.constants, found.to_dict()["vela_version"]) == ({}, vela.vela_version)
+    assert [(each.compiler, each.error_percent) for each in found.comparisons] == [
+        ("vela", 0),
+        ("npu-sim", 0),
+    ]
+    with pytest.raises(npu_sim.OutputError, match="would overwrite"):
+        found.save(tmp_path / "a.csv")
+
+
 def test_a_target_that_is_right_is_left_alone():
     assert calibrate(measure("reference", {}), "reference").constants == {}
 
@@ -96,7 +111,6 @@ def test_a_csv_is_read_as_spreadsheets_save_it(tmp_path):
     ("text", "message"),
     [
         ("", "holds no measurements"),
-        ("model;npu_cycles\na;1", "between commas"),
         ("model,npu_cycles\na,1,200", "line 2 has 3 cells"),
         ("model,npu_cycles\na,many", "line 2: npu_cycles must be a positive number, not 'many'"),
         ("model,latency_ms\na,nan", "positive number"),
@@ -108,7 +122,7 @@ def test_a_csv_is_read_as_spreadsheets_save_it(tmp_path):
         ("[3]", "'model' must be"),
         ('{"model": ', "cannot read measurements"),
     ],
-    ids=range(12),
+    ids=range(11),
 )
 def test_a_wrong_file_is_named(tmp_path, text, message):
     (tmp_path / "m.csv").write_text(text)

@@ -83,3 +83,23 @@ def test_what_cannot_be_compared_is_never_a_verdict(tmp_path, saved, message):
     done = cli("check", CNN, "--against", tmp_path)
     assert done.code == 2
     assert message in done.err
+
+
+def test_saved_tensors_that_were_not_compared_are_named(tmp_path):
+    model = npu_sim.load(CNN)
+    sample = next(iter(seeded_dataset(model.graph, 1)))
+    values = npu_sim.evaluate_layers(model, sample)
+    for run in ("run0", "run1"):
+        (tmp_path / run).mkdir()
+        np.savez(tmp_path / run / "inputs.npz", **sample)
+    np.save(tmp_path / "run0/result.npy", values["scores"])
+    with pytest.raises(npu_sim.InputError, match=r"such as scores\.npy\. Named after no tensor: result\.npy"):
+        npu_sim.check_dumps(model, tmp_path)
+    np.save(tmp_path / "run0/scores.npy", values["scores"])
+    result = npu_sim.check_dumps(model, tmp_path, compiler="npu-sim")
+    assert (result.passed, result.samples) == (True, 1)
+    assert any("the subfolders run1" in note for note in result.notes)
+    np.save(tmp_path / "run0/stem.npy", values["stem"])
+    result = npu_sim.check_dumps(model, tmp_path, target="ethos-u55-128", compiler="vela")
+    is_compared = any(row.tensor == "stem" for row in result.layers)
+    assert is_compared != any("inner tensors: stem" in note for note in result.notes)

@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -55,8 +55,8 @@ class SavedTensors(Oracle):
         count = sum(self._count(part, tensors) for part in self._parts)
         return Dataset(count, lambda: (sample for part in self._parts for sample in _samples(part, tensors)))
 
-    def notes(self, with_inner: bool) -> list[str]:
-        """All that was not compared. `with_inner` says whether the program has the model's inner tensors."""
+    def notes(self, compared: Collection[str]) -> list[str]:
+        """All that was not compared. `compared` names the inner tensors that were."""
         notes = []
         for tensor in self._graph.outputs:
             if lacking := sum(tensor not in part for part in self._parts):
@@ -64,8 +64,8 @@ class SavedTensors(Oracle):
                 notes.append(f"Not compared{where}, for want of a file: output '{tensor.name}'.")
         saved = dict.fromkeys(tensor for part in self._parts for tensor in self._results(part))
         inner = [(each.origin or each).name for each in saved if each not in self._graph.outputs]
-        if inner and not with_inner:
-            notes.append(f"Not compared, as a compiled program has other inner tensors: {_listed(inner)}.")
+        if lost := [name for name in inner if name not in compared]:
+            notes.append(f"Not compared, as the program lacks these inner tensors: {_listed(lost)}.")
         if self._idle:
             notes.append(f"Not compared, as they hold no result: the subfolders {_listed(self._idle)}.")
         if self._ignored:

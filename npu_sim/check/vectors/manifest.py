@@ -45,7 +45,7 @@ class Recipe(BaseModel):
     model: str
     arithmetic: str | None
     compiler: str | None
-    """Null, in a folder from before the compiler was always named, means ours unless the model is compiled."""
+    """Null, which only a stored folder has, means our own compiler, unless the model is a compiled one."""
     vela_version: str | None = None
     parameters: Literal["model", "datapath"] = "model"
     """Whose multipliers, shifts and tables the files hold. New folders always hold the datapath's."""

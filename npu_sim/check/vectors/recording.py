@@ -91,7 +91,9 @@ def record(emulator: Emulator, sample: Sample) -> Recording:
 
     require_runnable(emulator.graph)
     inputs, context = bind_inputs(emulator.graph, sample), Context(emulator.target.datapath)
-    outputs = emulator.model.named_outputs(emulator.machine.run(inputs, context, observe))
+    results = emulator.machine.run(inputs, context, observe)
+    emulator.hold_against_source(inputs, results)
+    outputs = emulator.model.named_outputs(results)
     images = [
         Image(region, start, end)
         for storage, first in starts.items()
