@@ -78,7 +78,7 @@ def check(
     from npu_sim.board.check import DEFAULT_SAMPLES, check_board
     from npu_sim.formats.datasets import open_dataset
 
-    loaded = options.open_model(model, shapes, arithmetic, tosa_version, function)
+    loaded = options.open_model(model, shapes, arithmetic, tosa_version, function, inputs)
     dataset = open_dataset(loaded.graph, inputs, many=is_dataset, quantize=quantize_input) if inputs else None
 
     def compare() -> "BoardReport":
@@ -142,7 +142,7 @@ def import_(
     from npu_sim.board.importer import import_log
     from npu_sim.formats.datasets import open_dataset
 
-    loaded = options.open_model(model, shapes, arithmetic, tosa_version, function)
+    loaded = options.open_model(model, shapes, arithmetic, tosa_version, function, inputs)
     dataset = open_dataset(loaded.graph, inputs, many=is_dataset, quantize=quantize_input) if inputs else None
     _conclude(
         lambda: import_log(

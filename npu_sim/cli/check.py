@@ -63,6 +63,7 @@ def check(
     many: options.IsDataset = False,
     quantize: options.QuantizeInput = False,
     labels: options.LabelsFile = None,
+    sequence: options.IsSequence = None,
     seed: options.Seed = 0,
     tosa_version: options.TosaVersion = None,
     function: options.FunctionName = None,
@@ -77,8 +78,10 @@ def check(
     from npu_sim.check.oracles.registry import NAMES
     from npu_sim.formats.labels import read_labels
 
+    if sequence is False and not labels:
+        raise npu_sim.InputError("without --labels, check takes the samples as one sequence")
     files.reserve_outputs([html])
-    model = options.open_model(model_path, shapes, arithmetic, tosa_version, function)
+    model = options.open_model(model_path, shapes, arithmetic, tosa_version, function, inputs)
     tolerance = npu_sim.Tolerance(lsb, float_share, layers_only)
     chosen = options.open_target(model, target, settings) if target or settings else None
     # An oracle's name wins over a folder of that name, which can be given as ./tflm.
@@ -92,7 +95,7 @@ def check(
             model, against, saved, samples=samples, tolerance=tolerance, target=chosen, compiler=compiler
         )
     else:
-        original = options.open_model(source, shapes, arithmetic) if source else None
+        original = options.open_model(source, shapes, arithmetic, inputs=inputs) if source else None
         given = options.open_inputs(
             original or model, inputs, many, quantize, samples or _SEEDED_SAMPLES, seed
         )
@@ -107,6 +110,7 @@ def check(
                 compiler=compiler,
                 source=original,
                 labels=read_labels(labels, given)[: len(dataset)] if labels else None,
+                sequence=bool(sequence),
                 python=python,
                 progress=advance,
             )

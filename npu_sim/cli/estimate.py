@@ -21,6 +21,7 @@ def estimate(
     max_latency_ms: Annotated[
         float | None, typer.Option("--max-latency-ms", metavar="T", min=0, help="Exit 1 if it takes longer.")
     ] = None,
+    loop_count: options.LoopCount = None,
     sram_curve: Annotated[bool, typer.Option("--sram-curve", help="Also give latency against SRAM.")] = False,
     html: options.HtmlFile = None,
     trace: Annotated[
@@ -43,7 +44,8 @@ def estimate(
             npu_sim.write_refusal_page(model.name, refusal, html)
         raise
     studies = [
-        npu_sim.study(each, with_curve=sram_curve, max_latency_ms=max_latency_ms) for each in emulators
+        npu_sim.study(each, with_curve=sram_curve, max_latency_ms=max_latency_ms, loop_count=loop_count)
+        for each in emulators
     ]
     if html:
         npu_sim.write_estimate_page(studies, html)

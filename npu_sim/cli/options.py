@@ -132,8 +132,14 @@ def open_model(
     arithmetic: str | None = None,
     tosa_version: str | None = None,
     function: str | None = None,
+    inputs: Sequence[str] | None = None,
 ) -> "npu_sim.Model":
-    return npu_sim.load(path, parse_shapes(shapes), arithmetic, tosa_version=tosa_version, function=function)
+    """An extent that the file leaves open comes from --shape, or from the shape of an --input file."""
+    from npu_sim.model import load_for_inputs
+
+    return load_for_inputs(
+        path, inputs or (), parse_shapes(shapes), arithmetic, tosa_version=tosa_version, function=function
+    )
 
 
 def open_inputs(

@@ -75,7 +75,7 @@ def quantize(
 
     path = _destination(model_path, destination, output, scheme)
     files.reserve_outputs([path, path_for(path)])
-    model = options.open_model(model_path, shapes, None, tosa_version, function)
+    model = options.open_model(model_path, shapes, None, tosa_version, function, inputs)
     graph = as_float32(model).graph
     if inputs:
         samples = open_dataset(graph, inputs, many=True)

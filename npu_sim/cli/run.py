@@ -31,6 +31,7 @@ def run(
     quantize: options.QuantizeInput = False,
     labels: options.LabelsFile = None,
     sequence: options.IsSequence = None,
+    loop_count: options.LoopCount = None,
     threads: Annotated[int, typer.Option("--threads", min=1, help="For a data set.")] = 1,
     seed: options.Seed = 0,
     tosa_version: options.TosaVersion = None,
@@ -49,7 +50,7 @@ def run(
 
     test = find_test(model_path)
     model = options.open_model(
-        test.model_path if test else model_path, shapes, arithmetic, tosa_version, function
+        test.model_path if test else model_path, shapes, arithmetic, tosa_version, function, inputs
     )
     chosen = options.open_target(model, target, settings)
     if test and not inputs:
@@ -72,7 +73,7 @@ def run(
     else:
         values = emulator.run(next(iter(dataset)))
         paths = test.write_outputs(values, output_dir) if test else save_outputs(model, values, output_dir)
-    hazards, estimate = emulator.hazards, emulator.estimate()
+    hazards, estimate = emulator.hazards, emulator.estimate(loop_count)
     accuracy = {}
     if truth is not None:
         best = classes if dataset.is_batch else next(iter(values.values())).argmax()
@@ -88,10 +89,11 @@ def run(
         totals = {name: value for name, value in estimate.to_dict().items() if name != "layers"}
         facts = {"version": FORMAT_VERSION, "model": model.name, "samples": len(dataset), "outputs": outputs}
         facts |= {"seed": None if inputs or test else seed, "accuracy": accuracy, "sequence": in_order}
+        facts["departures"] = [departure.to_dict() for departure in emulator.departures]
         print_json(totals | facts | {"hazards": [hazard.to_dict() for hazard in hazards]})
         return
     show(*models.preview(values), *([f"Samples  {len(dataset):,}"] if dataset.is_batch else []))
-    show(*(f"Wrote    {path}" for path in paths.values()), estimates.summary(estimate))
+    show(*(f"Wrote    {path}" for path in paths.values()), estimates.summary(estimate), *estimate.notes)
     if accuracy:
         from npu_sim.report.checks import accuracy_table
 

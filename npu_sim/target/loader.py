@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -83,12 +84,25 @@ def _read(path: Path, extending: tuple[Path, ...]) -> Fields:
         if not path.resolve().is_relative_to(BUILTIN_FOLDER.resolve()):
             builtins = (_read(locate(name), ()) for name in builtin_names())
             require_effect_in_full(fields, builtins, f"target {path}")
-        return fields
+        return _with_overhead_recorded(fields, own)
     if not isinstance(parent, str):
         raise TargetError(f"{path}: extends must be a target's name or a path, not {parent!r}")
     inherited = _read(locate(parent, path.parent), (*extending, path.resolve()))
     fields = _merged(inherited, own)
     require_effect(fields, inherited, f"target {path}")
+    return _with_overhead_recorded(fields, own)
+
+
+def _with_overhead_recorded(fields: Fields, own: Fields) -> Fields:
+    """A comparison holds only for the driver overhead of the file that records it.
+
+    Where that file's fingerprint is a bare checksum, its overhead is appended, as `fingerprint` writes it.
+    """
+    match own.get("validation"), fields.get("host"):
+        case {"fingerprint": str(checksum)}, dict(host) if ":" not in checksum:
+            with suppress(TypeError, ValueError, OverflowError):  # The schema reports a bad overhead.
+                overhead = float(host.get("driver_overhead_us", 0))
+                return _merged(fields, {"validation": {"fingerprint": f"{checksum}:{overhead:g}"}})
     return fields
 
 

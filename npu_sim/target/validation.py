@@ -13,9 +13,9 @@ _NOT_TIMING: dict[str, Any] = {
 
 
 def fingerprint(target: Target) -> str:
-    """A checksum of the fields that decide a program's cycles."""
+    """A checksum of the fields that decide a program's cycles, and then the driver's overhead."""
     fields = target.model_dump_json(include={"npu", "memory"}, exclude=_NOT_TIMING, exclude_defaults=True)
-    return f"{zlib.crc32(fields.encode()):08x}"
+    return f"{zlib.crc32(fields.encode()):08x}:{target.host.driver_overhead_us:g}"
 
 
 def describe_validation(target: Target, compiler: str | None = None, host_share: float = 0) -> str:

@@ -181,3 +181,14 @@ def test_a_size_in_a_file_may_have_a_unit(tmp_path):
     (tmp_path / "mine.toml").write_text(text)
     target = npu_sim.load_target(tmp_path / "mine.toml")
     assert (target.memory.sram.size_bytes, target.npu.buffers.input_bytes) == (524288, 16384)
+
+
+def test_a_comparison_holds_only_for_its_own_driver_overhead(tmp_path):
+    (tmp_path / "same.toml").write_text('extends = "renesas-ra8p1"')
+    (tmp_path / "slow.toml").write_text('extends = "renesas-ra8p1"\nhost.driver_overhead_us = 5000')
+    assert describe_validation(npu_sim.load_target(tmp_path / "same.toml")).startswith("validated")
+    for slow in (
+        npu_sim.load_target(tmp_path / "slow.toml"),
+        npu_sim.load_target("renesas-ra8p1", {"host.driver_overhead_us": "5000"}),
+    ):
+        assert describe_validation(slow).startswith("not validated")
