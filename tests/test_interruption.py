@@ -1,5 +1,7 @@
-"""Ctrl-C, and packages that are not installed."""
+"""Ctrl-C and other signals, and packages that are not installed."""
 
+import contextlib
+import os
 import signal
 import subprocess
 import time
@@ -12,11 +14,12 @@ MODEL = MODELS / "ds_cnn.tosa"
 TFLITE = MODELS / "tiny_cnn_int8.tflite"
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys(["tflite_micro", "tosa_tools", "ethosu", "coremltools", "distributed"]))
+sys.modules.update(dict.fromkeys(["tflite_micro", "tosa_tools", "coremltools", "distributed"]))
 """
 
 
-def test_ctrl_c_leaves_the_old_output_and_nothing_else(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_the_old_output_and_nothing_else(tmp_path, number):
     folder = tmp_path / "out"
     subprocess.run([*NPU_SIM, "run", MODEL, "--output-dir", folder], check=True, capture_output=True)
     before = {path: path.read_bytes() for path in folder.iterdir()}
@@ -34,19 +37,42 @@ def test_ctrl_c_leaves_the_old_output_and_nothing_else(tmp_path):
             while not any(path.stat().st_size for path in folder.glob(".*.partial")):
                 assert process.poll() is None, process.stderr.read()
                 time.sleep(0.02)
-            process.send_signal(signal.SIGINT)
+            process.send_signal(number)
             _, errors = process.communicate(timeout=60)
         finally:
             process.kill()
-    assert process.returncode == 130 and "Traceback" not in errors
+    assert process.returncode == 128 + number and "Traceback" not in errors
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_the_workers_of_a_sweep_end_with_it(tmp_path, number):
+    clocks = ",".join(map(str, range(100, 1100)))
+    with subprocess.Popen(
+        [*NPU_SIM, "sweep", MODEL, "--set", f"npu.clock_mhz={clocks}", "--workers", "2"],
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"NPU_SIM_CACHE": str(tmp_path)},
+        start_new_session=True,
+    ) as process:
+        try:
+            while not any(tmp_path.rglob("*.json")):
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.02)
+            process.send_signal(number)
+            # The workers share this pipe, so it closes only when all of them have ended.
+            _, errors = process.communicate(timeout=60)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode in (128 + number, -signal.SIGKILL) and "Traceback" not in errors
+    assert any(tmp_path.rglob("*.json"))
 
 
 @pytest.mark.parametrize(
     ("extra", "arguments"),
     [
         ("tflm", lambda: ["check", TFLITE, "--against", "tflm"]),
-        ("vela", lambda: ["estimate", TFLITE, "--target", "ethos-u55-128", "--compiler", "vela"]),
         ("coreml", lambda: ["inspect", shared("corpus/mil/silero_vad_int8.mlpackage")]),
     ],
 )

@@ -1,13 +1,18 @@
 import math
 import re
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import npu_sim
+from npu_sim import files
 from npu_sim.cli import options
 from npu_sim.cli.output import print_json, progress_bar, show
+
+if TYPE_CHECKING:
+    from npu_sim.sweep.results import SweepResult
 
 # A value runs to the next comma that is not inside brackets.
 _VALUE = re.compile(r"(?:\[(?:[^\[\]]|\[[^\[\]]*\])*\]|[^,])+")
@@ -17,7 +22,11 @@ def sweep(
     models: Annotated[list[Path], typer.Argument(metavar="MODEL...")],
     targets: Annotated[
         list[str] | None,
-        typer.Option("--target", metavar="NAME|FILE", help="One or more. Default: reference."),
+        typer.Option(
+            "--target",
+            metavar="NAME|FILE",
+            help="One or more. Default: reference, or the one that a compiled model was made for.",
+        ),
     ] = None,
     settings: Annotated[
         list[str] | None,
@@ -33,6 +42,7 @@ def sweep(
     shapes: options.Shapes = None,
     arithmetic: options.ArithmeticName = None,
     compiler: options.CompilerChoice = None,
+    loop_count: options.LoopCount = None,
     html: options.HtmlFile = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -46,26 +56,35 @@ def sweep(
     for setting in settings or ():
         ((field, values),) = options.parse_pairs("--set", [setting]).items()
         grid.setdefault(field, []).extend(value.strip() for value in _VALUE.findall(values))
-    targets = targets or ["reference"]
-    with progress_bar("Sweeping", len(models) * len(targets) * math.prod(map(len, grid.values()))) as advance:
+    files.reserve_outputs([csv, html])
+
+    def save(result: "SweepResult") -> None:
+        stack.close()  # The progress bar goes before the table is shown.
+        if all(row.status == "failed" for row in result.rows):
+            return
+        if not as_json:
+            show(*sweeps.on_terminal(result))
+        if csv:
+            result.write_csv(csv)
+        if html:
+            npu_sim.write_sweep_page(result, html)
+
+    points = len(models) * max(len(targets or ()), 1) * math.prod(map(len, grid.values()))
+    with ExitStack() as stack:
         result = npu_sim.run_sweep(
             models,
-            targets,
+            targets or None,
             grid,
             shapes=options.parse_shapes(shapes),
             arithmetic=arithmetic,
             compiler=compiler,
+            loop_count=loop_count,
             workers=workers,
             scheduler=scheduler,
-            progress=advance,
+            progress=stack.enter_context(progress_bar("Sweeping", points)),
+            save=save,
         )
     if all(row.status == "failed" for row in result.rows):
         raise npu_sim.InputError(f"every point failed. The first: {result.rows[0].reason}")
-    if csv:
-        result.write_csv(csv)
-    if html:
-        npu_sim.write_sweep_page(result, html)
     if as_json:
         print_json(result.to_dict())
-    else:
-        show(*sweeps.on_terminal(result))

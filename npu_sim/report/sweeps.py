@@ -12,8 +12,12 @@ from npu_sim.sweep.results import SweepResult, SweepRow
 def summary(result: SweepResult) -> str:
     failed = sum(row.status != "ok" for row in result.rows)
     front = len(result.pareto_front)
+    compilers = dict.fromkeys(
+        f"{row.compiler} {row.vela_version or ''}".strip() for row in result.rows if row.status == "ok"
+    )
     return (
         f"{counted(len(result.rows), 'point')}: {front:,} on the Pareto front, {failed:,} without a result."
+        + (f" Compiler: {', '.join(compilers)}." if compilers else "")
     )
 
 
@@ -47,5 +51,5 @@ def _figures(row: SweepRow) -> tuple[object, ...]:
         format_bytes(row.sram_bytes or 0),
         format_ms(row.latency_ms or 0),
         use,
-        row.bound,
+        row.reason or row.bound,
     )

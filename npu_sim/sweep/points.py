@@ -2,20 +2,22 @@
 
 import functools
 import hashlib
+import importlib.metadata
 import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from npu_sim import limits
-from npu_sim.emulator import Emulator
-from npu_sim.errors import DoesNotFitError, Error, InputError
-from npu_sim.model import Model, load
+from npu_sim import files, limits
+from npu_sim.emulator import Emulator, compiler_for, default_target
+from npu_sim.errors import DoesNotFitError, Error, InputError, OutputError, UnavailableError
+from npu_sim.model import Model, load, load_for_inputs
 from npu_sim.sweep.results import SweepRow
 from npu_sim.target.loader import load_target
 from npu_sim.target.schema import Target
@@ -29,18 +31,25 @@ class ModelSource:
     label: str
     path: Path
     stamp: str
-    """Changes when the file does."""
+    """Changes when the model's file, weights or side file do."""
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
     arithmetic: str | None
+    default_target: str = "reference"
 
     @classmethod
     def of(cls, label: str, shapes: Mapping[str, Sequence[int]], arithmetic: str | None) -> "ModelSource":
-        path = Path(label).resolve()
-        parts = [part.stat() for part in [path, *sorted(path.rglob("*"))] if part.is_file()]
-        stamp = str([(part.st_size, part.st_mtime_ns) for part in parts])
-        return cls(
-            label, path, stamp, tuple((name, tuple(shape)) for name, shape in shapes.items()), arithmetic
-        )
+        """Loads the model, to learn which files it reads and which NPU it was compiled for."""
+        fixed = tuple((name, tuple(shape)) for name, shape in shapes.items())
+        source = cls(label, Path(label).resolve(), "", fixed, arithmetic)
+        with files.job() as job:
+            try:
+                source = replace(source, default_target=default_target(load(label, shapes, arithmetic)))
+            except OutputError:
+                raise
+            except Error:
+                pass  # Each of its points becomes a row with the reason.
+        parts = [part.stat() for part in job.sources if part.is_file()]
+        return replace(source, stamp=str([(part.st_size, part.st_mtime_ns) for part in parts]))
 
 
 @dataclass(frozen=True)
@@ -50,11 +59,15 @@ class Batch:
     source: ModelSource
     target: Target
     compiler: str | None
+    loop_count: int | None
+    vela_version: str | None
+    """That of the process which started the sweep."""
     points: dict[int, dict[str, Any]]
 
     @functools.cached_property
     def key(self) -> str:
         described = [repr(self.source), self.target.model_dump(mode="json"), self.compiler, self.points]
+        described += [self.loop_count, self.vela_version]
         return hashlib.sha256(json.dumps(described, default=str).encode()).hexdigest()
 
 
@@ -63,22 +76,35 @@ def batches_of(
     targets: Sequence[Target],
     grid: Mapping[str, Sequence[Any]],
     compiler: str | None,
+    loop_count: int | None = None,
 ) -> list[Batch]:
     for field, values in grid.items():
         if isinstance(values, str) or not len(values):
             raise InputError(f"the sweep needs a list of values for {field}, not {values!r}")
-    count = len(sources) * len(targets) * math.prod(map(len, grid.values()))
+    count = len(sources) * max(len(targets), 1) * math.prod(map(len, grid.values()))
     limits.check_limit("the number of points in the sweep", count, limits.SWEEP_POINTS)
     batches, positions = [], itertools.count()
-    for source, target in itertools.product(sources, targets):
+    pairs = [
+        (source, target) for source in sources for target in targets or [load_target(source.default_target)]
+    ]
+    vela = _installed_vela()
+    for source, target in pairs:
         groups: dict[str, dict[int, dict[str, Any]]] = {}
         for values in itertools.product(*grid.values()):
             settings = dict(zip(grid, map(_plain, values), strict=True))
             groups.setdefault(repr(settings | {SRAM_SIZE: None}), {})[next(positions)] = settings
         for points in (list(group.items()) for group in groups.values()):
             for at in range(0, len(points), _LARGEST_BATCH):
-                batches.append(Batch(source, target, compiler, dict(points[at : at + _LARGEST_BATCH])))
+                batches.append(
+                    Batch(source, target, compiler, loop_count, vela, dict(points[at : at + _LARGEST_BATCH]))
+                )
     return batches
+
+
+def _installed_vela() -> str | None:
+    with suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version("ethos-u-vela")
+    return None
 
 
 def _plain(value: Any) -> Any:
@@ -93,26 +119,38 @@ def estimate_batch(batch: Batch) -> list[SweepRow]:
         row = functools.partial(SweepRow, batch.source.label, batch.target.name, settings)
         try:
             target = load_target(batch.target, settings)
-            emulator = emulator or Emulator(_loaded(batch.source), target, batch.compiler)
-            found = emulator.estimate_with_sram(target.memory.sram.size_bytes)
+            model = _loaded(batch.source)
+            row = functools.partial(row, compiler=compiler_for(model, target, batch.compiler))
+            # Only our own compiler can share its work between sizes of SRAM.
+            if emulator is None or emulator.compiler != "npu-sim":
+                emulator = Emulator(model, target, batch.compiler)
+            found = emulator.estimate_with_sram(target.memory.sram.size_bytes, batch.loop_count)
         except DoesNotFitError as error:
             rows.append(row("does not fit", str(error), sram_bytes=error.needed_bytes))
         except Error as error:
             rows.append(row("failed", str(error)))
         else:
+            loops = found.unbounded_loops
             rows.append(
                 row(
+                    reason=f"a lower bound: {loops[0]} needs --loop-count" if loops else "",
                     latency_ms=found.latency_ms,
                     npu_cycles=found.npu_cycles,
                     macs_per_cycle=target.npu.macs_per_cycle,
                     sram_bytes=found.sram_bytes,
                     mac_use=found.mac_use,
                     bound="host" if 2 * found.host_ms > found.latency_ms else next(iter(found.causes), ""),
+                    vela_version=emulator.vela_version,
                 )
             )
+    if any(row.compiler == "vela" for row in rows) and (here := _installed_vela()) != batch.vela_version:
+        raise UnavailableError(
+            f"a worker has Vela {here}, but the sweep was started with {batch.vela_version}; "
+            "install the same one"
+        )
     return rows
 
 
 @functools.lru_cache(maxsize=2)
 def _loaded(source: ModelSource) -> Model:
-    return load(source.path, dict(source.shapes), source.arithmetic)
+    return load_for_inputs(source.path, (), dict(source.shapes), source.arithmetic)

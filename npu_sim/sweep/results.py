@@ -28,6 +28,8 @@ class SweepRow:
     bound: str = ""
     pareto: bool = False
     """No other point for this model is as good in latency, MACs and SRAM, and better in one."""
+    compiler: str | None = None
+    vela_version: str | None = None
 
 
 @dataclass(frozen=True)
