@@ -22,7 +22,11 @@ def write_trace(estimates: Sequence[Estimate], path: PathLike) -> None:
 
 
 def _events(estimate: Estimate, process: int) -> Iterator[dict[str, Any]]:
-    per_microsecond = estimate.clock_mhz
+    def nanoseconds(cycle: int) -> int:
+        # Perfetto rounds a start and a duration to nanoseconds separately, and rejects slices that then
+        # overlap. So both edges are rounded here, and the duration is their difference.
+        return round(cycle * 1000 / estimate.clock_mhz)
+
     yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": estimate.target}}
     for thread, engine in enumerate(_ENGINES, 1):
         yield {"ph": "M", "pid": process, "tid": thread, "name": "thread_name", "args": {"name": engine}}
@@ -33,8 +37,8 @@ def _events(estimate: Estimate, process: int) -> Iterator[dict[str, Any]]:
             "tid": 1 + _ENGINES.index(each.engine),
             "name": each.layer.name,
             "cat": each.layer.kind,
-            "ts": each.start / per_microsecond,
-            "dur": (each.end - each.start) / per_microsecond,
+            "ts": nanoseconds(each.start) / 1000,
+            "dur": (nanoseconds(each.end) - nanoseconds(each.start)) / 1000,
             "args": {"layer": each.layer.index, "cycles": each.end - each.start, "bound": each.bound},
         }
     changes: Counter[int] = Counter()
@@ -49,6 +53,6 @@ def _events(estimate: Estimate, process: int) -> Iterator[dict[str, Any]]:
             "ph": "C",
             "pid": process,
             "name": "SRAM",
-            "ts": cycle / per_microsecond,
+            "ts": nanoseconds(cycle) / 1000,
             "args": {"bytes": in_use},
         }
