@@ -15,6 +15,7 @@ from npu_sim.errors import HazardWarning, InputError, ModelError
 from npu_sim.fixedpoint.arithmetic import ARITHMETICS, arithmetic_named
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.formats.detect import default_arithmetic, format_of, read_graph
+from npu_sim.formats.open_shapes import OpenShapeError, shapes_in_files
 from npu_sim.formats.options import LoadOptions
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Graph, Hazard, Node, Shape, Tensor
@@ -71,8 +72,14 @@ class Model:
     def outputs(self) -> list[TensorInfo]:
         return [TensorInfo.of(tensor) for tensor in self.graph.outputs]
 
+    def require_shapes(self) -> None:
+        """Raise OpenShapeError if an input has a placeholder for an extent that the user must choose."""
+        if self.graph.signatures:
+            raise OpenShapeError.of(self.graph.signatures)
+
     def save(self, path: PathLike) -> None:
         """Write TOSA 1.0 (`.tosa`, or `.json`) or ONNX (`.onnx`). Refuses what that cannot say exactly."""
+        self.require_shapes()
         destination = Path(path)
         writer = {".tosa": "tosa", ".json": "tosa", ".onnx": "onnx"}.get(destination.suffix.lower())
         if writer is None:
@@ -134,6 +141,25 @@ def load(
     return Model(graph, source, format_of(source), options, tuple(job.sources))
 
 
+def load_for_inputs(
+    path: PathLike,
+    sources: Sequence[PathLike],
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    arithmetic: str | None = None,
+    **options: str | None,
+) -> Model:
+    """As `load`, but an extent that is still open is taken from the input files in `sources`, or refused."""
+    try:
+        model = load(path, shapes, arithmetic, **options)
+        model.require_shapes()
+    except OpenShapeError as cause:
+        if not (found := shapes_in_files(cause.signatures, sources)):
+            raise
+        model = load(path, {**found, **(shapes or {})}, arithmetic, **options)
+        model.require_shapes()
+    return model
+
+
 @limits.within_memory("evaluate the model")
 def evaluate(
     model: Model,
@@ -147,7 +173,7 @@ def evaluate(
     A stateful model starts afresh, unless each step is given the same dictionary as `state`.
     """
     context = Context(datapath)
-    outputs = run_graph(model.graph, bind_inputs(model.graph, inputs), context, state)
+    outputs = run_graph(model.graph, _bound(model, inputs), context, state)
     warn_of(context.hazards)
     return model.named_outputs(np.array(value, order="C") for value in outputs)
 
@@ -169,9 +195,18 @@ def evaluate_layers(
         return value
 
     context = Context(datapath)
-    outputs = run_graph(model.graph, bind_inputs(model.graph, inputs), context, state, keep)
+    outputs = run_graph(model.graph, _bound(model, inputs), context, state, keep)
     warn_of(context.hazards)
     return inner | model.named_outputs(np.array(value, order="C") for value in outputs)
+
+
+def _bound(model: Model, inputs: Mapping[str, ArrayLike]) -> list[np.ndarray]:
+    try:
+        return bind_inputs(model.graph, inputs)
+    except InputError as cause:
+        if not model.graph.signatures:
+            raise
+        raise OpenShapeError(f"{cause}: {OpenShapeError.of(model.graph.signatures)}") from None
 
 
 def warn_of(hazards: Iterable[Hazard]) -> None:

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npu_sim import ops
+from npu_sim.check import gaps
+from npu_sim.check.oracles.base import OracleInfo
 from npu_sim.check.results import Explanation, LayerCheck
 from npu_sim.check.stepping import Key, Seen, Stepper
 from npu_sim.errors import ModelError, UnpredictableError
@@ -14,7 +17,7 @@ from npu_sim.fixedpoint.accumulator import Overflow
 from npu_sim.fixedpoint.arithmetic import ARITHMETICS
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.ir import Layer
+from npu_sim.ir import DType, Layer
 from npu_sim.model import Model
 
 
@@ -34,15 +37,51 @@ class _Suspect(NamedTuple):
 
 def rule_of(model: Model, arithmetic: str, layer: Layer) -> str:
     """In words, how an arithmetic computes a layer."""
-    inputs = (tensor for node in model.graph.nodes if node.layer == layer for tensor in node.inputs)
+    nodes = [node for node in model.graph.nodes if node.layer == layer]
+    if nodes and all(isinstance(node.operator, ops.Movement) for node in nodes):
+        return "the values are moved, and not rounded"
+    inputs = (tensor for node in nodes for tensor in node.inputs)
     bits = next((tensor.dtype.bits for tensor in inputs if not tensor.is_constant), 8)
     return ARITHMETICS[arithmetic].describe(layer.kind, bits)
 
 
 def explain(
+    model: Model,
+    datapath: Datapath,
+    rows: Mapping[Key, LayerCheck],
+    evidence: Sequence[Evidence],
+    oracle: OracleInfo | None = None,
+) -> None:
+    """Give each differing row the arithmetics with the oracle's bits or, failing those, the datapaths.
+
+    Failing those too, a row gets its known difference from `oracle`, if it has one.
+    """
+    _try_rules(model, datapath, rows, evidence)
+    for key, row in rows.items():
+        differs = not row.passed if row.dtype.is_float else row.own.differing
+        if oracle is None or row.explanations or not differs:
+            continue
+        if oracle.name == "tflite-micro" and _differs_in_padding_alone(model, row, key, evidence):
+            row.explanations.append(gaps.UNSET_PADDING)
+        elif gap := gaps.known_gap(model, oracle, row):
+            row.explanations.append(gap)
+
+
+def _differs_in_padding_alone(model: Model, row: LayerCheck, key: Key, evidence: Sequence[Evidence]) -> bool:
+    """Whether a SPACE_TO_BATCH_ND differs only where we give the zero point."""
+    if not row.layer or row.layer.kind != "SPACE_TO_BATCH_ND" or row.dtype is not DType.INT8:
+        return False
+    stepper = Stepper(model.graph, Datapath())
+    quantization = stepper.watched[key][1].quantization
+    pairs = [(stepper.step(sample, dict(state), seen)[key], seen[key]) for sample, state, seen in evidence]
+    return quantization is not None and all(
+        (ours[ours != theirs] == quantization.zero_point).all() for ours, theirs in pairs
+    )
+
+
+def _try_rules(
     model: Model, datapath: Datapath, rows: Mapping[Key, LayerCheck], evidence: Sequence[Evidence]
 ) -> None:
-    """Give each differing row the arithmetics with the oracle's bits or, failing those, the datapaths."""
     for suspects in (_arithmetics(model), _datapaths(model, datapath)):
         open_keys = [
             k for k, row in rows.items() if row.own.differing and not (row.explanations or row.dtype.is_float)

@@ -91,6 +91,8 @@ class Rule:
     """In which an interpolated table is filled."""
     lanes: int = 1
     """Values beyond the last whole vector of this many take double rounding, as scalar code does."""
+    shifts_powers_of_two: bool = False
+    """Whether an int16 sum that asks for it with `pot_scale_int16` only shifts its inputs."""
 
     def __str__(self) -> str:
         parts = [f"{self.method} with '{self.rounding}' rounding ({_ROUNDING_WORDS[self.rounding]})"]
@@ -104,6 +106,8 @@ class Rule:
             parts.append(f"its entries worked out in {self.tables}")
         if self.lanes > 1:
             parts.append(f"double rounding beyond the last whole vector of {self.lanes}")
+        if self.shifts_powers_of_two:
+            parts.append("but with pot_scale_int16 and power-of-two scales each input is only shifted right")
         return ", ".join(parts)
 
     def real_scale(self, first: float, second: ArrayLike, divisor: float) -> np.ndarray:
@@ -180,6 +184,7 @@ _REFERENCE_INT16 = {
     **_REFERENCE,
     **_INT16,
     Kind.FULLY_CONNECTED: _FLOAT64,
+    **dict.fromkeys((Kind.ADD, Kind.SUB), replace(_ALIGNED, shifts_powers_of_two=True)),
     Kind.SIGMOID: _TFLM[Kind.SIGMOID],
     Kind.SOFTMAX: Rule(method=Method.TABLE),
     Kind.RSQRT: Rule(Rounding.SINGLE, Method.TABLE, tables=Precision.FLOAT32),

@@ -1,7 +1,7 @@
 """What an operator may use while it computes: the datapath, and a place to report trouble."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -98,5 +98,21 @@ class Context:
         infinite = np.isinf(result)
         if infinite.any():
             overflowed = np.count_nonzero(infinite & np.isfinite(wide))
-            self.report(f"the result overflowed {dtype} to infinity", overflowed, unpredictable=False)
+            self.report_overflow(dtype, overflowed)
         return result
+
+    def report_overflow(self, dtype: DType, count: int) -> None:
+        self.report(f"the result overflowed {dtype} to infinity", count, unpredictable=False)
+
+    def report_new_nans(
+        self, wide: np.ndarray, inputs: Sequence[np.ndarray], compute: Callable[..., np.ndarray]
+    ) -> None:
+        """Report the NaNs in `wide = compute(*inputs)` that it did not merely inherit from an input.
+
+        With 2 for every input value that is a number, only the inherited NaNs remain. The count therefore
+        does not depend on tiling or batching.
+        """
+        if wide.dtype.kind == "f" and (made := np.isnan(wide)).any():
+            tame = (np.where(np.isnan(each), np.nan, 2).astype(each.dtype) for each in inputs)
+            count = np.count_nonzero(made & ~np.isnan(compute(*tame)))
+            self.report("the result is NaN, though no operand was", count, unpredictable=False)

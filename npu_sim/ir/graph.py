@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from npu_sim.errors import ModelError
 from npu_sim.ir.layer import Layer
 from npu_sim.ir.operator import Operator, RuleError
-from npu_sim.ir.tensor import Tensor, TensorType
+from npu_sim.ir.tensor import Shape, Tensor, TensorType
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +26,12 @@ class Node:
     @property
     def bodies(self) -> list["Graph"]:
         return [value for value in vars(self.operator).values() if isinstance(value, Graph)]
+
+    def with_bodies(self, bodies: Sequence["Graph"]) -> "Node":
+        """The node with each of `self.bodies` replaced, in that order."""
+        names = [name for name, value in vars(self.operator).items() if isinstance(value, Graph)]
+        changes = dict(zip(names, bodies, strict=True))
+        return replace(self, operator=replace(self.operator, **changes)) if changes else self
 
     @property
     def input_types(self) -> list[TensorType]:
@@ -50,6 +56,8 @@ class Graph:
     states: list[State] = field(default_factory=list)
     cannot_run: str | None = None
     """Why the graph can only be inspected and estimated, such as a missing weight file."""
+    signatures: dict[str, Shape] = field(default_factory=dict)
+    """The inputs' shapes, with -1 for each extent that is only a placeholder. Empty if none is."""
 
     @property
     def results(self) -> list[Tensor]:

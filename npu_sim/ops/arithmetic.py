@@ -62,6 +62,7 @@ class Mul(Elementwise):
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         product = np.asarray(widen(inputs[0]) * widen(inputs[1]))
         if result.dtype.is_float:
+            context.report_new_nans(product, inputs, np.multiply)
             return context.rounded(product, result.dtype)
         if self.shift == 0:
             return product.astype(result.dtype.numpy)

@@ -59,7 +59,9 @@ class Weighted(Accumulating):
     def finish(
         self, context: Context, total: np.ndarray, inputs: Sequence[np.ndarray], result: TensorType
     ) -> np.ndarray:
-        return context.accumulated(total + inputs[2], result.dtype)
+        biased = total + inputs[2]
+        context.report_new_nans(biased, inputs, lambda *tame: self.accumulate(tame, result) + tame[2])
+        return context.accumulated(biased, result.dtype)
 
     def channels(self, weights: Shape) -> tuple[int, int]:
         """The input and output channels."""

@@ -1,5 +1,6 @@
 """The base classes of operators that work on each element alone."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -35,8 +36,21 @@ class Widened(Elementwise):
     """A function that is computed in int64 or float64, then wrapped or rounded once."""
 
     function: ClassVar[Callable[..., np.ndarray]]
+    divides: ClassVar[bool] = False
+    """Whether an infinity from finite operands is a division by zero, and not an overflow."""
 
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         wide = np.asarray(type(self).function(*map(widen, inputs)))
-        narrow = context.rounded if result.dtype.is_float else context.wrapped
-        return narrow(wide, result.dtype)
+        if not result.dtype.is_float:
+            return context.wrapped(wide, result.dtype)
+        if not np.isfinite(wide).all():
+            context.report_new_nans(wide, inputs, type(self).function)
+            finite = functools.reduce(np.logical_and, map(np.isfinite, inputs))
+            self.report_infinities(context, np.count_nonzero(np.isinf(wide) & finite), result)
+        return context.rounded(wide, result.dtype)
+
+    def report_infinities(self, context: Context, count: int, result: TensorType) -> None:
+        if self.divides:
+            context.report("a division by zero gave infinity", count, unpredictable=False)
+        else:
+            context.report_overflow(result.dtype, count)

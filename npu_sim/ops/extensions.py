@@ -21,6 +21,7 @@ class Divide(Widened):
     tosa_types = ()
     extra_types = rules.FLOATS
     function = np.divide
+    divides = True
 
 
 class Sqrt(Widened):

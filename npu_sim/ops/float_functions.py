@@ -36,6 +36,9 @@ class Log(FloatFunction):
     name = "LOG"
     function = np.log
 
+    def report_infinities(self, context: Context, count: int, result: TensorType) -> None:
+        """log(0) is exactly -inf, and is how a model turns a 0/1 mask into an additive one."""
+
 
 class Cos(FloatFunction):
     name = "COS"
@@ -60,6 +63,7 @@ class Erf(FloatFunction):
 class Reciprocal(FloatFunction):
     name = "RECIPROCAL"
     function = np.reciprocal
+    divides = True
 
 
 class Pow(FloatFunction):
@@ -79,6 +83,7 @@ class Pow(FloatFunction):
 
 class Rsqrt(FloatFunction):
     name = "RSQRT"
+    divides = True
 
     @staticmethod
     def function(values: np.ndarray) -> np.ndarray:

@@ -80,6 +80,7 @@ class AvgPool2d(Pool):
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         total = self.fold(np.add, 0, widen(inputs[0], self.input_zp), result)
         if result.dtype.is_float:
+            context.report_new_nans(total, inputs, lambda tame: self.fold(np.add, 0, widen(tame), result))
             return context.rounded(total / self._counts(inputs[0].shape, result.shape), result.dtype)
         multipliers, shifts = self.reciprocals(inputs[0].shape, result.shape)
         mean = scale(context.accumulated(total, DType.INT32), multipliers, shifts, Rounding.SINGLE)

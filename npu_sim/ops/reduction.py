@@ -66,7 +66,10 @@ class ReduceProduct(Reduction):
 
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         in_order = np.multiply.accumulate(widen(inputs[0]), self.axis)
-        return context.rounded(in_order.take([-1], self.axis), result.dtype)
+        product, finite = in_order.take([-1], self.axis), np.isfinite(inputs[0]).all(self.axis, keepdims=True)
+        context.report_new_nans(product, inputs, lambda tame: tame.prod(self.axis, keepdims=True))
+        context.report_overflow(result.dtype, np.count_nonzero(np.isinf(product) & finite))
+        return context.rounded(product, result.dtype)
 
 
 class ReduceSum(Reduction, Accumulating):

@@ -68,12 +68,15 @@ class Resize(rules.Typed):
         return self.scale[2 * axis], self.scale[2 * axis + 1]
 
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
-        values = widen(inputs[0]) if self.bilinear else inputs[0]
-        for axis in range(2):
-            values = self._resample(values, axis, result.shape[1 + axis])
+        def resampled(data: np.ndarray) -> np.ndarray:
+            rows = self._resample(widen(data) if self.bilinear else data, 0, result.shape[1])
+            return self._resample(rows, 1, result.shape[2])
+
+        values = resampled(inputs[0])
         if not self.bilinear:
             return values
         if result.dtype.is_float:
+            context.report_new_nans(values, inputs, resampled)
             return context.rounded(values / (self.scale[0] * self.scale[2]), result.dtype)
         return context.accumulated(values, result.dtype)
 

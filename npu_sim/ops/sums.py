@@ -28,6 +28,7 @@ class Accumulating(Typed):
     def finish(
         self, context: Context, total: np.ndarray, inputs: Sequence[np.ndarray], result: TensorType
     ) -> np.ndarray:
+        context.report_new_nans(total, inputs, lambda *tame: self.accumulate(tame, result))
         return context.accumulated(total, result.dtype)
 
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from rich.console import RenderableType
 
+from npu_sim.formats.open_shapes import open_only, shown
 from npu_sim.ir import Graph
 from npu_sim.machine.segment import Segment
 from npu_sim.model import Model
@@ -34,14 +35,22 @@ def describe(model: Model) -> dict[str, Any]:
         "states": [state.tensor.name for state in graph.states],
         "constant_bytes": _constant_bytes(graph),
         "cannot_run": graph.cannot_run,
+        "open_shapes": {name: list(shape or ()) for name, shape in open_only(graph.signatures).items()},
         "layers": list(layers.values()),
     }
 
 
 def on_terminal(model: Model) -> list[RenderableType]:
     facts = describe(model)
+    shapes = {name: shown(shape) for name, shape in model.graph.signatures.items()}
     interface = [
-        (role, each.name, each.dtype.name, list(each.shape), *_meaning(each.scale, each.zero_point))
+        (
+            role,
+            each.name,
+            each.dtype.name,
+            shapes.get(each.name, list(each.shape)),
+            *_meaning(each.scale, each.zero_point),
+        )
         for role, side in (("input", model.inputs), ("output", model.outputs))
         for each in side
     ]
@@ -60,6 +69,7 @@ def on_terminal(model: Model) -> list[RenderableType]:
     return [
         f"{model.name}: {model.format}, {', '.join(contents)}",
         *([f"It cannot be run: {facts['cannot_run']}"] if facts["cannot_run"] else []),
+        *(["Each ? is left open by the file. It is 1 below; choose it with --shape."] if shapes else []),
         "",
         table(("", "Name", "Type", "Shape", "Scale", "Zero point"), interface, ("", "Name", "Type", "Shape")),
         "",
@@ -70,13 +80,13 @@ def on_terminal(model: Model) -> list[RenderableType]:
 
 
 def preview(outputs: Mapping[str, np.ndarray]) -> list[str]:
-    def shown(value: np.ndarray) -> str:
+    def listed(value: np.ndarray) -> str:
         flat = value.ravel()
         return np.array2string(
             flat, threshold=_VALUES_SHOWN, edgeitems=_VALUES_SHOWN // 2, max_line_width=1000
         )
 
-    return [f"Output   {name}: {v.dtype}{list(v.shape)} = {shown(v)}" for name, v in outputs.items()]
+    return [f"Output   {name}: {v.dtype}{list(v.shape)} = {listed(v)}" for name, v in outputs.items()]
 
 
 def _constant_bytes(graph: Graph) -> int:

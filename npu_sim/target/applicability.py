@@ -43,6 +43,8 @@ def require_effect_in_full(
     `targets NAME` and `calibrate` write inherited values out in full, so the built-in target that is most
     like the file counts as its parent. `builtins` is read only if that could matter.
     """
+    if _value(fields, "npu.macs_per_cycle") is None and _value(fields, "npu.array.rows") == 1:
+        return  # It only serves to be extended, and what applies is not settled yet.
     if changed := _changed(fields, {}):
         _refuse(fields, min([changed, *(_changed(fields, each) for each in builtins)], key=len), place)
 

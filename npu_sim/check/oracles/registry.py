@@ -18,7 +18,6 @@ _ONNXRUNTIME_LEVELS = {
     "onnxruntime": None,
     **{f"onnxruntime-{level}": level for level in ("none", "basic", "extended", "all")},
 }
-_OWN_ORACLES = {"tosa": "tosa-ref", "tflite": "tflm"}
 NAMES = (
     "tosa-ref",
     "tflm",
@@ -28,10 +27,6 @@ NAMES = (
     "tflite-runtime",
     "onnxruntime",
 )
-
-
-def default_oracle(model: Model) -> str:
-    return _OWN_ORACLES.get(model.format, "onnxruntime")
 
 
 def open_oracle(name: str, model: Model, python: Path | None = None) -> Oracle:

@@ -137,7 +137,7 @@ class TfliteMicro(_FileOracle):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model, "tflite-micro")
-        if [tensor.shape for tensor in model.graph.inputs] != [tensor.shape for tensor in self._main.inputs]:
+        if is_resized(model):
             raise UnavailableError("tflite-micro runs a model only with the shapes that its file states")
         setup = {
             "runtime": "micro",
@@ -207,6 +207,15 @@ class TfliteRuntime(_Interpreter):
         super().__init__(
             model, "tflite-runtime", "tflite_runtime", kernels, os.fspath(python or sys.executable)
         )
+
+
+def is_resized(model: Model) -> bool:
+    """Whether a TFLite model was loaded with other input shapes than its file states."""
+    if not (model.path and model.options.shapes):
+        return False
+    file = parse(files.read_bytes(model.path, ModelError), str(model.path))
+    stated = entry_point(file, model.options.function).inputs
+    return [tensor.shape for tensor in model.graph.inputs] != [tensor.shape for tensor in stated]
 
 
 def _with_outputs(content: bytes, indices: Sequence[int]) -> bytes:

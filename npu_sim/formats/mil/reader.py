@@ -7,9 +7,10 @@ from pathlib import Path
 from npu_sim import files
 from npu_sim.errors import InputError, ModelError, UnsupportedError
 from npu_sim.formats.mil.program import Program
-from npu_sim.formats.mil.shapes import bind_shapes
+from npu_sim.formats.mil.shapes import bind_shapes, open_signatures
 from npu_sim.formats.mil.translation import translate
 from npu_sim.formats.mil.weights import Weights
+from npu_sim.formats.open_shapes import lowering_placeholders
 from npu_sim.formats.options import LoadOptions
 from npu_sim.ir import Graph
 from npu_sim.passes.simplify import simplify
@@ -20,13 +21,15 @@ def read(path: Path, options: LoadOptions) -> Graph:
     program, weights = _open_package(path) if is_package else _open_compiled(path)
     name = _function_name(program, options.function, path)
     function = program.functions[name]
-    graph = translate(name, function.body, bind_shapes(function, options.shapes), weights, path.name)
+    signatures = open_signatures(function, options.shapes)
+    with lowering_placeholders(signatures):
+        graph = translate(name, function.body, bind_shapes(function, options.shapes), weights, path.name)
     if weights.missing:
         graph.cannot_run = (
             f"{path.name} can be inspected and estimated, but not run: "
             f"its weight file {', '.join(map(str, weights.missing))} is missing"
         )
-    return simplify(graph)
+    return dataclasses.replace(simplify(graph), signatures=signatures)
 
 
 def _open_package(bundle: Path) -> tuple[Program, Weights]:

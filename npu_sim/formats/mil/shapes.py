@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from npu_sim.errors import InputError
 from npu_sim.formats.mil.program import Flexibility, Function, Variable
+from npu_sim.formats.open_shapes import with_placeholders
 from npu_sim.ir import Shape
 
 
@@ -12,6 +13,13 @@ def bind_shapes(function: Function, wanted: Mapping[str, Shape]) -> dict[str, Sh
     flexibility = function.flexibility
     chosen = {**flexibility.defaults, **_combination(flexibility, wanted), **wanted}
     return {each.name: _checked(each, chosen.get(each.name), flexibility) for each in function.body.inputs}
+
+
+def open_signatures(function: Function, wanted: Mapping[str, Shape]) -> dict[str, Shape]:
+    """A range without a default of its own starts at its lower bound, which is 1 unless it was given."""
+    ranges = function.flexibility.ranges
+    dynamic = {name: [low != high for low, high in axes] for name, axes in ranges.items()}
+    return with_placeholders(bind_shapes(function, wanted), dynamic, chosen=wanted)
 
 
 def _combination(flexibility: Flexibility, wanted: Mapping[str, Shape]) -> Mapping[str, Shape]:

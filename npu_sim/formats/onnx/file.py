@@ -45,11 +45,19 @@ def numpy_type(element_type: int, place: str) -> np.dtype:
     return np.dtype(_NUMPY_TYPES[name])
 
 
-def to_array(tensor: onnx.TensorProto) -> np.ndarray:
+def is_widened(element_type: int) -> bool:
+    return type_name(element_type) in _NARROW_TYPES
+
+
+def widened_type(element_type: int, place: str) -> np.dtype:
     """Types that NumPy lacks are widened to one that holds their values."""
+    wide = _NARROW_TYPES.get(type_name(element_type))
+    return np.dtype(wide) if wide else numpy_type(element_type, place)
+
+
+def to_array(tensor: onnx.TensorProto) -> np.ndarray:
     place = f"constant '{tensor.name}'"
-    wide = _NARROW_TYPES.get(type_name(tensor.data_type))
-    dtype = np.dtype(wide) if wide else numpy_type(tensor.data_type, place)
+    dtype = widened_type(tensor.data_type, place)
     limits.check_shape(tensor.name, tensor.dims)
     if min(tensor.dims, default=0) < 0:
         raise ModelError(f"{place} has a negative dimension: {list(tensor.dims)}")

@@ -1,5 +1,6 @@
 """A model's inputs, with every free dimension bound."""
 
+import re
 from collections.abc import Mapping
 
 import onnx
@@ -7,14 +8,24 @@ import onnx
 from npu_sim.errors import InputError, ModelError, UnsupportedError
 from npu_sim.formats.onnx.file import numpy_type
 from npu_sim.formats.onnx.nodes import text
+from npu_sim.formats.open_shapes import OPEN, OpenShapeError, open_only
 from npu_sim.ir import DType, GraphBuilder, Shape, Tensor
 
 _Declared = list[int | str]
 """For each axis, its extent or, if that is free, its name, which may be empty."""
 
+# A first axis with such a name runs along a sequence or an image, and is no batch.
+_NOT_A_BATCH = re.compile(r"^(?!.*batch).*(seq|time|len|frame|token|step|height|width)|^t$", re.IGNORECASE)
 
-def declare_inputs(builder: GraphBuilder, graph: onnx.GraphProto, given: Mapping[str, Shape]) -> list[Tensor]:
-    """The shape given for one input binds its named dimensions for all. A free first axis defaults to 1."""
+
+def declare_inputs(
+    builder: GraphBuilder, graph: onnx.GraphProto, given: Mapping[str, Shape]
+) -> tuple[list[Tensor], dict[str, Shape]]:
+    """The inputs and, if one of them has a placeholder, their signatures.
+
+    The shape given for one input binds its named dimensions for all. A free first axis defaults to 1, which
+    is only a placeholder unless that axis is a batch.
+    """
     stored = {tensor.name for tensor in graph.initializer}
     inputs = {text(value.name): value for value in graph.input if value.name not in stored}
     for name in given.keys() - inputs.keys():
@@ -23,15 +34,28 @@ def declare_inputs(builder: GraphBuilder, graph: onnx.GraphProto, given: Mapping
     bound: dict[str, int] = {}
     for name, shape in given.items():
         _bind(name, declared[name], shape, bound)
-    for axes in declared.values():
-        if axes and isinstance(axes[0], str):
-            bound.setdefault(axes[0], 1)
-    return [
-        builder.input(
-            name, given.get(name) or _shape(name, declared[name], bound), _element_type(name, value)
-        )
-        for name, value in inputs.items()
-    ]
+    firsts = {axes[0] for axes in declared.values() if axes and isinstance(axes[0], str)}
+    bound = dict.fromkeys(_batches(declared), 1) | bound
+    signatures = {name: given.get(name) or _signature(axes, bound) for name, axes in declared.items()}
+    tensors = []
+    for name, axes in declared.items():
+        shape = given.get(name) or _signature(axes, dict.fromkeys(firsts, 1) | bound)
+        if shape is None or OPEN in shape:
+            stated = "states no shape" if axes is None else f"has the free shape {_listed(axes)}"
+            advice = f"give one with shapes={{'{name}': (...)}} or --shape {name}=..."
+            raise OpenShapeError(f"input '{name}' {stated}; {advice}", signatures)
+        tensors.append(builder.input(name, shape, _element_type(name, inputs[name])))
+    return tensors, {name: shape or () for name, shape in signatures.items()} if open_only(signatures) else {}
+
+
+def _batches(declared: Mapping[str, _Declared | None]) -> set[str]:
+    """The names of the free first axes that are a batch. That of a vector, such as a waveform, is none."""
+    return {
+        axes[0]
+        for axes in declared.values()
+        if axes and isinstance(axes[0], str) and not _NOT_A_BATCH.search(axes[0])
+        if len(axes) > 1 or "batch" in axes[0].lower()
+    }
 
 
 def _declared(name: str, value: onnx.ValueInfoProto) -> _Declared | None:
@@ -61,17 +85,13 @@ def _bind(name: str, declared: _Declared | None, shape: Shape, bound: dict[str, 
             )
 
 
-def _shape(name: str, declared: _Declared | None, bound: Mapping[str, int]) -> list[int]:
-    shape = [
-        axis if isinstance(axis, int) else bound.get(axis, 0) if position == 0 or axis not in ("", "?") else 0
-        for position, axis in enumerate(declared or ())
-    ]
-    if declared is None or 0 in shape:
-        stated = "states no shape" if declared is None else f"has the free shape {_listed(declared)}"
-        raise ModelError(
-            f"input '{name}' {stated}; give one with shapes={{'{name}': (...)}} or --shape {name}=..."
-        )
-    return shape
+def _signature(declared: _Declared | None, bound: Mapping[str, int]) -> Shape | None:
+    def extent(position: int, axis: int | str) -> int:
+        if isinstance(axis, int):
+            return axis
+        return bound.get(axis, OPEN) if position == 0 or axis not in ("", "?") else OPEN
+
+    return None if declared is None else tuple(extent(*pair) for pair in enumerate(declared))
 
 
 def _element_type(name: str, value: onnx.ValueInfoProto) -> DType:

@@ -11,7 +11,7 @@ from onnx import helper
 
 from npu_sim import limits
 from npu_sim.errors import ModelError
-from npu_sim.formats.onnx.file import to_array
+from npu_sim.formats.onnx.file import is_widened, to_array
 from npu_sim.ir import Layer
 
 _Target = TypeVar("_Target")
@@ -45,6 +45,8 @@ class Body:
     nodes: list[SourceNode]
     constants: dict[str, np.ndarray]
     outputs: tuple[str, ...]
+    narrow: dict[str, int]
+    """The file's element type of each constant that is held in a wider one."""
 
     @classmethod
     def of(cls, graph: onnx.GraphProto) -> "Body":
@@ -54,7 +56,12 @@ class Body:
         used = {*outputs, *(name for node in nodes for name in node.reads())}
         constants = {text(t.name): to_array(t) for t in graph.initializer if text(t.name) in used}
         constants |= {text(sparse.values.name): _dense(sparse) for sparse in graph.sparse_initializer}
-        return cls(nodes, constants, outputs)
+        stored = [(t.name, t) for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))]
+        for node in graph.node:  # Constant and ConstantOfShape hold their value in an attribute.
+            held = [t for item in node.attribute for t in (item.t, item.sparse_tensor.values)]
+            stored += [(name, tensor) for name in node.output for tensor in held]
+        narrow = {text(name): tensor.data_type for name, tensor in stored if is_widened(tensor.data_type)}
+        return cls(nodes, constants, outputs, narrow)
 
 
 def text(name: str | bytes) -> str:

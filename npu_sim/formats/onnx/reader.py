@@ -13,7 +13,7 @@ import onnx.inliner
 from npu_sim import limits, ops
 from npu_sim.errors import ModelError, UnsupportedError
 from npu_sim.fixedpoint.arithmetic import arithmetic_named
-from npu_sim.formats.onnx import interface
+from npu_sim.formats.onnx import interface, narrow_types
 from npu_sim.formats.onnx.codes import Codebook, Encoding, offset_of
 from npu_sim.formats.onnx.file import load_proto
 from npu_sim.formats.onnx.nodes import Body, SourceNode, destinations, text
@@ -32,6 +32,7 @@ from npu_sim.formats.onnx.operators import (  # noqa: F401  (They fill RULES.)
     shapes,
 )
 from npu_sim.formats.onnx.site import ORDER_PRESERVING, RULES, Site, known
+from npu_sim.formats.open_shapes import lowering_placeholders
 from npu_sim.formats.options import LoadOptions
 from npu_sim.formats.refusals import Refusal
 from npu_sim.ir import Graph, GraphBuilder, Layer, Origin, RuleError, Tensor, require
@@ -54,13 +55,15 @@ def read(path: Path, options: LoadOptions) -> Graph:
         )
     builder = GraphBuilder(text(model.graph.name) or path.stem)
     arithmetic = arithmetic_named(options.arithmetic or DEFAULT_ARITHMETIC)
-    inputs = interface.declare_inputs(builder, model.graph, options.shapes)
+    inputs, signatures = interface.declare_inputs(builder, model.graph, options.shapes)
     reader = _Reader(Site(builder, Codebook(), arithmetic, opset, kind=""), inputs)
     body = Body.of(model.graph)
-    results = reader.lower(body, {tensor.name: Expr(builder, tensor) for tensor in inputs})
+    with lowering_placeholders(signatures):
+        results = reader.lower(body, {tensor.name: Expr(builder, tensor) for tensor in inputs})
     if reader.refusals:
         raise UnsupportedError("\n  ".join([f"{path.name} cannot be loaded:", *reader.refusals]))
-    return simplify(builder.finish(reader.outputs(body, results)))
+    graph = simplify(builder.finish(reader.outputs(body, results)))
+    return dataclasses.replace(graph, signatures=signatures)
 
 
 def _inlined(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
@@ -96,6 +99,7 @@ class _Reader:
         self.refusals: list[str] = []
         self._site, self._inputs = site, inputs
         self._layers: dict[str, Layer] = {}
+        self._narrow: dict[str, int] = {}
         self._depth = 0
 
     def lower(
@@ -103,6 +107,7 @@ class _Reader:
     ) -> list[Expr | None]:
         """The values of a body's outputs. A subgraph's nodes all belong to `layer`."""
         values = {**outer, **{name: self._constant(name, data) for name, data in body.constants.items()}}
+        self._narrow |= body.narrow
         varying = []
         for node in body.nodes:
             if all((value := values.get(name)) and value.data is not None for name in node.reads()):
@@ -168,10 +173,13 @@ class _Reader:
             return
         site = dataclasses.replace(self._site, kind=node.kind, results=len(node.outputs), target=target)
         with site.builder.layer(layer.name, layer.kind, layer.index), self._blaming(node):
+            if narrow := narrow_types.result_type(node, self._narrow):
+                self._narrow |= dict.fromkeys(node.outputs, narrow)
             if node.kind == "If":
                 results = self._branch(node, inputs, values, layer)
             else:
-                results = [*quantization.lower_with_tables(site, inputs, node.attributes)]
+                attributes = narrow_types.attributes_for(node, narrow)
+                results = [*quantization.lower_with_tables(site, inputs, attributes)]
             if any(node.outputs[len(results) :]):
                 raise Refusal(f"only its first {len(results)} outputs are supported")
             for name, value in zip(node.outputs, results, strict=False):
@@ -190,12 +198,16 @@ class _Reader:
         limits.check_limit("the nesting of If", self._depth, limits.NESTING_DEPTH)
         results = self.lower(body, values, layer)
         self._depth -= 1
+        pairs = zip(node.outputs, body.outputs, strict=False)
+        self._narrow |= {outer: self._narrow[inner] for outer, inner in pairs if inner in self._narrow}
         return results
 
     def _record(self, name: str, value: Expr, *, rounded: bool) -> None:
         """Say which of the file's tensors a result is. One that was `rounded` early is none of them."""
         held = self._site.book.signed(value).tensor if offset_of(value.dtype) else value.tensor
         if self._depth or rounded or held.is_constant or held.origin or held in self._inputs:
+            return
+        if name in self._narrow:  # NumPy has no such type, so a runtime could not show the tensor.
             return
         held.origin = Origin(name, value.shape, value.dtype, offset=offset_of(value.dtype))
         self._site.builder.rename(held, name)

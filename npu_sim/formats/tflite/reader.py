@@ -6,6 +6,7 @@ from pathlib import Path
 from npu_sim import files
 from npu_sim.errors import InputError, ModelError, UnsupportedError
 from npu_sim.fixedpoint.arithmetic import arithmetic_named
+from npu_sim.formats.open_shapes import lowering_placeholders, with_placeholders
 from npu_sim.formats.options import LoadOptions
 from npu_sim.formats.tflite.call import Call
 from npu_sim.formats.tflite.container import FileOperator, FileTensor, ModelFile, Subgraph, parse
@@ -21,8 +22,14 @@ def read(path: Path, options: LoadOptions) -> Graph:
     file = parse(files.read_bytes(path, ModelError), str(path))
     _require_supported(file, path)
     scope = Scope(file, entry_point(file, options.function), arithmetic, _lower)
-    names = map(scope.name_of, scope.subgraph.inputs)
-    return scope.lower([_shape(*pair, options) for pair in zip(scope.subgraph.inputs, names, strict=True)])
+    inputs = {scope.name_of(tensor): tensor for tensor in scope.subgraph.inputs}
+    shapes = {name: _shape(tensor, name, options) for name, tensor in inputs.items()}
+    dynamic = {name: [extent == -1 for extent in tensor.signature] for name, tensor in inputs.items()}
+    signatures = with_placeholders(shapes, dynamic, chosen=options.shapes)
+    with lowering_placeholders(signatures):
+        graph = scope.lower([shapes[scope.name_of(tensor)] for tensor in scope.subgraph.inputs])
+    graph.signatures = signatures
+    return graph
 
 
 def entry_point(file: ModelFile, function: str | None) -> Subgraph:
@@ -46,7 +53,7 @@ def _shape(tensor: FileTensor, name: str, options: LoadOptions) -> Shape:
 
 def _require_supported(file: ModelFile, path: Path) -> None:
     missing = [
-        f"  {_layer(operator)}" + (f" in subgraph {index}" if index else "")
+        f"  {layer_of(operator)}" + (f" in subgraph {index}" if index else "")
         for index, subgraph in enumerate(file.subgraphs)
         for operator in subgraph.operators
         if operator.kind not in LOWERINGS
@@ -55,7 +62,7 @@ def _require_supported(file: ModelFile, path: Path) -> None:
         raise UnsupportedError("\n".join([f"{path.name} has operators that are not supported:", *missing]))
 
 
-def _layer(operator: FileOperator) -> Layer:
+def layer_of(operator: FileOperator) -> Layer:
     return Layer(operator.index, operator.outputs[0].name if operator.outputs else "", operator.kind)
 
 
@@ -75,11 +82,7 @@ def _lower(scope: Scope, shapes: Sequence[Shape]) -> Graph:
 def _lower_operator(scope: Scope, operator: FileOperator) -> None:
     made = LOWERINGS[operator.kind](Call(scope, operator))
     results = [made] if isinstance(made, Tensor) else made
-    outputs = [
-        tensor
-        for tensor in operator.outputs
-        if tensor not in scope.handles and tensor not in scope.unfinished
-    ]
+    outputs = [tensor for tensor in operator.outputs if tensor not in scope.handles]
     require(len(results) == len(outputs), f"gives {len(results)} results, but has {len(outputs)} outputs")
     for tensor, value in zip(outputs, results, strict=True):
         scope.assign(tensor, value)

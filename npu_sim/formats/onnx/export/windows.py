@@ -59,10 +59,7 @@ def _convolution(out: Emitter, node: Node, x: str, weights: str, bias: str) -> s
     if dtype.is_float:
         total = out.op("Conv", out.widen(x), out.widen(weights), **attributes)
     else:
-        terms = math.prod(shape) // node.output.shape[-1]
-        require(
-            dtype is DType.INT8 or terms <= _EXACT_TERMS, f"a sum of {terms} terms overflows ONNX's int32"
-        )
+        _require_exact_sum(dtype, math.prod(shape) // node.output.shape[-1])
         total = _integer_convolution(out, x, dtype, conv.input_zp, weights, conv.weight_zp, **attributes)
     return out.op("Add", _channels_last(out, total, conv.rank), out.widen(bias))
 
@@ -70,12 +67,37 @@ def _convolution(out: Emitter, node: Node, x: str, weights: str, bias: str) -> s
 @exports(ops.TransposeConv2d)
 def _transposed_convolution(out: Emitter, node: Node, x: str, weights: str, bias: str) -> str:
     conv = operator_of(node, ops.TransposeConv2d)
-    require(node.output.dtype.is_float, "ONNX has no transposed convolution of integers")
+    if not node.output.dtype.is_float:
+        return out.op("Add", _integer_transposed_convolution(out, node, x, weights), out.widen(bias))
     weights = out.transpose(out.widen(weights), (3, 0, 1, 2))
     total = out.op("ConvTranspose", _channels_first(out, out.widen(x)), weights, strides=conv.stride)
     # As in TOSA, negative padding crops.
     total = out.op("Pad", total, out.constant([0, 0, *conv.out_pad[::2], 0, 0, *conv.out_pad[1::2]]))
     return out.op("Add", _channels_last(out, total), out.widen(bias))
+
+
+def _integer_transposed_convolution(out: Emitter, node: Node, x: str, weights: str) -> str:
+    """ONNX has none, so the input is spread out with its zero point and convolved with the flipped kernel."""
+    conv, data, kernel = operator_of(node, ops.TransposeConv2d), node.inputs[0], node.inputs[1].shape
+    _require_exact_sum(data.dtype, math.prod(kernel[1:]))
+    (batch, height, width, depth), (down, across) = data.shape, conv.stride
+    top, bottom, left, right = conv.out_pad
+    fill = out.constant(conv.input_zp)
+    x = out.reshape(out.widen(x), (batch, height, 1, width, 1, depth))
+    x = out.op("Pad", x, out.constant([0] * 8 + [down - 1, 0, across - 1, 0]), fill)
+    x = out.reshape(x, (batch, height * down, width * across, depth))
+    before = [0, kernel[1] - 1 + top, kernel[2] - 1 + left, 0]
+    after = [0, kernel[1] - down + bottom, kernel[2] - across + right, 0]
+    x = _channels_first(out, out.op("Pad", x, out.constant(before + after), fill))
+    for axis in (1, 2):
+        weights = out.op("Gather", weights, out.constant(np.arange(kernel[axis])[::-1]), axis=axis)
+    weights = _channels_first(out, weights)
+    total = _integer_convolution(out, x, data.dtype, conv.input_zp, weights, conv.weight_zp)
+    return _channels_last(out, total)
+
+
+def _require_exact_sum(dtype: DType, terms: int) -> None:
+    require(dtype is DType.INT8 or terms <= _EXACT_TERMS, f"a sum of {terms} terms overflows ONNX's int32")
 
 
 @exports(ops.MatMul)

@@ -118,7 +118,7 @@ def _lp_norm(at: Site, x: Expr, *, axis: int = -1, p: int = 2) -> Expr:
     wide = x.cast(DType.FP32)
     total = choice({1: wide.map(ops.Abs()), 2: wide * wide}, p, "p").reduce(ops.ReduceSum, [axis])
     norm = total.map(ops.Sqrt()) if p == 2 else total
-    return (wide / norm).where(norm > 0, 0).cast(x.dtype)
+    return (wide / norm.where(norm > 0, 1)).where(norm > 0, 0).cast(x.dtype)
 
 
 @lowers("LRN")

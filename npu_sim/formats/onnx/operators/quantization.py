@@ -11,7 +11,8 @@ from npu_sim.fixedpoint import tables
 from npu_sim.fixedpoint.arithmetic import Kind
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.formats.onnx.codes import Curve, Encoding, Weights, described, offset_of
-from npu_sim.formats.onnx.file import numpy_type
+from npu_sim.formats.onnx.file import widened_type
+from npu_sim.formats.onnx.narrow_types import CODE_RANGES
 from npu_sim.formats.onnx.site import ELEMENTWISE, Site, held_type, lowers
 from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType, Quantization, require
@@ -99,11 +100,17 @@ def quantize(
 ) -> Expr:
     x, dtype = x if x.dtype.is_float else x.cast(DType.FP32), _code_type(zero_point, output_dtype)
     require(dtype in _CODE_TYPES, f"cannot quantise to {dtype}")
+    # 4-bit codes are held in 8 bits, so they need a saturation of their own.
+    limits = CODE_RANGES.get(output_dtype)
     if encoding := constant_encoding(scale, zero_point, output_dtype):
-        return at.book.in_file_type(encoded(at, x, encoding), dtype)
+        codes = encoded(at, x, encoding)
+        if limits:
+            low, high = (limit - offset_of(dtype) for limit in limits)
+            codes = described(codes.clamp(low, high), encoding.held.quantization)
+        return at.book.in_file_type(codes, dtype)
     steps = (x.cast(DType.FP32) / _along(scale, x, axis, block_size).cast(DType.FP32)).map(ops.Round())
     shifted = steps + _along(zero_point, x, axis, block_size).cast(DType.FP32) if zero_point else steps
-    return shifted.cast(dtype)
+    return (shifted.clamp(*limits) if limits else shifted).cast(dtype)
 
 
 @lowers("DequantizeLinear")
@@ -180,7 +187,7 @@ def _as_table(curve: Curve | None, encoding: Encoding) -> Expr | None:
 def _code_type(zero_point: Expr | None, output_dtype: int, default: DType = DType.UINT8) -> DType:
     if zero_point:
         return zero_point.dtype
-    return held_type(numpy_type(output_dtype, "the result")) if output_dtype else default
+    return held_type(widened_type(output_dtype, "the result")) if output_dtype else default
 
 
 def _along(parameter: Expr, x: Expr, axis: int, block_size: int) -> Expr:

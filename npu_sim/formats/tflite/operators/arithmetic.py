@@ -1,17 +1,21 @@
 """Elementwise operators of two or more inputs, and plain functions of floats and integers."""
 
 import functools
+import math
 from functools import partial
 
 from npu_sim import ops
+from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.formats.tflite.call import Call, Lowering, is_quantized
 from npu_sim.ir import DType, Primitive, Tensor, require
 from npu_sim.lowering import quantized
 from npu_sim.lowering.emit import cast, reshape, same_rank
-from npu_sim.lowering.rescaling import centred, rescale, saturate, scale_of, shifted
+from npu_sim.lowering.rescaling import centred, multiply, rescale, saturate, scale_of, shifted
 from npu_sim.lowering.weighted import zero_point
 
 _COMPARISON_HEADROOM = 8
+_POWER_OF_TWO_SLACK = 1e-3
+"""How near to a whole number LiteRT wants the logarithm of a scale."""
 
 
 def _pair(call: Call) -> tuple[Tensor, Tensor]:
@@ -32,7 +36,28 @@ def _plain(call: Call, operator: Primitive) -> Tensor:
 def _add(call: Call, subtract: bool = False) -> Tensor:
     if not is_quantized(call.input()):
         return call.activated(_plain(call, ops.Sub() if subtract else ops.Add()))
+    if shifts := _power_of_two_shifts(call):
+        terms = (
+            multiply(call.builder, side, 1 << 14, 14 + shift, Rounding.HALF_AWAY, scale32=False)
+            for side, shift in zip(_pair(call), shifts, strict=True)
+        )
+        total = call.step(ops.Sub() if subtract else ops.Add(), *terms)
+        return call.activated(saturate(call.builder, total, DType.INT16))
     return quantized.add(call.builder, *_pair(call), call.rule(), call.output, subtract=subtract)
+
+
+def _power_of_two_shifts(call: Call) -> list[int]:
+    """The right shift of each input in LiteRT's older int16 kernel; none where that kernel does not apply.
+
+    It rounds the finer input before the sum, where the general kernel rounds the sum.
+    """
+    if not (call.rule().shifts_powers_of_two and call.option("potScaleInt16")):
+        return []
+    *inputs, output = exponents = [math.log2(s) for s in (*map(scale_of, _pair(call)), call.output.scale)]
+    if any(abs(exponent - round(exponent)) >= _POWER_OF_TWO_SLACK for exponent in exponents):
+        return []
+    shifts = [round(output) - round(exponent) for exponent in inputs]
+    return shifts if min(shifts) == 0 else []
 
 
 def _add_n(call: Call) -> Tensor:

@@ -114,6 +114,7 @@ def _require_plain_lstm(call: Call) -> None:
     require(call.has(_INPUT_WEIGHTS), "coupled input and forget gates are not supported")
     for variant, position in _VARIANTS.items():
         require(not call.has(position), f"an LSTM with {variant} is not supported")
+    require(not call.option("diagonalRecurrentTensors"), "diagonal recurrent weights are not supported")
     require(call.activation == "TANH", f"the cell's activation must be TANH, not {call.activation}")
 
 

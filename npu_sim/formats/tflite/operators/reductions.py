@@ -6,7 +6,7 @@ from functools import partial
 from npu_sim import ops
 from npu_sim.formats.tflite.call import Call, Lowering, is_quantized
 from npu_sim.formats.tflite.scope import offset_of
-from npu_sim.ir import DType, Tensor
+from npu_sim.ir import DType, Tensor, require
 from npu_sim.lowering import floats, quantized
 from npu_sim.lowering.emit import apply, axis_of, cast, reduce, reshape
 from npu_sim.lowering.geometry import pool
@@ -85,6 +85,7 @@ def _arg_max(call: Call, of_least: bool = False) -> Tensor:
 
 
 def _l2_normalization(call: Call) -> Tensor:
+    require(call.activation == "NONE", f"no runtime has the fused activation {call.activation} here")
     data = call.input()
     if is_quantized(data):
         return quantized.l2_normalize(call.builder, data)

@@ -63,6 +63,7 @@ def _fully_connected(call: Call) -> Tensor:
     weights = weights_for(call, data, 1)
     rules.require_rank(weights.type, 2, "weights")
     require(not call.option("weightsFormat"), "shuffled weights are not supported")
+    require(not call.option("quantSpec"), "weights with a quant_spec are not supported")
     finish = _finish(call, data, weights.shape[0], _sums_in_int32(call))
     rows = weighted.fully_connected(call.builder, data, weights, call.optional(2), finish)
     leading = data.shape[:-1] if call.option("keepNumDims") else (-1,)
