@@ -51,7 +51,10 @@ class Study:
 
     @property
     def is_late(self) -> bool:
-        return self.max_latency_ms is not None and self.estimate.latency_ms > self.max_latency_ms
+        """A loop with an unknown number of turns could take any time, so it passes no budget."""
+        if self.max_latency_ms is None:
+            return False
+        return self.estimate.latency_ms > self.max_latency_ms or bool(self.estimate.unbounded_loops)
 
     def to_dict(self) -> dict[str, Any]:
         curve = [{name: getattr(point, name) for name in _CURVE_FIELDS} for point in self.sram_curve]
@@ -63,35 +66,45 @@ class Study:
         return {"model": self.model, **self.estimate.to_dict(), **extras}
 
 
-def study(emulator: Emulator, *, with_curve: bool = False, max_latency_ms: float | None = None) -> Study:
-    curve = emulator.sram_curve() if with_curve else []
-    return Study(
-        emulator.model.name, emulator.target, emulator.estimate(), advise(emulator), curve, max_latency_ms
+def study(
+    emulator: Emulator,
+    *,
+    with_curve: bool = False,
+    max_latency_ms: float | None = None,
+    loop_count: int | None = None,
+) -> Study:
+    curve = emulator.sram_curve(loop_count=loop_count) if with_curve else []
+    estimate, advice = emulator.estimate(loop_count), advise(emulator, loop_count)
+    return Study(emulator.model.name, emulator.target, estimate, advice, curve, max_latency_ms)
+
+
+def advise(emulator: Emulator, loop_count: int | None = None) -> list[Advice]:
+    """The largest saving first. Every layer on the host is listed, however small."""
+    if emulator.compiler == "cpu":
+        return []
+    estimate = emulator.estimate(loop_count)
+    found = [
+        *_odd_channels(emulator, estimate),
+        *_slow_memory(emulator, estimate, loop_count),
+        *_more_sram(emulator, estimate, loop_count),
+    ]
+    worthwhile = [advice for advice in found if advice.saving_ms >= _LEAST_SHARE * estimate.latency_ms > 0]
+    return sorted(
+        [*_host_layers(emulator, estimate, loop_count), *worthwhile], key=lambda advice: -advice.saving_ms
     )
 
 
-def advise(emulator: Emulator) -> list[Advice]:
-    """The largest saving first. Every layer on the host is listed, however small."""
-    estimate = emulator.estimate()
-    found = [
-        *_odd_channels(emulator, estimate),
-        *_slow_memory(emulator, estimate),
-        *_more_sram(emulator, estimate),
-    ]
-    worthwhile = [advice for advice in found if advice.saving_ms >= _LEAST_SHARE * estimate.latency_ms > 0]
-    return sorted([*_host_layers(emulator, estimate), *worthwhile], key=lambda advice: -advice.saving_ms)
-
-
-def _host_layers(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
+def _host_layers(emulator: Emulator, estimate: Estimate, loop_count: int | None) -> Iterator[Advice]:
     on_host = [row for row in estimate.layers if row.reason]
     unlimited: dict[Layer, LayerEstimate] = {}
-    if on_host and emulator.graph is emulator.model.graph:
+    if on_host and emulator.compiler == "npu-sim":
         support = Support(
             types=get_args(TypeName), compressed_weights=emulator.target.support.compressed_weights
         )
         target = load_target(emulator.target.model_copy(update={"support": support}))
         with suppress(DoesNotFitError):
-            unlimited = {row.layer: row for row in Emulator(emulator.model, target).estimate().layers}
+            lifted = Emulator(emulator.model, target, "npu-sim").estimate(loop_count)
+            unlimited = {row.layer: row for row in lifted.layers}
     for row in on_host:
         message = f"It runs on the host for roughly {_ms(row.host_ms)}, because {row.reason}."
         moved = unlimited.get(row.layer)
@@ -103,7 +116,8 @@ def _host_layers(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
 
 def _odd_channels(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
     """The array works on whole groups of output channels, so a few beyond a group cost a whole one."""
-    rows = {row.layer: row for row in estimate.layers if row.runs_on == "npu"}
+    least_ms = _LEAST_SHARE * estimate.latency_ms
+    rows = {row.layer: row for row in estimate.layers if row.runs_on == "npu" and row.latency_ms >= least_ms}
     target = load_target(emulator.target, {"memory.sram.size_bytes": AMPLE_SRAM})
     for node in emulator.model.graph.nodes:
         if not (isinstance(node.operator, Weighted) and node.layer in rows):
@@ -114,10 +128,13 @@ def _odd_channels(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
         if not spare or (isinstance(node.operator, DepthwiseConv2d) and node.inputs[1].shape[3] > 1):
             continue
         now, then = (
-            Emulator(_alone(node, n), target).estimate().latency_ms for n in (channels, channels - spare)
+            Emulator(_alone(node, count), target, emulator.compiler).estimate()
+            for count in (channels, channels - spare)
         )
+        if now.host_ms or then.host_ms:
+            continue
         # Fewer channels are always less work; it is waste only if they cost well above their share.
-        if (share := 1 - then / now) > 1.5 * spare / channels:
+        if (share := 1 - then.latency_ms / now.latency_ms) > 1.5 * spare / channels:
             saving = share * rows[node.layer].latency_ms
             message = (
                 f"It has {channels} output channels, which the NPU pads. With {channels - spare} it would "
@@ -140,7 +157,7 @@ def _alone(node: Node, channels: int) -> Model:
     return Model(builder.finish([result]))
 
 
-def _slow_memory(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
+def _slow_memory(emulator: Emulator, estimate: Estimate, loop_count: int | None) -> Iterator[Advice]:
     external = emulator.target.memory.external
     if external is None:
         return
@@ -149,9 +166,8 @@ def _slow_memory(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
         "read_latency_cycles": external.read_latency_cycles / 2,
         "write_latency_cycles": external.write_latency_cycles / 2,
     }
-    faster = estimate_program(
-        emulator.program, load_target(emulator.target, {"memory.external": twice_as_fast})
-    )
+    target = load_target(emulator.target, {"memory.external": twice_as_fast})
+    faster = estimate_program(emulator.program, target, loop_count=loop_count)
     name = "DRAM" if external.writable else "flash"
     bound = []
     for row, quicker in zip(estimate.layers, faster.layers, strict=True):
@@ -166,18 +182,20 @@ def _slow_memory(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
         yield Advice("external memory", row.layer, message, saving)
 
 
-def _more_sram(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
+def _more_sram(emulator: Emulator, estimate: Estimate, loop_count: int | None) -> Iterator[Advice]:
     """A compiled file's schedule is fixed, so for one of those this finds nothing."""
     size = emulator.target.memory.sram.size_bytes
-    best = emulator.estimate_with_sram(max(AMPLE_SRAM, size))
+    best = emulator.estimate_with_sram(max(AMPLE_SRAM, size), loop_count)
     saving = estimate.latency_ms - best.latency_ms
     if best.sram_bytes > size:
         message = (
             f"With {best.sram_bytes:,} bytes of SRAM it would be {_ms(saving)} faster; more buys nothing."
         )
         if 2 * size < best.sram_bytes:
-            doubled = estimate.latency_ms - emulator.estimate_with_sram(2 * size).latency_ms
-            message += f" Twice the present {size:,} bytes would save {_ms(doubled)}."
+            doubled = estimate.latency_ms - emulator.estimate_with_sram(2 * size, loop_count).latency_ms
+            message += (
+                f" Twice the present {size:,} bytes would save {_ms(doubled) if doubled > 0 else 'nothing'}."
+            )
         yield Advice("sram", None, message, saving)
 
 

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from npu_sim import limits
 from npu_sim.compiler import toolchain
 from npu_sim.compiler.driver import compiled_for
 from npu_sim.compiler.toolchain import compiler_for as compiler_for
-from npu_sim.errors import DoesNotFitError, InputError
+from npu_sim.errors import DoesNotFitError, InputError, MiscompilationWarning, UnpredictableError
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Graph, Hazard
 from npu_sim.ir.context import host_datapath
@@ -27,6 +28,7 @@ from npu_sim.target.schema import Target
 from npu_sim.timing.estimate import Estimate
 
 if TYPE_CHECKING:
+    from npu_sim.ethosu.departures.departure import Departure
     from npu_sim.fastpath.runner import BatchRunner
 
 TargetLike = Target | str | os.PathLike[str]
@@ -66,6 +68,9 @@ class Emulator:
         self.program: Program = self._build.program
         self.hazards: list[Hazard] = []
         """The overflows and broken rules of the last run. Each also gave a `HazardWarning`."""
+        self.departures: list[Departure] = []
+        """After the first run, the first layer that Vela miscompiled. It also gave a warning."""
+        self._is_unproven = self.compiler == "vela" and not toolchain.is_compiled(model)
 
     @limits.within_memory("run the model")
     def run(
@@ -74,7 +79,10 @@ class Emulator:
         """Execute the program tile by tile through the emulated memories. `observer` sees each operation."""
         require_runnable(self.graph)
         context = Context(self.target.datapath)
-        outputs = self.machine.run(bind_inputs(self.graph, inputs), context, observer)
+        sample = bind_inputs(self.graph, inputs)
+        with self._blaming_vela(sample):
+            outputs = self.machine.run(sample, context, observer)
+        self.hold_against_source(sample, outputs)
         self.hazards = context.hazards
         warn_of(self.hazards)
         return self.model.named_outputs(outputs)
@@ -86,13 +94,32 @@ class Emulator:
         if not self.graph.inputs:
             raise InputError("a model without inputs has no batch; use run")
         batches, context = bind_inputs(self.graph, inputs, batched=True), Context(self.target.datapath)
-        outputs = None if self.graph.states else self._batch_runner.run(batches, context)
-        if outputs is None or self._host_would_differ(context):
-            context = Context(self.target.datapath)
-            outputs = self._run_in_order(batches, context)
+        first = [batch[0] for batch in batches if len(batch)]
+        with self._blaming_vela(first):
+            outputs = None if self.graph.states else self._batch_runner.run(batches, context)
+            if outputs is None or self._host_would_differ(context):
+                context = Context(self.target.datapath)
+                outputs = self._run_in_order(batches, context)
+        if first:
+            self.hold_against_source(first, [output[0] for output in outputs])
         self.hazards = context.hazards
         warn_of(self.hazards)
         return self.model.named_outputs(outputs)
+
+    def hold_against_source(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray] | None) -> None:
+        """Compare the first result of a program that we had Vela compile with the source graph's.
+
+        Later calls do nothing. `outputs` is None if the program stopped without a result.
+        """
+        if not self._is_unproven:
+            return
+        from npu_sim.ethosu.departures.locator import first_miscompiled
+
+        self._is_unproven = False
+        if departure := first_miscompiled(self.graph, self.model.graph, inputs, outputs):
+            self.departures = [departure]
+            message = f"Vela {self.vela_version} miscompiled {self.model.name}: {departure}"
+            warnings.warn(message, MiscompilationWarning, stacklevel=4)
 
     def reset(self) -> None:
         """Put the model's state back to what it was before the first run."""
@@ -122,6 +149,17 @@ class Emulator:
                 if not curve or estimate.npu_cycles < curve[-1].npu_cycles:
                     curve.append(estimate)
         return curve
+
+    @contextlib.contextmanager
+    def _blaming_vela(self, sample: Sequence[np.ndarray]) -> Iterator[None]:
+        """A miscompiled program can break a rule that the model keeps, as by dividing by a raw code of 0."""
+        try:
+            yield
+        except UnpredictableError as stop:
+            self.hold_against_source(sample, None)
+            if self.departures:
+                raise UnpredictableError(f"{stop}. Vela miscompiled {self.departures[0]}") from None
+            raise
 
     def _sram_ladder(self) -> list[int]:
         most = max(self.estimate_with_sram(AMPLE_SRAM).sram_bytes, 1)

@@ -26,7 +26,9 @@ def inspect(
     from npu_sim.machine.listing import format_program
     from npu_sim.report import models
 
-    model = options.open_model(model_path, shapes, arithmetic, tosa_version, function)
+    # A model with a placeholder shape can be inspected, though nothing can be planned for it.
+    chosen = options.parse_shapes(shapes)
+    model = npu_sim.load(model_path, chosen, arithmetic, tosa_version=tosa_version, function=function)
     listings = {"graph": str(model)} if graph else {}
     shown = model.graph
     if program or target or settings or compiler:

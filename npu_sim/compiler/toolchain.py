@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from npu_sim.compiler.driver import Compilation, compiled_for
+from npu_sim.compiler.hosted import left_by_compiler
 from npu_sim.errors import DoesNotFitError, InputError, TargetError, UnsupportedError
 from npu_sim.fixedpoint.tables import INT16_ENTRIES
 from npu_sim.ir import Graph
@@ -38,6 +39,12 @@ class Build:
         return dataclasses.replace(estimate, notes=(*self.notes, *estimate.notes))
 
 
+def is_compiled(model: Model) -> bool:
+    """Whether Vela wrote the model's file. With every layer on the CPU, only its memory plan shows that."""
+    graph = model.graph
+    return bool(compiled_for(graph)) or any(tensor.plan for tensor in graph.inputs + graph.outputs)
+
+
 def compiler_for(model: Model, target: Target, compiler: str | None = None) -> str:
     """The compiler that was asked for, or else the one that the target's hardware is deployed with."""
     if compiler is not None and compiler not in COMPILERS:
@@ -51,25 +58,27 @@ def compiler_for(model: Model, target: Target, compiler: str | None = None) -> s
 
 def build(model: Model, target: Target, compiler: str | None = None) -> Build:
     """Raises DoesNotFitError if the compiler's program needs more memory than the target has."""
+    model.require_shapes()
     chosen, graph = compiler_for(model, target, compiler), model.graph
     if chosen == "npu-sim":
         return _built(target, chosen, graph, Compilation(graph, target))
+    _require_host_kernels(model, target)
     if chosen == "cpu":
         compilation = Compilation(graph, target, lambda layer: "the CPU was asked to run everything")
         return _built(target, chosen, graph, compilation)
     from npu_sim.compiler import vela
 
     _require_vela_arithmetic(model)
-    if not compiled_for(graph):
+    if not is_compiled(model):
         return _build_with_vela(model, target)
     graph = vela.placed_for(graph, target)
-    return _built(target, chosen, graph, Compilation(graph, target), vela.version_of(model))
+    return _built(target, chosen, graph, Compilation(graph, target, left_by_compiler), vela.version_of(model))
 
 
 def with_sram(known: Build, model: Model, size_bytes: int) -> Build:
     """The build for another size of SRAM. Vela plans afresh; our own compiler reuses its search."""
     target = load_target(known.target, {"memory.sram.size_bytes": size_bytes})
-    if known.compiler == "vela" and not compiled_for(model.graph):
+    if known.compiler == "vela" and not is_compiled(model):
         return _build_with_vela(model, target)
     return dataclasses.replace(known, target=target, program=known.compilation.program(size_bytes))
 
@@ -115,6 +124,24 @@ def _require_vela_target(target: Target) -> None:
             f"target {target.name} changes {', '.join(unread)}, which Vela's program cannot follow. For a "
             'what-if plan, add --compiler npu-sim, or compiler = "npu-sim" to the target\'s file.'
         )
+
+
+def _require_host_kernels(model: Model, target: Target) -> None:
+    """Beside an Ethos-U, the layers of a TFLite model that stay on the host run in the board's runtime."""
+    if (
+        model.path
+        and model.format == "tflite"
+        and target.npu.configuration
+        and target.host.runtime == "tflite-micro"
+    ):
+        from npu_sim.formats.tflite.hybrid import hybrid_layers
+
+        if layers := hybrid_layers(model.path):
+            raise UnsupportedError(
+                f"{target.name} cannot run {model.name}: {layers[0]} has float activations and integer "
+                "weights (dynamic-range quantisation), which tflite-micro refuses. "
+                "Quantise the activations too, or keep the weights in float."
+            )
 
 
 def _require_vela_arithmetic(model: Model) -> None:

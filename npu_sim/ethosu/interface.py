@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from npu_sim import ops
 from npu_sim.errors import InputError
+from npu_sim.ethosu.segment import EthosUSegment
 from npu_sim.ir import Graph, Layer, Node, State, Tensor, TensorType
 
 
@@ -20,6 +21,8 @@ def with_interface(graph: Graph, source: Graph) -> Graph:
     nodes = list(graph.nodes)
 
     def adapted(tensor: Tensor, model: Tensor, is_input: bool) -> Tensor:
+        if tensor.dtype is not model.dtype:
+            _reinterpret(nodes, tensor, TensorType(tensor.shape, model.dtype))
         if tensor.type == model.type and (is_input or tensor.name not in wanted):
             tensor.name, tensor.quantization, tensor.origin = model.name, model.quantization, model.origin
             return tensor
@@ -32,6 +35,30 @@ def with_interface(graph: Graph, source: Graph) -> Graph:
     inputs = [adapted(ours, theirs, True) for ours, theirs in zip(inputs, source.inputs, strict=True)]
     outputs = [adapted(ours, theirs, False) for ours, theirs in zip(outputs, source.outputs, strict=True)]
     return dataclasses.replace(graph, name=source.name, inputs=inputs, outputs=outputs, nodes=nodes)
+
+
+def _reinterpret(nodes: list[Node], tensor: Tensor, type_: TensorType) -> None:
+    """Give another element type to a tensor that only segments touch.
+
+    Vela's file holds TOSA's unsigned types as signed ones, and int48 as int64. The low bytes are the
+    same, so a board converts nothing.
+    """
+    users = {at: node for at, node in enumerate(nodes) if tensor in node.inputs + node.outputs}
+    segments = {at: node.operator for at, node in users.items() if isinstance(node.operator, EthosUSegment)}
+    if len(segments) < len(users):
+        return
+    tensor.type = type_
+    for at, segment in segments.items():
+        node, compiled = users[at], segment.compiled
+        inputs, outputs = (
+            tuple(
+                port._replace(read_as=each.dtype) if each is tensor else port
+                for port, each in zip(ports, tensors, strict=True)
+            )
+            for ports, tensors in ((compiled.inputs, node.inputs), (compiled.outputs, node.outputs))
+        )
+        retyped = segment.of(dataclasses.replace(compiled, inputs=inputs, outputs=outputs))
+        nodes[at] = dataclasses.replace(node, operator=retyped)
 
 
 def _conversion(first: Tensor, last: Tensor, layer: Layer) -> list[Node]:

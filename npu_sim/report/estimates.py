@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rich.console import RenderableType
 
 from npu_sim.advice import Advice, Study
+from npu_sim.report.programs import program_of
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import format_bytes, format_ms
 from npu_sim.timing.estimate import Estimate
@@ -17,7 +18,7 @@ def summary(estimate: Estimate) -> str:
     if estimate.driver_ms:
         parts.append(f"{format_ms(estimate.driver_ms)} in the driver")
     return (
-        f"Target   {estimate.target}\n"
+        f"Target   {estimate.target}, {program_of(estimate.compiler, estimate.vela_version)}\n"
         f"Latency  {format_ms(estimate.latency_ms)} ({', '.join(parts)})\n"
         f"Memory   {format_bytes(estimate.sram_bytes)} of SRAM ({estimate.sram_bytes:,} bytes), "
         f"{format_bytes(estimate.external_bytes)} external\n"
@@ -35,6 +36,11 @@ def bottleneck(estimate: Estimate) -> tuple[str, float]:
 
 def lateness(study: Study) -> str:
     latency = format_ms(study.estimate.latency_ms)
+    if loops := study.estimate.unbounded_loops:
+        return (
+            f"Over budget: the turns of {loops[0]} depend on the data, so the latency on "
+            f"{study.target.name} has no bound. Give the most turns with --loop-count."
+        )
     return f"Over budget: {latency} on {study.target.name}, above {study.max_latency_ms:g} ms."
 
 
@@ -95,6 +101,7 @@ def _side_by_side(estimates: Sequence[Estimate]) -> list[RenderableType]:
             row = cells.setdefault((layer.index, short_name(layer.name), layer.kind), [""] * len(estimates))
             row[column] = "host" if layer.runs_on == "host" else f"{layer.cycles:,}"
     totals = {
+        "Compiler": [f"{each.compiler} {each.vela_version or ''}".strip() for each in estimates],
         "NPU cycles": [f"{each.npu_cycles:,}" for each in estimates],
         "Latency": [format_ms(each.latency_ms) for each in estimates],
         "MAC use": [f"{each.mac_use:.0%}" for each in estimates],

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import time
 import zipfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -22,7 +23,7 @@ def cached(key: Iterable[bytes], make: Callable[[], Entry]) -> Entry:
     path = files.cache_folder() / f"vela-v{FORMAT_VERSION}" / f"{digest}.zip"
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         if entry := {name: archive.read(name) for name in archive.namelist()}:
-            os.utime(path)
+            _mark_used(path)
             return entry
     entry = make()
     with suppress(OSError, OutputError):
@@ -31,8 +32,14 @@ def cached(key: Iterable[bytes], make: Callable[[], Entry]) -> Entry:
         with files.writing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
             for name, content in entry.items():
                 archive.writestr(name, content)
+        _mark_used(path)
         _evict_least_recently_used(path.parent)
     return entry
+
+
+def _mark_used(path: Path) -> None:
+    """A file system's own clock is too coarse to order entries that are used in quick succession."""
+    os.utime(path, ns=(time.time_ns(),) * 2)
 
 
 def _evict_least_recently_used(folder: Path) -> None:

@@ -34,7 +34,9 @@ def compile_with_vela(model: Model, target: Target) -> VelaGraph:
     else:
         from npu_sim.compiler.vela.tosa_route import compile_in_parts
 
-        made = compile_in_parts(model.graph, settings_for(target))
+        made = compile_in_parts(
+            model.graph, settings_for(target), model.format == "tosa" and bool(model.path)
+        )
     return dataclasses.replace(made, graph=placed_for(made.graph, target))
 
 

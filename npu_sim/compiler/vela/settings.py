@@ -12,6 +12,7 @@ _MOST_PENDING = 64
 
 
 class VelaSettings(NamedTuple):
+    family: Family
     arguments: tuple[str, ...]
     ini: str
     """The text of `SETTINGS_FILE`, which the arguments name in the working directory."""
@@ -24,13 +25,17 @@ def settings_for(target: Target) -> VelaSettings:
         f"--system-config={_system_name(target)}",
         "--memory-mode=Target",
     )
-    return VelaSettings(arguments, _settings_file(target))
+    return VelaSettings(_family(target), arguments, _settings_file(target))
+
+
+def _family(target: Target) -> Family:
+    return CONFIGURATIONS[target.npu.configuration or ""].family
 
 
 def _settings_file(target: Target) -> str:
     """The target's memories as a Vela .ini file, with one system and a memory mode named Target."""
     sram, external = target.memory.sram, target.memory.external
-    family = CONFIGURATIONS[target.npu.configuration or ""].family
+    family = _family(target)
     # A U55 cannot write through its second port.
     dedicated = external is not None and external.writable and family is not Family.U55
     second = "Dram" if dedicated else "OffChipFlash"
@@ -52,7 +57,7 @@ def _settings_file(target: Target) -> str:
 
 def _system_name(target: Target) -> str:
     """Vela takes the ports to be 8 bytes wide only if this starts with Ethos_U55."""
-    return f"Ethos_{CONFIGURATIONS[target.npu.configuration or ''].family.upper()}_Target"
+    return f"Ethos_{_family(target).upper()}_Target"
 
 
 def _port_settings(memory: str, store: Store, family: Family, burst_bytes: int) -> list[str]:

@@ -16,6 +16,7 @@ from npu_sim.compiler.vela.process import VelaRefusalError, accepts, compile_fil
 from npu_sim.compiler.vela.result import VelaGraph
 from npu_sim.compiler.vela.settings import VelaSettings
 from npu_sim.errors import InputError, UnsupportedError
+from npu_sim.ethosu.configuration import Family
 from npu_sim.ethosu.interface import with_interface
 from npu_sim.formats.tosa.legalize import legalize
 from npu_sim.formats.tosa.writer import operator_results, to_binary
@@ -26,15 +27,18 @@ from npu_sim.passes.folding import fold_constants
 from npu_sim.passes.fusion import Unit, fuse
 
 
-def compile_in_parts(graph: Graph, settings: VelaSettings) -> VelaGraph:
+def compile_in_parts(graph: Graph, settings: VelaSettings, is_tosa_file: bool = False) -> VelaGraph:
+    """A TOSA file that Vela takes whole gets the program that its user would flash, mistakes included."""
     reasons: dict[Layer, str] = {}
-    return VelaGraph(_partitioned(graph, settings, reasons), reasons)
+    return VelaGraph(_partitioned(graph, settings, reasons, is_tosa_file), reasons)
 
 
-def _partitioned(graph: Graph, settings: VelaSettings, reasons: dict[Layer, str]) -> Graph:
+def _partitioned(
+    graph: Graph, settings: VelaSettings, reasons: dict[Layer, str], is_tosa_file: bool = False
+) -> Graph:
     graph = remove_dead_code(graph)
-    if not any(map(_obstacle, graph.nodes)):
-        # Given whole, the graph gets the very program that Vela would make of it by hand.
+    is_sound = is_tosa_file or not any(_known_mistake(node, settings.family) for node in graph.nodes)
+    if is_sound and not any(map(_obstacle, graph.nodes)):
         with suppress(UnsupportedError):
             nodes = _Partitioner(graph, graph.nodes, settings, reasons).compiled(graph.nodes)
             return dataclasses.replace(graph, nodes=nodes)
@@ -57,6 +61,22 @@ def _obstacle(node: Node) -> str | None:
     return None
 
 
+def _known_mistake(node: Node, family: Family) -> str | None:
+    """Operators that Vela 5.2.0 accepts, but compiles to something else."""
+    operator = node.operator
+    if isinstance(operator, ops.Mul) and operator.shift >= 32:
+        return "Vela would round this MUL twice"
+    if family is Family.U85:
+        return None
+    if isinstance(operator, ops.ArithmeticRightShift) and not operator.round:
+        return "Vela would round this shift, which must truncate"
+    # The casts inside a lowered layer narrow only values that fit.
+    is_cast = isinstance(operator, ops.Cast) and node.layer.kind.upper() == operator.name
+    if is_cast and node.output.dtype.bits < node.inputs[0].dtype.bits:
+        return "Vela would saturate this CAST, which must wrap"
+    return None
+
+
 def _nodes_of(units: Sequence[Unit]) -> list[Node]:
     return [node for unit in units for node in unit.nodes]
 
@@ -74,8 +94,9 @@ class _Partitioner:
 
     def partition(self, units: Sequence[Unit]) -> Iterator[Node]:
         for unit in units:
-            if obstacle := next(filter(None, map(_obstacle, unit.nodes)), None):
-                self._refuse(unit, obstacle)
+            for node in unit.nodes:
+                if reason := _obstacle(node) or _known_mistake(node, self._settings.family):
+                    self._refuse(unit, reason)
         return self._placed(units)
 
     def compiled(self, nodes: Sequence[Node]) -> list[Node]:

@@ -11,6 +11,7 @@ from npu_sim.model import PathLike
 from npu_sim.report import checks, estimates, sweeps, vectors
 from npu_sim.report.html import estimate_charts
 from npu_sim.report.html.page import PALETTE, Figure, figure, label, logarithmic, titled, write_page
+from npu_sim.report.programs import program_of
 from npu_sim.report.tables import as_text, short_name
 from npu_sim.report.text import KIB
 from npu_sim.sweep.results import SweepResult, SweepRow
@@ -20,6 +21,7 @@ def write_estimate_page(studies: Sequence[Study], path: PathLike) -> None:
     sections = [
         {
             "study": study,
+            "program": program_of(study.estimate.compiler, study.estimate.vela_version),
             "bottleneck": estimates.bottleneck(study.estimate),
             "advice": estimates.remarks(study),
             "timeline": estimate_charts.timeline(study.estimate),
