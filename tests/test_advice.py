@@ -18,12 +18,12 @@ def convolution(shape, channels, **window):
     return network.model(network.rescale(sums, 40))
 
 
-def advice_on(model, target, kind):
-    return [advice for advice in npu_sim.advise(npu_sim.Emulator(model, target)) if advice.kind == kind]
+def advice_on(model, target, kind, compiler=None):
+    return [each for each in npu_sim.advise(npu_sim.Emulator(model, target, compiler)) if each.kind == kind]
 
 
-def latency(model, target):
-    return npu_sim.Emulator(model, target).estimate().latency_ms
+def latency(model, target, compiler=None):
+    return npu_sim.Emulator(model, target, compiler).estimate().latency_ms
 
 
 def test_seventeen_channels_where_sixteen_would_do():
@@ -39,10 +39,12 @@ def test_seventeen_channels_where_sixteen_would_do():
 
 def test_a_host_layer_names_its_limit_and_what_it_costs():
     model, lifted = convolution((1, 33, 33, 32), 32, stride=(4, 4)), {"support.max_stride": 4}
-    (advice,) = advice_on(model, "ethos-u55-128", "host")
+    (advice,) = advice_on(model, "ethos-u55-128", "host", "npu-sim")
     assert "stride 4 exceeds this target's limit of 3" in advice.message
-    saving = latency(model, "ethos-u55-128") - latency(model, npu_sim.load_target("ethos-u55-128", lifted))
-    assert advice.saving_ms == pytest.approx(saving, rel=0.05)
+    now, then = (
+        latency(model, npu_sim.load_target("ethos-u55-128", each), "npu-sim") for each in ({}, lifted)
+    )
+    assert advice.saving_ms == pytest.approx(now - then, rel=0.05)
 
 
 def test_a_layer_bound_by_flash():
@@ -53,12 +55,12 @@ def test_a_layer_bound_by_flash():
 
 
 def test_what_more_sram_buys_and_the_curve():
-    model, tight = npu_sim.load(MODELS / "ds_cnn.tosa"), target_with(17408, "ethos-u55-128")
+    model, tight = npu_sim.load(MODELS / "ds_cnn.tosa"), target_with(20480, "ethos-u55-128")
     (advice,) = advice_on(model, tight, "sram")
     assert advice.saving_ms == pytest.approx(latency(model, tight) - latency(model, "ethos-u55-128"))
     assert not advice_on(model, "ethos-u55-128", "sram")
     curve = npu_sim.Emulator(model, tight).sram_curve()
-    assert curve[0].sram_bytes <= 17408
+    assert curve[0].sram_bytes <= 20480
     assert curve[-1].latency_ms == latency(model, "ethos-u55-128")
     assert all(
         a.sram_bytes < b.sram_bytes and a.npu_cycles > b.npu_cycles for a, b in itertools.pairwise(curve)

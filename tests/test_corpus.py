@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 
 import npu_sim
+from npu_sim.formats.datasets import seeded_dataset
+from npu_sim.target.loader import builtin_names
 from tests.cli.running import cli
 from tests.graphs import assert_same, inputs_for, target_with
 from tests.support import package, shared, shared_names
 
 NETWORKS = shared_names("corpus/tosa/networks/*/test.tosa")
-CASES = shared_names("corpus/mission/*/test.json") + NETWORKS
+MISSION = shared_names("corpus/mission/*/test.json")
+CASES = MISSION + NETWORKS
 KIB = 1024
 
 
@@ -24,7 +27,8 @@ def stored_runs(model_path):
 @pytest.mark.parametrize("case", CASES)
 def test_each_case_gives_the_expected_arrays(case):
     model = npu_sim.load(shared(case))
-    emulators = [npu_sim.Emulator(model, name) for name in ("reference", "ethos-u55-128")]
+    builds = [("reference", None), ("ethos-u55-128", None), ("ethos-u55-128", "npu-sim")]
+    emulators = [npu_sim.Emulator(model, *build) for build in builds]
     runs = list(stored_runs(shared(case)))
     assert runs
     for inputs, expected in runs:
@@ -32,6 +36,18 @@ def test_each_case_gives_the_expected_arrays(case):
         for emulator in emulators:
             assert_same(emulator.run(inputs), expected)
     assert {layer.runs_on for layer in emulators[0].estimate().layers} == {"npu"}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", builtin_names())
+def test_the_mission_graphs_give_the_expected_arrays_on_every_target(target):
+    for case in MISSION:
+        emulator = npu_sim.Emulator(npu_sim.load(shared(case)), target)
+        for inputs, expected in stored_runs(shared(case)):
+            assert_same(emulator.run(inputs), expected)
+    projection = npu_sim.load(shared("corpus/mission/projection.mlmodelc"))
+    sample = next(iter(seeded_dataset(projection.graph, 1, 0)))
+    assert_same(npu_sim.Emulator(projection, target).run(sample), npu_sim.evaluate(projection, sample))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -71,7 +87,7 @@ def test_less_sram_or_bandwidth_keeps_the_bits_and_never_saves_cycles(case):
 )
 def test_plans_fit_within_a_tenth_more_than_the_least_sram_of_vela(name, vela_kib):
     model, size = npu_sim.load(shared(f"corpus/tflite/{name}.tflite")), int(1.1 * vela_kib * KIB)
-    emulator = npu_sim.Emulator(model, target_with(size, "ethos-u55-128"))
+    emulator = npu_sim.Emulator(model, target_with(size, "ethos-u55-128"), "npu-sim")
     estimate = emulator.estimate()
     assert estimate.sram_bytes <= size
     assert not estimate.host_ms

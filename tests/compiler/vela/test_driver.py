@@ -9,11 +9,10 @@ from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Compute
 from tests.ethosu.models import write_model
 from tests.ethosu.support import random_inputs, vela
-from tests.support import package, shared
+from tests.support import shared
 
 
 def with_vela(model, target):
-    package("ethosu")
     return npu_sim.Emulator(model, target, compiler="vela")
 
 
