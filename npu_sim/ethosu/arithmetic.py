@@ -160,7 +160,9 @@ class Preloaded(Stage, Accumulating):
     merge: str = "ADD"
 
     def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
-        return _FUNCTIONS[self.merge](self.operator.accumulate(inputs[1:], result), inputs[0])
+        # An accumulator has 48 bits at most, so the top two bytes of a 64-bit element are not loaded.
+        start = (widen(inputs[0]) << 16) >> 16
+        return _FUNCTIONS[self.merge](self.operator.accumulate(inputs[1:], result), start)
 
     def finish(
         self, context: Context, total: np.ndarray, inputs: Sequence[np.ndarray], result: TensorType

@@ -4,18 +4,20 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from npu_sim import limits
 from npu_sim.errors import LimitError
 from npu_sim.ethosu.branches import Jump, Placed, structured
 from npu_sim.ethosu.configuration import OPERATIONS_IN_FLIGHT, Family
-from npu_sim.ethosu.dma import decode_dma
+from npu_sim.ethosu.dma import decode_dma, indexed_dmas
 from npu_sim.ethosu.encodings import Place
 from npu_sim.ethosu.registers import Registers
 from npu_sim.ethosu.stream import Instruction, Stream, stream_error
 from npu_sim.ethosu.u55 import U55Operation
 from npu_sim.ethosu.u85 import U85Operation
 from npu_sim.ir import DType, Layer, RuleError, require
+from npu_sim.ir.sizes import round_up
 from npu_sim.machine.memory import Memory, Region, View
-from npu_sim.machine.program import Command, Compute, Queue, Wait
+from npu_sim.machine.program import Command, Compute, Program, Queue, Wait
 
 _OPERATIONS = {
     "NPU_OP_CONV": "conv",
@@ -25,12 +27,12 @@ _OPERATIONS = {
     "NPU_OP_RESIZE": "resize",
 }
 _BRANCH = "NPU_OP_BRANCH"
+_ALIGNMENT = 16
 
 
 class Decoded(NamedTuple):
     commands: tuple[Command, ...]
     internal_regions: tuple[Region, ...]
-    cannot_run: None = None
 
 
 def decode(
@@ -49,20 +51,48 @@ def decode(
     return Decoded(structured(placed, decoder.flag, owner), internal)
 
 
+def size_needed(stream: Stream, regions: Mapping[int, Region], number: int, owner: Layer) -> int:
+    """The size that a region must have, which is the stated one unless the stream has branches.
+
+    Vela leaves what it stages inside a branch or a loop out of the fast scratch's size. The driver maps
+    the whole SRAM cache to that region, so the stream runs all the same.
+    """
+    stated = regions[number]
+    if not _has_branches(stream):
+        return stated.size
+    ample = dataclasses.replace(stated, size=limits.TENSOR_ELEMENTS)
+    program = Program((), decode(stream, {**regions, number: ample}, owner, {}).commands, (), ())
+    commands = (each for each in program.all_commands() if not isinstance(each, Wait))
+    views = (view for each in commands for view in (*each.reads, *each.writes) if view.region is ample)
+    ends = (piece.bounds(view.dtype.itemsize)[1] for view in views for piece in view.pieces)
+    return max(stated.size, round_up(max(ends, default=0), _ALIGNMENT))
+
+
+def _has_branches(stream: Stream) -> bool:
+    return any(instruction.opcode.name == _BRANCH for instruction in stream.instructions)
+
+
 def layers_of(stream: Stream, owner: Layer, known: Mapping[int, Layer]) -> list[Layer]:
-    """A layer for each instruction. Register writes, DMAs and waits belong to the next operation.
+    """A layer for each instruction. Register writes, plain DMAs and waits belong to the next operation.
 
     An operation whose source is not known is a layer of its own, named by its offset.
     """
     layers: list[Layer] = []
-    layer = owner
+    layer, indexed = owner, indexed_dmas(stream)
     for position, (offset, _, _, opcode, fields) in enumerate(stream.instructions):
+        if opcode.name == _BRANCH and offset not in known:
+            # What lies between the last operation and a jump belongs to that operation.
+            layers += [layer] * (position - len(layers))
+            layers.append(Layer(owner.index, f"{owner.kind}@{offset:#08x}", "BRANCH"))
+            continue
         if opcode.name in _OPERATIONS:
             mode = [value for value in fields.values() if isinstance(value, str)]
             kind = "_".join([opcode.name.removeprefix("NPU_OP_"), *mode])
             layer = known.get(offset) or Layer(owner.index, f"{owner.kind}@{offset:#08x}", kind)
         elif offset in known:
             layer = known[offset]
+        elif offset in indexed:
+            layer = Layer(owner.index, f"{owner.kind}@{offset:#08x}", f"DMA_{indexed[offset]}")
         else:
             continue
         layers += [layer] * (position + 1 - len(layers))
@@ -80,7 +110,7 @@ class _Decoder:
         self.flag = View.dense(Region("result flag", Memory.TABLE, 1), 0, (1,), DType.BOOL)
         self._owner = owner
         self._offsets = {instruction.offset for instruction in stream.instructions}
-        self._branches = any(instruction.opcode.name == _BRANCH for instruction in stream.instructions)
+        self._branches = _has_branches(stream)
         self._operation = U85Operation if stream.configuration.family is Family.U85 else U55Operation
         # How many operations each job has. A chain takes one place in the queue.
         self._jobs: list[int] = []

@@ -3,6 +3,7 @@
 from npu_sim import limits
 from npu_sim.ethosu.configuration import Family
 from npu_sim.ethosu.registers import Registers
+from npu_sim.ethosu.stream import Stream
 from npu_sim.ir import DType, Layer, Shape, require
 from npu_sim.machine.memory import View, dense_strides
 from npu_sim.machine.program import Dma, IndexedDma
@@ -20,6 +21,18 @@ def decode_dma(registers: Registers, layer: Layer) -> Dma:
         require(gathers != scatters, "its source and its destination cannot both be indexed")
         return _indexed(registers, layer, (1, 1, *shape)[-3:], scatters)
     return Dma(layer, *(_view(registers, side, shape) for side in _SIDES))
+
+
+def indexed_dmas(stream: Stream) -> dict[int, str]:
+    """The offset of each DMA that is a "GATHER" or a "SCATTER", and which it is."""
+    found: dict[int, str] = {}
+    indexed: dict[str, bool] = {}
+    for offset, _, _, opcode, fields in stream.instructions:
+        if "idx_mode" in fields:
+            indexed["GATHER" if "SRC" in opcode.name else "SCATTER"] = fields["idx_mode"] == "ENABLED"
+        elif opcode.name == "NPU_OP_DMA_START" and any(indexed.values()):
+            found[offset] = "GATHER" if indexed.get("GATHER") else "SCATTER"
+    return found
 
 
 def _indexed(registers: Registers, layer: Layer, shape: Shape, scatters: bool) -> IndexedDma:

@@ -98,7 +98,12 @@ class Operation(ABC):
         padded = [(self.extents[axis] - 1) * window.stride[axis] + window.reach[axis] for axis in range(2)]
         limits.check_shape("the padded IFM", (*padded, depth))
         extents = tuple(padded[axis] - sum(window.pad[2 * axis : 2 * axis + 2]) for axis in range(2))
-        require(min(extents) > 0, f"the padding {list(window.pad)} leaves nothing of the IFM")
+        if min(extents) <= 0:
+            # A part of a kernel that Vela has split may see nothing but padding, which adds nothing to a sum.
+            is_sum = self.fields.get("pooling_mode", "SUM") == "SUM"
+            require(is_sum, f"the padding {list(window.pad)} leaves nothing of the IFM")
+            self.window = dataclasses.replace(window, pad=(0, 0, 0, 0))
+            return Operand(np.broadcast_to(scalar(self.registers.zero_point("IFM")), (1, *padded, depth)))
         mode = self.registers.value("IFM_UPSCALE")
         if mode == "NONE":
             return Operand(self.registers.feature_map("IFM", (*extents, depth)))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npu_sim import limits
+from npu_sim import limits, ops
 from npu_sim.errors import InputError
 from npu_sim.fixedpoint.rounding import round_half_away
 from npu_sim.ir import DType, Graph, Tensor
@@ -68,8 +68,32 @@ def quantize_values(value: np.ndarray, tensor: Tensor, place: str) -> np.ndarray
 
 @limits.within_memory("make random inputs")
 def random_inputs(graph: Graph, rng: np.random.Generator, spread: float = 1.0) -> dict[str, np.ndarray]:
-    """Unit Gaussian floats, and integers over `spread` of their range about the zero point."""
-    return {tensor.name: _random_value(tensor, rng, spread) for tensor in graph.inputs}
+    """Unit Gaussian floats, and integers over `spread` of their range about the zero point.
+
+    An input that holds indices, as an embedding's tokens do, keeps to the rows of its table.
+    """
+    rows = _rows_indexed(graph)
+    return {
+        tensor.name: np.asarray(rng.integers(rows[tensor], size=tensor.shape), tensor.dtype.numpy)
+        if tensor in rows
+        else _random_value(tensor, rng, spread)
+        for tensor in graph.inputs
+    }
+
+
+def _rows_indexed(graph: Graph) -> dict[Tensor, int]:
+    """For each tensor that reaches a gather's indices unchanged, the rows of the smallest such table."""
+    rows: dict[Tensor, int] = {}
+    for node in reversed(graph.nodes):
+        bounds = []
+        if isinstance(node.operator, ops.Gather):
+            bounds = [(node.inputs[1], node.inputs[0].shape[1])]
+        elif isinstance(node.operator, ops.Movement | ops.Cast) and node.output in rows:
+            bounds = [(tensor, rows[node.output]) for tensor in node.inputs]
+        for tensor, count in bounds:
+            if count and not tensor.dtype.is_float:
+                rows[tensor] = min(count, rows.get(tensor, tensor.dtype.range[1] + 1))
+    return rows
 
 
 def _random_value(tensor: Tensor, rng: np.random.Generator, spread: float) -> np.ndarray:
