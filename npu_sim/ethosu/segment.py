@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from npu_sim import limits
-from npu_sim.ethosu.decoder import decode
+from npu_sim.ethosu.decoder import decode, size_needed
 from npu_sim.ethosu.stream import Stream
-from npu_sim.ir import Graph, Layer, MemoryPlan, Node, TensorType
+from npu_sim.ir import DType, Graph, Layer, MemoryPlan, Node, TensorType
 from npu_sim.ir.sizes import round_up
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Program, Wait
@@ -26,6 +26,8 @@ class Port(NamedTuple):
     region: int
     base: int
     type: TensorType
+    read_as: DType | None = None
+    """The type of each element's low bytes, where the file lacks it: TOSA's unsigned types and int48."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +58,11 @@ class EthosUSegment(Segment):
     @classmethod
     def of(cls, compiled: CompiledOperator) -> "EthosUSegment":
         regions = _regions(compiled)
+        if FAST_SCRATCH in regions:
+            # Vela leaves what it stages inside a branch or a loop out of the size that the file states.
+            size = size_needed(compiled.stream, regions, FAST_SCRATCH, compiled.layer)
+            compiled = dataclasses.replace(compiled, fast_scratch_bytes=size)
+            regions = _regions(compiled)
         decoded = decode(compiled.stream, regions, compiled.layer, compiled.layers)
         inputs, outputs = _views(compiled.inputs, regions), _views(compiled.outputs, regions)
         return cls(
@@ -126,9 +133,11 @@ def _bodies(node: Node) -> dict[str, Graph]:
 
 
 def _views(ports: tuple[Port, ...], regions: Mapping[int, Region]) -> tuple[View, ...]:
-    return tuple(
-        View.dense(regions[port.region], port.base, port.type.shape, port.type.dtype) for port in ports
-    )
+    def view(port: Port) -> View:
+        dense = View.dense(regions[port.region], port.base, port.type.shape, port.type.dtype)
+        return dataclasses.replace(dense, dtype=port.read_as or dense.dtype)
+
+    return tuple(map(view, ports))
 
 
 def _regions(compiled: CompiledOperator) -> dict[int, Region]:

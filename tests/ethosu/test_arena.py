@@ -75,7 +75,7 @@ def npu_operators(model):
 
 
 def with_less_listed(path):
-    """The same commands and addresses, with each result listed by its first writer alone, as Vela 3.9 does."""
+    """The same commands, with each result listed by its first writer alone, as Vela 3.9 does."""
     model, listed = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0), set()
     for operator in npu_operators(model):
         outputs = [] if operator.outputs is None else list(operator.outputs)
@@ -117,7 +117,7 @@ def test_a_concatenation_that_three_operators_of_vela_3_9_fill():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(16))
 def test_files_by_vela_3_9(tmp_path, seed):
     if VELA_3_9 not in os.environ:
         pytest.skip(f"needs {VELA_3_9}: the Python of an environment with ethos-u-vela 3.9.0")

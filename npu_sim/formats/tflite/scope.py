@@ -37,7 +37,6 @@ class Scope:
         """Whether an input's shape was changed, so that the file's other shapes no longer hold."""
         self.handles: dict[FileTensor, str] = {}
         """The resource variable that each handle names."""
-        self.unfinished: frozenset[FileTensor] = frozenset()
         self.arena: Arena = outer.arena if outer else Arena(file, subgraph)
         self.arena_variables = self.arena.variables(subgraph)
         """The state that has an address in the arena."""
