@@ -13,7 +13,7 @@ from npu_sim.check.results import Tolerance
 from npu_sim.check.vectors.causes import explains, suspects
 from npu_sim.check.vectors.encodings import DUMP_SUFFIXES, Dump, read_dump
 from npu_sim.check.vectors.groups import Group, folder_of, make_groups
-from npu_sim.check.vectors.manifest import GroupEntry, Manifest, checksum, describe_tiles
+from npu_sim.check.vectors.manifest import NAME, GroupEntry, Manifest, checksum, describe_tiles
 from npu_sim.check.vectors.places import Place, locate, locate_stored
 from npu_sim.check.vectors.results import VectorCheck, WrongFile
 from npu_sim.check.vectors.stored import emulator_of, is_untouched, stored_tensor
@@ -162,7 +162,8 @@ class _Comparison:
             self._folder,
             *sorted({Path(self._folder, g.folder).parent for g in self._manifest.groups}),
         ):
-            result.ignored += [path.relative_to(self._folder).as_posix() for path in _dump_files(place)]
+            strays = (path.relative_to(self._folder).as_posix() for path in _dump_files(place))
+            result.ignored += [name for name in strays if name != NAME]
         if result.dumped_files and result.dumped_files == self._unknown_files:
             raise InputError(
                 f"nothing was compared: every word of every dump in {self._folder} is x or z, as in "

@@ -32,6 +32,7 @@ def test_a_folder_without_a_dumped_result_does_not_pass(dense, stray, options):
     assert "nothing was compared" in done.err
     assert "accumulator.dut.hex or output.dut.hex" in done.err
     assert ("dut_output.hex" in done.err) == (stray == "dut_output.hex")
+    assert ("Named after no tensor" in done.err) == ("output" in (stray or ""))
 
 
 def test_other_line_endings_do_not_make_a_dump(dense):
