@@ -26,6 +26,7 @@ class OutputClass(StrEnum):
     ADD = "add"
     MAX = "max"
     DIVIDE = "divide"
+    TRANSCENDENTAL = "transcendental"
     OTHER = "other"
 
 
