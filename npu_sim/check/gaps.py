@@ -9,7 +9,7 @@ from typing import NamedTuple
 from npu_sim.check.oracles.base import OracleInfo
 from npu_sim.check.results import Explanation, LayerCheck
 from npu_sim.formats.tflite.hybrid import hybrid_layers
-from npu_sim.ir import DType
+from npu_sim.ir import DType, Layer
 from npu_sim.model import Model
 
 _LEAST_HYBRID_SQNR_DB = 20
@@ -41,11 +41,12 @@ _LITERT_GAPS = (
         "its integer LSTM is another algorithm than tflite-micro's",
         math.inf,
     ),
+    _Gap(_ALL, ("SVDF",), _BYTES, "its kernel takes an int8 state for int16", math.inf),
     _Gap(_ALL, ("RESIZE_BILINEAR",), _UINT8, "uint8 is interpolated in float32, which moves ties"),
     _Gap(_OPTIMISED, ("SUM", "MEAN"), _CODES, "its optimised reduction rounds otherwise"),
     _Gap(_OPTIMISED, ("DEPTHWISE_CONV_2D",), _UINT8, _SOME_SHAPES),
     _Gap(_OPTIMISED, ("CONV_2D", "TRANSPOSE_CONV"), _BYTES, _SOME_SHAPES),
-    _Gap(_OPTIMISED, ("FULLY_CONNECTED",), _INT16, "without a bias, the int16 kernel rounds otherwise"),
+    _Gap(_OPTIMISED, ("FULLY_CONNECTED",), _INT16, "its optimised int16 kernel rounds otherwise"),
     _Gap(_OPTIMISED, ("ADD",), _INT16, "its int16 vector kernel rounds a rare value otherwise"),
     _Gap(_OPTIMISED, ("QUANTIZE",), _INT16, "floats become int16 by a vector kernel with other ties"),
     _Gap(
@@ -91,7 +92,7 @@ def known_gap(model: Model, oracle: OracleInfo, row: LayerCheck) -> Explanation 
         hybrid = {(layer.index, layer.kind) for layer in hybrid_layers(model.path)}
         is_hybrid = (row.layer.index, row.layer.kind) in hybrid
         return _DYNAMIC_RANGE if is_hybrid and row.own.sqnr_db >= _LEAST_HYBRID_SQNR_DB else None
-    gap = _litert_gap(str(oracle.settings.get("kernels")), row.layer.kind, row.dtype)
+    gap = _litert_gap(model, str(oracle.settings.get("kernels")), row.layer, row.dtype)
     if gap is None or row.own.largest_error > gap.largest_lsb:
         return None
     return Explanation(f"LiteRT's {row.layer.kind}", gap.rule, False)
@@ -100,10 +101,14 @@ def known_gap(model: Model, oracle: OracleInfo, row: LayerCheck) -> Explanation 
 def departs_from_litert_reference(model: Model) -> bool:
     """Whether a TFLite model has a layer on which no arithmetic equals LiteRT's reference kernels."""
     results = ((node.layer, t.origin) for node in model.graph.all_nodes() for t in node.outputs)
-    has_gap = any(_litert_gap("reference", layer.kind, origin.dtype) for layer, origin in results if origin)
+    has_gap = any(_litert_gap(model, "reference", layer, o.dtype) for layer, o in results if o)
     return has_gap or bool(model.path and hybrid_layers(model.path))
 
 
-def _litert_gap(kernels: str, kind: str, dtype: DType) -> _Gap | None:
-    found = (g for g in _LITERT_GAPS if kernels in g.kernels and kind in g.kinds and dtype in g.dtypes)
+def _litert_gap(model: Model, kernels: str, layer: Layer, dtype: DType) -> _Gap | None:
+    if layer.kind == "SVDF":
+        read = {tensor for node in model.graph.nodes if node.layer == layer for tensor in node.inputs}
+        if not any(each.tensor in read and each.tensor.dtype is DType.INT8 for each in model.graph.states):
+            return None
+    found = (g for g in _LITERT_GAPS if kernels in g.kernels and layer.kind in g.kinds and dtype in g.dtypes)
     return next(found, None)

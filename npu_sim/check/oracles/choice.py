@@ -4,9 +4,12 @@ import importlib.util
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from npu_sim.check.oracles.base import Oracle
 from npu_sim.check.oracles.registry import open_oracle
 from npu_sim.errors import UnavailableError
+from npu_sim.formats.values import random_inputs
 from npu_sim.model import Model
 
 _LITERT_ARITHMETICS = ("litert-reference", "litert-optimised", "xnnpack")
@@ -57,6 +60,8 @@ def _in_place_of_tflite_micro(model: Model, lack: str, is_compiled: bool) -> Cho
         return _named(model.arithmetic, model, note)
     if departs_from_litert_reference(model):
         return _exported(model, f"{lack} and LiteRT computes one of these layers otherwise")
+    if not _litert_runs(model):
+        return _exported(model, f"{lack} and LiteRT cannot run this model")
     if is_compiled or model.options.arithmetic:
         note = (
             f"{lack}, so the oracle is LiteRT's reference kernels. Where they confirm npu-sim's values for "
@@ -68,6 +73,16 @@ def _in_place_of_tflite_micro(model: Model, lack: str, is_compiled: bool) -> Cho
         "(--arithmetic litert-reference)."
     )
     return _named("litert-reference", model.with_arithmetic("litert-reference"), note)
+
+
+def _litert_runs(model: Model) -> bool:
+    """It validates files more strictly than tflite-micro does, and some of its kernels abort when run."""
+    try:
+        with open_oracle("litert-reference", model) as oracle:
+            oracle.run(random_inputs(model.graph, np.random.default_rng(0), spread=0))
+    except UnavailableError:
+        return False
+    return True
 
 
 def _exported(model: Model, lack: str) -> Choice:

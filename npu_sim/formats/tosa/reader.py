@@ -125,7 +125,8 @@ class _BlockReader:
         shape = declared.shape
         if -1 in shape or record["is_unranked"]:
             if wanted is None:
-                raise ModelError(f"input '{name}' has the open shape {list(shape)}; give its shape")
+                advice = f"give its shape with --shape {name}=... or shapes="
+                raise ModelError(f"input '{name}' has the open shape {list(shape)}; {advice}")
             fits = tensors.matches(record, declared, TensorType(wanted, declared.dtype))
             if not fits or min(wanted, default=1) < 1:
                 raise InputError(

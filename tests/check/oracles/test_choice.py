@@ -64,8 +64,13 @@ def test_the_bridge_keeps_a_disagreement_with_litert(monkeypatch):
         assert not npu_sim.check_model(model, oracle, samples=1).passed
 
 
-def test_a_layer_that_litert_computes_otherwise_goes_to_onnxruntime(no_extras, tmp_path):
-    model = npu_sim.load(saved(drawn("UNIDIRECTIONAL_SEQUENCE_LSTM", "int8", 1), tmp_path))
+@pytest.mark.parametrize(("case", "seed"), [("UNIDIRECTIONAL_SEQUENCE_LSTM", 1), ("SVDF", 3), ("CONV_2D", 1)])
+def test_what_litert_computes_otherwise_or_refuses_goes_to_onnxruntime(no_extras, case, seed, tmp_path):
+    draw = drawn(case, "int8", seed)
+    if case == "CONV_2D":  # Old converters gave a bias the weights' axis, which tflite-micro ignores.
+        bias = draw.subgraph.tensors[draw.subgraph.operators[0].inputs[2]].quantization
+        bias.scale, bias.zeroPoint, bias.quantizedDimension = [0.1, 0.1], [0, 0], 3
+    model = npu_sim.load(saved(draw, tmp_path))
     result = npu_sim.check_model(model, samples=3)
     assert (result.is_exact, result.oracle.name) == (True, "onnxruntime")
 
