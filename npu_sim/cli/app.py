@@ -1,5 +1,6 @@
 """The `npu-sim` program: its commands, and how an error becomes an exit status."""
 
+import io
 import signal
 import sys
 import threading
@@ -72,6 +73,8 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale's encoding.
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *where, **how: print_warning(str(message))
         try:

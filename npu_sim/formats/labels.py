@@ -14,11 +14,13 @@ from npu_sim.formats.tensors.opening import LABEL_NAMES, open_array
 from npu_sim.ir import DType
 
 _CLASS = re.compile(r"(\d{1,9})([.,]0)?")
+_CLASS_HEADERS = (*LABEL_NAMES, "class")
 
 
 def read_labels(source: str | os.PathLike[str], dataset: Dataset) -> np.ndarray:
-    """From an array of classes or of one-hot rows, or from a table whose rows start with a sample's
-    file name and end with its class, as MLPerf Tiny's do.
+    """From an array of classes or of one-hot rows, or from a table whose rows hold a sample's file name.
+
+    Its class is in the column headed `label` or `class`, or else in the last, as in MLPerf Tiny's tables.
     """
     path = Path(source)
     labels = _by_file_name(path, dataset) if path.suffix.lower() in (".csv", ".tsv", ".txt") else None
@@ -41,14 +43,19 @@ def read_labels(source: str | os.PathLike[str], dataset: Dataset) -> np.ndarray:
 def _by_file_name(path: Path, dataset: Dataset) -> np.ndarray | None:
     names = {file.name for file in dataset.files}
     rows: dict[str, tuple[int, str, int]] = {}
+    column = None
     for line, cells in text_files.table_rows(path):
-        if len(cells) > 1 and cells[0] in names:
-            first, label, _ = rows.setdefault(cells[0], (line, cells[-1], len(cells)))
-            if label != cells[-1]:
-                raise InputError(f"{path}, lines {first} and {line}: {cells[0]} has two classes")
+        name = next((cell for cell in cells if cell in names), None)
+        if name is None and not rows:
+            column = next((at for at, cell in enumerate(cells) if cell.lower() in _CLASS_HEADERS), column)
+        elif name is not None and len(cells) > 1:
+            label = cells[-1 if column is None else min(column, len(cells) - 1)]
+            first, earlier, _ = rows.setdefault(name, (line, label, len(cells)))
+            if label != earlier:
+                raise InputError(f"{path}, lines {first} and {line}: {name} has two classes")
     if not rows:
         return None
-    widest = max(columns for _, _, columns in rows.values())
+    widest = max(columns for _, _, columns in rows.values()) if column is None else column + 1
     labels = []
     for file in dataset.files:
         if file.name not in rows:

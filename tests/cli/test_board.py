@@ -22,7 +22,7 @@ def test_a_match_gives_measured_beside_estimated_latency():
     assert (document["model"], document["target"], document["compiler"]) == (
         str(SMALL),
         "ethos-u55-128",
-        "npu-sim",
+        "vela",
     )
     assert (document["latency_ms"], document["npu_cycles"]) == (1.8, None)
     assert document["estimated_latency_ms"] > 0

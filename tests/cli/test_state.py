@@ -28,38 +28,54 @@ def test_labelled_samples_start_from_a_reset_state_unless_they_are_a_sequence():
     assert npu_sim.run_dataset(emulator, dataset, sequence=False).tolist() == [0, 1, 1, 0]
 
 
-@pytest.fixture
-def lstm(tmp_path, monkeypatch):
-    """The model's path, with set.npz labelled by its own answers from a reset state."""
+@pytest.fixture(
+    params=[
+        "faults/streaming.tflite",
+        pytest.param("corpus/tflite/trained_lstm_int8.tflite", marks=pytest.mark.long),
+    ]
+)
+def stateful(request, tmp_path, monkeypatch):
+    """A model's path, its answers from a reset state and as a sequence, and the accuracy of the latter.
+
+    set.npz holds the samples, labelled with the former.
+    """
     monkeypatch.chdir(tmp_path)
-    model = npu_sim.load(path := shared("corpus/tflite/trained_lstm_int8.tflite"))
-    samples = list(seeded_dataset(model.graph, 6))
-    answers = np.stack([npu_sim.evaluate(model, sample)[model.outputs[0].name] for sample in samples])
-    stacked = np.stack([sample[model.inputs[0].name] for sample in samples])
-    np.savez("set.npz", images=stacked, labels=answers.reshape(6, -1).argmax(axis=1))
-    return path, answers
+    model = npu_sim.load(path := shared(request.param))
+    samples = list(seeded_dataset(model.graph, 8))
+    fresh, carried = (
+        np.stack([npu_sim.evaluate(model, sample, state=state)[model.outputs[0].name] for sample in samples])
+        for state in (None, {})
+    )
+    labels, classes = (answers.reshape(8, -1).argmax(axis=1) for answers in (fresh, carried))
+    np.savez("set.npz", images=np.stack([sample[model.inputs[0].name] for sample in samples]), labels=labels)
+    assert (labels != classes).any()
+    return path, fresh, carried, np.mean(labels == classes)
 
 
-def test_run_resets_for_each_labelled_sample(lstm):
-    path, answers = lstm
-    done = cli("run", path, "--input", "set.npz", "--labels", "set.npz", "--json").json
-    assert done["accuracy"]["model"] == done["accuracy"]["tflm"] == 1
-    np.testing.assert_array_equal(np.load(done["outputs"][0]["file"]), answers)
-    unlabelled = cli("run", path, "--input", "set.npz", "--json")
-    carried = np.load(unlabelled.json["outputs"][0]["file"])
-    assert "--no-sequence" in unlabelled.err and (carried != answers).any()
-    done = cli("run", path, "--input", "set.npz", "--labels", "set.npz", "--sequence", "--json").json
-    assert done["accuracy"]["model"] == done["accuracy"]["tflm"] < 1
-    np.testing.assert_array_equal(np.load(done["outputs"][0]["file"]), carried)
+def test_run_resets_for_each_labelled_sample(stateful):
+    path, fresh, carried, share = stateful
+    for options, answers, accuracy in (
+        ("--labels set.npz", fresh, 1),
+        ("--labels set.npz --sequence", carried, share),
+        ("", carried, None),
+        ("--no-sequence", fresh, None),
+    ):
+        done = cli("run", path, "--input", "set.npz", *options.split(), "--json").json
+        assert done["accuracy"].get("model") == done["accuracy"].get("tflm") == accuracy
+        np.testing.assert_array_equal(np.load(done["outputs"][0]["file"]), answers)
 
 
-def test_check_resets_the_oracle_too(lstm):
+def test_check_resets_the_oracle_too(stateful):
     package("tflite_micro")
-    command = ("check", lstm[0], "--against", "tflm", "--input", "set.npz", "--labels", "set.npz", "--json")
-    for options, is_perfect in (((), True), (("--sequence",), False)):
+    path, *_, share = stateful
+    command = ("check", path, "--against", "tflm", "--input", "set.npz", "--labels", "set.npz", "--json")
+    for options, expected in (((), 1), (("--sequence",), share)):
         done = cli(*command, *options)
-        accuracy = done.json["accuracy"]
-        assert (done.code, accuracy["model"] == 1, accuracy["tflm"]) == (0, is_perfect, accuracy["model"])
+        assert (done.code, done.json["accuracy"]["model"], done.json["accuracy"]["tflm"]) == (
+            0,
+            expected,
+            expected,
+        )
 
 
 def test_a_runtimes_accuracy_does_not_depend_on_the_target():
@@ -90,3 +106,9 @@ def test_memory_does_not_grow_with_the_samples_of_a_model_with_large_outputs():
 
     few = peak(64)
     assert peak(640) < 1.5 * few
+
+
+def test_run_lists_the_layer_that_vela_miscompiled(tmp_path):
+    model = shared("faults/mirror_pad.tflite")
+    done = cli("run", model, "--target", "ethos-u55-128", "--output-dir", tmp_path, "--json")
+    assert (len(done.json["departures"]), "miscompiled" in done.err) == (1, True)

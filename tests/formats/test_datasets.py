@@ -130,6 +130,8 @@ def test_a_leading_axis_a_folder_or_many_is_a_data_set(tmp_path):
     dataset = npu_sim.open_dataset(graph_of(), [folder])
     np.testing.assert_array_equal(next(dataset.batches())["x"], stack)
     assert read_labels(folder / "y_labels.csv", dataset).tolist() == [3, 4, 5]
+    (folder / "y_labels.csv").write_text("Label;File;Fold\n5;s10.bin;1\n3;s1.bin;1\n4;s2.bin;2\n")
+    assert read_labels(folder / "y_labels.csv", dataset).tolist() == [3, 4, 5]
 
 
 @pytest.mark.parametrize(
@@ -141,6 +143,7 @@ def test_a_leading_axis_a_folder_or_many_is_a_data_set(tmp_path):
         ("a.bin,6,1\nb.bin,6,", "line 2: the class is missing"),
         ("a.bin,1\nb.bin,2\na.bin,3", "lines 1 and 3: a.bin has two classes"),
         ("a.bin,1\nb.bin,cat", "line 2: the class must be a whole number"),
+        ("file,classes,label\na.bin,6,\nb.bin,6,", "line 2: the class is missing"),
         ("a.bin,1", "no row for b.bin"),
     ],
 )

@@ -134,7 +134,8 @@ def _cell(word: str, dtype: DType | None, place: str) -> int | float:
             f"{place}: '{word}' could hold a decimal or a thousands separator; "
             "write numbers with a decimal point and no grouping"
         )
-    return _number(word.replace(",", "."), dtype, place)
+    pointed = word.replace(",", ".")
+    return _number(pointed if _NUMBER.fullmatch(pointed) else word, dtype, place)
 
 
 def _is_title(cells: list[str], words: list[str]) -> bool:
