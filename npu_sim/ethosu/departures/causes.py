@@ -7,10 +7,11 @@ from typing import TypeVar
 import numpy as np
 
 from npu_sim import ops
-from npu_sim.ethosu.arithmetic import Combine
+from npu_sim.ethosu.arithmetic import Combine, ShiftRight
 from npu_sim.ethosu.configuration import Family
 from npu_sim.ethosu.tables import Interpolation, Lookup
-from npu_sim.ir import DType, Node, Operator, Tensor
+from npu_sim.fixedpoint.rounding import Rounding
+from npu_sim.ir import DType, Node, Operator, Shape, Tensor
 from npu_sim.machine.program import Compute
 
 Kind = TypeVar("Kind", bound=Operator)
@@ -31,10 +32,12 @@ class Suspect:
     producers: Mapping[Tensor, Node]
     family: Family | None
     operations: Mapping[Compute, Sequence[Operator]]
-    """Those of the stream that made no right result of any layer, with their stages."""
+    """Those of the stream that may be the layer's, in order and with their stages."""
     operand: np.ndarray | None
+    """The layer's first input."""
+    expected: np.ndarray
     actual: np.ndarray | None
-    """The layer's first input and its result in the stream, where they are known."""
+    """Its result in the stream, if that was read."""
 
     @property
     def kind(self) -> str:
@@ -62,6 +65,11 @@ class Suspect:
 
 def known_cause(suspect: Suspect) -> str | None:
     return next((cause for recognise in _CAUSES if (cause := recognise(suspect))), None)
+
+
+def kernel_of(convolution: Node) -> Shape:
+    weights = convolution.inputs[1].shape
+    return weights[:2] if isinstance(convolution.operator, ops.DepthwiseConv2d) else weights[1:3]
 
 
 def _mirror_pad_of_last_axis(suspect: Suspect) -> str | None:
@@ -142,7 +150,7 @@ def _forced_half_pixel_centres(suspect: Suspect) -> str | None:
 
 
 def _reshaped_convolution_with_table(suspect: Suspect) -> str | None:
-    if not any(node.inputs[1].shape[1:3] == (1, 1) for _, node in suspect.in_source(ops.Conv2d)):
+    if not any(kernel_of(node) == (1, 1) for _, node in suspect.in_source(ops.Conv2d)):
         return None
     for command, stages in suspect.operations.items():
         convolution = command.operator
@@ -159,19 +167,40 @@ def _reshaped_convolution_with_table(suspect: Suspect) -> str | None:
     return None
 
 
+def _saturating_cast(suspect: Suspect) -> str | None:
+    if suspect.family is Family.U85 or suspect.operand is None or suspect.actual is None:
+        return None
+    if len(suspect.nodes) != 1 or not any(suspect.in_source(ops.Cast)) or suspect.result.dtype.is_float:
+        return None
+    if not np.array_equal(np.clip(suspect.operand, *suspect.result.dtype.range), suspect.actual):
+        return None
+    return (
+        "a U55 or U65 cannot switch its clamp off, so Vela's narrowing CAST saturates where the model wraps"
+    )
+
+
+def _rounded_shift(suspect: Suspect) -> str | None:
+    shifts = [shift for shift, _ in suspect.in_source(ops.ArithmeticRightShift) if not shift.round]
+    if suspect.family is Family.U85 or not shifts or suspect.actual is None:
+        return None
+    rounds = any(stage.rounding is not Rounding.TRUNCATE for stage in suspect.in_stream(ShiftRight))
+    if not (rounds and np.isin(suspect.actual - suspect.expected, (0, 1)).all()):
+        return None
+    return "on a U55 or U65, Vela rounds a right shift that should truncate"
+
+
 def _leading_padding(node: Node) -> tuple[int, ...] | None:
     """The padding of the convolution that the NPU runs for a node, of which only top and left count."""
     operator = node.operator
     if isinstance(operator, ops.TransposeConv2d):
-        height, width = node.inputs[1].shape[1:3]
+        height, width = kernel_of(node)
         return height - 1 + operator.out_pad[0], 0, width - 1 + operator.out_pad[2], 0
     return operator.pad if isinstance(operator, ops.Conv2d | ops.DepthwiseConv2d) else None
 
 
 def _other_padding(suspect: Suspect, node: Node, pad: Sequence[int]) -> str | None:
     """The first stripe of a convolution has the layer's own padding at the top and on the left."""
-    weights = node.inputs[1].shape
-    found = suspect.paddings(weights[:2] if isinstance(node.operator, ops.DepthwiseConv2d) else weights[1:3])
+    found = suspect.paddings(kernel_of(node))
     if not found or (found[0][0], found[0][2]) == (pad[0], pad[2]):
         return None
     return f"top {found[0][0]} and left {found[0][2]}, in place of {pad[0]} and {pad[2]}"
@@ -190,4 +219,6 @@ _CAUSES: tuple[Callable[[Suspect], str | None], ...] = (
     _division_of_raw_values,
     _forced_half_pixel_centres,
     _reshaped_convolution_with_table,
+    _saturating_cast,
+    _rounded_shift,
 )

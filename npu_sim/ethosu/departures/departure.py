@@ -19,13 +19,11 @@ class Departure:
     elements: int
     largest_error: float
     """In LSB."""
+    is_miscompiled: bool
+    """Whether that is more than rounding explains."""
     measured_at: Layer | None = None
     """If the layer's own result could not be picked out of the stream: the later layer that the figures
     are for. The fault is then in `layer` or, less probably, in a layer between the two."""
-
-    @property
-    def is_miscompiled(self) -> bool:
-        return self.largest_error > ROUNDING_LSB
 
     @property
     def extent(self) -> str:
@@ -39,7 +37,7 @@ class Departure:
 
     def to_dict(self) -> dict[str, object]:
         layers = {"layer": vars(self.layer), "measured_at": self.measured_at and vars(self.measured_at)}
-        return vars(self) | layers | {"is_miscompiled": self.is_miscompiled}
+        return vars(self) | layers
 
     def __str__(self) -> str:
         return f"{self.layer}: {self.extent}; {self.explanation}"

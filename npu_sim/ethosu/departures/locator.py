@@ -117,8 +117,10 @@ class Locator:
             walk = Walk(self._source, trace, self._family, start, named, assigned)
             blames = {blame.tensor: blame for blame in reversed(list(walk.blames()))}
             placed = {tensor: blame.actual for tensor, blame in blames.items() if blame.actual}
-            errors = (walk.readings[tensor].largest_error for tensor in assigned)
-            if not placed or sum(error > 1 for error in errors) >= _WRONG_LAYERS_FOLLOWED:
+            if (
+                not placed
+                or sum(walk.readings[tensor].is_wrong for tensor in assigned) >= _WRONG_LAYERS_FOLLOWED
+            ):
                 return walk, blames
             assigned |= placed
 
@@ -131,7 +133,7 @@ class Locator:
     def _departure(self, walk: Walk, tensor: Tensor, shown: Tensor) -> Departure:
         reading, layers = walk.readings[shown], self._source.results
         later = None if shown is tensor else layers[shown]
-        figures = reading.count, shown.type.size, reading.largest_error
+        figures = reading.count, shown.type.size, reading.largest_error, reading.is_wrong
         return Departure(layers[tensor], walk.cause_of(tensor), *figures, later)
 
     def _add(self, found: dict[Tensor, Departure], read: Iterable[Tensor]) -> None:

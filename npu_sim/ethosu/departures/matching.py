@@ -5,8 +5,10 @@ So tiles are placed by value. The first element that is still missing must be th
 and the few ways in which Vela lays a tile over a tensor are tried there.
 """
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +18,29 @@ from npu_sim.ethosu.departures.departure import ROUNDING_LSB
 from npu_sim.ethosu.departures.trace import Tile
 from npu_sim.ir import Shape
 
+DISTINCTIVE_SIZE = 16
+"""Fewer values than this may match by chance."""
+# A cascade leaves out the last rows of a layer if the next layer's stride never reaches them.
+_COMPUTED_SHARE = 0.75
+
 Strides = tuple[int, ...]
+
+
+class _Layout(Enum):
+    """How a tile may lie in a tensor."""
+
+    BOX = auto()
+    """Some rows, columns and channels."""
+    PIXELS = auto()
+    """Some channels of consecutive positions, where Vela has reshaped the height and width."""
+    RUN = auto()
+    """Consecutive elements, where it has reshaped all axes."""
+    STORED = auto()
+    """With the strides that it has in memory, which may transpose or interleave it."""
+
+
+# The values of a wrong tile cannot tell its layout, so each of these is tried.
+_LAYOUT_ORDERS = (tuple(_Layout), tuple(reversed(_Layout)))
 
 
 @dataclass(frozen=True)
@@ -39,16 +63,17 @@ class _Placed(NamedTuple):
 
 class Matcher:
     def __init__(self, tiles: Sequence[Tile]) -> None:
-        self._pieces = [piece for tile in tiles for piece in _pieces(tile) if piece.values.size]
+        self._pieces = [piece for piece in _pieces(tiles) if piece.values.size]
         self._firsts = np.array([piece.values[0, 0, 0] for piece in self._pieces], np.int64)
         self._series: dict[Hashable, list[_Piece]] = {}
         for piece in self._pieces:
             self._series.setdefault(piece.tile.series, []).append(piece)
-        self._claimed: set[Tile] = set()
+        self._claimed_stage: dict[int, int] = {}
 
     def claim(self, assembly: Assembly) -> None:
-        """These results belong to one tensor, so no other is computed by them."""
-        self._claimed.update(tile for tile in assembly.tiles if tile.is_result)
+        """These results belong to one tensor, so no later one is made by them or by the stages before them."""
+        for tile in filter(self._is_free, assembly.tiles):
+            self._claimed_stage[tile.time] = tile.stage
 
     def find(self, expected: np.ndarray, is_moved: bool) -> Assembly | None:
         """The stream's version of a tensor, if it has one within the rounding error.
@@ -56,37 +81,63 @@ class Matcher:
         A tensor whose values are only moved equals any tiles exactly. One that is computed needs results
         of its own.
         """
-        canvas = _Canvas(expected)
-        while not canvas.is_full:
-            near = np.flatnonzero(np.abs(self._firsts - canvas.next_value) <= ROUNDING_LSB)
-            pieces = [self._pieces[index] for index in near.tolist()]
-            usable = pieces if is_moved else [piece for piece in pieces if self._is_free(piece.tile)]
-            if not (placed := canvas.best(usable, 0 if is_moved else ROUNDING_LSB)):
-                return canvas.assembly() if not is_moved and self._skips_the_rest(canvas) else None
-            canvas.place(placed.piece, placed.strides)
-        return canvas.assembly()
+        canvas = self._fill(expected, is_moved, 0)
+        if not (canvas.is_full or is_moved):
+            canvas = self._fill(expected, is_moved, ROUNDING_LSB)
+        is_found = canvas.is_full or (not is_moved and self._skips_the_rest(canvas))
+        return canvas.assembly() if is_found else None
 
-    def candidates(self, expected: np.ndarray, is_moved: bool) -> Iterator[Assembly]:
-        """What a wrong tensor may be: each series of tiles that fills it, in the order of the stream."""
-        for pieces in self._series.values():
-            left = [
+    def candidates(self, expected: np.ndarray, since: int) -> Iterator[Assembly]:
+        """What a wrong tensor may be: the tiles that match, with the gaps filled from one series.
+
+        Results come first, then what operations read, each in the order of the stream from time `since`.
+        """
+        series = [
+            [
                 piece
                 for piece in pieces
-                if (self._is_free(piece.tile) if piece.tile.is_result else is_moved)
+                if piece.tile.time >= since
+                and (self._is_free(piece.tile) or not piece.tile.is_result)
                 and _same_width(piece.values, expected)
             ]
-            canvas = _Canvas(expected)
-            while not canvas.is_full and (placed := canvas.best(left, ROUNDING_LSB) or canvas.next_of(left)):
-                canvas.place(placed.piece, placed.strides)
-            if canvas.is_full:
-                yield canvas.assembly()
+            for pieces in self._series.values()
+        ]
+        for pieces in sorted(filter(None, series), key=lambda p: (not p[0].tile.is_result, p[0].tile.time)):
+            seen: list[np.ndarray] = []
+            for layouts in _LAYOUT_ORDERS:
+                assembly = self._fill_gaps(_Canvas(expected, layouts), pieces)
+                if assembly and not any(np.array_equal(assembly.values, other) for other in seen):
+                    seen.append(assembly.values)
+                    yield assembly
+
+    def _fill_gaps(self, canvas: "_Canvas", series: list[_Piece]) -> Assembly | None:
+        while not canvas.is_full:
+            near = self._near(canvas, ROUNDING_LSB) if series[0].tile.is_result else []
+            others = [p for p in near if self._is_free(p.tile) and p.values.size >= DISTINCTIVE_SIZE]
+            if not (placed := canvas.best(series + others, ROUNDING_LSB) or canvas.next_of(series)):
+                break
+            canvas.place(placed.piece, placed.strides)
+        return canvas.assembly() if canvas.filled_share >= _COMPUTED_SHARE and canvas.has_changed else None
+
+    def _near(self, canvas: "_Canvas", tolerance: int) -> list[_Piece]:
+        indices = np.flatnonzero(np.abs(self._firsts - canvas.next_value) <= tolerance)
+        return [self._pieces[index] for index in indices.tolist()]
+
+    def _fill(self, expected: np.ndarray, is_moved: bool, tolerance: int) -> "_Canvas":
+        canvas = _Canvas(expected)
+        while not canvas.is_full:
+            pieces = self._near(canvas, tolerance)
+            usable = pieces if is_moved else [piece for piece in pieces if self._is_free(piece.tile)]
+            if not (placed := canvas.best(usable, tolerance)):
+                break
+            canvas.place(placed.piece, placed.strides)
+        return canvas
 
     def _is_free(self, tile: Tile) -> bool:
-        return tile.is_result and tile not in self._claimed
+        return tile.is_result and tile.stage < self._claimed_stage.get(tile.time, math.inf)
 
     def _skips_the_rest(self, canvas: "_Canvas") -> bool:
-        """A cascade leaves out the last rows of a layer if the next layer's stride never reaches them."""
-        if canvas.filled_share < 0.5:
+        if canvas.filled_share < _COMPUTED_SHARE:
             return False
         siblings = self._series[next(reversed(canvas.tiles)).series]
         return canvas.next_of([piece for piece in siblings if self._is_free(piece.tile)]) is None
@@ -95,7 +146,8 @@ class Matcher:
 class _Canvas:
     """A tensor that is being filled in, from its first element on."""
 
-    def __init__(self, expected: np.ndarray) -> None:
+    def __init__(self, expected: np.ndarray, layouts: Sequence[_Layout] = _LAYOUT_ORDERS[0]) -> None:
+        self._layouts = layouts
         self._shape, self._expected = expected.shape, expected.astype(np.int64).ravel()
         self._values, self._missing = self._expected.copy(), np.ones(expected.size, bool)
         self._next = 0
@@ -104,6 +156,10 @@ class _Canvas:
     @property
     def is_full(self) -> bool:
         return self._next == len(self._expected)
+
+    @property
+    def has_changed(self) -> bool:
+        return not np.array_equal(self._values, self._expected)
 
     @property
     def next_value(self) -> int:
@@ -145,8 +201,8 @@ class _Canvas:
 
     def _fits(self, piece: _Piece) -> Iterator[Strides]:
         if piece.tile not in self.tiles:
-            for strides in dict.fromkeys(_layouts(piece, self._shape)):
-                if self._next + _reach(piece.values.shape, strides) < len(self._expected):
+            for strides in dict.fromkeys(_strides(layout, piece, self._shape) for layout in self._layouts):
+                if strides and self._next + _reach(piece.values.shape, strides) < len(self._expected):
                     yield strides
 
     def _differing(self, values: np.ndarray, strides: Strides, tolerance: int) -> int | None:
@@ -160,27 +216,36 @@ class _Canvas:
         return as_strided(flat[self._next :], shape, [stride * flat.itemsize for stride in strides])
 
 
-def _pieces(tile: Tile) -> Iterator[_Piece]:
-    """A stripe that is read starts with rows that the stripe before it has covered already."""
-    yield _Piece(tile, tile.values)
-    work = tile.command.work
-    halo = (work.kernel[0] - 1) * work.dilation[0] + 1 - work.stride[0]
-    if not tile.is_result and halo > 0:
-        yield _Piece(tile, tile.values[halo:])
+def _pieces(tiles: Sequence[Tile]) -> Iterator[_Piece]:
+    """Depth slices read the same stripe again, and a stripe starts with the last rows of the one before."""
+    last_read: dict[Hashable, np.ndarray] = {}
+    for tile in tiles:
+        before = None if tile.is_result else last_read.get(tile.series)
+        last_read[tile.series] = values = tile.values
+        if before is None:
+            yield _Piece(tile, values)
+        elif not np.array_equal(before, values):
+            work = tile.command.work
+            halo = (work.kernel[0] - 1) * work.dilation[0] + 1 - work.stride[0]
+            overlaps = halo > 0 and np.array_equal(before[-halo:], values[:halo])
+            yield _Piece(tile, values[halo:] if overlaps else values)
 
 
-def _layouts(piece: _Piece, shape: Shape) -> Iterator[Strides]:
-    """A tile's strides in the tensor: as a box, as whole pixels, as a run, and as it lies in memory."""
+def _strides(layout: _Layout, piece: _Piece, shape: Shape) -> Strides | None:
+    """In elements of a tensor of this shape, or None if the piece cannot lie in it that way."""
     _, width, depth = piece.values.shape
     *_, columns, channels = (1, 1, *shape)
-    if depth <= channels:
-        if width <= columns:
-            yield columns * channels, channels, 1
-        yield width * channels, channels, 1
-    yield width * depth, depth, 1
     view = piece.tile.view
-    if view.brick_stride is None and min(view.strides) >= 0:
-        yield tuple(stride // view.dtype.itemsize for stride in view.strides[1:])
+    match layout:
+        case _Layout.BOX if width <= columns and depth <= channels:
+            return columns * channels, channels, 1
+        case _Layout.PIXELS if depth <= channels:
+            return width * channels, channels, 1
+        case _Layout.RUN:
+            return width * depth, depth, 1
+        case _Layout.STORED if view.brick_stride is None and min(view.strides) >= 0:
+            return tuple(stride // view.dtype.itemsize for stride in view.strides[1:])
+    return None
 
 
 def _reach(shape: Shape, strides: Strides) -> int:

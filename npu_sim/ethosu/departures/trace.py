@@ -20,6 +20,10 @@ class Tile:
 
     values: np.ndarray
     command: Compute
+    time: int
+    """The command's position among the trace's `operators`."""
+    stage: int
+    """0 for what the operation writes, and higher for what comes before that."""
     view: View
     is_result: bool
     """Whether the operation made them; otherwise it read them."""
@@ -78,11 +82,12 @@ class Tracer:
             *(action for action in before if isinstance(action, Operator)),
             *(operator for operator, _ in executed.stages),
         ]
-        series = _series(command)
-        for position, (values, view, is_result) in enumerate(_blocks(executed)):
+        series, time = _series(command), len(trace.operators) - 1
+        for stage, (values, view, is_result) in enumerate(_blocks(executed)):
             if values.ndim == 4 and len(values) == 1 and (self._keeps_wide or values.dtype.itemsize <= 2):
-                role = position if is_result else (position, values.shape[2:])
-                trace.tiles.append(Tile(as_signed(values[0]), command, view, is_result, (series, role)))
+                role = stage if is_result else (stage, values.shape[2:])
+                tile = Tile(as_signed(values[0]), command, time, stage, view, is_result, (series, role))
+                trace.tiles.append(tile)
 
 
 class _Unchecked(Context):

@@ -11,7 +11,6 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -19,12 +18,13 @@ import numpy as np
 from npu_sim import ops
 from npu_sim.errors import UnpredictableError
 from npu_sim.ethosu.configuration import Family
-from npu_sim.ethosu.departures.causes import Suspect, known_cause
+from npu_sim.ethosu.departures.causes import Suspect, kernel_of, known_cause
 from npu_sim.ethosu.departures.constants import StreamConstants
 from npu_sim.ethosu.departures.departure import ROUNDING_LSB
-from npu_sim.ethosu.departures.matching import Assembly, Matcher
-from npu_sim.ethosu.departures.trace import Trace, as_signed, value_of
+from npu_sim.ethosu.departures.matching import DISTINCTIVE_SIZE, Assembly, Matcher
+from npu_sim.ethosu.departures.trace import Tile, Trace, as_signed, value_of
 from npu_sim.ir import Context, Graph, Layer, Node, Tensor
+from npu_sim.ops.convolution import Weighted
 from npu_sim.ops.interpreter import run_node
 
 _CANDIDATES_TRIED = 6
@@ -87,9 +87,14 @@ class Reading:
     def largest_error(self) -> float:
         return float(self.errors.max()) if self.count else 0
 
+    @property
+    def is_wrong(self) -> bool:
+        """No rounding explains a truth value that is flipped."""
+        return self.largest_error > (0 if self.actual.dtype == np.bool_ else ROUNDING_LSB)
+
 
 class Blame(NamedTuple):
-    """An unread result that is wrong."""
+    """A wrong result that is not known for certain."""
 
     tensor: Tensor
     actual: Assembly | None
@@ -113,84 +118,107 @@ class Walk:
         self._assigned, self._matcher = assigned, Matcher(trace.tiles)
         self.values = dict(start)
         self.readings: dict[Tensor, Reading] = {}
-        self._unread_before: dict[Tensor, frozenset[Tensor]] = {}
-        """For each reading, the unread results that lie between it and the readings before it."""
         self._found: dict[Tensor, Assembly] = {}
-        self._unchanged: set[Tensor] = set()
-        for assembly in assigned.values():
-            self._matcher.claim(assembly)
-        unread: dict[Tensor, frozenset[Tensor]] = {}
+        """The tiles of each computed result."""
+        self._suspects: dict[Tensor, frozenset[Tensor]] = {}
+        """For each tensor, the results before it, back to and with the last that were read."""
+        self._since: dict[Tensor, int] = {}
+        """For each tensor, a time before which the stream cannot have begun to make it."""
         for node in source.graph.nodes:
-            behind = frozenset[Tensor]().union(*(unread.get(tensor, ()) for tensor in node.inputs))
+            suspects = frozenset[Tensor]().union(*map(self._suspects_after, node.inputs))
+            since = max(map(self._begun, node.inputs), default=0)
             for tensor, value in zip(node.outputs, _run(node, self.values), strict=True):
-                self.values[tensor], unread[tensor] = value, behind
-                if tensor in source.results and self._read(tensor):
-                    self._unread_before[tensor], unread[tensor] = behind, frozenset()
-                elif tensor in source.results and tensor not in self._unchanged:
-                    unread[tensor] = behind | {tensor}
+                self.values[tensor], self._suspects[tensor], self._since[tensor] = value, suspects, since
+                if tensor in source.results:
+                    self._read(tensor)
 
     def blames(self) -> Iterator[Blame]:
-        """For each reading whose error comes from an unread result, that result."""
-        for tensor, unread in self._unread_before.items():
-            suspects = sorted(unread, key=self._source.order.__getitem__)
-            if blame := self._blame(tensor, suspects):
-                yield blame
+        """For each reading whose error comes from an earlier result, that result."""
+        return filter(None, map(self._blame, self.readings))
 
     def is_behind(self, earlier: Tensor, reading: Tensor) -> bool:
-        return earlier in self._unread_before[reading]
+        return earlier in self._suspects[reading]
 
     def cause_of(self, tensor: Tensor) -> str | None:
         """Why a result is wrong, if that is one of Vela's known departures."""
         reading = self.readings.get(tensor)
         proven = reading and self._changed_constants(tensor, reading.actual)
-        return proven or known_cause(self._suspect(tensor, reading.actual if reading else None))
+        return proven or known_cause(self._suspect(tensor))
 
-    def _read(self, tensor: Tensor) -> bool:
-        expected, source = self.values[tensor], self._source
-        actual = self._named.get(tensor)
-        if tensor in self._assigned:
-            actual = _as_tensor(self._assigned[tensor], tensor)
-        elif not tensor.dtype.is_float:
-            if self._repeats_its_input(tensor):
-                self._unchanged.add(tensor)
-            is_moved = source.only_moves(tensor) or tensor in self._unchanged
-            if found := self._matcher.find(as_signed(expected), is_moved):
-                if not is_moved:
-                    self._matcher.claim(found)
-                    self._found[tensor] = found
-                actual = _as_tensor(found, tensor) if actual is None else actual
+    def _is_certain(self, tensor: Tensor) -> bool:
+        """A result that was matched by value may still be spoilt by a later stage, or by a copy."""
+        return tensor in self._named or tensor in self._assigned
+
+    def _suspects_after(self, tensor: Tensor) -> frozenset[Tensor]:
+        before = frozenset() if tensor in self.readings else self._suspects.get(tensor, frozenset())
+        if tensor not in self._source.results or self._is_certain(tensor):
+            return before
+        return self._suspects[tensor] if self._repeats_its_input(tensor) else before | {tensor}
+
+    def _begun(self, tensor: Tensor) -> int:
+        if tensor in self._found and tensor.type.size >= DISTINCTIVE_SIZE:
+            return min(tile.time for tile in self._found[tensor].tiles)
+        return self._since.get(tensor, 0)
+
+    def _read(self, tensor: Tensor) -> None:
+        expected, found = self.values[tensor], self._assigned.get(tensor)
+        is_moved = self._source.only_moves(tensor) or self._repeats_its_input(tensor)
+        if not (found or tensor.dtype.is_float):
+            found = self._matcher.find(as_signed(expected), is_moved)
+        if found and not is_moved:
+            self._matcher.claim(found)
+            self._found[tensor] = found
+        actual = self._named.get(tensor, _as_tensor(found, tensor) if found else None)
+        if actual is None and any(np.array_equal(expected, made) for made in self._trace.tensors.values()):
+            actual = expected  # A CPU operator made it, under a name that is not unique.
         if actual is not None:
             self.readings[tensor], self.values[tensor] = Reading(actual, expected), actual
-        return actual is not None
 
     def _repeats_its_input(self, tensor: Tensor) -> bool:
         """A reshape does, and so does a clamp or a rescale that changes nothing. Vela may drop those."""
-        first = self._source.nodes[self._source.results[tensor]][0]
+        inputs = self._source.nodes[self._source.results[tensor]][0].inputs
         value = self.values[tensor].ravel()
-        return bool(first.inputs) and np.array_equal(value_of(first.inputs[0], self.values).ravel(), value)
+        return bool(inputs) and np.array_equal(value_of(inputs[0], self.values).ravel(), value)
 
-    def _blame(self, shown: Tensor, suspects: Sequence[Tensor]) -> Blame | None:
-        source, error = self._source, self.readings[shown].largest_error
-        is_wrong = error > ROUNDING_LSB
-        for suspect in suspects:
-            # A later layer, such as a softmax, can hide the error. Only then is the proof required.
-            if not (is_wrong or source.accumulates(suspect) or (error and source.is_stored(suspect))):
+    def _blame(self, shown: Tensor) -> Blame | None:
+        source, reading = self._source, self.readings[shown]
+        for suspect in sorted(self._suspects[shown], key=source.order.__getitem__):
+            is_missing = suspect not in self.readings and source.is_stored(suspect)
+            # A later layer, such as a softmax, can hide the error. Then nothing is blamed without proof.
+            if not (reading.is_wrong or (is_missing and (reading.count or source.accumulates(suspect)))):
                 continue
-            candidates = list(islice(self._candidates(suspect), _CANDIDATES_TRIED))
+            candidates = self._candidates(suspect)
             for candidate in candidates:
                 if self._explains_next_layer(suspect, candidate):
                     return Blame(suspect, candidate, shown)
-            if is_wrong and (source.is_stored(suspect) or known_cause(self._suspect(suspect, None))):
-                return Blame(suspect, self._by_kind(suspect, candidates), shown)
+            if suspect in self.readings:
+                continue
+            alike = self._by_kind(suspect, candidates)
+            if alike and self._explains_next_layer(suspect, alike, must_improve=False):
+                return Blame(suspect, alike, shown)
+            if reading.is_wrong and known_cause(self._suspect(suspect)):
+                return Blame(suspect, alike, shown)
+            if reading.is_wrong and is_missing:
+                return Blame(suspect, None, shown)
         return None
 
-    def _candidates(self, tensor: Tensor) -> Iterator[Assembly]:
-        if not tensor.dtype.is_float:
-            yield from self._matcher.candidates(
-                as_signed(self.values[tensor]), self._source.only_moves(tensor)
-            )
+    def _candidates(self, tensor: Tensor) -> list[Assembly]:
+        if tensor.dtype.is_float:
+            return []
+        candidates = self._matcher.candidates(as_signed(self.values[tensor]), self._since[tensor])
+        if found := self._found.get(tensor):
+            # Its operations made the right values, so only their later stages are in doubt.
+            times = {tile.time for tile in found.tiles}
+            candidates = (c for c in candidates if all(t.is_result and t.time in times for t in c.tiles))
+        elif self._source.only_moves(tensor):
+            candidates = (c for c in candidates if all(not t.is_result or _is_copy(t) for t in c.tiles))
+        made: list[Assembly] = []
+        read: list[Assembly] = []
+        for candidate in candidates:
+            (made if candidate.tiles[0].is_result else read).append(candidate)
+        return made[:_CANDIDATES_TRIED] + read[:_CANDIDATES_TRIED]
 
-    def _explains_next_layer(self, suspect: Tensor, candidate: Assembly) -> bool:
+    def _explains_next_layer(self, suspect: Tensor, candidate: Assembly, must_improve: bool = True) -> bool:
         """Whether the source, going on from these values, gives a result of the stream that it did not."""
         source, values = self._source, self.values | {suspect: _as_tensor(candidate, suspect)}
         changed = {suspect}
@@ -198,57 +226,52 @@ class Walk:
             if changed.isdisjoint(node.inputs):
                 continue
             try:
-                results = _run(node, values)
+                values.update(zip(node.outputs, _run(node, values), strict=True))
             except UnpredictableError:
                 return False
-            for tensor, value in zip(node.outputs, results, strict=True):
-                values[tensor] = value
-                if reading := self.readings.get(tensor):
-                    now = Reading(reading.actual, value)
-                    if now.largest_error <= ROUNDING_LSB and 2 * now.count < reading.count:
+            for tensor in node.outputs:
+                value = values[tensor]
+                if self._is_certain(tensor) or tensor in self._found:
+                    before = self.readings[tensor]
+                    now = Reading(before.actual, value)
+                    is_better = 2 * now.count < before.count if must_improve else now.count <= before.count
+                    if is_better and not now.is_wrong:
                         return True
                 elif tensor in source.results and _is_narrow(tensor) and not source.only_moves(tensor):
                     found = self._matcher.find(as_signed(value), is_moved=False)
-                    is_new = found and set(found.tiles).isdisjoint(candidate.tiles)
-                    if is_new and value.min() != value.max():
+                    if found and set(found.tiles).isdisjoint(candidate.tiles) and value.min() != value.max():
                         return True
                 else:
                     changed.add(tensor)
         return False
 
     def _by_kind(self, suspect: Tensor, candidates: Sequence[Assembly]) -> Assembly | None:
-        """Where the next layer is wrong too, a convolution is still known by its weights' shape."""
+        """Where the next layer is wrong too, a convolution is still known by its kernel and zero point."""
         nodes = self._source.nodes[self._source.results[suspect]]
         weighted = [node for node in nodes if isinstance(node.operator, ops.Conv2d | ops.DepthwiseConv2d)]
         if len(weighted) != 1:
             return None
-        node, weights = weighted[0], weighted[0].inputs[1].shape
-        kernel = weights[1:3] if isinstance(node.operator, ops.Conv2d) else weights[:2]
-        for candidate in candidates:
-            tile = candidate.tiles[0]
-            is_alike = (
-                type(tile.command.operator) is type(node.operator) and tile.command.work.kernel == kernel
-            )
-            if (
-                is_alike
-                and tile.command.output is tile.view
-                and _same_zero_point(tile.command.operator, node)
-            ):
-                return candidate
-        return None
+        return next(
+            (each for each in candidates if all(_is_made_by(t, weighted[0]) for t in each.tiles)), None
+        )
 
-    def _suspect(self, tensor: Tensor, actual: np.ndarray | None) -> Suspect:
+    def _suspect(self, tensor: Tensor) -> Suspect:
         source = self._source
         nodes = source.nodes[source.results[tensor]]
-        if tensor in self._assigned and not source.only_moves(tensor):
-            commands = list(dict.fromkeys(tile.command for tile in self._assigned[tensor].tiles))
-        else:
-            earlier = (found for other, found in self._found.items() if other is not tensor)
-            settled = {tile.command for found in earlier for tile in found.tiles}
-            commands = [command for command in self._trace.operators if command not in settled]
+        settled = {
+            tile.time for other, found in self._found.items() if other is not tensor for tile in found.tiles
+        }
+        own = {tile.time for tile in self._found[tensor].tiles} if tensor in self._found else set()
+        commands = [
+            command
+            for time, command in enumerate(self._trace.operators)
+            if time >= self._since[tensor] and (time in own or time not in settled)
+        ]
         operations = {command: self._trace.operators[command] for command in commands}
         operand = value_of(nodes[0].inputs[0], self.values) if nodes[0].inputs else None
-        return Suspect(nodes, tensor, source.producers, self._family, operations, operand, actual)
+        reading = self.readings.get(tensor)
+        results = (reading.expected, reading.actual) if reading else (self.values[tensor], None)
+        return Suspect(nodes, tensor, source.producers, self._family, operations, operand, *results)
 
     def _changed_constants(self, tensor: Tensor, actual: np.ndarray) -> str | None:
         nodes = self._source.nodes[self._source.results[tensor]]
@@ -277,9 +300,16 @@ def _is_narrow(tensor: Tensor) -> bool:
     return not tensor.dtype.is_float and tensor.dtype.bits in (8, 16)
 
 
-def _same_zero_point(operator: object, node: Node) -> bool:
-    """A uint8 model's zero point is 128 higher in the stream."""
-    return (getattr(operator, "input_zp", 0) - getattr(node.operator, "input_zp", 0)) % 128 == 0
+def _is_copy(tile: Tile) -> bool:
+    return tile.command.weights is None and tile.command.work.kernel == (1, 1)
+
+
+def _is_made_by(tile: Tile, convolution: Node) -> bool:
+    ours, theirs = convolution.operator, tile.command.operator
+    if not (isinstance(ours, Weighted) and type(theirs) is type(ours) and tile.view is tile.command.output):
+        return False
+    # A uint8 model's zero point is 128 higher in the stream.
+    return tile.command.work.kernel == kernel_of(convolution) and (theirs.input_zp - ours.input_zp) % 128 == 0
 
 
 def _as_tensor(assembly: Assembly, tensor: Tensor) -> np.ndarray:
