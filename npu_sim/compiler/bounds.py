@@ -1,167 +1,232 @@
-"""Optimistic figures for an option's cycles.
+"""Lower bounds on a stage's cycles, which spare the planner from writing out and pricing most options.
 
-They only decide which options are worth writing out; the timing model prices those. A figure that is
-too high could hide the best option, and one that is too low only costs time.
+Each follows from a rule of `timing/schedule.py`. One that is too low only costs time. One that is too
+high could hide the best plan at one size of SRAM and not at another, so none is a mere estimate.
 """
 
-import math
+from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
-from npu_sim.compiler.buffers import extents, whole
-from npu_sim.compiler.cascades import Member, stripe
+from npu_sim.compiler.buffers import whole
+from npu_sim.compiler.cascades import STRIPE_ROWS, Cascade, Member, stripe
 from npu_sim.compiler.stagings import Staging
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
+from npu_sim.compiler.tile_bounds import Moved, TileBounds
 from npu_sim.compiler.tiles import Tile
-from npu_sim.compiler.tilings import Flow, Tiling
-from npu_sim.ir import DType, Layer, Shape
+from npu_sim.compiler.tilings import Tiling
 from npu_sim.ir.sizes import ceil_div
-from npu_sim.machine.memory import Memory, Region, View
-from npu_sim.machine.program import Compute, Dma, Operand
-from npu_sim.machine.work import Work, WorkKind
-from npu_sim.ops import Identity, Weighted
+from npu_sim.machine.memory import Memory
 from npu_sim.target.schema import Target
-from npu_sim.timing.pipeline import Cost
-from npu_sim.timing.schedule import schedule
+from npu_sim.timing.bus import Demand, latency, store_of
+from npu_sim.timing.pipeline import issue_cycles
+from npu_sim.timing.traffic import Traffic
 
-# A layer's steady run is a firm floor. The other terms rest on typical tiles, so they are lowered.
-_OPTIMISM = 0.93
-_STRIPE_OPTIMISM = 0.97
-_FEW_TILES = 3
+Streams = frozenset[int]
 
 
-class Bound(NamedTuple):
-    cycles: float
-    bus_cycles: float
-    """Of the external memory alone. Whatever else is fetched meanwhile adds to these."""
+class _Computing(NamedTuple):
+    """Lower bounds on the steady runs of a tiling's operations."""
 
-    def with_more_traffic(self, cycles: float) -> float:
-        return max(self.cycles, self.bus_cycles + cycles)
+    total: float
+    last: float
+
+
+class _Stripes(NamedTuple):
+    """Lower bounds on one member of a cascade."""
+
+    total: float
+    longest: float
+    """Of one stripe, from its issue to its end."""
+    loading: float
+    """Of the weights into their slot."""
 
 
 class Bounds:
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._store = target.memory.external or target.memory.sram
-        self._operation = self._cost(_smallest_operation())
-        self._load = self._cost(_smallest_transfer(Memory.EXTERNAL, Memory.SRAM))
-        self._save = self._cost(_smallest_transfer(Memory.SRAM, Memory.EXTERNAL))
-        self._tile_cost = cache(self._cost_of_tile)
-        self._computing = cache(self._cycles_computing)
+    """`outside` always names the streams that lie in external memory, staged or not."""
 
-    def bus_cycles(self, nbytes: float) -> float:
+    def __init__(self, target: Target) -> None:
+        self._target, self._tiles = target, TileBounds(target)
+        self._store, control = store_of(Memory.EXTERNAL, target), target.npu.control
+        self._load_fill = control.dma_cycles + latency(Memory.EXTERNAL, target)
+        self._load_drain = latency(Memory.SRAM, target, writes=True)
+        self._save_fill = control.dma_cycles + latency(Memory.SRAM, target)
+        self._save_drain = latency(Memory.EXTERNAL, target, writes=True)
+        self._steady = cache(self._steady_transfers)
+        self._computing = cache(self._cycles_computing)
+        self._staging = cache(self._with_transfers)
+        self._whole = cache(
+            lambda task: self._tiles.least_for_any_tiling(Tile(task, whole(task.output.shape)))
+        )
+        self._kinds = cache(self._kinds_of_stripes)
+        self._chain = cache(self._least_of_chain)
+        self.of_cascade = cache(self._of_cascade)
+        self._operation_delay = cache(self._least_operation_delay)
+        self._stripes: dict[tuple[NpuTask, tuple[int, ...]], Tile] = {}
+        self._member = cache(self._cycles_of_member)
+        self._costed = cache(lambda cascade: self._member(cascade.member, cascade.stripes))
+
+    def of_task(self, task: NpuTask, outside: Streams, staged: Streams, head: int, ahead: int) -> float:
+        """For every tiling with these streams staged. `ahead` bytes are prefetched meanwhile."""
+        nbytes = {stream: self._tiles.needed_bytes(task, stream) for stream in outside}
+        if head and task.weights and WEIGHTS in nbytes:
+            nbytes[WEIGHTS] = max(nbytes[WEIGHTS] - task.weights.head_buffer.size, 0)
+        written = nbytes.pop(OUTPUT, 0)
+        operation = self._operation_delay(task, finishes=False)
+        before = self._load_fill + self._load_drain if WEIGHTS in staged and not head else 0
+        if any(self._tiles.is_read_first(task, stream) for stream in staged - {OUTPUT, WEIGHTS}):
+            before = self._load_fill + self._load_drain
+        after = self._save_fill + self._save_drain if OUTPUT in staged else 0
+        loading = self._bus_cycles(sum(nbytes[stream] for stream in staged - {OUTPUT}))
+        return max(
+            max(before + self._whole(task), loading) + operation + after,
+            self._bus_cycles(max(sum(nbytes.values()) + ahead, written)),
+        )
+
+    def of_staging(self, staging: Staging, outside: Streams, ahead: int, costed: bool) -> float:
+        """If `costed`, sample tiles go through the timing model, which is tighter and takes longer."""
+        cycles, fetched = self._staging(staging, outside - staging.streams if costed else None)
+        return max(cycles, self._bus_cycles(fetched + ahead))
+
+    def _with_transfers(self, staging: Staging, direct: Streams | None) -> tuple[float, float]:
+        """The bound, and the bytes that the stage reads from external memory."""
+        tiling, control = staging.tiling, self._target.npu.control
+        computing, last = self._computing(
+            tiling, direct, staging.streams - {WEIGHTS} if direct is not None else None
+        )
+        moved = {stream: self._tiles.moved(tiling, stream) for stream in staging.streams}
+        saved = moved.pop(OUTPUT, None)
+        fetched = sum(each.nbytes for each in moved.values()) + tiling.count * control.operation_bytes
+        loading = sum(self._steady(each, False) for each in moved.values())
+        saving = self._steady(saved, True) if saved else 0
+        load_delay, save_delay = self._load_fill + self._load_drain, self._save_fill + self._save_drain
+        operation = self._operation_delay(tiling.task, finishes=not tiling.terms)
+
+        # The first tile's loads and the last tile's save have nothing to hide behind.
+        first_bytes = sum(each.first_bytes for each in moved.values())
+        before = max(self._load_fill, self._bus_cycles(first_bytes)) + self._load_drain if first_bytes else 0
+        after = save_delay + self._steady(Moved(1, saved.last_bytes, 0, 0, 0), True) if saved else 0
+        bounds = [before + operation + computing + after, loading + saving]
+
+        # The last tile is computed after all loads, of which only so many are under way at once.
+        if loads := sum(each.transfers for each in moved.values()):
+            rounds = ceil_div(loads, control.dmas_in_flight)
+            arriving = self._bus_cycles(sum(each.nbytes for each in moved.values())) + self._load_drain
+            arriving = max(
+                arriving, (loading / control.dmas_in_flight + rounds * load_delay), loading + load_delay
+            )
+            bounds.append(arriving + operation + last + after)
+
+        # A command is read while the one before it runs, unless the queues drained in between.
+        transfers = loads + (saved.transfers if saved else 0)
+        gap = min(operation, load_delay, save_delay)
+        bounds.append(
+            (tiling.count - 1) * min(issue_cycles(self._target, control.operation_bytes), gap)
+            + max(transfers - 1, 0) * min(issue_cycles(self._target, control.dma_bytes), gap)
+        )
+
+        # A slot is filled, computed on and emptied in turn. Two slots at best halve the time for that.
+        if tiling.head and WEIGHTS in moved and (weights := moved[WEIGHTS]).transfers:
+            # The slot is free while the prefetched weights are in use, so its first load may be hidden.
+            hidden = tiling.flow(WEIGHTS).slot_bytes
+            moved[WEIGHTS] = Moved(weights.transfers - 1, max(weights.nbytes - hidden, 0), 0, 0, 0)
+        loads_steady = sum(self._steady(each, False) for each in moved.values())
+        turns = [
+            (each, self._steady(each, False), loads_steady, self._load_fill, self._load_drain)
+            for each in moved.values()
+        ]
+        turns += [(saved, saving, saving, self._save_fill, self._save_drain)] if saved else []
+        for each, own, with_others, fill, drain in turns:
+            filling, rest = each.transfers * fill, computing + each.transfers * (drain + operation)
+            if staging.double:
+                bounds.append((filling + own + rest) / 2)
+            else:
+                bounds.append(max(filling + with_others, self._bus_cycles(each.nbytes)) + rest)
+                bounds.append(computing + loads_steady + saving + each.transfers * operation)
+        return max(bounds), fetched
+
+    def _cycles_computing(self, tiling: Tiling, direct: Streams | None, staged: Streams | None) -> _Computing:
+        total = body = 0.0
+        for tile, count in self._tiles.samples(tiling):
+            if direct is None or staged is None:
+                body = self._tiles.least_body(tile)
+            else:
+                in_head = tiling.head and tile.box[-1].start < tiling.head
+                body = self._tiles.cost(tile, direct - {WEIGHTS} if in_head else direct, staged).body
+            total += count * body
+        return _Computing(total, body)
+
+    def _steady_transfers(self, moved: Moved, writes: bool) -> float:
+        """The steady runs of a stream's transfers. Each is convex in its size, so equal sizes take least."""
+        if not (moved.transfers and moved.nbytes):
+            return 0
+        store, buffer_bytes = self._store, self._target.npu.bus.dma_buffer_bytes
+        nbytes = max(moved.nbytes, moved.runs * store.beat_bytes) / moved.transfers
+        requests = max(moved.runs / moved.transfers, nbytes / store.burst_bytes, 1)
+        cycles = Demand(self._target).add(Memory.EXTERNAL, Traffic(nbytes, requests), writes)
+        if buffer_bytes and not writes:
+            cycles = max(cycles, (nbytes / buffer_bytes - 1) * latency(Memory.EXTERNAL, self._target))
+        return moved.transfers * cycles
+
+    def _least_operation_delay(self, task: NpuTask, finishes: bool = True) -> float:
+        """The least fill and drain of an operation."""
+        reading, writing = (
+            min(latency(memory, self._target, writes) for memory in (Memory.SRAM, Memory.EXTERNAL))
+            for writes in (False, True)
+        )
+        return self._target.npu.control.operation_cycles + bool(task.maps) * reading + finishes * writing
+
+    def _bus_cycles(self, nbytes: float) -> float:
         return nbytes / self._store.bytes_per_cycle
 
-    def of_staging(self, staging: Staging, outside: frozenset[int]) -> Bound:
-        """`outside` are the streams in external memory, staged or not."""
-        tiling, operation = staging.tiling, _delay(self._operation)
-        computing = self._computing(tiling, outside - staging.streams)
-        flows = {stream: flow for stream in outside if (flow := tiling.flow(stream)).transfers}
-        moving = {stream: self._moving(flow, is_exact=stream == WEIGHTS) for stream, flow in flows.items()}
-        staged = {stream: flow.transfers for stream, flow in flows.items() if stream in staging.streams}
-        loaded = [stream for stream in staged if stream != OUTPUT]
-        loads = max((staged[stream] for stream in loaded), default=0)
-        # With one slot, each tile waits for its transfers, though a save overlaps the next load.
-        loading = sum(moving[stream] for stream in loaded)
-        saving = moving[OUTPUT] + staged[OUTPUT] * _delay(self._save) if OUTPUT in staged else 0
-        extra = tiling.count * operation + max(loading + loads * _delay(self._load), saving)
-        cycles = computing + _OPTIMISM * extra
-        if staging.double:
-            # Two slots at best halve that, and the first load and last save have nothing to hide behind.
-            ends = [stream for stream in staged if not (stream == WEIGHTS and tiling.head)]
-            exposed = sum(moving[stream] / staged[stream] for stream in ends)
-            exposed += _delay(self._load) * any(stream != OUTPUT for stream in ends)
-            cycles = max(cycles / 2, computing + _OPTIMISM * (operation + exposed))
-        issuing = tiling.count * self._operation.issue + sum(staged.values()) * self._load.issue
-        # Only so many transfers can be under way at once, and the last tile's work comes after them all.
-        rounds = ceil_div(sum(staged[stream] for stream in loaded), self._target.npu.control.dmas_in_flight)
-        last_load = loading + _OPTIMISM * (
-            rounds * _delay(self._load) + operation + computing * tiling.last_share
-        )
-        return Bound(max(cycles, _OPTIMISM * issuing, last_load), sum(moving.values()))
+    def of_chain(self, finest: Cascade) -> float:
+        """For every cascade of the same tasks as `finest`, whose stripes of one row leave out most rows."""
+        computing, fetched, written = self._chain(finest)
+        return max(computing, self._bus_cycles(max(fetched, written)))
 
-    def by_sample(self, staging: Staging, outside: frozenset[int]) -> float:
-        """A closer figure that takes longer: the array's time for one tile, times the tiles of that size."""
-        tiling = staging.tiling
-        if tiling.count <= _FEW_TILES or tiling.terms:
-            return 0
-        sized = [
-            [span for span in cut if len(span) == n] for cut, n in zip(tiling.cuts, tiling.shape, strict=True)
-        ]
-        if not all(sized):
-            return 0
-        tile = Tile(tiling.task, tuple(spans[0] for spans in sized))
-        direct = outside - staging.streams - ({WEIGHTS} if tiling.head else set())
-        return _OPTIMISM * self._tile_cost(tile, direct).body * math.prod(map(len, sized))
+    def _least_of_chain(self, finest: Cascade) -> tuple[float, int, int]:
+        """The cycles of the operations, and the bytes read from and written to external memory."""
+        computing, fetched, written = self._chain(finest.tail) if finest.tail else (0, 0, 0)
+        task, outside, rows = finest.member.task, finest.member.outside, len(finest.stripes)
+        computing += self._whole(task) * rows / task.output.shape[1]
+        computing += ceil_div(rows, max(STRIPE_ROWS)) * self._operation_delay(task)
+        fetched += self._tiles.needed_bytes(task, WEIGHTS) if WEIGHTS in outside and rows else 0
+        return computing, fetched, written + (task.output.type.nbytes if OUTPUT in outside else 0)
 
-    def of_member(self, member: Member, outside: frozenset[int]) -> float:
-        task, height = member.task, member.task.output.shape[1]
-        rows = min(member.rows, height)
-        middle = (height - rows) // 2
-        cost = self._tile_cost(stripe(task, range(middle, middle + rows)), outside - member.staged)
-        computing = height / rows * max(cost.body + cost.refill + cost.drain, cost.issue)
-        nbytes = sum(task.streams[stream].type.nbytes for stream in outside - {WEIGHTS})
-        return _STRIPE_OPTIMISM * max(computing, self.bus_cycles(nbytes + member.slot_sizes.get(WEIGHTS, 0)))
+    def _of_cascade(self, cascade: Cascade) -> float:
+        """Each stripe waits for the results of the one before, so their times add up."""
+        task = cascade.member.task
+        own = sum(count * self._tiles.least_body(tile) for tile, count in self._kinds(task, cascade.stripes))
+        own += len(cascade.stripes) * self._operation_delay(task)
+        return own + (self.of_cascade(cascade.tail) if cascade.tail else 0)
 
-    def _moving(self, flow: Flow, is_exact: bool) -> float:
-        """The sizes of weights are known; those of halos are not quite."""
-        cycles = self.bus_cycles(max(flow.total_bytes, flow.runs * self._store.beat_bytes))
-        return cycles if is_exact else _OPTIMISM * cycles
+    def of_costed_cascade(self, cascade: Cascade) -> float:
+        """The same from the timing model's costs, which is tighter and takes longer."""
+        total = longest = fetched = 0.0
+        in_flight = self._target.npu.control.operations_in_flight
+        for each in cascade:
+            own = self._costed(each)
+            # Weights are fetched just before their first use, hidden only by the stripes then in flight.
+            total += own.total + max(own.loading - in_flight * longest, 0)
+            longest = max(longest, own.longest)
+            fetched += each.member.slot_sizes.get(WEIGHTS, 0) if each.stripes else 0
+        return max(total, self._bus_cycles(fetched))
 
-    def _cycles_computing(self, tiling: Tiling, direct: frozenset[int]) -> float:
-        """No less than the whole layer takes, reading the `direct` streams from external memory."""
-        task = tiling.task
-        layer = Tile(task, whole(task.output.shape))
-        cost = self._tile_cost(layer, direct - {WEIGHTS} if tiling.head else direct)
-        cycles = max(cost.body, _OPTIMISM * cost.array * self._waste(task, tiling.largest))
-        if tiling.head and WEIGHTS in direct:
-            beyond_head = 1 - tiling.head / task.output.shape[-1]
-            return max(cycles, _OPTIMISM * beyond_head * self._tile_cost(layer, direct).body)
-        return cycles
+    def _cycles_of_member(self, member: Member, stripes: tuple[range, ...]) -> _Stripes:
+        total = longest = loading = 0.0
+        for tile, count in self._kinds(member.task, stripes):
+            cost = self._tiles.cost(tile, member.outside - member.staged, member.staged - {WEIGHTS})
+            total += count * (cost.refill + cost.body + cost.drain)
+            longest = max(longest, cost.issue + cost.fill + cost.body + cost.drain)
+        if stripes and (nbytes := member.slot_sizes.get(WEIGHTS, 0)):
+            loading = self._load_fill + self._steady(Moved(1, nbytes, 0, 0, 0), False) + self._load_drain
+        return _Stripes(total, longest, loading)
 
-    def _waste(self, task: NpuTask, tile: Shape) -> float:
-        """How many times more often the array steps, because tiles are smaller than its micro-block."""
-        if not isinstance(task.operator, Weighted):
-            return 1
-
-        def steps_per_output(shape: Shape) -> float:
-            return min(
-                math.prod(max(edge / extent, 1) for extent, edge in zip(shape[-3:], box, strict=True))
-                for box in self._target.npu.array.micro_blocks
-            )
-
-        return steps_per_output(tile) / steps_per_output(task.output.shape)
-
-    def _cost_of_tile(self, tile: Tile, direct: frozenset[int]) -> Cost:
-        """With the `direct` streams in external memory, and the others in SRAM."""
-        task, regions = tile.task, {memory: Region("", memory, 0) for memory in Memory}
-        boxes = {at: tile.sources[at] for at in task.maps} | {OUTPUT: tile.box}
-        views = {
-            stream: each.tile_view(
-                regions[Memory.EXTERNAL if stream in direct else Memory.SRAM], extents(boxes[stream])
-            )
-            for stream, each in task.streams.items()
-        }
-        weights_in = None if WEIGHTS in direct else regions[Memory.SRAM]
-        return self._cost(tile.compute(self._target, views, weights_in))
-
-    def _cost(self, command: Compute | Dma) -> Cost:
-        (slot,) = schedule([command], self._target)
-        assert slot.cost is not None
-        return slot.cost
-
-
-def _delay(cost: Cost) -> int:
-    return cost.fill + cost.drain
-
-
-def _smallest_transfer(source: Memory, destination: Memory) -> Dma:
-    return Dma(
-        Layer(0, "", ""), *(View.of_bytes(Region("", memory, 1), 0, 1) for memory in (source, destination))
-    )
-
-
-def _smallest_operation() -> Compute:
-    element = View.dense(Region("", Memory.SRAM, 1), 0, (1,), DType.INT8)
-    work = Work(WorkKind.ELEMENTWISE, (1, 1, 1), 1, (1, 1, 1))
-    return Compute(Layer(0, "", ""), Identity(), (Operand(element),), DType.INT8, (), element, work)
+    def _kinds_of_stripes(self, task: NpuTask, stripes: tuple[range, ...]) -> list[tuple[Tile, int]]:
+        """A stripe for each number of rows made and read, and how many are like it."""
+        links = [link for stream in task.maps for link in task.links[stream] if link.axis == 1]
+        kinds = [(len(rows), *[len(link.under(rows)) for link in links]) for rows in stripes]
+        for kind, rows in zip(kinds, stripes, strict=True):
+            if (task, kind) not in self._stripes:
+                self._stripes[task, kind] = stripe(task, rows)
+        return [(self._stripes[task, kind], count) for kind, count in Counter(kinds).items()]

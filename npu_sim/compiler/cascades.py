@@ -6,7 +6,7 @@ needs at once, which is what lets a network's wide first layers fit a small SRAM
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -54,6 +54,16 @@ def stripe(task: NpuTask, rows: range) -> Tile:
     return Tile(task, (box[0], rows, *box[2:]))
 
 
+def _stripes_for(wanted: Iterable[range], rows: int, made: int = 0) -> list[range]:
+    """The stripes of at most `rows` rows that meet these requests in turn, if `made` rows exist already."""
+    stripes = []
+    for span in wanted:
+        for top in range(max(span.start, made), span.stop, rows):
+            made = min(top + rows, span.stop)
+            stripes.append(range(top, made))
+    return stripes
+
+
 @dataclass(frozen=True)
 class Ring:
     """A rolling buffer: row y of a tensor lies at row y modulo `rows`."""
@@ -83,7 +93,7 @@ class Ring:
         return dataclasses.replace(view, wraps=wraps)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Member:
     """One task's part in a cascade that moves `rows` rows at a time."""
 
@@ -91,8 +101,10 @@ class Member:
     rows: int
     chained: int | None
     """The input that comes from the member before."""
+    outside: frozenset[int]
+    """The streams that lie in external memory."""
     staged: frozenset[int]
-    """The streams that pass through a slot in SRAM. Weights that do are fetched once, whole."""
+    """Those of them that pass through a slot in SRAM. Weights that do are fetched once, whole."""
 
     @cached_property
     def ring(self) -> Ring | None:
@@ -120,15 +132,36 @@ class Member:
         return tile if stream == OUTPUT else tuple(link.widest(tile) for link in self.task.links[stream])
 
 
-def write_cascade(members: Sequence[Member], resident: Resident, target: Target) -> list[Command]:
+class Cascade:
+    """A member and those after it. Cascades that end alike share their tails, and what is known of them."""
+
+    def __init__(self, member: Member, tail: "Cascade | None") -> None:
+        self.member, self.tail = member, tail
+        self.scratch_bytes: int = member.scratch_bytes + (tail.scratch_bytes if tail else 0)
+        wanted = [range(member.task.output.shape[_ROWS])]
+        if tail and tail.member.chained is not None:
+            wanted = list(map(tail.member.task.links[tail.member.chained][_ROWS].under, tail.stripes))
+        self.stripes: tuple[range, ...] = tuple(_stripes_for(wanted, member.rows))
+        """The rows that the first member makes in each of its turns."""
+
+    def __iter__(self) -> Iterator["Cascade"]:
+        """This and each of its tails."""
+        cascade: Cascade | None = self
+        while cascade:
+            yield cascade
+            cascade = cascade.tail
+
+
+def write_cascade(cascade: Cascade, resident: Resident, target: Target) -> list[Command]:
+    members = [each.member for each in cascade]
     slots = [{s: Slots(member.task, s, size) for s, size in member.slot_sizes.items()} for member in members]
     made_rows = [0] * len(members)
 
     def make(level: int, wanted: range) -> Iterator[Dma | Compute]:
         """Compute the wanted rows that are still missing, asking the member before for what they need."""
         member = members[level]
-        for top in range(max(wanted.start, made_rows[level]), wanted.stop, member.rows):
-            tile = stripe(member.task, range(top, min(top + member.rows, wanted.stop)))
+        for rows in _stripes_for([wanted], member.rows, made_rows[level]):
+            tile = stripe(member.task, rows)
             homes = homes_of(tile, resident)
             if member.chained is not None and member.ring:
                 yield from make(level - 1, tile.sources[member.chained][_ROWS])

@@ -1,14 +1,15 @@
 """Compiles a graph for a target: tasks, then the fastest plan that fits, then addresses."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 from npu_sim.compiler.allocator import Block, busiest_moment
-from npu_sim.compiler.assignment import HostReason, assign
+from npu_sim.compiler.assignment import assign
 from npu_sim.compiler.bricks import with_bricks
-from npu_sim.compiler.buffers import ALIGNMENT
+from npu_sim.compiler.hosted import HostReason, hosted_program, left_by_compiler
 from npu_sim.compiler.linker import link
 from npu_sim.compiler.options import Options
-from npu_sim.compiler.planner import Planner
+from npu_sim.compiler.planner import Plan, Planner
 from npu_sim.compiler.tasks import Job
 from npu_sim.errors import DoesNotFitError, TargetError
 from npu_sim.ir import Graph
@@ -16,9 +17,12 @@ from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Program
 from npu_sim.machine.segment import Segment
 from npu_sim.target.schema import Target
+from npu_sim.timing.estimate import estimate_program
+from npu_sim.timing.schedule import count_cycles
 
-_REPLANS = 6
 _TENSORS_NAMED = 8
+_LEAST_SHARE = 256
+_UNLIMITED = 1 << 62
 
 
 def compiled_for(graph: Graph) -> list[str]:
@@ -37,14 +41,16 @@ class Compilation:
                 raise TargetError(
                     f"this model was compiled for {configuration}, which target {target.name} is not"
                 )
-        self._graph, self._target, self._on_host = graph, target, on_host
-        self._has_bodies = any(node.bodies for node in graph.nodes)
+        self._graph, self._target = graph, target
+        on_host = on_host or (left_by_compiler if compiled_for(graph) else None)
+        self._fixed = _Fixed(hosted_program(graph, target, on_host)) if on_host else None
+        bodies = [] if on_host else [body for node in graph.nodes for body in node.bodies]
+        self._bodies = {body: Compilation(body, target) for body in bodies}
         self._searches: dict[int, _Search] = {}
 
     def program(self, sram_bytes: int) -> Program:
         """The fastest that fits. Raises DoesNotFitError, with the size that would do, if none does."""
-        search, target = self._search(sram_bytes), self._target
-        program = search.within(sram_bytes)
+        target, program = self._target, self._within(sram_bytes)
         if program is None:
             raise _does_not_fit(*self.least_need(), f"{target.name} has {sram_bytes:,}")
         external, needed = target.memory.external, program.bytes_in(Memory.EXTERNAL)
@@ -61,25 +67,69 @@ class Compilation:
         """A size of SRAM that is sure to do, and the buffers that fill it at the peak."""
         return self._search(0).least_need()
 
-    def _within_or_least(self, sram_bytes: int) -> Program:
-        return self._search(sram_bytes).within(sram_bytes) or self.program(self.least_need()[0])
+    def _within(self, sram_bytes: int) -> Program | None:
+        """Bodies of branches and loops take their SRAM from the rest, so several shares for them are tried.
 
-    def _search(self, sram_bytes: int) -> "_Search":
-        """A branch or loop body gets half of the SRAM or, if the rest needs more, the least that will do."""
-        share = sram_bytes // 2 if self._has_bodies and sram_bytes else 0
-        if share and sram_bytes - share < self.least_need()[0]:
-            share = 0
+        The shares are powers of two, so a larger SRAM tries every share that a smaller one does.
+        """
+        if not self._bodies:
+            return self._search(0).within(sram_bytes)
+
+        def latency(program: Program) -> float:
+            return estimate_program(program, self._target).latency_ms
+
+        best = None
+        for search in self._searches_up_to(sram_bytes):
+            unlimited = search.within(_UNLIMITED)
+            assert unlimited is not None
+            floor = latency(unlimited)
+            if not best or latency(best) > floor:
+                best = min(filter(None, [best, search.within(sram_bytes)]), key=latency, default=None)
+            # Smaller shares only slow the bodies down, so they cannot beat this floor.
+            if best and latency(best) <= floor:
+                break
+        return best
+
+    def _searches_up_to(self, sram_bytes: int) -> Iterator["_Search | _Fixed"]:
+        """From the largest share down. A share is skipped if the bodies' programs for a larger one fit it."""
+        share = 1 << (sram_bytes - 1).bit_length()
+        while share >= _LEAST_SHARE and share > min(body._least for body in self._bodies.values()):
+            yield self._search(share)
+            used = [body.program(max(share, body._least)).sram_bytes for body in self._bodies.values()]
+            share = min(share >> 1, 1 << (max(used) - 1).bit_length() >> 1)
+        yield self._search(0)
+
+    @cached_property
+    def _least(self) -> int:
+        return self.least_need()[0]
+
+    def _search(self, share: int) -> "_Search | _Fixed":
+        """Each body gets `share` bytes of SRAM, or the least that it needs if that is more."""
+        if self._fixed:
+            return self._fixed
+
+        def compile_body(graph: Graph) -> Program:
+            body = self._bodies[graph]
+            return body.program(max(share, body._least))
+
         if share not in self._searches:
-            target, on_host = self._target, self._on_host
-            job = assign(
-                self._graph,
-                target,
-                lambda body: Compilation(body, target, on_host)._within_or_least(share),
-                on_host,
-            )
-            job = with_bricks(job) if target.npu.bus.output_run_channels else job
-            self._searches[share] = _Search(job, Options(target))
+            job = assign(self._graph, self._target, compile_body)
+            job = with_bricks(job) if self._target.npu.bus.output_run_channels else job
+            self._searches[share] = _Search(job, Options(self._target))
         return self._searches[share]
+
+
+class _Fixed:
+    """The one program of a graph that leaves nothing to plan."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def within(self, sram_bytes: int) -> Program | None:
+        return self._program if self._program.sram_bytes <= sram_bytes else None
+
+    def least_need(self) -> tuple[int, dict[str, int]]:
+        return self._program.sram_bytes, _at_peak(self._program)
 
 
 class _Search:
@@ -87,19 +137,27 @@ class _Search:
         self._job, self._options, self._planner = job, options, Planner(job, options)
 
     def within(self, sram_bytes: int) -> Program | None:
-        """The fastest program that fits."""
-        budget = sram_bytes
-        for _ in range(_REPLANS):
-            program = self._fastest(budget)
-            if program is None:
+        """The fastest program that fits.
+
+        The planner counts neither the gaps between buffers nor state and constants in SRAM, so its plan
+        may not fit once it is linked. Then the plans for smaller budgets are tried in turn, skipping
+        none. They are the same whatever `sram_bytes` is, so a larger SRAM never ends on a slower one.
+        """
+        budget, fallback = sram_bytes, None
+        while plan := self._planner.fastest(budget):
+            program = self._link(plan)
+            if fallback and self._cycles(fallback) <= self._cycles(program):
                 break
-            if program.sram_bytes <= sram_bytes:
+            fixed = _fixed_bytes(program)
+            if max(program.sram_bytes, plan.peak_bytes + fixed) <= sram_bytes:
                 return program
-            # The planner counts neither gaps between buffers nor state and constants in SRAM.
-            budget = min(budget, _planned_peak(program)) - ALIGNMENT
-            budget = min(budget, sram_bytes - _fixed_bytes(program))
+            budget = min(plan.peak_bytes - 1, sram_bytes - fixed)
+            if self._job.can_spill and fallback is None:
+                # Where no buffer outlives its stage, none leaves a gap.
+                spilled = self._planner.fastest(sram_bytes - fixed, spill_all=True)
+                fallback = self._link(spilled) if spilled else None
         if self._job.can_spill:
-            return self._fastest(sram_bytes, spill_all=True)
+            return fallback
         return self._tightest if self._tightest.sram_bytes <= sram_bytes else None
 
     def least_need(self) -> tuple[int, dict[str, int]]:
@@ -111,14 +169,14 @@ class _Search:
 
     @cached_property
     def _tightest(self) -> Program:
-        program = self._fastest(self._planner.least_budget())
-        assert program is not None
-        return program
+        plan = self._planner.fastest(self._planner.least_budget())
+        assert plan is not None
+        return self._link(plan)
 
-    def _fastest(self, budget: int, spill_all: bool = False) -> Program | None:
-        plan = self._planner.fastest(budget, spill_all)
-        if plan is None:
-            return None
+    def _cycles(self, program: Program) -> int:
+        return count_cycles(program.commands, self._options.target)
+
+    def _link(self, plan: Plan) -> Program:
         inputs, outputs = (
             [a.view(plan.resident) for a in side] for side in (self._job.inputs, self._job.outputs)
         )
@@ -135,10 +193,6 @@ def _at_peak(program: Program) -> dict[str, int]:
     _, moment = busiest_moment([Block(each.size, range(each.first, each.last + 1)) for each in held])
     alive = [each for each in held if each.first <= moment <= each.last]
     return {each.name: each.size for each in sorted(alive, key=lambda each: -each.size)}
-
-
-def _planned_peak(program: Program) -> int:
-    return sum(_at_peak(program).values()) - _fixed_bytes(program)
 
 
 def _does_not_fit(needed: int, tensors: dict[str, int], available: str) -> DoesNotFitError:

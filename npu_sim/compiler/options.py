@@ -1,14 +1,13 @@
 """The options for each stage: how its work could be cut up and passed through SRAM."""
 
 import itertools
-from collections.abc import Callable
 from functools import cache, partial
 
 from npu_sim.compiler import cascades
-from npu_sim.compiler.bounds import Bound, Bounds
+from npu_sim.compiler.bounds import Bounds
 from npu_sim.compiler.buffers import Resident, aligned
-from npu_sim.compiler.cascades import Member
-from npu_sim.compiler.stages import Option, with_waits
+from npu_sim.compiler.cascades import Cascade, Member
+from npu_sim.compiler.stages import Candidates, Family, Option, with_waits
 from npu_sim.compiler.stagings import Staging, StagingSearch, stream_name
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Task, WholeTask
 from npu_sim.compiler.transfers import interleave, write_tiles
@@ -19,6 +18,11 @@ from npu_sim.machine.program import Command, Dma
 from npu_sim.target.schema import Target
 from npu_sim.timing.schedule import count_cycles
 
+_TILES_ALWAYS_TRIED = 512
+
+_Chain = tuple[tuple[NpuTask, int | None, frozenset[int]], ...]
+"""For each task of a cascade: its input from the task before, and its streams in external memory."""
+
 
 class Options:
     """Remembers what it has worked out, since many plans share each option."""
@@ -27,6 +31,7 @@ class Options:
         self.target = target
         external = target.memory.external
         self._direct = external is None or external.direct_access
+        self._stageable = [frozenset[int](), frozenset({WEIGHTS})] if self._direct else [None]
         self._bounds = Bounds(target)
         self.for_task = cache(self._for_task)
         self.for_whole_task = cache(self._for_whole_task)
@@ -35,13 +40,26 @@ class Options:
         self._stagings = cache(self._list_stagings)
         self._written = cache(partial(write_tiles, target=target))
         self._member = cache(Member)
-        self._member_cycles = cache(self._bounds.of_member)
+        self._cascade = cache(self._cascade_of)
+        self._outside = cache(_outside)
 
-    def refine(self, option: Option) -> None:
-        """Raise an option's optimistic figure or, if that cannot be done, price it."""
-        look, option.second_look = option.second_look, None
-        if look and (closer := look()) > option.cycles:
-            option.cycles = closer
+    def settle(self, candidates: Candidates, room: int) -> Option | None:
+        """The first of the fastest options that fit in `room`, if its price is the stage's lower bound.
+
+        Otherwise None, and that bound has risen.
+        """
+        bound = candidates.cycles(room)
+        for family in candidates.families:
+            for option in family.expand() if family.floor <= bound or family.options else ():
+                while option.cycles <= bound and option.scratch_bytes <= room:
+                    if option.commands is not None:
+                        return option
+                    self._tighten(option)
+        return None
+
+    def _tighten(self, option: Option) -> None:
+        if option.tighter_bounds:
+            option.cycles = max(option.cycles, option.tighter_bounds.pop(0)())
         else:
             option.commands = option.write()
             option.cycles = count_cycles(option.commands, self.target)
@@ -50,81 +68,105 @@ class Options:
         """The buffers in SRAM that a task cannot do without, when every tensor is spilled."""
         if isinstance(task, WholeTask):
             return {task.arena.name: task.arena.size} if task.arena else {}
-        stagings = (staging for staging, _ in self._stagings(task, _outside(task, frozenset()), False))
+        choices = self._staged_streams(task, _outside(task, frozenset()), 0)
+        stagings = (staging for streams in choices for staging in self._stagings(task, streams, 0))
         least = min(stagings, key=lambda staging: staging.scratch_bytes)
         return {stream_name(task, stream): least.tiling.flow(stream).slot_bytes for stream in least.streams}
 
-    def _for_whole_task(self, task: WholeTask, resident: Resident) -> list[Option]:
+    def _for_whole_task(self, task: WholeTask, resident: Resident) -> Candidates:
         reads, writes = (
             tuple(access.view(resident) for access in side) for side in (task.reads, task.writes)
         )
         command = task.command(reads, writes)
         if isinstance(command, Dma):
-            return [Option(scratch_bytes=0, cycles=0, write=lambda: with_waits([command]))]
-        # A handover costs the same in every plan, so it is never priced.
-        return [Option(aligned(task.sram_bytes), cycles=0, write=lambda: [command], commands=[command])]
+            option = Option(scratch_bytes=0, cycles=0, write=lambda: with_waits([command]))
+        else:
+            # A handover costs the same in every plan, so it is never priced.
+            option = Option(aligned(task.sram_bytes), cycles=0, write=lambda: [command], commands=[command])
+        return Candidates([Family(0, lambda: [option])])
 
     def _for_task(
         self, task: NpuTask, resident: Resident, has_head: bool, prefetch: NpuTask | None
-    ) -> list[Option]:
+    ) -> Candidates:
         """`prefetch` is the next task, if its first weights are to be fetched during this one."""
-        transfer = _head_transfer(prefetch.layer, prefetch.weights) if prefetch and prefetch.weights else None
-        ahead = self._bounds.bus_cycles(transfer.source.nbytes) if transfer else 0
+        outside = self._outside(task, resident)
+        ahead = prefetch.weights.head_buffer.size if prefetch and prefetch.weights else 0
+        head = len(task.weights.head) if task.weights and has_head else 0
 
         def write(staging: Staging) -> list[Command]:
+            transfer = (
+                _head_transfer(prefetch.layer, prefetch.weights) if prefetch and prefetch.weights else None
+            )
             return interleave(task, self._written(staging, resident), staging.double, transfer)
 
-        outside = _outside(task, resident)
-        stagings = self._stagings(task, outside, has_head)
-        options = [
-            Option(
-                staging.scratch_bytes,
-                bound.with_more_traffic(ahead),
-                partial(write, staging),
-                tiles=staging.tiling.count,
-                second_look=partial(self._bounds.by_sample, staging, outside),
-            )
-            for staging, bound in stagings
-        ]
-        if prefetch:
-            # One more transfer never makes a stage quicker.
-            for option, plain in zip(options, self.for_task(task, resident, has_head, None), strict=True):
-                option.second_look = partial(_at_least, plain, option.second_look)
-        return options
+        def list_options(streams: frozenset[int], floor: float) -> list[Option]:
+            return [
+                Option(
+                    staging.scratch_bytes,
+                    max(floor, self._bounds.of_staging(staging, outside, ahead, costed=False)),
+                    partial(write, staging),
+                    [partial(self._bounds.of_staging, staging, outside, ahead, True)],
+                )
+                for staging in self._stagings(task, streams, head)
+            ]
 
-    def _list_stagings(
-        self, task: NpuTask, outside: frozenset[int], has_head: bool
-    ) -> list[tuple[Staging, Bound]]:
-        head = len(task.weights.head) if task.weights and has_head else 0
+        floors = {
+            streams: self._bounds.of_task(task, outside, streams, head, ahead)
+            for streams in self._staged_streams(task, outside, head)
+        }
+        return Candidates(
+            [Family(floor, partial(list_options, streams, floor)) for streams, floor in floors.items()]
+        )
+
+    def _staged_streams(self, task: NpuTask, outside: frozenset[int], head: int) -> list[frozenset[int]]:
+        """The sets of streams that may pass through slots. An NPU with direct access needs none to."""
         if task.weights and head == task.weights.channels:
             outside -= {WEIGHTS}
-        choices = dict.fromkeys(
-            [outside, outside & {WEIGHTS}, frozenset[int]()] if self._direct else [outside]
+        return list(
+            dict.fromkeys([outside, outside & {WEIGHTS}, frozenset[int]()] if self._direct else [outside])
         )
-        stagings = [staging for streams in choices for staging in self._search(task).stagings(streams, head)]
-        return [(staging, self._bounds.of_staging(staging, outside)) for staging in stagings]
+
+    def _list_stagings(self, task: NpuTask, streams: frozenset[int], head: int) -> list[Staging]:
+        return _without_needless_cuts(self._search(task).stagings(streams, head))
 
     def _for_cascade(
         self, tasks: tuple[NpuTask, ...], chained: tuple[int, ...], resident: Resident
-    ) -> list[Option]:
+    ) -> Candidates:
         """`chained` is, for each task after the first, the input that comes from the task before."""
-        tables = sum(load.destination.region.size for task in tasks for load in task.table_loads)
-        if tables > self.target.support.table_ram_bytes:
-            return []
         inputs = [None, *chained]
+        # A tensor within the chain is never resident, but it lies in a rolling buffer.
         outside = [
-            _outside(task, resident) - {source, None if task is tasks[-1] else OUTPUT}
+            self._outside(task, resident) - {source, None if task is tasks[-1] else OUTPUT}
             for task, source in zip(tasks, inputs, strict=True)
         ]
-        may_stage = [frozenset[int](), frozenset({WEIGHTS})] if self._direct else [None]
-        options = []
-        for rows, stageable in itertools.product(cascades.STRIPE_ROWS, may_stage):
-            staged = [streams if stageable is None else streams & stageable for streams in outside]
-            members = list(map(self._member, tasks, itertools.repeat(rows), inputs, staged))
-            cycles = sum(map(self._member_cycles, members, outside))
-            write = partial(cascades.write_cascade, members, resident, self.target)
-            options.append(Option(sum(member.scratch_bytes for member in members), cycles, write))
-        return options
+        chain = tuple(zip(tasks, inputs, outside, strict=True))
+        floor = self._bounds.of_chain(self._cascade(chain, 1, self._stageable[0]))
+        return Candidates([Family(floor, partial(self._list_cascades, chain, resident, floor))])
+
+    def _list_cascades(self, chain: _Chain, resident: Resident, floor: float) -> list[Option]:
+        tables = sum(load.destination.region.size for task, _, _ in chain for load in task.table_loads)
+        if tables > self.target.support.table_ram_bytes:
+            return []
+        height = max(task.output.shape[1] for task, _, _ in chain)
+        # Stripes that are taller than every tensor would only repeat an option.
+        heights = [rows for rows in cascades.STRIPE_ROWS if rows < 2 * height]
+        return [
+            Option(
+                cascade.scratch_bytes,
+                max(floor, self._bounds.of_cascade(cascade)),
+                partial(cascades.write_cascade, cascade, resident, self.target),
+                [partial(self._bounds.of_costed_cascade, cascade)],
+            )
+            for rows, stageable in itertools.product(heights, self._stageable)
+            for cascade in [self._cascade(chain, rows, stageable)]
+        ]
+
+    def _cascade_of(self, chain: _Chain, rows: int, stageable: frozenset[int] | None) -> Cascade:
+        """Of the streams in external memory, those in `stageable` are staged, or all without it."""
+        (task, source, outside), rest = chain[0], chain[1:]
+        staged = outside if stageable is None else outside & stageable
+        tail = self._cascade(rest, rows, stageable) if rest else None
+        return Cascade(self._member(task, rows, source, outside, staged), tail)
 
 
 def _outside(task: NpuTask, resident: Resident) -> frozenset[int]:
@@ -135,8 +177,20 @@ def _outside(task: NpuTask, resident: Resident) -> frozenset[int]:
     return frozenset(stream for stream, memory in memories.items() if memory is Memory.EXTERNAL)
 
 
-def _at_least(other: Option, look: Callable[[], float] | None) -> float:
-    return max(other.cycles, look() if look and other.commands is None else 0)
+def _without_needless_cuts(stagings: list[Staging]) -> list[Staging]:
+    """Finer cuts than needed only shorten a pipeline's ends, which stops paying at a few hundred tiles.
+
+    Beyond that, a cut is dropped if one with under a quarter of its tiles needs no more SRAM.
+    """
+    return [
+        staging
+        for staging in stagings
+        if staging.tiling.count <= _TILES_ALWAYS_TRIED
+        or not any(
+            other.scratch_bytes <= staging.scratch_bytes and 4 * other.tiling.count < staging.tiling.count
+            for other in stagings
+        )
+    ]
 
 
 def _head_transfer(layer: Layer, weights: ConstantWeights) -> Dma:

@@ -29,9 +29,13 @@ class Link:
     """Positions outside the input read its edge, not padding."""
 
     def span(self, box: Box) -> range:
-        if self.axis is None:
-            return range(self.extent)
-        low, high = sorted((box[self.axis][0] * self.step, box[self.axis][-1] * self.step))
+        return range(self.extent) if self.axis is None else self.under(box[self.axis])
+
+    def under(self, outputs: range) -> range:
+        """The positions that these positions of the result need."""
+        low, high = outputs[0] * self.step, outputs[-1] * self.step
+        if high < low:
+            low, high = high, low
         start = min(max((low + self.first) // self.divisor, 0), self.extent - self.repeats_edge)
         stop = min((high + self.last) // self.divisor + 1, self.extent)
         return range(start, max(stop, start + self.repeats_edge))

@@ -3,6 +3,7 @@
 Nothing overlaps the end of a stage, so the cycles of a program are exactly the sum of its stages'.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -19,19 +20,60 @@ class Stage:
     """Room that no command addresses, for sub-programs."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Option:
     """One way to run a stage. Its commands are written only if it might be the fastest."""
 
     scratch_bytes: int
     """SRAM for its own buffers, besides the resident tensors."""
     cycles: float
-    """An optimistic figure, until `commands` is set and it is the timing model's."""
+    """A lower bound, until `commands` is set and it is the timing model's figure."""
     write: Callable[[], list[Command]]
+    tighter_bounds: list[Callable[[], float]] = field(default_factory=list)
+    """Those not yet tried, cheapest first. Each may rule the option out before it is written."""
     commands: list[Command] | None = None
-    tiles: int = 1
-    second_look: Callable[[], float] | None = None
-    """Gives another optimistic figure, which may rule the option out before it is written."""
+
+
+@dataclass(eq=False, slots=True)
+class Family:
+    """Options of one kind, which are listed only if one of them might be on the fastest path."""
+
+    floor: float
+    """A lower bound on the cycles of each."""
+    list_options: Callable[[], list[Option]]
+    options: list[Option] | None = None
+
+    def expand(self) -> list[Option]:
+        if self.options is None:
+            self.options = self.list_options()
+        return self.options
+
+
+@dataclass(eq=False, slots=True)
+class Candidates:
+    """All the options for one stage."""
+
+    families: list[Family]
+
+    def cycles(self, room: int) -> float:
+        """A lower bound on the stage's cycles with `room` bytes of scratch."""
+        least = math.inf
+        for family in self.families:
+            if family.options is None:
+                least = min(least, family.floor)
+            else:
+                for option in family.options:
+                    if option.cycles < least and option.scratch_bytes <= room:
+                        least = option.cycles
+        return least
+
+    def least_scratch_bytes(self) -> float:
+        """Zero until the options are listed."""
+        if any(family.options is None for family in self.families):
+            return 0
+        return min(
+            (each.scratch_bytes for family in self.families for each in family.expand()), default=math.inf
+        )
 
 
 def with_waits(commands: Iterable[Dma | Compute]) -> list[Command]:

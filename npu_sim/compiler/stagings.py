@@ -1,6 +1,6 @@
 """The tilings of a task that are worth trying, each with the slots in SRAM that its streams pass through.
 
-The set depends on neither the SRAM's size nor any speed. That is why more of either is never slower.
+The set depends on neither the SRAM's size nor any speed, so more of either loses no option.
 """
 
 import itertools
@@ -23,7 +23,7 @@ _MARGIN = 1.25
 _MOST_TILES = 1 << 15
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Staging:
     """A tiling with the streams that pass through slots in SRAM, two each if `double`."""
 

@@ -22,7 +22,7 @@ from npu_sim.timing.blocks import with_best_block
 _FULL_OVERLAP = 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tile:
     task: NpuTask
     box: Box

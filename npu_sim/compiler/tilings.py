@@ -13,7 +13,7 @@ from npu_sim.compiler.tiles import Tile
 from npu_sim.ir import Shape
 from npu_sim.ir.sizes import ceil_div
 
-_SUM_AXIS = -1
+SUM_AXIS = -1
 
 
 class Flow(NamedTuple):
@@ -25,7 +25,7 @@ class Flow(NamedTuple):
     runs: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tiling:
     task: NpuTask
     shape: Shape
@@ -39,12 +39,8 @@ class Tiling:
     @cached_property
     def cuts(self) -> list[list[range]]:
         """The tiles' spans along each axis of the output."""
-        cuts = [
-            _cut(0, extent, step) for extent, step in zip(self.task.output.shape, self.shape, strict=True)
-        ]
-        if self.head:
-            cuts[-1] = [range(self.head), *_cut(self.head, self.task.output.shape[-1], self.shape[-1])]
-        return cuts
+        heads = [0] * (len(self.shape) - 1) + [self.head]
+        return list(map(cut_axis, self.task.output.shape, self.shape, heads))
 
     @cached_property
     def loops(self) -> dict[int, int]:
@@ -55,7 +51,7 @@ class Tiling:
             counts[-1] = 1 + ceil_div(output[-1] - self.head, self.shape[-1])
         axes = list(range(len(counts)))
         loops = {axis: counts[axis] for axis in (axes[-1:] + axes[:-1] if self.channels_first else axes)}
-        return loops | ({_SUM_AXIS: ceil_div(self.task.sum_length, self.terms)} if self.terms else {})
+        return loops | ({SUM_AXIS: ceil_div(self.task.sum_length, self.terms)} if self.terms else {})
 
     @cached_property
     def count(self) -> int:
@@ -65,17 +61,9 @@ class Tiling:
     def largest(self) -> Shape:
         return (*self.shape[:-1], max(self.shape[-1], self.head)) if self.head else self.shape
 
-    @cached_property
-    def last_share(self) -> float:
-        """The part of the work that the last tile does."""
-        output = self.task.output.shape
-        starts = [0] * (len(output) - 1) + [self.head % output[-1]] if output else []
-        last = [(n - start - 1) % step + 1 for n, start, step in zip(output, starts, self.shape, strict=True)]
-        return math.prod(last) / math.prod(output) / (2 * self.loops[_SUM_AXIS] if self.terms else 1)
-
     def tiles(self) -> Iterator[Tile]:
-        axes = [axis for axis in self.loops if axis != _SUM_AXIS]
-        parts = _cut(0, self.task.sum_length, self.terms) if self.terms else [None]
+        axes = [axis for axis in self.loops if axis != SUM_AXIS]
+        parts = cut_axis(self.task.sum_length, self.terms) if self.terms else [None]
         for spans in itertools.product(*(self.cuts[axis] for axis in axes)):
             box: Box = (*spans[1:], *spans[:1]) if self.channels_first else spans
             for part in parts:
@@ -101,10 +89,10 @@ class Tiling:
             follows = {link.axis for link in links if link.axis is not None}
             if self.terms and stream in task.summed_axes:
                 box[task.summed_axes[stream]] = self.terms
-                follows.add(_SUM_AXIS)
+                follows.add(SUM_AXIS)
         size, transfers = access.tile_bytes(box), self._transfers(follows)
         # Tiles at the far edges are smaller than the slot.
-        filled = math.prod(task.output.shape[a] / (self.loops[a] * largest[a]) for a in follows - {_SUM_AXIS})
+        filled = math.prod(task.output.shape[a] / (self.loops[a] * largest[a]) for a in follows - {SUM_AXIS})
         last_cut = max((axis for axis, n in enumerate(box) if n < access.shape[axis]), default=0)
         whole_slots = transfers * filled
         return Flow(
@@ -118,10 +106,10 @@ class Tiling:
         weights, depth = self.task.weights, self.shape[-1]
         assert weights is not None
         sizes = weights.chunk_sizes(self.head, depth, self.terms)
-        follows = {len(self.shape) - 1, _SUM_AXIS}
+        follows = {len(self.shape) - 1, SUM_AXIS}
         chunks = math.prod(turns for axis, turns in self.loops.items() if axis in follows)
         rounds = self._transfers(follows) // chunks if len(sizes) > 1 or self.terms else 1
-        transfers = rounds * len(sizes) * self.loops.get(_SUM_AXIS, 1)
+        transfers = rounds * len(sizes) * self.loops.get(SUM_AXIS, 1)
         total = rounds * sum(sizes) * (self.task.sum_length / self.terms if self.terms else 1)
         return Flow(max(sizes, default=0), transfers, total, transfers)
 
@@ -135,5 +123,8 @@ class Tiling:
         return transfers
 
 
-def _cut(start: int, stop: int, step: int) -> list[range]:
-    return [range(at, min(at + step, stop)) for at in range(start, stop, step)]
+def cut_axis(extent: int, step: int, head: int = 0) -> list[range]:
+    """Spans of `step` positions, after a first span of `head` positions if that is not zero."""
+    return [range(head)] * bool(head) + [
+        range(at, min(at + step, extent)) for at in range(head, extent, step)
+    ]

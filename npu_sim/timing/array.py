@@ -1,5 +1,6 @@
 """The cycles of the MAC array, of its weight feed, and of the output stage."""
 
+import dataclasses
 import itertools
 import math
 from typing import NamedTuple
@@ -48,7 +49,7 @@ def micro_blocks(work: Work, array: Array) -> list[Box]:
 
 def micro_block_time(work: Work, micro: Box, npu: Npu, weight_bytes: int = 0) -> tuple[float, float]:
     """The cycles to compute one micro-block, and those to bring its weights to the array."""
-    lanes = max(npu.macs_per_cycle // math.prod(micro), 1)
+    lanes = _lanes(micro, npu)
     cycles = _micro_block_cycles(work, lanes * (1 + work.sparse), npu)
     return cycles, _feed_cycles(work, cycles, micro[2], lanes, npu.array, weight_bytes)
 
@@ -63,6 +64,49 @@ def output_cycles(work: Work, npu: Npu) -> float:
     height, width, depth = work.output
     channels = round_up(depth, rates.channel_multiple)
     return rate * (1 + work.reorders) * work.repeats * height * width * channels
+
+
+def least_cycles(work: Work, npu: Npu, finishes: bool = True) -> float:
+    """A lower bound on an operation's steady run, whatever its block, order of weights and memories."""
+    active = 0.0
+    if work.kind not in BYPASSES_ARRAY and npu.array.dataflow is Dataflow.BLOCKS:
+        active = work.repeats * min(
+            _micro_block_cycles(ordered, _lanes(micro, npu), npu)
+            * math.prod(map(ceil_div, work.output, micro))
+            for ordered in weight_orders(work, npu.array)
+            for micro in micro_blocks(work, npu.array)
+        )
+    return max(active, work.macs / npu.macs_per_cycle, output_cycles(work, npu) if finishes else 0)
+
+
+def least_cycles_in_tiles(work: Work, npu: Npu) -> float:
+    """The same for all the tiles of an operation together, each of which may choose its own micro-block."""
+    array, active = npu.array, 0.0
+    if work.kind not in BYPASSES_ARRAY and array.dataflow is Dataflow.BLOCKS:
+        one_row = dataclasses.replace(work, output=(1, 2, work.output[2]))
+        for_each = []
+        for micro in {*micro_blocks(work, array), *micro_blocks(one_row, array)}:
+            lanes = _lanes(micro, npu)
+            if work.kind in SUMS_CHANNELS:
+                cycles: float = math.prod(work.kernel) * ceil_div(work.input_depth * _passes(work), lanes)
+            else:
+                cycles = _micro_block_cycles(work, lanes, npu)
+            for_each.append(
+                cycles * math.prod(max(n / edge, 1) for n, edge in zip(work.output, micro, strict=True))
+            )
+        active = work.repeats * min(for_each)
+    return max(active, work.macs / npu.macs_per_cycle, output_cycles(work, npu))
+
+
+def weight_orders(work: Work, array: Array) -> list[Work]:
+    """`work` with each order in which the array can take its weights."""
+    if work.kind is WorkKind.CONVOLUTION and array.step_cycles > 1:
+        return [work, dataclasses.replace(work, part_kernel=not work.part_kernel)]
+    return [work]
+
+
+def _lanes(micro: Box, npu: Npu) -> int:
+    return max(npu.macs_per_cycle // math.prod(micro), 1)
 
 
 def _time_with(

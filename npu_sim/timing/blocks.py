@@ -13,7 +13,7 @@ from npu_sim.ir.sizes import ceil_div, round_up
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.target.schema import Box, Dataflow, Npu, Target
 from npu_sim.timing import geometry, systolic
-from npu_sim.timing.array import micro_block_time, micro_blocks, output_cycles
+from npu_sim.timing.array import micro_block_time, micro_blocks, output_cycles, weight_orders
 from npu_sim.timing.geometry import input_extent
 
 _DEPTHS = (16, 32, 48, 64, 128, 256)
@@ -50,12 +50,9 @@ class _Search:
         return dataclasses.replace(self._work, block=min(self._candidates(), key=self._price))
 
     def _choose_order(self) -> None:
-        orders = [self._work]
-        if self._work.kind is WorkKind.CONVOLUTION and self._npu.array.step_cycles > 1:
-            orders.append(dataclasses.replace(self._work, part_kernel=not self._work.part_kernel))
         choices = [
             (work, micro, *micro_block_time(work, micro, self._npu))
-            for work in orders
+            for work in weight_orders(self._work, self._npu.array)
             for micro in micro_blocks(work, self._npu.array)
         ]
         self._work, self._micro, self._step, self._feed = min(choices, key=lambda choice: _cycles(*choice))

@@ -1,5 +1,6 @@
 """How an operation's output falls into blocks, and what each block needs of its input."""
 
+import functools
 import math
 
 from npu_sim.ir.sizes import ceil_div, round_up
@@ -14,6 +15,7 @@ BYPASSES_ARRAY = (WorkKind.ELEMENTWISE, WorkKind.RESIZE)
 _PART_KERNEL_CHANNELS = 16
 
 
+@functools.lru_cache(1 << 12)
 def parts(extent: int, size: int) -> Parts:
     """`extent` cut into pieces of `size`, of which the last may be shorter."""
     whole, rest = divmod(extent, size)
@@ -21,8 +23,8 @@ def parts(extent: int, size: int) -> Parts:
 
 
 def block_counts(work: Work) -> tuple[int, int, int]:
-    down, across, deep = (ceil_div(*pair) or 1 for pair in zip(work.output, work.block, strict=True))
-    return down, across, deep
+    down, across, deep = map(ceil_div, work.output, work.block)
+    return down or 1, across or 1, deep or 1
 
 
 def sub_kernels(work: Work, axis: int, buffers: Buffers) -> Parts:

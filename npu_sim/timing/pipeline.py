@@ -91,6 +91,13 @@ def command_memory(target: Target) -> Memory:
     return Memory.EXTERNAL if target.memory.external else Memory.SRAM
 
 
+def issue_cycles(target: Target, nbytes: float) -> float:
+    """To read a command of that many bytes."""
+    buffer_bytes = target.npu.bus.command_buffer_bytes
+    refills = nbytes / buffer_bytes if buffer_bytes else 0
+    return nbytes / _COMMAND_BYTES_PER_CYCLE + refills * latency(command_memory(target), target)
+
+
 def copy_cost(target: Target, source: Layout, destination: Layout) -> Cost:
     control, transfers = target.npu.control, _Transfers(target)
     wanted, given = (traffic.copied(end, store_of(end.memory, target)) for end in (source, destination))
@@ -228,7 +235,6 @@ class _Transfers:
         return traffic.copied(layout, store).times(down * across if work.kind is WorkKind.CONVOLUTION else 1)
 
     def _read_commands(self, nbytes: float) -> float:
-        memory, buffer_bytes = command_memory(self._target), self._bus.command_buffer_bytes
+        memory = command_memory(self._target)
         self._demand.add(memory, Traffic(nbytes, nbytes / store_of(memory, self._target).burst_bytes))
-        refills = nbytes / buffer_bytes if buffer_bytes else 0
-        return nbytes / _COMMAND_BYTES_PER_CYCLE + refills * latency(memory, self._target)
+        return issue_cycles(self._target, nbytes)

@@ -46,6 +46,8 @@ class Traffic(NamedTuple):
 
 def runs(count: float, length: float, alignment: int, store: Store) -> Traffic:
     """Runs of consecutive bytes. Those that may start inside a beat take part of one more, on average."""
+    if not length:
+        return Traffic(0, 0)
     slack = max(min(store.beat_bytes, _ALIGNMENT) - alignment, 0)
     padded = round_up(math.ceil(length), alignment if slack else store.beat_bytes) + slack
     return Traffic(count * padded, count * math.ceil(length / store.burst_bytes))

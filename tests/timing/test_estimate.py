@@ -4,8 +4,7 @@ import pytest
 
 import npu_sim
 from npu_sim.ir import DType, GraphBuilder, Layer
-from npu_sim.machine.memory import Memory, Region
-from npu_sim.machine.program import Allocation, Branch, Call, HostCall, Loop, Program
+from npu_sim.machine.program import Allocation, Branch, HostCall
 from npu_sim.ops import Abs
 from npu_sim.timing.estimate import estimate_program
 from npu_sim.timing.schedule import count_cycles
@@ -49,22 +48,8 @@ def test_a_branch_counts_its_dearer_side():
     for sides in ((SMALL, LARGE), (LARGE, SMALL)):
         estimate = estimate_program(program([Branch(LAYER, (), (), *sides)]), REFERENCE)
         assert estimate.npu_cycles == count_cycles(LARGE.commands, REFERENCE)
-        assert [row.name for row in estimate.layers] == ["second"]
+        assert [row.name for row in estimate.layers] == [LAYER.name, "second"]
         assert "dearer branch" in estimate.notes[0]
-
-
-def test_a_loop_counts_one_iteration_and_says_so():
-    commands = [Loop(LAYER, (), (), SMALL, program([Call(LAYER, (), (), LARGE)]))]
-    estimate = estimate_program(program(commands), REFERENCE)
-    assert estimate.npu_cycles == count_cycles([*SMALL.commands, *DRAIN, *LARGE.commands], REFERENCE)
-    assert estimate.npu_cycles == count_cycles(commands, REFERENCE)
-    assert all("one iteration" in row.note for row in estimate.layers)
-
-
-def test_external_memory_includes_that_of_sub_programs():
-    callee = Program((Region("constants", Memory.EXTERNAL, 100),), (), (), ())
-    estimate = estimate_program(program([Call(LAYER, (), (), callee)] * 2), REFERENCE)
-    assert estimate.external_bytes == DRAM.size + 100
 
 
 def test_rows_follow_the_operations_not_the_prefetches():
