@@ -6,60 +6,80 @@ import dataclasses
 import re
 from collections.abc import Mapping
 
+from npu_sim.ethosu.dma import indexed_dmas
 from npu_sim.ethosu.segment import EthosUSegment, with_segments
 from npu_sim.ir import Graph, Layer
 
 Position = tuple[int, int]
 """The number of a subgraph in the file that Vela was given, and of an operator in that subgraph."""
 
-_TABLE = re.compile(r'<table name="(source|optimised|queue)">\s*<!\[CDATA\[\s*(.*?)\]\]>', re.DOTALL)
+_TABLE = re.compile(r'<table name="(source|optimised|queue|perf)">\s*<!\[CDATA\[\s*(.*?)\]\]>', re.DOTALL)
+_Tables = Mapping[str, list[dict[str, str]]]
 
 
 def with_source_layers(graph: Graph, debug_database: str, layers: Mapping[Position, Layer]) -> Graph:
     """The compiled `graph`, with each NPU operation labelled by the layer at its position in the source."""
-    streams = _read_streams(debug_database)
+    tables = {name: list(csv.DictReader(text.splitlines())) for name, text in _TABLE.findall(debug_database)}
+    sources = {row: layers[position] for row, position in _positions(tables).items() if position in layers}
+    streams = _queues(tables, sources)
+    # The queue lists no DMA. The performance table has a row for each indexed one, in the schedule's order.
+    rows = (row for row in tables.get("perf", []) if row["operator"] in ("Gather", "Scatter"))
+    indexed = (sources.get(row["source_id"]) for row in rows)
 
     def relabelled(segment: EthosUSegment) -> EthosUSegment:
-        instructions = segment.compiled.stream.instructions
-        started = [each.offset for each in instructions if _starts_work(each.opcode.name)]
-        # The database numbers streams in an order of its own, so one is recognised by its offsets. Of
-        # several with the same offsets the first is taken, and moved behind the others.
-        stream = next((each for each in streams if _describes(each, started)), None)
-        if stream is None:
-            return segment
-        streams.remove(stream)
-        streams.append(stream)
-        known = {offset: layers[position] for offset, position in stream.items() if position in layers}
-        ends = sorted(known)
-        # One high-level command can become many operations, and only the last one's offset is listed.
-        labels = {at: known[ends[min(bisect.bisect_left(ends, at), len(ends) - 1)]] for at in started if ends}
+        stream = segment.compiled.stream
+        started = {
+            each.offset: each.opcode.name for each in stream.instructions if _starts_work(each.opcode.name)
+        }
+        operations = [offset for offset, name in started.items() if name != "NPU_OP_BRANCH"]
+        labels = _labels(list(started), _take_queue(streams, operations))
+        labels |= {offset: layer for offset in indexed_dmas(stream) if (layer := next(indexed, None))}
         return segment.of(dataclasses.replace(segment.compiled, layers=labels))
 
     return with_segments(graph, relabelled)
 
 
 def _starts_work(opcode: str) -> bool:
-    return opcode.startswith("NPU_OP_") and not opcode.endswith(("_WAIT", "_STOP", "_BRANCH"))
+    """Whether a command starts an operation or jumps. A plain DMA belongs to the operation that it feeds."""
+    return opcode.startswith("NPU_OP_") and not opcode.endswith(("_START", "_WAIT", "_STOP", "_IRQ", "_MASK"))
 
 
-def _describes(stream: Mapping[int, Position | None], started: list[int]) -> bool:
-    return bool(started) and started[-1] in stream and len(stream.keys() - set(started)) * 2 < len(stream)
+def _take_queue(queues: list[dict[int, Layer | None]], offsets: list[int]) -> dict[int, Layer | None]:
+    """The database numbers streams in an order of its own, so one is recognised by its operations' offsets.
+
+    Of several queues with the same offsets the first is taken, and moved behind the others.
+    """
+    for position, queue in enumerate(queues):
+        if offsets and offsets[-1] in queue and len(queue.keys() & offsets) * 2 > len(queue):
+            queues.append(queues.pop(position))
+            return queue
+    return {}
 
 
-def _read_streams(debug_database: str) -> list[dict[int, Position | None]]:
-    """For each command stream, the source operator of the high-level command that ends at each offset."""
-    tables = {name: list(csv.DictReader(text.splitlines())) for name, text in _TABLE.findall(debug_database)}
+def _labels(offsets: list[int], queue: Mapping[int, Layer | None]) -> dict[int, Layer]:
+    """One high-level command can become many operations, and the queue lists only the last one's offset."""
+    known = sorted((offset, layer) for offset, layer in queue.items() if layer)
+    ends = [offset for offset, _ in known]
+    return {at: known[min(bisect.bisect_left(ends, at), len(ends) - 1)][1] for at in offsets if known}
+
+
+def _positions(tables: _Tables) -> dict[str, Position]:
+    """Source operators are listed in the file's order, and each subgraph counts its own from 0."""
     positions: dict[str, Position] = {}
-    subgraph, previous = 0, -1
+    subgraph = 0
     for row in tables.get("source", []):
-        # Operators are listed in the file's order, and each subgraph counts its own from 0.
         if (operator := int(row["ext_key"])) >= 0:
-            subgraph += operator == 0 and previous >= 0
-            positions[row["id"]], previous = (subgraph, operator), operator
-    sources = {row["id"]: positions.get(row["source_id"]) for row in tables.get("optimised", [])}
-    streams: dict[int, dict[int, Position | None]] = {}
+            subgraph += operator == 0 and bool(positions)
+            positions[row["id"]] = subgraph, operator
+    return positions
+
+
+def _queues(tables: _Tables, sources: Mapping[str, Layer]) -> list[dict[int, Layer | None]]:
+    """For each command stream, the source layer of the high-level command that ends at each offset."""
+    optimised = {row["id"]: sources.get(row["source_id"]) for row in tables.get("optimised", [])}
+    queues: dict[int, dict[int, Layer | None]] = {}
     for row in tables.get("queue", []):
-        streams.setdefault(int(row["cmdstream_id"]), {})[int(row["offset"])] = sources.get(
+        queues.setdefault(int(row["cmdstream_id"]), {})[int(row["offset"])] = optimised.get(
             row["optimised_id"]
         )
-    return [streams[number] for number in sorted(streams)]
+    return [queues[number] for number in sorted(queues)]

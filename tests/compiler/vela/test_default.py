@@ -120,6 +120,16 @@ def test_a_layer_of_many_operations_is_one_row(tmp_path):
     assert [row.kind for row in estimate.layers] == ["TRANSPOSE", "CONV_2D"]
 
 
+def test_an_indexed_dma_has_the_row_of_its_gather(tmp_path):
+    n = models.Net("int8")
+    table, indices = n.constant(50, 16), n.input(7, dtype=np.int32, scale=None)
+    result = n.add("GATHER", [table, indices], n.like(table, [7, 16]), "Gather")
+    (path := tmp_path / "embedding.tflite").write_bytes(n.serialized(result))
+    model = npu_sim.load(path)
+    rows = npu_sim.Emulator(model, U85).estimate().layers
+    assert [(row.layer, row.runs_on) for row in rows] == [(model.graph.layers[0], "npu")]
+
+
 def test_the_first_run_names_a_miscompiled_layer(tmp_path):
     n = models.Net("int8")
     x, edges = models.conv(n, n.input(1, 5, 6, 7), 8), [[0, 0], [0, 0], [0, 0], [2, 2]]
