@@ -80,6 +80,7 @@ def check(
 
     if sequence is False and not labels:
         raise npu_sim.InputError("without --labels, check takes the samples as one sequence")
+    options.require_labelled_inputs(labels, bool(inputs))
     files.reserve_outputs([html])
     model = options.open_model(model_path, shapes, arithmetic, tosa_version, function, inputs)
     tolerance = npu_sim.Tolerance(lsb, float_share, layers_only)

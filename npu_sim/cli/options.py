@@ -155,6 +155,13 @@ def open_inputs(
     return seeded_dataset(model.graph, samples, seed)
 
 
+def require_labelled_inputs(labels: Path | None, has_inputs: bool) -> None:
+    if labels and not has_inputs:
+        raise npu_sim.InputError(
+            "--labels needs --input: accuracy on seeded random samples would mean nothing"
+        )
+
+
 def open_target(model: "npu_sim.Model", name: str | None, settings: Sequence[str] | None) -> "npu_sim.Target":
     from npu_sim.emulator import default_target
 

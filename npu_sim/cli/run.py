@@ -49,6 +49,7 @@ def run(
     from npu_sim.runs import checked_labels, output_paths, runtime_accuracies, save_outputs
 
     test = find_test(model_path)
+    options.require_labelled_inputs(labels, bool(inputs or test))
     model = options.open_model(
         test.model_path if test else model_path, shapes, arithmetic, tosa_version, function, inputs
     )

@@ -167,6 +167,9 @@ class _Reader:
         if all(stem in by_stem for stem in stems.values()):
             return _side_by_side([self.one_input(tensor, by_stem[stems[tensor.name]]) for tensor in tensors])
         found = {entry: part for entry in entries if (part := self.all_inputs(tensors, entry))}
+        for entry in entries if found else ():
+            if entry not in found and (lacking := _lacking_inputs(stems, entry)):
+                raise InputError(f"{entry} holds some of the model's inputs, but not {lacking}")
         return _in_turn(found) if found else None
 
     def one_input(self, tensor: Tensor, path: Path) -> Dataset:
@@ -254,6 +257,17 @@ def _looks_like_float32(stored: StoredArray) -> bool:
     bits = next(stored.pieces(4096)).view("<u4") & 0x7FFF_FFFF
     exponents = (bits[bits != 0] >> 23).astype(int) - 127
     return bool(exponents.size) and exponents.min() >= -64 and exponents.max() <= 32
+
+
+def _lacking_inputs(stems: Mapping[str, str], sample: Path) -> list[str]:
+    """The inputs that a sample's folder or .npz lacks. If it has none of them, it is not a sample."""
+    held: set[str] = set()
+    if sample.is_dir():
+        present = {entry.stem for entry in visible_entries(sample) if entry.suffix.lower() in SUFFIXES}
+        held = {name for name, stem in stems.items() if stem in present}
+    elif sample.suffix.lower() == ".npz":
+        held = stems.keys() & numpy_files.npz_names(sample)
+    return [name for name in stems if name not in held] if held else []
 
 
 def is_label_file(path: Path) -> bool:

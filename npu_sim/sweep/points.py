@@ -66,8 +66,15 @@ class Batch:
 
     @functools.cached_property
     def key(self) -> str:
-        described = [repr(self.source), self.target.model_dump(mode="json"), self.compiler, self.points]
-        described += [self.loop_count, self.vela_version]
+        target = self.target.model_dump(mode="json")
+        described = [
+            repr(self.source),
+            target,
+            self.compiler,
+            self.loop_count,
+            self.vela_version,
+            self.points,
+        ]
         return hashlib.sha256(json.dumps(described, default=str).encode()).hexdigest()
 
 

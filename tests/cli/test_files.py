@@ -65,7 +65,7 @@ def refusal(command, monkeypatch):
         "run m.tosa --input tanh.npy",
         "run m.tosa --input x=here/tanh.npy",
         "run m.tosa --input set --output-dir set",
-        "run m.tosa --labels other/tanh.npy --output-dir other",
+        "run m.tosa --input tanh.npy --labels other/tanh.npy --output-dir other",
         "check m.tosa --input tanh.npy --html tanh.npy",
         "check m.tflite --source m.tosa --html m.tosa",
         "sweep m.tosa m.onnx --csv weights.json",

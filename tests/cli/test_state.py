@@ -112,3 +112,9 @@ def test_run_lists_the_layer_that_vela_miscompiled(tmp_path):
     model = shared("faults/mirror_pad.tflite")
     done = cli("run", model, "--target", "ethos-u55-128", "--output-dir", tmp_path, "--json")
     assert (len(done.json["departures"]), "miscompiled" in done.err) == (1, True)
+
+
+@pytest.mark.parametrize("command", ["run", "check"])
+def test_labels_for_seeded_samples_are_refused(command):
+    done = cli(command, MODELS / "fully_connected.tosa", "--labels", "labels.csv")
+    assert (done.code, "--labels needs --input" in done.err) == (2, True)

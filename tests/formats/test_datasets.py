@@ -220,3 +220,13 @@ def test_files_that_were_once_misread(tmp_path):
     assert run("column_decimal_comma.csv", "--quantize-input").json["samples"] == 1
     assert "header=False" in run("pandas_header.csv", "--quantize-input").json["message"]
     assert "one float32 sample" in run("float32.bin").err
+
+
+def test_a_sample_that_lacks_an_input_is_not_skipped(tmp_path):
+    np.savez(tmp_path / "1.npz", a=VALUES, b=VALUES)
+    np.savez(tmp_path / "labels.npz", labels=[0])
+    assert len(npu_sim.open_dataset(graph_of("a", "b"), [tmp_path])) == 1
+    (tmp_path / "2").mkdir()
+    np.save(tmp_path / "2" / "a.npy", VALUES)
+    with pytest.raises(npu_sim.InputError, match=r"2 holds some of the model's inputs, but not \['b'\]"):
+        npu_sim.open_dataset(graph_of("a", "b"), [tmp_path])

@@ -9,6 +9,7 @@ import npu_sim
 from npu_sim.files import CACHE_VARIABLE
 from npu_sim.sweep import points, workers
 from tests.cli.running import cli
+from tests.ethosu import control_flow
 from tests.graphs import target_with
 from tests.support import MODELS, package, shared
 
@@ -173,3 +174,12 @@ def test_a_placeholder_shape_gives_no_latency():
     model = shared("faults/dynamic_hw.tflite")
     (row,) = npu_sim.run_sweep([model], workers=1).rows
     assert (row.status, "--shape" in row.reason) == ("failed", True)
+
+
+def test_a_loop_on_data_is_a_lower_bound_until_its_count_is_given(tmp_path):
+    control_flow.model(control_flow.MODELS["on_data"]).save(model := tmp_path / "loop.tosa")
+    (unknown,), (known,) = (cli("sweep", model, *n, "--json").json["rows"] for n in ((), ("--loop-count", 5)))
+    assert ("lower bound" in unknown["reason"], known["reason"]) == (True, "")
+    assert known["latency_ms"] > unknown["latency_ms"]
+    for command in (["estimate"], ["run", "--output-dir", tmp_path]):
+        assert cli(*command, model, "--loop-count", 5, "--json").json["latency_ms"] == known["latency_ms"]
