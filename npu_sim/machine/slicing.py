@@ -34,7 +34,7 @@ class Slice:
             live = Marks(program.regions, lambda _: False)
             live.fill(_chosen(program.outputs, self.outputs[program]), True)
             self._walk(program, live)
-            self.inputs[program] |= _live_positions(program.inputs, live)
+            self.inputs[program] |= _overwrite(program.inputs, live)
         return self.inputs[program]
 
     def _walk(self, program: Program, live: Marks) -> None:
@@ -52,7 +52,7 @@ class Slice:
                 live.fill(command.reads, True)
 
     def _hand_over(self, command: Handover, live: Marks) -> None:
-        results = _live_positions(command.writes, live)
+        results = _overwrite(command.writes, live)
         if not (results or isinstance(command, Loop) or any(map(has_loops, command.programs))):
             return
         if isinstance(command, Loop):
@@ -64,7 +64,6 @@ class Slice:
         if isinstance(command, Branch):
             needed = {0, *(position + 1 for position in needed)}
         self.commands.add(command)
-        live.fill(command.writes, False)
         live.fill(_chosen(command.reads, needed), True)
 
     def _inline_loop(self, loop: Loop, live: Marks) -> None:
@@ -102,8 +101,14 @@ def _chosen(views: tuple[View, ...], positions: set[int]) -> list[View]:
     return [view for position, view in enumerate(views) if position in positions]
 
 
-def _live_positions(views: tuple[View, ...], live: Marks) -> set[int]:
-    return {position for position, view in enumerate(views) if live.any(view)}
+def _overwrite(views: tuple[View, ...], live: Marks) -> set[int]:
+    """Steps back over writes to these views, in their order. Returns those that supply live bytes."""
+    positions = set()
+    for position, view in reversed(list(enumerate(views))):
+        if live.any(view):
+            positions.add(position)
+            live.fill([view], False)
+    return positions
 
 
 def _copy(live: Marks) -> _Saved:

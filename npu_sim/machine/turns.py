@@ -142,7 +142,8 @@ def _move(
     source: _Frame, views: Sequence[View], to: _Frame, places: Sequence[View], positions: set[int]
 ) -> None:
     held = [
-        (places[at], source.storage.read(views[at]).copy(), source.known.read(views[at])) for at in positions
+        (places[at], source.storage.read(views[at]).copy(), source.known.read(views[at]))
+        for at in sorted(positions)
     ]
     for place, values, known in held:
         to.storage.write(place, values)

@@ -62,7 +62,7 @@ class Counts:
         self._open.add(term.loop)
         given, limit = self._loop_count, limits.LOOP_ITERATIONS
         if term.gave_up and (given is None or given <= limit):
-            self.unbounded[term.loop] = "the search for its number of turns reached its limit"
+            self.unbounded[term.loop] = "its end was not found within the limits (--loop-count can give it)"
         elif given is None:
             self.unbounded[term.loop] = "its number of turns depends on the data and no --loop-count is given"
         else:

@@ -258,6 +258,27 @@ def gather(n):
     return n.add("GATHER", [x, n.integers([3, 0, 8, 3])], n.like(x, [4, 20]), "Gather")
 
 
+def embedding(n, index_type, tokens):
+    indices = n.input(1, tokens, dtype=index_type, scale=None)
+    table = n.constant(50, 24)
+    return n.add("GATHER", [table, indices], n.like(table, [1, tokens, 24]), "Gather")
+
+
+def gather_of_result(n, index_type):
+    """In batches, from a table that the NPU has just made, and whose memory is then used again."""
+    x = binary(n, "ADD", n.input(3, 7, 16), n.input(3, 7, 16))
+    indices = n.tensor([3, 4], index_type, None, values=n.rng.integers(0, 7, (3, 4)))
+    rows = n.add("GATHER", [x, indices], n.like(x, [3, 4, 16]), "Gather", axis=1, batchDims=1)
+    return binary(n, "SUB", rows, n.constant(1, 1, 16))
+
+
+def scatter(n):
+    updates = n.input(3, 20, zero_point=0)
+    return n.add(
+        "SCATTER_ND", [n.integers([[4], [0], [7]]), updates, n.integers([9, 20])], n.like(updates, [9, 20])
+    )
+
+
 def int32_binary(n, kind):
     first, second = (
         n.add("CAST", [n.input(1, 4, 5, 6)], n.tensor([1, 4, 5, 6], np.int32, None)) for _ in "ab"
@@ -284,13 +305,34 @@ def chain(n):
     return binary(n, "SUB", n.constant(1, 1, 1, 24, scale=0.25), x, scale=0.7)
 
 
+def begin_subgraph(n, name):
+    n.graph = schema.SubGraphT(tensors=[], inputs=[], operators=[], name=name)
+    n.model.subgraphs.append(n.graph)
+
+
+def loop(n, turns=5):
+    def variables():
+        return n.input(1, dtype=np.int32, scale=None), n.input(1, 6, 6, 8, zero_point=3)
+
+    main, x = n.graph, n.input(1, 6, 6, 8, zero_point=3)
+    results = [n.tensor([1], np.int32, None), n.like(x)]
+    n.add("WHILE", [n.integers([0]), x], results, "While", condSubgraphIndex=1, bodySubgraphIndex=2)
+    begin_subgraph(n, "condition")
+    n.graph.outputs = [n.add("LESS", [variables()[0], n.integers([turns])], n.tensor([1], bool, None))]
+    begin_subgraph(n, "body")
+    count, x = variables()
+    counted = n.add("ADD", [count, n.integers([1])], n.like(count), "Add")
+    n.graph.outputs = [counted, n.add("QUANTIZE", [conv(n, x, 8)], n.like(x))]
+    n.graph = main
+    return conv(n, results[1], 4)
+
+
 def branches(n):
     main, x = n.graph, conv(n, n.input(1, 6, 6, 8), 8)
     flag, result = n.input(1, dtype=bool, scale=None), n.like(x)
     n.add("IF", [flag, x], result, "If", thenSubgraphIndex=1, elseSubgraphIndex=2)
     for kernel in ((3, 3), (1, 1)):
-        n.graph = schema.SubGraphT(tensors=[], inputs=[], operators=[], name=f"kernel {kernel}")
-        n.model.subgraphs.append(n.graph)
+        begin_subgraph(n, f"kernel {kernel}")
         n.graph.outputs = [conv(n, n.input(1, 6, 6, 8), 8, kernel)]
     n.graph = main
     return conv(n, result, 4)
@@ -372,6 +414,8 @@ MODELS = {
     "select": select,
     "greater": lambda n: binary(n, "GREATER", n.input(4, 50, scale=0.0625), n.input(50), None, dtype=bool),
     "gather": gather,
+    "gather_of_result": lambda n: gather_of_result(n, np.int32),
+    "loop": loop,
     "nearest": lambda n: resize(n, "NEAREST_NEIGHBOR", (3, 5), (12, 20)),
     "nearest_half_pixel": lambda n: resize(n, "NEAREST_NEIGHBOR", (3, 5), (6, 10), halfPixelCenters=True),
     "nearest_corners": lambda n: resize(n, "NEAREST_NEIGHBOR", (3, 5), (5, 9), alignCorners=True),

@@ -12,6 +12,8 @@ import npu_sim
 from npu_sim.check.compiled import like_source, vela_departures
 from npu_sim.check.oracles.tflite import LiteRT, TfliteMicro
 from npu_sim.compiler.vela import run_vela
+from npu_sim.formats.tosa.legalize import legalize
+from npu_sim.formats.tosa.writer import to_binary
 from tests.support import package
 
 OLDER_VELA = "NPU_SIM_VELA_5_0_PYTHON"
@@ -43,6 +45,23 @@ def vela_many(source, folder, jobs, python=None):
     ]
     subprocess.run([python or sys.executable, "-c", _MANY, json.dumps(lines)], check=True)
     return [own / f"{source.stem}_vela.tflite" for own in folders]
+
+
+def compiled_from_tosa(models, folder, configuration):
+    """Each model as Vela compiles it whole, with its own interface, or None where Vela refuses it."""
+    package("ethosu")
+    paths = [folder / f"model{number}.tosa" for number in range(len(models))]
+    for model, path in zip(models, paths, strict=True):
+        path.write_bytes(to_binary(legalize(model.graph)[0]))
+    options = ["--output-dir", str(folder), "--accelerator-config", f"ethos-{configuration}"]
+    subprocess.run(
+        [sys.executable, "-c", _MANY, json.dumps([[str(path), *options] for path in paths])], check=True
+    )
+    made = [folder / f"{path.stem}_vela.tflite" for path in paths]
+    return [
+        like_source(npu_sim.load(path), model) if path.exists() else None
+        for model, path in zip(models, made, strict=True)
+    ]
 
 
 def older_vela():

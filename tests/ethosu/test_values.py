@@ -10,20 +10,20 @@ import npu_sim
 from npu_sim.ethosu.configuration import CONFIGURATIONS
 from npu_sim.ethosu.segment import segments_of
 from tests.ethosu.models import MODELS, without_softmax, write_model
-from tests.ethosu.support import Golden, older_vela, random_inputs, vela, vela_many
+from tests.ethosu.support import Golden, older_vela, vela, vela_many
 from tests.support import shared, shared_names
 
 ALL = [name.removeprefix("ethos-") for name in CONFIGURATIONS]
 # tflite-micro refuses these in int16, or gives values that mean nothing.
 LITERT_INT16 = ("bilinear", "mirror_pad", "select", "reduce_m", "gather")
 NO_INT16 = ("arg_max", "hard_swish", "prelu", "greater")
-# Vela 5.2.0 itself fails on the first four. A gather on the NPU cannot be run.
+# Vela 5.2.0 itself fails on these.
 LEFT_OUT = {
     "select": ALL[:6],
     "greater": ALL[:6],
     "branches": ALL[:6],
     "reverse_channels": ["u85-1024", "u85-2048"],
-    "gather": ALL[6:],
+    "loop": ALL[:6],
 }
 # The layers in which Vela's constants differ from the runtime's.
 KNOWN_DEPARTURES = {"MUL", "LEAKY_RELU", "FULLY_CONNECTED", "SOFTMAX"}
@@ -81,14 +81,6 @@ def test_state_lasts_from_run_to_run_until_it_is_reset(tmp_path):
 def test_a_file_from_vela_3_equals_its_source():
     golden = Golden(shared("corpus/tflite/person_detect.tflite"), count=4)
     assert golden.mismatches(npu_sim.load(shared("corpus/tflite/person_detect_vela.tflite"))) == 0
-
-
-def test_a_gather_on_the_npu_can_be_estimated_but_not_run(tmp_path):
-    model = npu_sim.load(vela(write_model(tmp_path, "gather"), tmp_path, "u85-256").path)
-    emulator = npu_sim.Emulator(model)
-    assert emulator.estimate().npu_cycles > 0
-    with pytest.raises(npu_sim.ModelError, match=r"offset 0x0.*indexed DMA"):
-        emulator.run(random_inputs(model)[0])
 
 
 def test_running_needs_no_vela():
