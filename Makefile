@@ -6,7 +6,7 @@ TFLITE_RUNTIME := build/tflite-runtime
 OLD_VELA := build/vela-5.0.0
 VELA_3 := build/vela-3.9.0
 
-.PHONY: demo test test-long lint models conformance firmware rtl accuracy benchmark fuzz
+.PHONY: demo test test-long test-lowest lint models conformance firmware rtl accuracy benchmark fuzz
 
 demo: $(VENV)/.base
 	$(BIN)/npu-sim run models/ds_cnn.tosa --target ethos-u55-128 --output-dir build/demo
@@ -23,6 +23,13 @@ test-long: $(VENV)/.dev $(TFLITE_RUNTIME)/.ready $(OLD_VELA)/.ready $(VELA_3)/.r
 	NPU_SIM_VELA_5_0_PYTHON=$(abspath $(OLD_VELA))/bin/python \
 	NPU_SIM_TFLITE_RUNTIME_PYTHON=$(abspath $(TFLITE_RUNTIME))/bin/python \
 		$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m long $(PYTEST_ARGS)
+
+# The lower bounds of pyproject.toml, installed together.
+test-lowest:
+	$(PYTHON) -m venv --clear build/lowest
+	build/lowest/bin/pip install --quiet uv
+	build/lowest/bin/uv pip install --quiet --python build/lowest/bin/python --resolution lowest-direct --editable .
+	$(MAKE) demo VENV=build/lowest --old-file=build/lowest/.base
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

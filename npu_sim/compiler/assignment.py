@@ -15,42 +15,23 @@ from npu_sim.ir import DType, Graph, Layer, Node, Primitive, Shape, Tensor, Tens
 from npu_sim.ir.graph import outside_inputs
 from npu_sim.machine.encodings import Encoded, PackedRecords, PackedTable, Records
 from npu_sim.machine.memory import Memory, Region, View
-from npu_sim.machine.program import Branch, Call, Dma, Handover, HostCall, Loop, Program, ScaleByRecords, Step
-from npu_sim.machine.segment import Segment
+from npu_sim.machine.program import Branch, Dma, Handover, HostCall, Loop, Program, ScaleByRecords, Step
 from npu_sim.passes.fusion import Unit, fuse, steps_of
 from npu_sim.target.schema import Target
 
 BodyCompiler = Callable[[Graph], Program]
-HostReason = Callable[[Layer], str]
-"""Says why a layer runs on the host."""
 
 
-def assign(
-    graph: Graph, target: Target, compile_body: BodyCompiler, on_host: HostReason | None = None
-) -> Job:
-    """With `on_host`, or in a graph that holds segments, only the segments use the NPU."""
-    if on_host is None and any(isinstance(node.operator, Segment) for node in graph.all_nodes()):
-        on_host = left_by_compiler
-    return Assigner(graph, target, compile_body, on_host).job()
-
-
-def left_by_compiler(layer: Layer) -> str:
-    return "the compiler that made this file left it to the CPU"
+def assign(graph: Graph, target: Target, compile_body: BodyCompiler) -> Job:
+    return Assigner(graph, target, compile_body).job()
 
 
 class Assigner:
-    def __init__(
-        self, graph: Graph, target: Target, compile_body: BodyCompiler, on_host: HostReason | None = None
-    ) -> None:
-        self._on_host = on_host
+    def __init__(self, graph: Graph, target: Target, compile_body: BodyCompiler) -> None:
         self._graph, self._support, self._compile_body = graph, target.support, compile_body
         external = target.memory.external
-        # What another compiler left out of its segments runs on the host, and its tensors lie in the
-        # segments' own arena; they are kept outside SRAM here so as not to be counted twice.
-        self._precompiled = any(isinstance(node.operator, Segment) for node in graph.nodes)
-        can_spill = self._precompiled or (external is not None and external.writable)
-        self._interface_memory = Memory.EXTERNAL if can_spill else None
-        self._constant_memory = Memory.EXTERNAL if external or self._precompiled else Memory.SRAM
+        self._interface_memory = Memory.EXTERNAL if external and external.writable else None
+        self._constant_memory = Memory.EXTERNAL if external else Memory.SRAM
         self._values = {tensor: tensor.data for tensor in graph.tensors() if tensor.data is not None}
         self._accesses: dict[Tensor, Access] = {}
         self._tasks: list[Task] = []
@@ -89,8 +70,6 @@ class Assigner:
         elif isinstance(operator, ops.WhileLoop):
             parts = (operator.cond_graph, operator.body_graph)
             self._add_handover(Loop, unit.core, map(self._compile_body, parts))
-        elif isinstance(operator, Segment):
-            self._add_handover(Call, unit.core, [operator.program])
         elif reason := self._host_reason(unit):
             reads = tuple(map(self._access, outside_inputs(unit.nodes)))
             self._add_host_call(layer, unit.nodes, reads, tuple(map(self._new, unit.outputs)), reason)
@@ -103,8 +82,6 @@ class Assigner:
             self._values[unit.outputs[0]] = np.zeros(unit.outputs[0].shape, unit.outputs[0].dtype.numpy)
 
     def _host_reason(self, unit: Unit) -> str | None:
-        if self._on_host:
-            return self._on_host(unit.core.layer)
         return host_reason(unit, [self._values.get(tensor) for tensor in unit.inputs], self._support)
 
     def _alias(self, node: Node) -> None:
@@ -204,12 +181,7 @@ class Assigner:
         self._tasks.append(WholeTask(layer, reads, writes, lambda r, w: HostCall(layer, r, w, nodes, reason)))
 
     def _copy(self, layer: Layer, source: Access, destination: Access) -> None:
-        if self._on_host:
-            ends = [(Tensor(access.buffer.name, access.type),) for access in (source, destination)]
-            node = Node(ops.Identity(), ends[0], ends[1], layer)
-            self._add_host_call(layer, (node,), (source,), (destination,), self._on_host(layer))
-        else:
-            self._tasks.append(WholeTask(layer, (source,), (destination,), lambda r, w: Dma(layer, *r, *w)))
+        self._tasks.append(WholeTask(layer, (source,), (destination,), lambda r, w: Dma(layer, *r, *w)))
 
     def _copied(self, access: Access, layer: Layer) -> Access:
         copy = self._fresh(f"{access.buffer.name}: copy {len(self._tasks)}", access.type)
@@ -234,7 +206,7 @@ class Assigner:
         return self._accesses[tensor]
 
     def _fresh(self, name: str, type_: TensorType) -> Access:
-        return Access.dense(Buffer(name, type_.nbytes, Memory.EXTERNAL if self._precompiled else None), type_)
+        return Access.dense(Buffer(name, type_.nbytes), type_)
 
 
 def _filled(tensor: Tensor, values: np.ndarray, memory: Memory, persistent: bool = False) -> Access:

@@ -20,7 +20,7 @@ VELA_3_9 = "NPU_SIM_VELA_3_9_PYTHON"
 def on_the_cpu(n, x):
     """A tensor of the same shape and quantisation, by operators that no Vela puts on a U55 or U65."""
     _, height, width, depth = n.shape(x)
-    if n.rng.random() < 0.5:
+    if n.dtype == np.int8 and n.rng.random() < 0.5:
         folded = n.like(x, [1, height // 2, width // 2, depth * 4])
         n.add("SPACE_TO_DEPTH", [x], folded, "SpaceToDepth", blockSize=2)
         return n.add("DEPTH_TO_SPACE", [folded], n.like(x), "DepthToSpace", blockSize=2)
@@ -55,6 +55,7 @@ def write_shared_concatenations(folder, seed):
     outputs = []
     for _ in range(rng.integers(1, 4)):
         parts = [taps[at] for at in rng.permutation(len(taps))[: rng.integers(2, 5)]]
+        parts = [on_the_cpu(n, part) if rng.random() < 0.7 else part for part in parts]
         if rng.random() < 0.3:
             flat = [1, height, width * depth]
             parts = [n.add("RESHAPE", [part, n.integers(flat)], n.like(part, flat)) for part in parts]
@@ -184,3 +185,12 @@ def test_a_streaming_model_step_after_step(target):
     for sample, expected in zip(golden.samples, golden.expected, strict=True):
         for name, value in emulator.run(sample).items():
             np.testing.assert_array_equal(value, expected[name])
+
+
+def test_a_variable_without_a_first_value_starts_at_its_zero_point(tmp_path):
+    golden = Golden(write_streaming(tmp_path, "int8", False, None), count=3)
+    for compiler in ("cpu", "vela"):
+        emulator = npu_sim.Emulator(golden.model, "ethos-u85-256", compiler=compiler)
+        for sample, expected in zip(golden.samples, golden.expected, strict=True):
+            for name, value in emulator.run(sample).items():
+                np.testing.assert_array_equal(value, expected[name])

@@ -66,10 +66,11 @@ class Arena:
         ours, theirs = ((t.name, self.offsets.get(t), t.type_name, size_of(t)) for t in (tensor, variable))
         return ours == theirs
 
-    def initial_value(self, variable: FileTensor) -> np.ndarray:
-        """Zeros, unless the CALL_ONCE subgraph has written the variable."""
-        size = size_of(variable)
-        content = self.initial_bytes.get(self.offsets[variable], b"")[:size].ljust(size, b"\0")
+    def initial_value(self, variable: FileTensor) -> np.ndarray | None:
+        """What the CALL_ONCE subgraph has written to the variable, if anything."""
+        content = self.initial_bytes.get(self.offsets.get(variable, -1), b"")
+        if variable.is_variable or len(content) < max(size_of(variable), 1):
+            return None
         return variable.dtype.unpack(content, math.prod(variable.shape)).reshape(variable.shape)
 
     @cached_property

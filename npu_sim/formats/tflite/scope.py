@@ -213,14 +213,20 @@ class Scope:
     def _state(self, tensor: FileTensor) -> Tensor:
         limits.check_shape(tensor.name, tensor.shape)
         meaning = quantization_of(tensor, offset_of(tensor))
-        if tensor.is_variable:
-            initial = np.full(tensor.shape, meaning.zero_point if meaning and tensor.dtype.bits == 8 else 0)
-        else:
-            initial = self.arena.initial_value(tensor)
-            initial = initial.astype(np.int16) - UNSIGNED_OFFSET if offset_of(tensor) else initial
+        initial = self.arena.initial_value(tensor)
+        if initial is None:
+            initial = reset_value(tensor, tensor.shape)
+        elif offset_of(tensor):
+            initial = initial.astype(np.int16) - UNSIGNED_OFFSET
         state = self.new_state("state", initial, held_type(tensor), meaning)
         state.name, self._states[tensor] = self._reserve(f"{self.name_of(tensor)}/state"), state
         return state
+
+
+def reset_value(tensor: FileTensor, shape: Shape) -> np.ndarray:
+    """What tflite-micro puts in a variable that has no first value, in the held type."""
+    meaning = quantization_of(tensor, offset_of(tensor))
+    return np.full(shape, meaning.zero_point if meaning and tensor.dtype.bits == 8 else 0)
 
 
 def offset_of(tensor: FileTensor) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from npu_sim import limits, ops
 from npu_sim.formats.tflite.arena import size_of
 from npu_sim.formats.tflite.call import Call, Lowering
-from npu_sim.formats.tflite.scope import held_type
+from npu_sim.formats.tflite.scope import held_type, reset_value
 from npu_sim.ir import Context, DType, Graph, Tensor, require
 from npu_sim.ops.interpreter import run_graph
 
@@ -69,7 +69,7 @@ def _read_variable(call: Call) -> Tensor:
     name = _variable(call)
     if name not in call.scope.variables:
         limits.check_shape(name, call.target.shape)
-        _declare(call, name, np.zeros(call.target.shape), held_type(call.target))
+        _declare(call, name, reset_value(call.target, call.target.shape), held_type(call.target))
     return call.scope.variables[name]
 
 
@@ -80,7 +80,7 @@ def _assign_variable(call: Call) -> Sequence[Tensor]:
         scope.variables[name] = value
         return []
     if name not in scope.variables:
-        _declare(call, name, np.zeros(value.shape), value.dtype)
+        _declare(call, name, reset_value(call.source(1), value.shape), value.dtype)
     copy = call.builder.add(ops.Identity(), value, quantization=value.quantization)
     scope.variables[name] = scope.keep(scope.variable_states[name], copy)
     return []
