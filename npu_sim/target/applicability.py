@@ -27,7 +27,9 @@ _OWN_COMPILER_ONLY = (
     "npu.buffers.max_block",
     "memory.external.direct_access",
 )
-_DEFAULTS = {"npu": {"array": Array().model_dump(mode="json"), "bus": Bus().model_dump(mode="json")}}
+_DEFAULTS = {
+    "npu": {"array": Array.model_validate({}).model_dump(mode="json"), "bus": Bus().model_dump(mode="json")}
+}
 
 
 def require_effect(fields: Mapping[str, Any], parent: Mapping[str, Any], place: str) -> None:
@@ -46,7 +48,8 @@ def require_effect_in_full(
     if _value(fields, "npu.macs_per_cycle") is None and _value(fields, "npu.array.rows") == 1:
         return  # It only serves to be extended, and what applies is not settled yet.
     if changed := _changed(fields, {}):
-        _refuse(fields, min([changed, *(_changed(fields, each) for each in builtins)], key=len), place)
+        fewest = min([changed, *(_changed(fields, each) for each in builtins)], key=len)
+        _refuse(fields, fewest, place)
 
 
 def unread_by_vela(target: Target, stock: Target) -> list[str]:

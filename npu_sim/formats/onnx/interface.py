@@ -32,8 +32,8 @@ def declare_inputs(
         raise InputError(f"the model has no input '{name}'; its inputs are {list(inputs)}")
     declared = {name: _declared(name, value) for name, value in inputs.items()}
     bound: dict[str, int] = {}
-    for name, shape in given.items():
-        _bind(name, declared[name], shape, bound)
+    for name, chosen in given.items():
+        _bind(name, declared[name], chosen, bound)
     firsts = {axes[0] for axes in declared.values() if axes and isinstance(axes[0], str)}
     bound = dict.fromkeys(_batches(declared), 1) | bound
     signatures = {name: given.get(name) or _signature(axes, bound) for name, axes in declared.items()}

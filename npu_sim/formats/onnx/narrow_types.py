@@ -13,7 +13,7 @@ from npu_sim.formats.onnx.file import type_name
 from npu_sim.formats.onnx.nodes import SourceNode
 from npu_sim.formats.refusals import refuse
 
-CODE_RANGES = {TensorProto.INT4: (-8, 7), TensorProto.UINT4: (0, 15)}
+CODE_RANGES: dict[int, tuple[int, int]] = {TensorProto.INT4: (-8, 7), TensorProto.UINT4: (0, 15)}
 
 _MOVES = (
     *("Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Reshape"),
