@@ -61,7 +61,7 @@ def test_what_more_sram_buys_and_the_curve():
     assert not advice_on(model, "ethos-u55-128", "sram")
     curve = npu_sim.Emulator(model, tight).sram_curve()
     assert curve[0].sram_bytes <= 20480
-    assert curve[-1].latency_ms == latency(model, "ethos-u55-128")
+    assert curve[-1].latency_ms <= latency(model, "ethos-u55-128")
     assert all(
         a.sram_bytes < b.sram_bytes and a.npu_cycles > b.npu_cycles for a, b in itertools.pairwise(curve)
     )

@@ -121,9 +121,6 @@ def import_(
         list[Path] | None,
         typer.Option("--raw-output", metavar="FILE", help="The outputs' bytes, one after another."),
     ] = None,
-    counters_only: Annotated[
-        bool, typer.Option("--counters-only", help="Accept a log whose outputs cannot be compared.")
-    ] = False,
     float_tolerance: FloatTolerance = None,
     platform: Platform = None,
     target: options.TargetName = None,
@@ -157,7 +154,7 @@ def import_(
             platform=platform,
         ),
         as_json,
-        counters_only,
+        counters_suffice=not (inputs or raw_inputs or raw_outputs),
     )
 
 
@@ -174,8 +171,8 @@ def ports(as_json: options.AsJson = False) -> None:
         show(boards.ports(found))
 
 
-def _conclude(compare: Callable[[], "BoardReport"], as_json: bool, counters_only: bool = False) -> None:
-    """An unfinished comparison still shows its report."""
+def _conclude(compare: Callable[[], "BoardReport"], as_json: bool, counters_suffice: bool = False) -> None:
+    """An unfinished comparison still shows its report. Whoever gives inputs expects outputs to be compared."""
     from npu_sim.board.results import UnfinishedError
     from npu_sim.report import boards
 
@@ -190,6 +187,6 @@ def _conclude(compare: Callable[[], "BoardReport"], as_json: bool, counters_only
         show(*boards.comparison(report))
     if report.message:
         print_error(report.message)
-    if is_void := not (report.samples or report.message or counters_only):
-        print_error("no output was compared; make the firmware print its outputs, or give --counters-only")
+    if is_void := not (report.samples or report.message or counters_suffice):
+        print_error("no output was compared; make the firmware print its outputs")
     raise typer.Exit(2 if failure or is_void else 1 if report.mismatches else 0)

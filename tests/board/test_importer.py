@@ -1,4 +1,5 @@
 import contextlib
+import math
 
 import numpy as np
 import pytest
@@ -38,15 +39,18 @@ def test_any_damage_gives_a_report_or_an_error_of_ours(small, tmp_path, writer, 
         assert boards.comparison(report)
 
 
-def test_a_log_of_counters_alone_passes_only_when_that_is_asked_for(tmp_path):
+def test_a_log_of_counters_alone_fails_only_when_outputs_were_expected(tmp_path):
     (tmp_path / "log").write_text("INFO - Profile for Inference:\nINFO - NPU ACTIVE: 1000 cycles\n")
     command = "board", "import", tmp_path / "log", "--model", MODELS / "tiny_cnn_int8.tflite", "--json"
     done = cli(*command, "--target", "ethos-u55-128")
-    assert (done.code, done.json["status"], done.json["npu_cycles"]) == (2, "not compared", 1000)
+    assert (done.code, done.json["status"], done.json["npu_cycles"]) == (0, "not compared", 1000)
     vela = npu_sim.Emulator(npu_sim.load(MODELS / "tiny_cnn_int8.tflite"), "ethos-u55-128", "vela")
     assert (done.json["compiler"], done.json["vela_version"]) == ("vela", vela.vela_version)
     assert done.json["estimated_npu_cycles"] == vela.estimate().npu_cycles
-    assert cli(*command, "--counters-only").code == 0
+    (image,) = npu_sim.load(MODELS / "tiny_cnn_int8.tflite").inputs
+    (tmp_path / "input.bin").write_bytes(bytes(math.prod(image.shape)))
+    expecting = cli(*command, "--input", tmp_path / "input.bin")
+    assert (expecting.code, "no output was compared" in expecting.err) == (2, True)
 
 
 @pytest.mark.parametrize(("text", "status"), [("0", "not compared"), ("0.0", "mismatch")])
