@@ -172,7 +172,7 @@ def ports(as_json: options.AsJson = False) -> None:
 
 
 def _conclude(compare: Callable[[], "BoardReport"], as_json: bool, counters_suffice: bool = False) -> None:
-    """An unfinished comparison still shows its report. Whoever gives inputs expects outputs to be compared."""
+    """An unfinished comparison still shows its report. Given inputs, outputs must be compared."""
     from npu_sim.board.results import UnfinishedError
     from npu_sim.report import boards
 
