@@ -81,7 +81,7 @@ def check_model(
             if labels is not None and not sequence and original.graph.states:
                 against.reset()
                 comparison.reset()
-            comparison.add(sample, against.run(sample))
+            comparison.add(sample, against)
             if progress:
                 progress(1)
     comparison.judge(tolerance := tolerance or Tolerance(), against.info)
@@ -159,8 +159,15 @@ class _Comparison:
         if self._stream:
             self._stream.locator.reset()
 
-    def add(self, sample: Sample, shown: Mapping[str, np.ndarray]) -> None:
+    def add(self, sample: Sample, oracle: Oracle) -> None:
         findings, streamed = self._stream.step(sample) if self._stream else (None, None)
+        try:
+            shown = oracle.run(sample)
+        except UnavailableError as refusal:
+            if wrong := [each for each in self.departures() if each.is_miscompiled]:
+                found = f"Against npu-sim's own run of the source, Vela miscompiled {wrong[0]}"
+                raise UnavailableError(f"{refusal}\n{found}") from refusal
+            raise
         ours = self._run(sample, findings)
         held = [tensor for tensor in self.outputs if tensor.name in shown]
         for tensor in held:

@@ -3,6 +3,9 @@ import pytest
 
 import npu_sim
 from npu_sim.check.compiled import like_source
+from npu_sim.check.oracles.base import Oracle, OracleInfo
+from tests.cli.running import cli
+from tests.ethosu.miscompiled import amplifier, channel_sum, embedded, mirror_pad
 from tests.ethosu.models import Net, binary, reduce, softmax, write_model
 from tests.ethosu.support import Golden, vela
 from tests.support import shared
@@ -58,3 +61,83 @@ def test_files_that_do_not_belong_together(tmp_path):
         like_source(source, compiled)
     with pytest.raises(npu_sim.InputError, match="is compiled"):
         like_source(compiled, compiled)
+
+
+@pytest.fixture(scope="module")
+def rounded_then_miscompiled(tmp_path_factory):
+    net, path = Net("int8"), tmp_path_factory.mktemp("wrong") / "model.tflite"
+    path.write_bytes(
+        net.serialized(embedded(net, lambda n, x: mirror_pad(n, amplifier(n, channel_sum(n, x))))[1])
+    )
+    return path
+
+
+def test_check_names_the_wrong_layer_in_every_form(rounded_then_miscompiled, tmp_path):
+    command = [
+        "check",
+        rounded_then_miscompiled,
+        "--target",
+        "ethos-u55-128",
+        "--compiler",
+        "vela",
+        "--samples",
+        2,
+    ]
+    shown, page = cli(*command, "--html", tmp_path / "page.html"), (tmp_path / "page.html").read_text()
+    assert shown.code == 1
+    for text in (" ".join(shown.out.split()), page):
+        assert "First wrong layer: Vela miscompiled layer 4" in text
+        assert "height and width pads" in text
+        assert "First difference: layer 2" in text
+        assert "Compiler: Vela 5" in text
+    result = cli(*command, "--json").json
+    assert (result["compiler"], result["vela_version"][0]) == ("vela", "5")
+    assert result["first_miscompiled"]["layer"]["kind"] == "MIRROR_PAD"
+    own = [
+        (row["index"], row["departure"]["is_miscompiled"]) for row in result["layers"] if not row["passed"]
+    ]
+    assert own == [(2, False), (4, True)]
+    assert [row["index"] for row in result["layers"] if row["total"]["differing"]] == list(range(2, 9))
+
+
+def test_a_file_compiled_elsewhere_gives_the_same_findings(rounded_then_miscompiled, tmp_path):
+    source, compiled = npu_sim.load(rounded_then_miscompiled), vela(rounded_then_miscompiled, tmp_path).path
+    theirs = npu_sim.check_model(npu_sim.load(compiled), "tflm", source=source, samples=2)
+    ours = npu_sim.check_model(source, "tflm", target="ethos-u55-128", compiler="vela", samples=2)
+    assert [each.layer for each in theirs.departures] == [each.layer for each in ours.departures]
+    assert Golden(rounded_then_miscompiled).departures(npu_sim.load(compiled)) != []
+
+
+class Board(Oracle):
+    info = OracleInfo("board", "1")
+
+    def __init__(self, run):
+        self._run = run
+
+    def run(self, inputs):
+        return self._run(inputs)
+
+
+@pytest.mark.filterwarnings("ignore::npu_sim.errors.MiscompilationWarning")
+def test_a_board_that_runs_the_same_wrong_program_matches(rounded_then_miscompiled):
+    source = npu_sim.load(rounded_then_miscompiled)
+    board = Board(npu_sim.Emulator(source, "ethos-u55-128", "vela").run)
+    result = npu_sim.check_model(source, board, target="ethos-u55-128", compiler="vela", samples=2)
+    assert result.passed
+    assert result.first_miscompiled.layer.kind == "MIRROR_PAD"
+
+
+def test_a_check_that_compares_nothing_does_not_pass(rounded_then_miscompiled):
+    with pytest.raises(npu_sim.InputError, match="nothing was compared"):
+        npu_sim.check_model(npu_sim.load(rounded_then_miscompiled), Board(lambda inputs: {}), samples=1)
+
+
+def test_vela_is_not_blamed_for_the_oracle_or_the_datapath(tmp_path):
+    dilated = npu_sim.load(shared("faults/dilated.tflite"))
+    result = npu_sim.check_model(dilated, "tflm", target="ethos-u55-128", compiler="vela", samples=2)
+    assert (result.first_difference.layer.kind, result.departures) == ("SPACE_TO_BATCH_ND", [])
+    target = npu_sim.load_target("ethos-u55-128", {"datapath.rounding": "truncate"})
+    model = npu_sim.load(write_model(tmp_path, "conv"))
+    result = npu_sim.check_model(model, "tflm", target=target, compiler="vela", samples=2)
+    assert (result.passed, result.departures) == (False, [])
+    assert result.first_difference.explanations

@@ -15,8 +15,9 @@ from npu_sim.ethosu.configuration import CONFIGURATIONS
 from npu_sim.ethosu.departures.causes import LOST_STATE
 from npu_sim.ethosu.departures.departure import Departure
 from npu_sim.ethosu.departures.matching import Assembly
+from npu_sim.ethosu.departures.source import Source
 from npu_sim.ethosu.departures.trace import Trace, Tracer, value_of
-from npu_sim.ethosu.departures.walk import Blame, Reading, Source, Values, Walk
+from npu_sim.ethosu.departures.walk import Blame, Reading, Values, Walk
 from npu_sim.ethosu.segment import segments_of
 from npu_sim.ir import Context, Graph, Tensor
 from npu_sim.ops.interpreter import run_graph

@@ -71,7 +71,7 @@ class Matcher:
         self._claimed_stage: dict[int, int] = {}
 
     def claim(self, assembly: Assembly) -> None:
-        """These results belong to one tensor, so no later one is made by them or by the stages before them."""
+        """These results are one tensor's, so no later tensor comes from them or from earlier stages."""
         for tile in filter(self._is_free, assembly.tiles):
             self._claimed_stage[tile.time] = tile.stage
 

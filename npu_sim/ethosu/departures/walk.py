@@ -22,8 +22,9 @@ from npu_sim.ethosu.departures.causes import Suspect, kernel_of, known_cause
 from npu_sim.ethosu.departures.constants import StreamConstants
 from npu_sim.ethosu.departures.departure import ROUNDING_LSB
 from npu_sim.ethosu.departures.matching import DISTINCTIVE_SIZE, Assembly, Matcher
+from npu_sim.ethosu.departures.source import Source, is_narrow
 from npu_sim.ethosu.departures.trace import Tile, Trace, as_signed, value_of
-from npu_sim.ir import Context, Graph, Layer, Node, Tensor
+from npu_sim.ir import Context, Node, Tensor
 from npu_sim.ops.convolution import Weighted
 from npu_sim.ops.interpreter import run_node
 
@@ -32,34 +33,6 @@ _CANDIDATES_TRIED = 6
 _FLOAT_STEP = 1e-3
 
 Values = dict[Tensor, np.ndarray]
-
-
-class Source:
-    """The source graph, and which of its tensors are results of layers."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.producers = graph, graph.producers()
-        self.nodes: dict[Layer, list[Node]] = {}
-        for node in graph.nodes:
-            self.nodes.setdefault(node.layer, []).append(node)
-        consumers, outputs = graph.consumers(), set(graph.outputs)
-        self.results = {
-            tensor: node.layer
-            for tensor, node in self.producers.items()
-            if tensor.type.size
-            and (tensor.origin or tensor in outputs or any(n.layer != node.layer for n in consumers[tensor]))
-        }
-        self.order = {tensor: position for position, tensor in enumerate(self.results)}
-
-    def only_moves(self, tensor: Tensor) -> bool:
-        return all(isinstance(node.operator, ops.Movement) for node in self.nodes[self.results[tensor]])
-
-    def accumulates(self, tensor: Tensor) -> bool:
-        return any(isinstance(node.operator, ops.Accumulating) for node in self.nodes[self.results[tensor]])
-
-    def is_stored(self, tensor: Tensor) -> bool:
-        """Whether the NPU is sure to make it. Vela may fold away movement, floats and int32 steps."""
-        return self.accumulates(tensor) or (_is_narrow(tensor) and not self.only_moves(tensor))
 
 
 @dataclass(frozen=True)
@@ -176,16 +149,21 @@ class Walk:
 
     def _repeats_its_input(self, tensor: Tensor) -> bool:
         """A reshape does, and so does a clamp or a rescale that changes nothing. Vela may drop those."""
-        inputs = self._source.nodes[self._source.results[tensor]][0].inputs
+        inputs = self._source.makers[tensor][0].inputs
         value = self.values[tensor].ravel()
         return bool(inputs) and np.array_equal(value_of(inputs[0], self.values).ravel(), value)
 
     def _blame(self, shown: Tensor) -> Blame | None:
         source, reading = self._source, self.readings[shown]
         for suspect in sorted(self._suspects[shown], key=source.order.__getitem__):
-            is_missing = suspect not in self.readings and source.is_stored(suspect)
+            is_stored = source.is_stored(suspect)
+            is_missing = is_stored and suspect not in self.readings
             # A later layer, such as a softmax, can hide the error. Then nothing is blamed without proof.
-            if not (reading.is_wrong or (is_missing and (reading.count or source.accumulates(suspect)))):
+            if not (
+                reading.is_wrong
+                or (reading.count and is_stored)
+                or (is_missing and source.accumulates(suspect))
+            ):
                 continue
             candidates = self._candidates(suspect)
             for candidate in candidates:
@@ -203,10 +181,11 @@ class Walk:
         return None
 
     def _candidates(self, tensor: Tensor) -> list[Assembly]:
-        if tensor.dtype.is_float:
+        found = self._found.get(tensor)
+        if tensor.dtype.is_float or (found and not any(tile.stage for tile in found.tiles)):
             return []
         candidates = self._matcher.candidates(as_signed(self.values[tensor]), self._since[tensor])
-        if found := self._found.get(tensor):
+        if found:
             # Its operations made the right values, so only their later stages are in doubt.
             times = {tile.time for tile in found.tiles}
             candidates = (c for c in candidates if all(t.is_result and t.time in times for t in c.tiles))
@@ -237,7 +216,7 @@ class Walk:
                     is_better = 2 * now.count < before.count if must_improve else now.count <= before.count
                     if is_better and not now.is_wrong:
                         return True
-                elif tensor in source.results and _is_narrow(tensor) and not source.only_moves(tensor):
+                elif tensor in source.results and is_narrow(tensor) and not source.only_moves(tensor):
                     found = self._matcher.find(as_signed(value), is_moved=False)
                     if found and set(found.tiles).isdisjoint(candidate.tiles) and value.min() != value.max():
                         return True
@@ -247,7 +226,7 @@ class Walk:
 
     def _by_kind(self, suspect: Tensor, candidates: Sequence[Assembly]) -> Assembly | None:
         """Where the next layer is wrong too, a convolution is still known by its kernel and zero point."""
-        nodes = self._source.nodes[self._source.results[suspect]]
+        nodes = self._source.makers[suspect]
         weighted = [node for node in nodes if isinstance(node.operator, ops.Conv2d | ops.DepthwiseConv2d)]
         if len(weighted) != 1:
             return None
@@ -257,7 +236,7 @@ class Walk:
 
     def _suspect(self, tensor: Tensor) -> Suspect:
         source = self._source
-        nodes = source.nodes[source.results[tensor]]
+        nodes = source.makers[tensor]
         settled = {
             tile.time for other, found in self._found.items() if other is not tensor for tile in found.tiles
         }
@@ -274,7 +253,7 @@ class Walk:
         return Suspect(nodes, tensor, source.producers, self._family, operations, operand, *results)
 
     def _changed_constants(self, tensor: Tensor, actual: np.ndarray) -> str | None:
-        nodes = self._source.nodes[self._source.results[tensor]]
+        nodes = self._source.makers[tensor]
         for changes in self._constants.variants(nodes):
             values, causes = dict(self.values), []
             for node in nodes:
@@ -294,10 +273,6 @@ class Walk:
 
 def _run(node: Node, values: Values) -> tuple[np.ndarray, ...]:
     return run_node(node, [value_of(tensor, values) for tensor in node.inputs], Context())
-
-
-def _is_narrow(tensor: Tensor) -> bool:
-    return not tensor.dtype.is_float and tensor.dtype.bits in (8, 16)
 
 
 def _is_copy(tile: Tile) -> bool:
