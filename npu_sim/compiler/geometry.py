@@ -9,6 +9,11 @@ from npu_sim.compiler.tasks import NpuTask
 from npu_sim.ir import DType, Shape
 from npu_sim.machine.encodings import Encoded
 from npu_sim.machine.work import Activation, OutputClass, Work, WorkKind
+from npu_sim.ops.float_functions import FloatFunction
+
+_DIVISIONS = (ops.IntDiv, ops.Divide, ops.Reciprocal, ops.Sqrt, ops.Rsqrt)
+"""They find their result digit by digit, on the divider."""
+_PRODUCTS = (ops.Mul, ops.Quantize, ops.Dequantize)
 
 
 def describe(task: NpuTask, inputs: Sequence[Shape], result: Shape, block_dependency: int) -> Work:
@@ -66,14 +71,26 @@ def _geometry(task: NpuTask, inputs: Sequence[Shape], result: Shape) -> tuple[Wo
             return WorkKind.REDUCE, {"output": (1, before, 1), "input_depth": data[axis]}
         window = (1, data[axis])
         return WorkKind.POOL, {"output": (before, 1, after), "input_depth": after, "kernel": window}
+    if isinstance(operator, ops.Transpose | ops.Reverse):
+        return WorkKind.ELEMENTWISE, {"reorders": True}
+    if isinstance(operator, ops.Pow):
+        # It takes a logarithm and then an exponential.
+        return WorkKind.ELEMENTWISE, {"repeats": 2}
+    assert isinstance(operator, ops.Elementwise | ops.Movement | ops.Resize), (
+        f"{operator.name} has no geometry"
+    )
     return WorkKind.ELEMENTWISE, {}
 
 
 def _output_class(task: NpuTask, input_bits: int) -> OutputClass:
     operator = task.operator
+    if isinstance(operator, _DIVISIONS):
+        return OutputClass.DIVIDE
+    if isinstance(operator, FloatFunction) and not isinstance(operator, ops.Ceil | ops.Floor):
+        return OutputClass.TRANSCENDENTAL
     if isinstance(operator, ops.Elementwise | ops.Identity) and input_bits >= 32:
         return OutputClass.BINARY32 if len(task.inputs) > 1 else OutputClass.UNARY32
-    if isinstance(operator, ops.Mul):
+    if isinstance(operator, _PRODUCTS):
         return OutputClass.MUL_TO_32 if task.output.dtype.bits >= 32 else OutputClass.MUL
     if isinstance(operator, ops.Add | ops.Sub):
         return OutputClass.ADD if any(each.steps for each in task.inputs) else OutputClass.SIMPLE_ADD

@@ -56,8 +56,10 @@ def micro_block_time(work: Work, micro: Box, npu: Npu, weight_bytes: int = 0) ->
 
 def output_cycles(work: Work, npu: Npu) -> float:
     rates, bits = npu.output_cycles, work.output_bits
+    own = getattr(rates, work.output_class)
     rate = max(
-        getattr(rates, work.output_class),
+        # Only `transcendental` may be left out.
+        rates.divide if own is None else own,
         0 if work.activation is Activation.NONE else getattr(rates, work.activation),
         rates.result64 if bits > 32 else rates.result32 if bits > 16 else rates.result16 if bits > 8 else 0,
     )
