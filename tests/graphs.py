@@ -126,6 +126,20 @@ class RandomNetwork:
         operator = operators[self.pick(0, len(operators) - 1)]
         return self.builder.add(operator, *([x, self.table(x)] if isinstance(operator, ops.Concat) else [x]))
 
+    def any_layer(self, x):
+        layers = [
+            self.convolution,
+            self.convolution,
+            lambda x: self.convolution(x, depthwise=True),
+            self.pool,
+            self.table,
+            self.residual,
+            self.upsample,
+            self.movement,
+            self.movement,
+        ]
+        return layers[self.pick(0, len(layers) - 1)](x)
+
 
 def random_convolution(seed):
     """One convolution: 2-D, depthwise or 3-D, on int8 or int16."""
@@ -142,18 +156,28 @@ def random_network(seed):
     """A few layers of every kind, sometimes with an inner tensor as a second output."""
     network = RandomNetwork(seed)
     made = [network.input((1, network.pick(4, 24), network.pick(3, 12), network.pick(1, 12)))]
-    layers = [
-        network.convolution,
-        network.convolution,
-        lambda x: network.convolution(x, depthwise=True),
-        network.pool,
-        network.table,
-        network.residual,
-        network.upsample,
-        network.movement,
-        network.movement,
-    ]
     for _ in range(network.pick(2, 6)):
         if made[-1].type.size < 20_000:
-            made.append(layers[network.pick(0, len(layers) - 1)](made[-1]))
+            made.append(network.any_layer(made[-1]))
     return network.model(*dict.fromkeys([made[-1], made[1 if seed % 4 == 0 else -1]]))
+
+
+def deep_network(seed, depth=12):
+    """The same mix, `depth` layers deep. A convolution narrows any tensor that has grown large."""
+    network = RandomNetwork(seed)
+    x = network.input((1, network.pick(4, 24), network.pick(3, 12), network.pick(1, 12)))
+    for _ in range(depth):
+        x = network.any_layer(x) if x.type.size < 20_000 else network.convolution(x, channels=4)
+    return network.model(x)
+
+
+def wide_network(seed, branches=8):
+    """Many tensors are live at once: all of a chain's results are kept, and added in a random order."""
+    network = RandomNetwork(seed)
+    made = [network.input((1, network.pick(4, 12), network.pick(4, 12), network.pick(8, 24)))]
+    for _ in range(branches):
+        made.append(network.table(made[-1]))
+    total, *rest = (made[position] for position in network.rng.permutation(len(made)))
+    for x in rest:
+        total = network.add(total, x)
+    return network.model(total)

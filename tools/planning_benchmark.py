@@ -55,7 +55,9 @@ def main(corpus: Path, scratch: Path) -> None:
         vela_bytes = npu_sim.Emulator(npu_sim.load(by_vela(model, scratch, "Size"))).estimate().sram_bytes
         print(f"{name:28}{least_sram(model) / 1024:8.1f}{vela_bytes / 1024:8.1f}")
     taken = seconds(
-        lambda: npu_sim.run_sweep([corpus / "vww_96_int8.tflite"], SWEPT_TARGETS, GRID, workers=2)
+        lambda: npu_sim.run_sweep(
+            [corpus / "vww_96_int8.tflite"], SWEPT_TARGETS, GRID, compiler="npu-sim", workers=2
+        )
     )
     print(f"\nA 200-point sweep of vww_96_int8 in two processes: {taken:.1f} s")
 

@@ -1,0 +1,139 @@
+"""More SRAM is never slower, however deep or wide the network, and the reasons why that holds."""
+
+import contextlib
+import itertools
+import random
+
+import pytest
+
+import npu_sim
+from npu_sim import ops
+from npu_sim.compiler.assignment import assign
+from npu_sim.compiler.bricks import with_bricks
+from npu_sim.compiler.options import Options
+from npu_sim.compiler.planner import Planner
+from npu_sim.compiler.search_graph import SearchGraph
+from npu_sim.ir import DType
+from npu_sim.target.loader import builtin_names
+from npu_sim.timing.schedule import count_cycles
+from tests.graphs import (
+    RandomNetwork,
+    assert_same,
+    deep_network,
+    inputs_for,
+    random_convolution,
+    target_with,
+    wide_network,
+)
+
+TARGETS = ["ethos-u65-256", "reference", "ethos-u55-128"]
+SIZES = [kib << 10 for kib in (4, 5, 6, 8, 12, 16, 24, 32, 64, 1024)]
+
+
+def seeds(quick, total):
+    """The first few run by default."""
+    return [seed if seed < quick else pytest.param(seed, marks=pytest.mark.long) for seed in range(total)]
+
+
+def assert_more_sram_is_never_slower(model, name):
+    """Sizes go from large to small, so no search profits from prices that a tighter one has found."""
+    emulator, cycles = npu_sim.Emulator(model, target_with(SIZES[-1], name), compiler="npu-sim"), {}
+    for size in reversed(SIZES):
+        with contextlib.suppress(npu_sim.DoesNotFitError):
+            estimate = emulator.estimate_with_sram(size)
+            assert estimate.sram_bytes <= size
+            cycles[size] = estimate.npu_cycles
+    assert list(cycles) == SIZES[::-1][: len(cycles)], "it fitted a smaller SRAM"
+    assert list(cycles.values()) == sorted(cycles.values())
+
+    # A search from scratch finds the same, and its program computes the model.
+    tightest = npu_sim.Emulator(model, target_with(min(cycles), name), compiler="npu-sim")
+    assert tightest.estimate().npu_cycles == cycles[min(cycles)]
+    return tightest, cycles
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("seed", seeds(2, 20))
+def test_deep_networks_never_gain_from_less_sram(seed, name):
+    model = deep_network(seed, depth=12 if seed < 16 else 30)
+    emulator, _ = assert_more_sram_is_never_slower(model, name)
+    assert_same(emulator.run(inputs_for(model)), npu_sim.evaluate(model, inputs_for(model)))
+
+
+@pytest.mark.parametrize("name", TARGETS[:2])
+@pytest.mark.parametrize("seed", seeds(1, 5))
+def test_networks_with_many_live_tensors_never_gain_from_less_sram(seed, name):
+    model = wide_network(seed)
+    emulator, cycles = assert_more_sram_is_never_slower(model, name)
+    assert len(set(cycles.values())) > 2
+    assert_same(emulator.run(inputs_for(model)), npu_sim.evaluate(model, inputs_for(model)))
+
+
+def test_the_states_followed_grow_slowly_with_the_live_tensors():
+    graph, _ = search_graph(wide_network(0, branches=60), npu_sim.load_target("reference"))
+    by_position = itertools.groupby(graph.edges, lambda edge: edge.start.position)
+    assert max(len({edge.start for edge in edges}) for _, edges in by_position) <= 64
+
+
+def with_a_branch(seed):
+    """A tensor stays live across a branch, so it competes for SRAM with the branch's own layers."""
+    outer, shape = RandomNetwork(seed), (1, 8 + 4 * seed, 12, 16)
+    sides = []
+    for side in (RandomNetwork(seed + 100), RandomNetwork(seed + 200)):
+        sides.append(side.builder.finish([side.residual(side.input(shape))]))
+    x, condition = outer.residual(outer.input(shape)), outer.input((1,), DType.BOOL, "condition")
+    (chosen,) = outer.builder.add_node(ops.CondIf(*sides), [condition, x])
+    return outer.model(outer.add(x, chosen))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("seed", seeds(1, 4))
+def test_sharing_sram_with_a_branch_never_gains_from_less(seed, name):
+    _, cycles = assert_more_sram_is_never_slower(with_a_branch(seed), name)
+    assert len(set(cycles.values())) > 1
+
+
+def job_for(model, target):
+    job = assign(model.graph, target, compile_body=None)
+    return with_bricks(job) if target.npu.bus.output_run_channels else job
+
+
+def search_graph(model, target):
+    options = Options(target)
+    return SearchGraph(job_for(model, target), options), options
+
+
+@pytest.mark.parametrize("name", builtin_names())
+@pytest.mark.parametrize("seed", seeds(1, 6))
+def test_no_lower_bound_exceeds_the_price(seed, name):
+    target, rng = npu_sim.load_target(name), random.Random(f"{seed} {name}")
+    for model in (deep_network(rng.randrange(1000), depth=5), random_convolution(rng.randrange(1000))):
+        graph, _ = search_graph(model, target)
+        for edge in rng.choices(graph.edges, k=12):
+            options = rng.choice(edge.candidates.families).expand()
+            # The smallest slots make thousands of tiles, which take long to write out.
+            options = sorted(options, key=lambda option: -option.scratch_bytes)[:12]
+            for option in rng.sample(options, min(len(options), 1)):
+                bounds = [option.cycles, *(bound() for bound in option.tighter_bounds)]
+                assert max(bounds) <= count_cycles(option.write(), target)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("seed", seeds(1, 4))
+def test_the_lazy_search_finds_what_pricing_every_option_finds(seed, name):
+    network, target = RandomNetwork(seed), npu_sim.load_target(name)
+    x = network.convolution(network.input((1, 5, 2, 3)), channels=3)
+    job = job_for(network.model(network.pool(network.table(x))), target)
+    graph, planner, prices = SearchGraph(job, Options(target)), Planner(job, Options(target)), {}
+    for edge in graph.edges:
+        options = (option for family in edge.candidates.families for option in family.expand())
+        prices[edge] = [(each.scratch_bytes, count_cycles(each.write(), target)) for each in options]
+    for budget in (4096, 512, 256, 128):
+        least = {graph.start: 0}
+        for edge in (edge for edge in graph.edges if edge.start in least):
+            for scratch, cycles in prices[edge]:
+                if edge.held_bytes + scratch <= budget:
+                    least[edge.end] = min(least.get(edge.end, 1 << 62), least[edge.start] + cycles)
+        plan = planner.fastest(budget)
+        found = plan and sum(count_cycles(stage.commands, target) for stage in plan.stages)
+        assert found == min((least[end] for end in graph.ends if end in least), default=None)
