@@ -10,6 +10,9 @@ from npu_sim.errors import InputError
 from npu_sim.fixedpoint.rounding import round_half_away
 from npu_sim.ir import DType, Graph, Tensor
 
+# Runtimes refuse to give these layers a value that is not above zero.
+_POSITIVE_KINDS = ("RSQRT", "SQRT", "LOG")
+
 
 def bind_inputs(graph: Graph, given: Mapping[str, ArrayLike], *, batched: bool = False) -> list[np.ndarray]:
     """The values in the graph's order and types. If `batched`, each has one more leading axis."""
@@ -73,10 +76,13 @@ def random_inputs(graph: Graph, rng: np.random.Generator, spread: float = 1.0) -
     An input that holds indices, as an embedding's tokens do, keeps to the rows of its table.
     """
     rows = _rows_indexed(graph)
+    positive = {
+        tensor for node in graph.nodes if node.layer.kind in _POSITIVE_KINDS for tensor in node.inputs
+    }
     return {
         tensor.name: np.asarray(rng.integers(rows[tensor], size=tensor.shape), tensor.dtype.numpy)
         if tensor in rows
-        else _random_value(tensor, rng, spread)
+        else _random_value(tensor, rng, spread, tensor in positive)
         for tensor in graph.inputs
     }
 
@@ -96,13 +102,15 @@ def _rows_indexed(graph: Graph) -> dict[Tensor, int]:
     return rows
 
 
-def _random_value(tensor: Tensor, rng: np.random.Generator, spread: float) -> np.ndarray:
+def _random_value(tensor: Tensor, rng: np.random.Generator, spread: float, is_positive: bool) -> np.ndarray:
     dtype = tensor.dtype
     if dtype.is_float:
-        return np.asarray(rng.standard_normal(tensor.shape)).astype(dtype.numpy)
+        normal = rng.standard_normal(tensor.shape)
+        return np.asarray(np.abs(normal) if is_positive else normal).astype(dtype.numpy)
     # TOSA leaves -8 out of INT4. Wide integers keep to 16 bits, so that ordinary arithmetic cannot overflow.
     low, high = (-7, 7) if dtype is DType.INT4 else DType.INT16.range if dtype.bits > 16 else dtype.range
     centre = min(max(tensor.quantization.zero_point if tensor.quantization else 0, low), high)
     reach = max(round(spread * (high - low)), 1)
+    low = min(centre + 1, high) if is_positive else low
     drawn = rng.integers(max(centre - reach, low), min(centre + reach, high), tensor.shape, endpoint=True)
     return np.asarray(drawn).astype(dtype.numpy)
