@@ -134,8 +134,9 @@ class _Comparison:
         self._stream = StreamLayers(emulator.graph, graph, self._tensors) if has_stream else None
         # The stream is read with the model's own arithmetic, which is not what an altered datapath gives.
         datapath = emulator.target.datapath
-        sums = {"accumulator_bits": datapath.accumulator_bits, "overflow": datapath.overflow}
-        self._is_plain = datapath == dataclasses.replace(host_datapath(datapath), **sums)
+        self._is_plain = datapath == dataclasses.replace(
+            host_datapath(datapath), accumulator_bits=datapath.accumulator_bits, overflow=datapath.overflow
+        )
         self._makers = graph.producers()
         self.layers = {
             key: LayerCheck(

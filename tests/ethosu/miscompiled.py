@@ -31,13 +31,21 @@ def split_transpose_conv(n, x):
     return transpose_conv(n, halves(n, x, 1)[1], 8, (2, 4), (2, 2), SAME)
 
 
+def split_batch_conv(n, x):
+    return conv(n, halves(n, x, 3)[1], 8)
+
+
+def narrow_bias_depthwise(n, x):
+    return narrow_bias(n, x, depthwise=True)
+
+
 def rsqrt(n, x):
     positive = n.add("ABS", [x], n.like(x))
     return n.add("RSQRT", [positive], n.tensor(n.shape(x), scale=0.05))
 
 
-def narrow_bias(n, x):
-    result = conv(n, x, 8)
+def narrow_bias(n, x, depthwise=False):
+    result = conv(n, x, 8, depthwise=depthwise)
     bias = n.graph.tensors[n.graph.operators[-1].inputs[2]]
     values = n.rng.integers(-3000, 3000, 8)
     n.graph.operators[-1].inputs[2] = n.tensor([8], np.int32, bias.quantization.scale, 0, values)

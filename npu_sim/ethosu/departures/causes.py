@@ -9,10 +9,12 @@ import numpy as np
 from npu_sim import ops
 from npu_sim.ethosu.arithmetic import Combine, ShiftRight
 from npu_sim.ethosu.configuration import Family
+from npu_sim.ethosu.departures.trace import as_signed
 from npu_sim.ethosu.tables import Interpolation, Lookup
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.ir import DType, Node, Operator, Shape, Tensor
 from npu_sim.machine.program import Compute
+from npu_sim.ops.convolution import Weighted
 
 Kind = TypeVar("Kind", bound=Operator)
 
@@ -20,7 +22,6 @@ LOST_STATE = (
     "the command stream never stores the state, so every run starts afresh; "
     "Vela 5.0.0 does this with Dedicated_Sram, and 5.2.0 does not"
 )
-_SHORT_MULTIPLIER = (1 << 15) - 1
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Suspect:
     family: Family | None
     operations: Mapping[Compute, Sequence[Operator]]
     """Those of the stream that may be the layer's, in order and with their stages."""
+    first_reads: Mapping[Compute, np.ndarray]
+    """The channels at the first position that each of those reads."""
     operand: np.ndarray | None
     """The layer's first input."""
     expected: np.ndarray
@@ -53,18 +56,25 @@ class Suspect:
     def in_stream(self, kind: type[Kind]) -> Iterator[Kind]:
         return (stage for stages in self.operations.values() for stage in stages if isinstance(stage, kind))
 
-    def paddings(self, kernel: Sequence[int]) -> list[tuple[int, ...]]:
-        """Top, bottom, left and right, for each of the stream's convolutions with this kernel."""
+    def convolutions(self, node: Node) -> list[tuple[Compute, Sequence[int]]]:
+        """The stream's convolutions that may be this one, each with its top, bottom, left and right pads."""
         return [
-            command.operator.pad
+            (command, command.operator.pad)
             for command in self.operations
             if isinstance(command.operator, ops.Conv2d | ops.DepthwiseConv2d)
-            and command.work.kernel == tuple(kernel)
+            and has_same_zero_point(command.operator, node.operator)
         ]
 
 
 def known_cause(suspect: Suspect) -> str | None:
     return next((cause for recognise in _CAUSES if (cause := recognise(suspect))), None)
+
+
+def has_same_zero_point(theirs: Operator, ours: Operator) -> bool:
+    """A uint8 model's zero point is 128 higher in the stream."""
+    if not (isinstance(theirs, Weighted) and isinstance(ours, Weighted)):
+        return False
+    return theirs.input_zp - ours.input_zp in (0, 128)
 
 
 def kernel_of(convolution: Node) -> Shape:
@@ -97,7 +107,9 @@ def _convolution_of_a_slice(suspect: Suspect) -> str | None:
     if not (maker and isinstance(maker.operator, ops.Slice)):
         return None
     for node in suspect.nodes:
-        if (pad := _leading_padding(node)) and (wrong := _other_padding(suspect, node, pad)):
+        if (pad := _leading_padding(node)) and _reads_elsewhere(suspect, node):
+            return f"Vela loses the offset of the {maker.layer.kind} that this convolution reads"
+        if pad and (wrong := _other_padding(suspect, node, pad)):
             return f"Vela misplaces the padding of a convolution that reads a {maker.layer.kind}: {wrong}"
     return None
 
@@ -111,19 +123,29 @@ def _rsqrt_table(suspect: Suspect) -> str | None:
 
 
 def _truncated_multiplier(suspect: Suspect) -> str | None:
-    if suspect.family is not Family.U85 or suspect.input.dtype is not DType.INT16:
+    """The stream has 15-bit multipliers with the shifts that go with 31-bit ones."""
+    rescales = [rescale for rescale, _ in suspect.in_source(ops.Rescale)]
+    is_weighted = any(isinstance(node.operator, Weighted) for node in suspect.nodes)
+    if (
+        suspect.family is not Family.U85
+        or suspect.input.dtype is not DType.INT16
+        or not (is_weighted and rescales)
+    ):
         return None
-    stored = {value for scale in suspect.in_stream(ops.Rescale) for value in scale.multiplier}
-    for rescale, _ in suspect.in_source(ops.Rescale):
-        # Vela may drop a multiplier's trailing zeros before it cuts off the high bits.
-        full = [value for value in rescale.multiplier if value not in stored and value > _SHORT_MULTIPLIER]
-        cut = [value for value in full if stored & _truncations(value)]
-        if rescale.scale32 and 2 * len(cut) > len(rescale.multiplier):
-            return (
-                "for int16 with an int32 bias on a U85, Vela stores only the low 15 bits of each 31-bit "
-                "multiplier; an int64 bias avoids it"
-            )
-    return None
+    factors = zip(rescales[-1].multiplier, rescales[-1].shift, strict=True)
+    long_shifts = {shift + 31 - multiplier.bit_length() for multiplier, shift in factors if multiplier}
+    stored = {
+        shift
+        for scale in suspect.in_stream(ops.Rescale)
+        for multiplier, shift in zip(scale.multiplier, scale.shift, strict=True)
+        if multiplier.bit_length() <= 15
+    }
+    if not (long_shifts and long_shifts <= stored):
+        return None
+    return (
+        "for int16 with an int32 bias on a U85, Vela stores only the low 15 bits of each 31-bit multiplier; "
+        "an int64 bias avoids it"
+    )
 
 
 def _division_of_raw_values(suspect: Suspect) -> str | None:
@@ -199,15 +221,25 @@ def _leading_padding(node: Node) -> tuple[int, ...] | None:
 
 
 def _other_padding(suspect: Suspect, node: Node, pad: Sequence[int]) -> str | None:
-    """The first stripe of a convolution has the layer's own padding at the top and on the left."""
-    found = suspect.paddings(kernel_of(node))
-    if not found or (found[0][0], found[0][2]) == (pad[0], pad[2]):
+    """The first stripe has the layer's own padding at the top and left, as has a part of a split kernel."""
+    made = suspect.convolutions(node)
+    whole = [padding for command, padding in made if command.work.kernel == kernel_of(node)]
+    if whole:
+        top, _, left, _ = whole[0]
+    else:
+        top, left = (pad[side] if any(padding[side] for _, padding in made) else 0 for side in (0, 2))
+    if not made or (top, left) == (pad[0], pad[2]):
         return None
-    return f"top {found[0][0]} and left {found[0][2]}, in place of {pad[0]} and {pad[2]}"
+    return f"top {top} and left {left}, in place of {pad[0]} and {pad[2]}"
 
 
-def _truncations(multiplier: int) -> set[int]:
-    return {multiplier >> zeros & _SHORT_MULTIPLIER for zeros in range(16) if not multiplier % (1 << zeros)}
+def _reads_elsewhere(suspect: Suspect, node: Node) -> bool:
+    """Whether the convolution starts with a position that its input has nowhere."""
+    made = suspect.convolutions(node)
+    if not made or suspect.operand is None or (read := suspect.first_reads.get(made[0][0])) is None:
+        return False
+    positions = as_signed(suspect.operand).reshape(-1, suspect.operand.shape[-1])
+    return len(read) == positions.shape[1] and not (positions == read).all(axis=1).any()
 
 
 _CAUSES: tuple[Callable[[Suspect], str | None], ...] = (

@@ -18,14 +18,13 @@ import numpy as np
 from npu_sim import ops
 from npu_sim.errors import UnpredictableError
 from npu_sim.ethosu.configuration import Family
-from npu_sim.ethosu.departures.causes import Suspect, kernel_of, known_cause
+from npu_sim.ethosu.departures.causes import Suspect, has_same_zero_point, kernel_of, known_cause
 from npu_sim.ethosu.departures.constants import StreamConstants
 from npu_sim.ethosu.departures.departure import ROUNDING_LSB
 from npu_sim.ethosu.departures.matching import DISTINCTIVE_SIZE, Assembly, Matcher
 from npu_sim.ethosu.departures.source import Source, is_narrow
 from npu_sim.ethosu.departures.trace import Tile, Trace, as_signed, value_of
 from npu_sim.ir import Context, Node, Tensor
-from npu_sim.ops.convolution import Weighted
 from npu_sim.ops.interpreter import run_node
 
 _CANDIDATES_TRIED = 6
@@ -141,6 +140,9 @@ class Walk:
         if found and not is_moved:
             self._matcher.claim(found)
             self._found[tensor] = found
+        elif not (found or is_moved or tensor.dtype.is_float):
+            # Its parts may be interleaved as no layout says, and whole only where the next layer reads them.
+            found = self._matcher.find(as_signed(expected), is_moved=True)
         actual = self._named.get(tensor, _as_tensor(found, tensor) if found else None)
         if actual is None and any(np.array_equal(expected, made) for made in self._trace.tensors.values()):
             actual = expected  # A CPU operator made it, under a name that is not unique.
@@ -195,6 +197,9 @@ class Walk:
         read: list[Assembly] = []
         for candidate in candidates:
             (made if candidate.tiles[0].is_result else read).append(candidate)
+        # A slice that is not copied is only an offset, which belongs to the layer that reads it.
+        if all(isinstance(node.operator, ops.Slice) for node in self._source.makers[tensor]):
+            read = []
         return made[:_CANDIDATES_TRIED] + read[:_CANDIDATES_TRIED]
 
     def _explains_next_layer(self, suspect: Tensor, candidate: Assembly, must_improve: bool = True) -> bool:
@@ -247,10 +252,13 @@ class Walk:
             if time >= self._since[tensor] and (time in own or time not in settled)
         ]
         operations = {command: self._trace.operators[command] for command in commands}
+        reads = {
+            tile.command: tile.values[0, 0] for tile in reversed(self._trace.tiles) if not tile.is_result
+        }
         operand = value_of(nodes[0].inputs[0], self.values) if nodes[0].inputs else None
         reading = self.readings.get(tensor)
         results = (reading.expected, reading.actual) if reading else (self.values[tensor], None)
-        return Suspect(nodes, tensor, source.producers, self._family, operations, operand, *results)
+        return Suspect(nodes, tensor, source.producers, self._family, operations, reads, operand, *results)
 
     def _changed_constants(self, tensor: Tensor, actual: np.ndarray) -> str | None:
         nodes = self._source.makers[tensor]
@@ -280,11 +288,9 @@ def _is_copy(tile: Tile) -> bool:
 
 
 def _is_made_by(tile: Tile, convolution: Node) -> bool:
-    ours, theirs = convolution.operator, tile.command.operator
-    if not (isinstance(ours, Weighted) and type(theirs) is type(ours) and tile.view is tile.command.output):
-        return False
-    # A uint8 model's zero point is 128 higher in the stream.
-    return tile.command.work.kernel == kernel_of(convolution) and (theirs.input_zp - ours.input_zp) % 128 == 0
+    ours, command = convolution.operator, tile.command
+    is_alike = type(command.operator) is type(ours) and command.work.kernel == kernel_of(convolution)
+    return is_alike and tile.view is command.output and has_same_zero_point(command.operator, ours)
 
 
 def _as_tensor(assembly: Assembly, tensor: Tensor) -> np.ndarray:
