@@ -13,11 +13,14 @@ from typing import NamedTuple
 from npu_sim import ops
 from npu_sim.compiler.allocator import Block, allocate
 from npu_sim.compiler.buffers import aligned
-from npu_sim.ir import Graph, Layer, MemoryPlan, Node, Tensor
+from npu_sim.ir import DType, Graph, Layer, MemoryPlan, Node, Tensor
 from npu_sim.machine.memory import Memory, Region
 from npu_sim.machine.program import Allocation, Program
 from npu_sim.machine.segment import Segment
+from npu_sim.passes.fusion import Unit, fuse
 from npu_sim.target.schema import Target
+
+_ACCUMULATORS = (DType.INT32, DType.INT48)
 
 
 class _Step(NamedTuple):
@@ -60,6 +63,19 @@ def reserve_memory(program: Program, graph: Graph, target: Target) -> Program:
     return dataclasses.replace(program, regions=(*program.regions, *reserved), allocations=tuple(allocations))
 
 
+def kernels(graph: Graph) -> list[Unit]:
+    """The units, fused as a runtime would: it calls one kernel for each layer.
+
+    Only accumulators pass within a kernel from one layer to the next, as from TOSA's CONV2D to its
+    RESCALE. Every operator of a compiled file runs, whether or not an output depends on it.
+    """
+    makers = graph.producers()
+    crossing = (t for node in graph.nodes for t in node.inputs if makers.get(t, node).layer != node.layer)
+    kept = [tensor for tensor in crossing if tensor.plan or tensor.dtype not in _ACCUMULATORS]
+    kept += [t for t, node in makers.items() if t.plan and (t.origin or isinstance(node.operator, Segment))]
+    return fuse(dataclasses.replace(graph, outputs=[*graph.outputs, *kept]))
+
+
 def adapters(graph: Graph) -> set[Node]:
     """The nodes that only give a file's tensor its name or shape outside. A board does nothing for them."""
     states = {state.tensor for state in graph.states}
@@ -75,16 +91,20 @@ def adapters(graph: Graph) -> set[Node]:
 def _steps(graph: Graph) -> list[_Step]:
     states, free = {state.tensor for state in graph.states}, adapters(graph)
     steps = []
-    for _, group in itertools.groupby(
-        graph.nodes, lambda n: n if isinstance(n.operator, Segment) else n.layer
-    ):
-        nodes = list(group)
+    makers = graph.producers()
+
+    def step_of(unit: Unit) -> Unit | Layer:
+        return unit if isinstance(unit.core.operator, Segment) else unit.core.layer
+
+    for _, group in itertools.groupby(kernels(graph), step_of):
+        units = list(group)
+        core, nodes = units[0].core, [makers[node.output] for unit in units for node in unit.nodes]
         plans = {tensor.plan for tensor in _variables(nodes) if tensor not in states}
-        if isinstance(nodes[0].operator, Segment):
-            plans = {nodes[0].operator.plan}
+        if isinstance(core.operator, Segment):
+            plans = {core.operator.plan}
         elif free.issuperset(nodes):
             plans.discard(None)
-        steps.append(_Step(nodes[0].layer, nodes, plans.pop() if len(plans) == 1 else None))
+        steps.append(_Step(core.layer, nodes, plans.pop() if len(plans) == 1 else None))
     return steps
 
 

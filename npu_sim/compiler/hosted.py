@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from npu_sim.compiler.assignment import Assigner
 from npu_sim.compiler.buffers import Access, Buffer
-from npu_sim.compiler.footprint import adapters, reserve_memory
+from npu_sim.compiler.footprint import adapters, kernels, reserve_memory
 from npu_sim.compiler.linker import link
 from npu_sim.compiler.placement import FREE_OPERATORS
 from npu_sim.compiler.stages import Stage
@@ -14,7 +14,7 @@ from npu_sim.ir import Graph, Layer, TensorType
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Call, Program
 from npu_sim.machine.segment import Segment
-from npu_sim.passes.fusion import Unit, fuse
+from npu_sim.passes.fusion import Unit
 from npu_sim.target.schema import Target
 
 HostReason = Callable[[Layer], str]
@@ -58,16 +58,7 @@ class _HostAssigner(Assigner):
         self._working_layers |= {command.layer for program in programs for command in program.commands}
 
     def _units(self) -> list[Unit]:
-        """A runtime calls one kernel for each layer, so nothing is fused across layers.
-
-        It also runs every operator of a compiled file, whether or not an output depends on it.
-        """
-        graph, makers = self._graph, self._graph.producers()
-        kept = [t for node in graph.nodes for t in node.inputs if makers.get(t, node).layer != node.layer]
-        kept += [
-            t for t, node in makers.items() if t.plan and (t.origin or isinstance(node.operator, Segment))
-        ]
-        return fuse(dataclasses.replace(graph, outputs=[*graph.outputs, *kept]))
+        return kernels(self._graph)
 
     def _add(self, unit: Unit) -> None:
         if isinstance(unit.core.operator, Segment):

@@ -15,7 +15,7 @@ from npu_sim.ir import DType, GraphBuilder
 from npu_sim.machine.memory import Memory
 from tests.ethosu.models import Net, conv, packed, resize, softmax, write_model
 from tests.ethosu.support import vela
-from tests.support import shared
+from tests.support import MODELS, shared
 
 U55 = "ethos-u55-128"
 MODES = {
@@ -166,3 +166,10 @@ def test_parts_that_were_compiled_apart_take_turns_in_one_memory(tmp_path):
     program = Compilation(graph, target, left_by_compiler).program(1 << 20)
     assert program.sram_bytes == max(each.sram_bytes for each in alone) + skip.type.nbytes
     assert program.bytes_in(Memory.EXTERNAL) == sum(each.external_bytes for each in alone)
+
+
+def test_on_the_cpu_a_tosa_convolution_stores_no_accumulators():
+    model = npu_sim.load(MODELS / "ds_cnn.tosa")
+    allocations = npu_sim.Emulator(model, U55, compiler="cpu").estimate().allocations
+    held = {tensor.dtype for tensor in model.graph.tensors() if tensor.name in {a.name for a in allocations}}
+    assert held == {DType.INT8}

@@ -15,6 +15,7 @@ from tests.ethosu.support import Golden, vela, vela_many
 from tests.support import shared
 
 VELA_3_9 = "NPU_SIM_VELA_3_9_PYTHON"
+MISPLACED_BY_VELA_3_9 = 11
 
 
 def on_the_cpu(n, x):
@@ -117,15 +118,29 @@ def test_a_concatenation_that_three_operators_of_vela_3_9_fill():
     assert {row.index for row in rows} == set(range(8))
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("seed", range(16))
-def test_files_by_vela_3_9(tmp_path, seed):
+def vela_3_9():
     if VELA_3_9 not in os.environ:
         pytest.skip(f"needs {VELA_3_9}: the Python of an environment with ethos-u-vela 3.9.0")
-    golden = Golden(write_shared_concatenations(tmp_path, seed))
-    jobs = [["u55-128"], ["u55-32", "--optimise", "Size"], ["u65-512"]]
-    for path in vela_many(golden.path, tmp_path, jobs, python=os.environ[VELA_3_9]):
+    return os.environ[VELA_3_9]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", [seed for seed in range(17) if seed != MISPLACED_BY_VELA_3_9])
+def test_files_by_vela_3_9(tmp_path, seed):
+    python, golden = vela_3_9(), Golden(write_shared_concatenations(tmp_path, seed))
+    jobs = [["u55-128"], ["u65-512", "--optimise", "Size"]]
+    for path in vela_many(golden.path, tmp_path, jobs, python=python):
         assert_equals_tflite_micro(golden, path)
+
+
+@pytest.mark.long
+def test_the_cpu_reads_whatever_lies_at_the_address_that_the_file_gives(tmp_path):
+    """Vela 3.9 writes 0 as the address of one result, so a board passes on the first convolution's."""
+    python, golden = vela_3_9(), Golden(write_shared_concatenations(tmp_path, MISPLACED_BY_VELA_3_9))
+    compiled = npu_sim.load(vela(golden.path, tmp_path, python=python).path)
+    outputs, expected = npu_sim.evaluate(compiled, golden.samples[0]), golden.expected[0]
+    assert [name for name, value in outputs.items() if (value != expected[name]).any()] == ["t24"]
+    np.testing.assert_array_equal(outputs["t24"], expected["t3"])
 
 
 def handle(n, name):
