@@ -24,6 +24,8 @@ from npu_sim.timing.traffic import Traffic
 
 Streams = frozenset[int]
 
+_NOTHING = Moved(0, 0, 0, 0, 0)
+
 
 class _Computing(NamedTuple):
     """Lower bounds on the steady runs of a tiling's operations."""
@@ -52,8 +54,14 @@ class Bounds:
         self._load_drain = latency(Memory.SRAM, target, writes=True)
         self._save_fill = control.dma_cycles + latency(Memory.SRAM, target)
         self._save_drain = latency(Memory.EXTERNAL, target, writes=True)
+        self._load_delay = self._load_fill + self._load_drain
+        self._save_delay = self._save_fill + self._save_drain
+        self._operation_issue = issue_cycles(target, control.operation_bytes)
+        self._dma_issue = issue_cycles(target, control.dma_bytes)
         self._steady = cache(self._steady_transfers)
         self._computing = cache(self._cycles_computing)
+        self.of_family = cache(self._of_family)
+        self.of_traffic = cache(self._of_traffic)
         self._staging = cache(self._with_transfers)
         self._whole = cache(
             lambda task: self._tiles.least_for_any_tiling(Tile(task, whole(task.output.shape)))
@@ -66,22 +74,33 @@ class Bounds:
         self._member = cache(self._cycles_of_member)
         self._costed = cache(lambda cascade: self._member(cascade.member, cascade.stripes))
 
-    def of_task(self, task: NpuTask, outside: Streams, staged: Streams, head: int, ahead: int) -> float:
-        """For every tiling with these streams staged. `ahead` bytes are prefetched meanwhile."""
-        nbytes = {stream: self._tiles.needed_bytes(task, stream) for stream in outside}
+    def _of_traffic(self, task: NpuTask, outside: Streams, head: int, ahead: int) -> float:
+        """For every option of a task, during which `ahead` bytes of the next task's weights are fetched."""
+        read, written = self._needed_bytes(task, outside, head)
+        return self._bus_cycles(max(read + ahead, written))
+
+    def _of_family(self, task: NpuTask, outside: Streams, staged: Streams, head: int, double: bool) -> float:
+        """For every tiling with these streams staged."""
+        loads_first = (WEIGHTS in staged and not head) or any(
+            self._tiles.is_read_first(task, stream) for stream in staged - {OUTPUT, WEIGHTS}
+        )
+        before = self._load_delay if loads_first else 0
+        after = self._save_delay if OUTPUT in staged else 0
+        computing, loaded = self._whole(task), self._needed_bytes(task, staged, head)[0]
+        cycles = max(before + computing, self._bus_cycles(loaded)) + after
+        if not double:
+            # With one slot nothing overlaps the operations, but for the weights that follow prefetched ones.
+            in_turn = self._needed_bytes(task, staged - {WEIGHTS} if head else staged, head)
+            cycles = max(cycles, computing + self._bus_cycles(max(in_turn)))
+        return cycles + self._operation_delay(task, outside - staged)
+
+    def _needed_bytes(self, task: NpuTask, streams: Streams, head: int) -> tuple[int, int]:
+        """The bytes of these streams that the stage must read, and write."""
+        nbytes = {stream: self._tiles.needed_bytes(task, stream) for stream in streams}
         if head and task.weights and WEIGHTS in nbytes:
             nbytes[WEIGHTS] = max(nbytes[WEIGHTS] - task.weights.head_buffer.size, 0)
         written = nbytes.pop(OUTPUT, 0)
-        operation = self._operation_delay(task, finishes=False)
-        before = self._load_fill + self._load_drain if WEIGHTS in staged and not head else 0
-        if any(self._tiles.is_read_first(task, stream) for stream in staged - {OUTPUT, WEIGHTS}):
-            before = self._load_fill + self._load_drain
-        after = self._save_fill + self._save_drain if OUTPUT in staged else 0
-        loading = self._bus_cycles(sum(nbytes[stream] for stream in staged - {OUTPUT}))
-        return max(
-            max(before + self._whole(task), loading) + operation + after,
-            self._bus_cycles(max(sum(nbytes.values()) + ahead, written)),
-        )
+        return sum(nbytes.values()), written
 
     def of_staging(self, staging: Staging, outside: Streams, ahead: int, costed: bool) -> float:
         """If `costed`, sample tiles go through the timing model, which is tighter and takes longer."""
@@ -91,59 +110,70 @@ class Bounds:
     def _with_transfers(self, staging: Staging, direct: Streams | None) -> tuple[float, float]:
         """The bound, and the bytes that the stage reads from external memory."""
         tiling, control = staging.tiling, self._target.npu.control
-        computing, last = self._computing(
-            tiling, direct, staging.streams - {WEIGHTS} if direct is not None else None
-        )
-        moved = {stream: self._tiles.moved(tiling, stream) for stream in staging.streams}
-        saved = moved.pop(OUTPUT, None)
-        fetched = sum(each.nbytes for each in moved.values()) + tiling.count * control.operation_bytes
-        loading = sum(self._steady(each, False) for each in moved.values())
-        saving = self._steady(saved, True) if saved else 0
-        load_delay, save_delay = self._load_fill + self._load_drain, self._save_fill + self._save_drain
+        computing = self._computing(tiling, direct, None if direct is None else staging.streams - {WEIGHTS})
+        loads = {stream: self._tiles.moved(tiling, stream) for stream in staging.streams}
+        saves = loads.pop(OUTPUT, _NOTHING)
         operation = self._operation_delay(tiling.task, finishes=not tiling.terms)
 
-        # The first tile's loads and the last tile's save have nothing to hide behind.
-        first_bytes = sum(each.first_bytes for each in moved.values())
-        before = max(self._load_fill, self._bus_cycles(first_bytes)) + self._load_drain if first_bytes else 0
-        after = save_delay + self._steady(Moved(1, saved.last_bytes, 0, 0, 0), True) if saved else 0
-        bounds = [before + operation + computing + after, loading + saving]
-
-        # The last tile is computed after all loads, of which only so many are under way at once.
-        if loads := sum(each.transfers for each in moved.values()):
-            rounds = ceil_div(loads, control.dmas_in_flight)
-            arriving = self._bus_cycles(sum(each.nbytes for each in moved.values())) + self._load_drain
-            arriving = max(
-                arriving, (loading / control.dmas_in_flight + rounds * load_delay), loading + load_delay
-            )
-            bounds.append(arriving + operation + last + after)
-
         # A command is read while the one before it runs, unless the queues drained in between.
-        transfers = loads + (saved.transfers if saved else 0)
-        gap = min(operation, load_delay, save_delay)
-        bounds.append(
-            (tiling.count - 1) * min(issue_cycles(self._target, control.operation_bytes), gap)
-            + max(transfers - 1, 0) * min(issue_cycles(self._target, control.dma_bytes), gap)
+        transfers = sum(each.transfers for each in loads.values()) + saves.transfers
+        gap = min(operation, self._load_delay, self._save_delay)
+        issuing = (tiling.count - 1) * min(self._operation_issue, gap)
+        issuing += max(transfers - 1, 0) * min(self._dma_issue, gap)
+
+        cycles = max(
+            self._as_pipeline(list(loads.values()), saves, computing) + operation,
+            self._through_slots(staging, dict(loads), saves, operation)
+            + computing.total / (1 + staging.double),
+            issuing,
+        )
+        return cycles, sum(each.nbytes for each in loads.values()) + tiling.count * control.operation_bytes
+
+    def _as_pipeline(self, loads: list[Moved], saves: Moved, computing: _Computing) -> float:
+        """However well transfers overlap operations, the first loads and the last save are exposed."""
+        before = after = arriving = 0.0
+        if first_bytes := sum(each.first_bytes for each in loads):
+            before = max(self._load_fill, self._bus_cycles(first_bytes)) + self._load_drain
+        if saves.transfers:
+            after = self._save_delay + self._steady(Moved(1, saves.last_bytes, 0, 0, 0), True)
+        if count := sum(each.transfers for each in loads):
+            # The last tile is computed after all loads, of which only so many are under way at once.
+            in_flight = self._target.npu.control.dmas_in_flight
+            steady = sum(self._steady(each, False) for each in loads)
+            arriving = max(
+                steady + self._load_delay,
+                steady / in_flight + ceil_div(count, in_flight) * self._load_delay,
+                self._bus_cycles(sum(each.nbytes for each in loads)) + self._load_drain,
+            )
+        return max(
+            max(before + computing.total, arriving + computing.last) + after, self._steady(saves, True)
         )
 
-        # A slot is filled, computed on and emptied in turn. Two slots at best halve the time for that.
-        if tiling.head and WEIGHTS in moved and (weights := moved[WEIGHTS]).transfers:
+    def _through_slots(
+        self, staging: Staging, loads: dict[int, Moved], saves: Moved, operation: float
+    ) -> float:
+        """A slot is filled, computed on and emptied in turn. This is the time besides the steady computing.
+
+        Two slots take alternate tiles, which at best halves it.
+        """
+        if staging.tiling.head and (weights := loads.get(WEIGHTS, _NOTHING)).transfers:
             # The slot is free while the prefetched weights are in use, so its first load may be hidden.
-            hidden = tiling.flow(WEIGHTS).slot_bytes
-            moved[WEIGHTS] = Moved(weights.transfers - 1, max(weights.nbytes - hidden, 0), 0, 0, 0)
-        loads_steady = sum(self._steady(each, False) for each in moved.values())
-        turns = [
-            (each, self._steady(each, False), loads_steady, self._load_fill, self._load_drain)
-            for each in moved.values()
-        ]
-        turns += [(saved, saving, saving, self._save_fill, self._save_drain)] if saved else []
-        for each, own, with_others, fill, drain in turns:
-            filling, rest = each.transfers * fill, computing + each.transfers * (drain + operation)
+            hidden = staging.tiling.flow(WEIGHTS).slot_bytes
+            loads[WEIGHTS] = Moved(weights.transfers - 1, max(weights.nbytes - hidden, 0), 0, 0, 0)
+        loading, saving = sum(self._steady(each, False) for each in loads.values()), self._steady(saves, True)
+        streams = [(each, False, loading, self._load_fill, self._load_drain) for each in loads.values()]
+        bounds = []
+        for each, writes, one_way, fill, drain in [
+            *streams,
+            (saves, True, saving, self._save_fill, self._save_drain),
+        ]:
+            filling, draining = each.transfers * fill, each.transfers * (drain + operation)
             if staging.double:
-                bounds.append((filling + own + rest) / 2)
+                bounds.append((filling + self._steady(each, writes) + draining) / 2)
             else:
-                bounds.append(max(filling + with_others, self._bus_cycles(each.nbytes)) + rest)
-                bounds.append(computing + loads_steady + saving + each.transfers * operation)
-        return max(bounds), fetched
+                bounds.append(max(filling + one_way, self._bus_cycles(each.nbytes)) + draining)
+                bounds.append(loading + saving + each.transfers * operation)
+        return max(bounds)
 
     def _cycles_computing(self, tiling: Tiling, direct: Streams | None, staged: Streams | None) -> _Computing:
         total = body = 0.0
@@ -168,13 +198,21 @@ class Bounds:
             cycles = max(cycles, (nbytes / buffer_bytes - 1) * latency(Memory.EXTERNAL, self._target))
         return moved.transfers * cycles
 
-    def _least_operation_delay(self, task: NpuTask, finishes: bool = True) -> float:
-        """The least fill and drain of an operation."""
-        reading, writing = (
-            min(latency(memory, self._target, writes) for memory in (Memory.SRAM, Memory.EXTERNAL))
-            for writes in (False, True)
+    def _least_operation_delay(
+        self, task: NpuTask, direct: Streams = frozenset(), finishes: bool = True
+    ) -> float:
+        """The least fill and drain of an operation whose `direct` maps lie in external memory."""
+
+        def least(is_external: bool, writes: bool) -> float:
+            memories = [Memory.EXTERNAL] if is_external else [Memory.SRAM, Memory.EXTERNAL]
+            return min(latency(memory, self._target, writes) for memory in memories)
+
+        reading = max((least(stream in direct, writes=False) for stream in task.maps), default=0)
+        return (
+            self._target.npu.control.operation_cycles
+            + reading
+            + finishes * least(OUTPUT in direct, writes=True)
         )
-        return self._target.npu.control.operation_cycles + bool(task.maps) * reading + finishes * writing
 
     def _bus_cycles(self, nbytes: float) -> float:
         return nbytes / self._store.bytes_per_cycle
@@ -187,17 +225,18 @@ class Bounds:
     def _least_of_chain(self, finest: Cascade) -> tuple[float, int, int]:
         """The cycles of the operations, and the bytes read from and written to external memory."""
         computing, fetched, written = self._chain(finest.tail) if finest.tail else (0, 0, 0)
-        task, outside, rows = finest.member.task, finest.member.outside, len(finest.stripes)
+        member, rows = finest.member, len(finest.stripes)
+        task, outside = member.task, member.outside
         computing += self._whole(task) * rows / task.output.shape[1]
-        computing += ceil_div(rows, max(STRIPE_ROWS)) * self._operation_delay(task)
+        computing += ceil_div(rows, max(STRIPE_ROWS)) * self._operation_delay(task, outside - member.staged)
         fetched += self._tiles.needed_bytes(task, WEIGHTS) if WEIGHTS in outside and rows else 0
         return computing, fetched, written + (task.output.type.nbytes if OUTPUT in outside else 0)
 
     def _of_cascade(self, cascade: Cascade) -> float:
         """Each stripe waits for the results of the one before, so their times add up."""
-        task = cascade.member.task
+        member, task = cascade.member, cascade.member.task
         own = sum(count * self._tiles.least_body(tile) for tile, count in self._kinds(task, cascade.stripes))
-        own += len(cascade.stripes) * self._operation_delay(task)
+        own += len(cascade.stripes) * self._operation_delay(task, member.outside - member.staged)
         return own + (self.of_cascade(cascade.tail) if cascade.tail else 0)
 
     def of_costed_cascade(self, cascade: Cascade) -> float:
@@ -219,7 +258,7 @@ class Bounds:
             total += count * (cost.refill + cost.body + cost.drain)
             longest = max(longest, cost.issue + cost.fill + cost.body + cost.drain)
         if stripes and (nbytes := member.slot_sizes.get(WEIGHTS, 0)):
-            loading = self._load_fill + self._steady(Moved(1, nbytes, 0, 0, 0), False) + self._load_drain
+            loading = self._load_delay + self._steady(Moved(1, nbytes, 0, 0, 0), False)
         return _Stripes(total, longest, loading)
 
     def _kinds_of_stripes(self, task: NpuTask, stripes: tuple[range, ...]) -> list[tuple[Tile, int]]:

@@ -18,8 +18,6 @@ from npu_sim.machine.program import Command, Dma
 from npu_sim.target.schema import Target
 from npu_sim.timing.schedule import count_cycles
 
-_TILES_ALWAYS_TRIED = 512
-
 _Chain = tuple[tuple[NpuTask, int | None, frozenset[int]], ...]
 """For each task of a cascade: its input from the task before, and its streams in external memory."""
 
@@ -37,7 +35,7 @@ class Options:
         self.for_whole_task = cache(self._for_whole_task)
         self.for_cascade = cache(self._for_cascade)
         self._search = cache(lambda task: StagingSearch(task, target.support.kept_sums))
-        self._stagings = cache(self._list_stagings)
+        self._stagings = cache(lambda task, *kind: self._search(task).stagings(*kind))
         self._written = cache(partial(write_tiles, target=target))
         self._member = cache(Member)
         self._cascade = cache(self._cascade_of)
@@ -69,7 +67,7 @@ class Options:
         if isinstance(task, WholeTask):
             return {task.arena.name: task.arena.size} if task.arena else {}
         choices = self._staged_streams(task, _outside(task, frozenset()), 0)
-        stagings = (staging for streams in choices for staging in self._stagings(task, streams, 0))
+        stagings = (staging for streams in choices for staging in self._stagings(task, streams, 0, False))
         least = min(stagings, key=lambda staging: staging.scratch_bytes)
         return {stream_name(task, stream): least.tiling.flow(stream).slot_bytes for stream in least.streams}
 
@@ -99,7 +97,7 @@ class Options:
             )
             return interleave(task, self._written(staging, resident), staging.double, transfer)
 
-        def list_options(streams: frozenset[int], floor: float) -> list[Option]:
+        def list_options(streams: frozenset[int], double: bool, floor: float) -> list[Option]:
             return [
                 Option(
                     staging.scratch_bytes,
@@ -107,16 +105,16 @@ class Options:
                     partial(write, staging),
                     [partial(self._bounds.of_staging, staging, outside, ahead, True)],
                 )
-                for staging in self._stagings(task, streams, head)
+                for staging in self._stagings(task, streams, head, double)
             ]
 
-        floors = {
-            streams: self._bounds.of_task(task, outside, streams, head, ahead)
-            for streams in self._staged_streams(task, outside, head)
-        }
-        return Candidates(
-            [Family(floor, partial(list_options, streams, floor)) for streams, floor in floors.items()]
-        )
+        families = []
+        for streams in self._staged_streams(task, outside, head):
+            for double in (False, True) if streams else (False,):
+                floor = self._bounds.of_family(task, outside, streams, head, double)
+                floor = max(floor, self._bounds.of_traffic(task, outside, head, ahead))
+                families.append(Family(floor, partial(list_options, streams, double, floor)))
+        return Candidates(families)
 
     def _staged_streams(self, task: NpuTask, outside: frozenset[int], head: int) -> list[frozenset[int]]:
         """The sets of streams that may pass through slots. An NPU with direct access needs none to."""
@@ -125,9 +123,6 @@ class Options:
         return list(
             dict.fromkeys([outside, outside & {WEIGHTS}, frozenset[int]()] if self._direct else [outside])
         )
-
-    def _list_stagings(self, task: NpuTask, streams: frozenset[int], head: int) -> list[Staging]:
-        return _without_needless_cuts(self._search(task).stagings(streams, head))
 
     def _for_cascade(
         self, tasks: tuple[NpuTask, ...], chained: tuple[int, ...], resident: Resident
@@ -175,22 +170,6 @@ def _outside(task: NpuTask, resident: Resident) -> frozenset[int]:
     if task.weights:
         memories[WEIGHTS] = task.weights.memory
     return frozenset(stream for stream, memory in memories.items() if memory is Memory.EXTERNAL)
-
-
-def _without_needless_cuts(stagings: list[Staging]) -> list[Staging]:
-    """Finer cuts than needed only shorten a pipeline's ends, which stops paying at a few hundred tiles.
-
-    Beyond that, a cut is dropped if one with under a quarter of its tiles needs no more SRAM.
-    """
-    return [
-        staging
-        for staging in stagings
-        if staging.tiling.count <= _TILES_ALWAYS_TRIED
-        or not any(
-            other.scratch_bytes <= staging.scratch_bytes and 4 * other.tiling.count < staging.tiling.count
-            for other in stagings
-        )
-    ]
 
 
 def _head_transfer(layer: Layer, weights: ConstantWeights) -> Dma:

@@ -4,10 +4,12 @@ Evaluation is lazy. An edge starts with a lower bound on its cycles. Those on th
 tighter bounds and are at last priced by the timing model, until that path has only priced edges.
 """
 
+import contextlib
+import gc
+import itertools
 import math
-import operator
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from npu_sim.compiler.buffers import Resident
@@ -25,10 +27,24 @@ class Plan(NamedTuple):
     """The least budget that admits this plan. Gaps between buffers are not counted."""
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A search keeps nearly all that it allocates, so the cycle collector would scan it again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Planner:
+    @_without_collection()
     def __init__(self, job: Job, options: Options) -> None:
         self._job, self._options, self._graph = job, options, SearchGraph(job, options)
 
+    @_without_collection()
     def fastest(self, budget: int, spill_all: bool = False) -> Plan | None:
         """With `spill_all`, nothing stays in SRAM from one stage to the next.
 
@@ -43,12 +59,19 @@ class Planner:
             if edge.held_bytes <= budget and not (spill_all and (edge.end.resident or edge.end.has_head))
         ]
         paths = _Paths(self._graph, edges, lambda edge: edge.candidates.cycles(budget - edge.held_bytes))
-        while (path := paths.shortest(operator.add)) is not None:
-            chosen = {edge: self._options.settle(edge.candidates, budget - edge.held_bytes) for edge in path}
-            settled = [(edge, option) for edge, option in chosen.items() if option]
-            if len(settled) == len(path):
-                return self._plan(settled)
-            paths.reweigh([edge for edge, option in chosen.items() if option is None])
+        settled: dict[Edge, Option] = {}
+        while (path := paths.shortest()) is not None:
+            risen = []
+            for edge in path:
+                if edge in settled:
+                    continue
+                if option := self._options.settle(edge.candidates, budget - edge.held_bytes):
+                    settled[edge] = option
+                else:
+                    risen.append(edge)
+            if not risen:
+                return self._plan([(edge, settled[edge]) for edge in path])
+            paths.reweigh(risen)
         return None
 
     def least_budget(self) -> int:
@@ -60,14 +83,14 @@ class Planner:
         paths = _Paths(self._graph, self._graph.edges, needs)
         while unlisted := [
             (edge, family)
-            for edge in paths.shortest(max) or []
+            for edge in paths.shortest(by_peak=True) or []
             for family in edge.candidates.families
             if family.options is None
         ]:
             for _, family in unlisted:
                 family.expand()
             paths.reweigh([edge for edge, _ in unlisted])
-        return int(max(map(needs, paths.shortest(max) or []), default=0))
+        return int(max(map(needs, paths.shortest(by_peak=True) or []), default=0))
 
     def _plan(self, path: list[tuple[Edge, Option]]) -> Plan:
         return Plan(
@@ -109,13 +132,12 @@ class _Paths:
             for index in self._sharing[edge.candidates]:
                 self._weights[index] = self._weigh(self._edges[index])
 
-    def shortest(self, combine: Callable[[float, float], float]) -> list[Edge] | None:
-        """`combine` extends a path's length by an edge's weight. None if no path has a finite length."""
+    def shortest(self, by_peak: bool = False) -> list[Edge] | None:
+        """A path's length is the sum of its weights, or the largest. None if no path has a finite length."""
         lengths, reached_by = [0.0] + [math.inf] * (self._states - 1), [0] * self._states
-        for index, (start, end, weight) in enumerate(
-            zip(self._starts, self._ends, self._weights, strict=True)
-        ):
-            if (length := combine(lengths[start], weight)) < lengths[end]:
+        for index, start, end, weight in zip(itertools.count(), self._starts, self._ends, self._weights):
+            length = max(lengths[start], weight) if by_peak else lengths[start] + weight
+            if length < lengths[end]:
                 lengths[end], reached_by[end] = length, index
         state = min(self._goals, key=lengths.__getitem__, default=None)
         if state is None or lengths[state] == math.inf:

@@ -8,6 +8,7 @@ speed, so a plan that is found in one SRAM is a candidate in every larger one.
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from npu_sim import ops
@@ -48,6 +49,8 @@ class SearchGraph:
         self._job, self._options = job, options
         self._chained = chained_inputs(job)
         self._spill_classes = _spill_classes(job)
+        self._bytes, self._overwrites = cache(_bytes), cache(_overwrites)
+        self._placements = cache(self._list_placements)
         self.start = State(0, frozenset(access.buffer for access in job.inputs if not access.buffer.pinned))
         self.edges: list[Edge] = []
         reached: list[dict[State, None]] = [{self.start: None}, *({} for _ in job.tasks)]
@@ -60,7 +63,7 @@ class SearchGraph:
 
     def _edges_from(self, start: State) -> Iterator[Edge]:
         tasks, first = self._job.tasks, start.position
-        for resident, end in self._placements(start, first):
+        for resident, end in self._placements(start.resident, first):
             yield from self._task_edges(start, resident, end)
         if start.has_head:
             return
@@ -69,30 +72,32 @@ class SearchGraph:
                 break
             chain = tuple(task for task in tasks[first : last + 1] if isinstance(task, NpuTask))
             chained = tuple(self._chained[position] for position in range(first + 1, last + 1))
-            for resident, end in self._placements(start, last):
+            for resident, end in self._placements(start.resident, last):
                 candidates = self._options.for_cascade(chain, chained, _used(resident, *chain))
-                yield Edge(start, end, resident, _bytes(resident), candidates)
+                yield Edge(start, end, resident, self._bytes(resident), candidates)
 
-    def _placements(self, start: State, last: int) -> Iterator[tuple[Resident, State]]:
+    def _list_placements(self, before: Resident, last: int) -> list[tuple[Resident, State]]:
         """What is resident during a stage that ends with task `last`, and the state after it.
 
         The task's results either stay in SRAM or are spilled.
         """
         writes, lifetimes = self._job.tasks[last].writes, self._job.lifetimes
         made = frozenset(access.buffer for access in writes if not access.buffer.pinned)
-        for resident in [start.resident | made, *([start.resident] if made and self._job.can_spill else [])]:
-            end = State(last + 1, frozenset(b for b in resident if last + 1 in lifetimes[b]))
+        placements = []
+        for resident in [before | made, before] if made and self._job.can_spill else [before | made]:
+            end = State(last + 1, frozenset([b for b in resident if last + 1 in lifetimes[b]]))
             if _spills_in_order(end.resident, self._spill_classes[end.position]):
-                yield resident, end
+                placements.append((resident, end))
+        return placements
 
     def _task_edges(self, start: State, resident: Resident, end: State) -> Iterator[Edge]:
         task = self._job.tasks[start.position]
         used = _used(resident, task)
         if isinstance(task, WholeTask):
-            yield Edge(start, end, resident, _bytes(resident), self._options.for_whole_task(task, used))
+            yield Edge(start, end, resident, self._bytes(resident), self._options.for_whole_task(task, used))
             return
-        overwrites = _overwrites(task, resident, end.resident)
-        held = _bytes(resident - overwrites.keys()) + start.has_head * _head_bytes(task)
+        overwrites = self._overwrites(task, used, used & end.resident)
+        held = self._bytes(resident.difference(overwrites)) + start.has_head * _head_bytes(task)
         following = self._job.tasks[end.position] if end.position < len(self._job.tasks) else None
         for prefetch in [None, following] if _head_bytes(following) else [None]:
             candidates = self._options.for_task(task, used, start.has_head, prefetch)

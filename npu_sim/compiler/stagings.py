@@ -20,6 +20,8 @@ _RUN_PENALTY_BYTES = 32
 _MANY_TILES = 32
 _MARGIN = 1.25
 """Beyond that many tiles, a finer cut must need this much less SRAM or traffic than every coarser one."""
+_VERY_MANY_TILES = 512
+"""Beyond these, a cut must also need less SRAM than every cut with under a quarter of its tiles."""
 _MOST_TILES = 1 << 15
 
 
@@ -49,27 +51,23 @@ class StagingSearch:
         self._task, self._kept_sums = task, kept_sums
         self._known: dict[tuple[int, bool], list[Tiling]] = {}
 
-    def stagings(self, streams: frozenset[int], head: int) -> list[Staging]:
+    def stagings(self, streams: frozenset[int], head: int, double: bool) -> list[Staging]:
         """For each rough number of tiles, those that no other beats in both SRAM and traffic."""
         if not streams:
             uncut = Tiling(self._task, self._task.output.shape, head=head)
-            return [Staging(uncut, streams, double=False, scratch_bytes=0)]
-        ranked: dict[tuple[int, bool], list[tuple[int, float, Tiling]]] = {}
+            return [] if double else [Staging(uncut, streams, double=False, scratch_bytes=0)]
+        ranked: dict[int, list[tuple[int, float, Tiling]]] = {}
         for tiling in self._tilings(head, splits_maps=streams != {WEIGHTS}):
-            flows = [tiling.flow(stream) for stream in streams]
-            traffic = sum(flow.total_bytes + _RUN_PENALTY_BYTES * flow.runs for flow in flows)
-            for double in (False, True) if tiling.count > 1 else (False,):
+            if tiling.count > 1 or not double:
+                flows = [tiling.flow(stream) for stream in streams]
+                traffic = sum(flow.total_bytes + _RUN_PENALTY_BYTES * flow.runs for flow in flows)
                 scratch = sum(flow.slot_bytes * slot_count(flow, double) for flow in flows)
-                ranked.setdefault((tiling.count.bit_length(), double), []).append((scratch, traffic, tiling))
+                ranked.setdefault(tiling.count.bit_length(), []).append((scratch, traffic, tiling))
         found: list[tuple[float, Staging]] = []
-        for (_, double), rivals in sorted(ranked.items()):
-            least_traffic, coarser = math.inf, [pair for pair in found if pair[1].double == double]
+        for _, rivals in sorted(ranked.items()):
+            least_traffic, coarser = math.inf, list(found)
             for scratch, traffic, tiling in sorted(rivals, key=lambda rival: rival[:2]):
-                is_needless = tiling.count > _MANY_TILES and any(
-                    other.scratch_bytes <= _MARGIN * scratch and other_traffic <= _MARGIN * traffic
-                    for other_traffic, other in coarser
-                )
-                if traffic < least_traffic and not is_needless:
+                if traffic < least_traffic and not _is_needless(tiling, scratch, traffic, coarser):
                     least_traffic = traffic
                     found.append((traffic, Staging(tiling, streams, double, scratch)))
         return [staging for _, staging in found]
@@ -100,6 +98,18 @@ class StagingSearch:
                 largest_and_smallest = {*fitting[:1], *fitting[-1:]}
                 for area, terms in itertools.product(largest_and_smallest, _part_lengths(task.sum_length)):
                     yield Tiling(task, (*area, depth), terms=terms)
+
+
+def _is_needless(tiling: Tiling, scratch: int, traffic: float, coarser: list[tuple[float, Staging]]) -> bool:
+    """Finer cuts than SRAM or traffic call for only shorten a pipeline's ends, which soon stops paying."""
+    if tiling.count > _VERY_MANY_TILES and any(
+        other.scratch_bytes <= scratch and 4 * other.tiling.count < tiling.count for _, other in coarser
+    ):
+        return True
+    return tiling.count > _MANY_TILES and any(
+        other.scratch_bytes <= _MARGIN * scratch and other_traffic <= _MARGIN * traffic
+        for other_traffic, other in coarser
+    )
 
 
 def _areas(extents: Shape, granules: Shape) -> list[Shape]:
