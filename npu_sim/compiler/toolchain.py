@@ -40,9 +40,12 @@ class Build:
 
 
 def is_compiled(model: Model) -> bool:
-    """Whether Vela wrote the model's file. With every layer on the CPU, only its memory plan shows that."""
-    graph = model.graph
-    return bool(compiled_for(graph)) or any(tensor.plan for tensor in graph.inputs + graph.outputs)
+    """Whether Vela wrote the model's file, even if it left every layer on the CPU."""
+    if compiled_for(model.graph):
+        return True
+    from npu_sim.compiler import vela
+
+    return any(tensor.plan for tensor in model.graph.inputs) and vela.is_velas_file(model)
 
 
 def compiler_for(model: Model, target: Target, compiler: str | None = None) -> str:

@@ -1,12 +1,13 @@
 """Chooses how a model is given to Vela, and places the result in the target's memories."""
 
 import dataclasses
+from pathlib import Path
 
 from npu_sim import files
 from npu_sim.compiler.vela.result import VelaGraph
 from npu_sim.compiler.vela.settings import settings_for
 from npu_sim.ethosu.segment import with_segments
-from npu_sim.formats.tflite.container import parse
+from npu_sim.formats.tflite.container import ModelFile, parse
 from npu_sim.ir import Graph
 from npu_sim.machine.memory import Memory
 from npu_sim.model import Model
@@ -18,12 +19,20 @@ def is_given_whole(model: Model) -> bool:
     return model.format == "tflite" and model.path is not None
 
 
+def is_velas_file(model: Model) -> bool:
+    """Other tools plan a file's memory too, but Vela also signs its description."""
+    return model.path is not None and _file_at(model.path).description.startswith("Vela")
+
+
 def version_of(compiled: Model) -> str | None:
     """The version of the Vela that made a compiled file. Only Vela's Python core records it."""
     if compiled.path is None:
         return None
-    metadata = parse(files.read_bytes(compiled.path), str(compiled.path)).metadata
-    return metadata.get("vela_version", b"").decode(errors="replace") or None
+    return _file_at(compiled.path).metadata.get("vela_version", b"").decode(errors="replace") or None
+
+
+def _file_at(path: Path) -> ModelFile:
+    return parse(files.read_bytes(path), str(path))
 
 
 def compile_with_vela(model: Model, target: Target) -> VelaGraph:

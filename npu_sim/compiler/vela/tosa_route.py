@@ -184,9 +184,8 @@ class _Partitioner:
                 tensor.name += "'"
             self._names.add(outer.setdefault(tensor, tensor).name)
         return [
-            Node(node.operator, *(tuple(map(outer.__getitem__, side)) for side in sides), node.layer)
-            for node in compiled.nodes
-            for sides in [(node.inputs, node.outputs)]
+            Node(n.operator, tuple(outer[t] for t in n.inputs), tuple(outer[t] for t in n.outputs), n.layer)
+            for n in compiled.nodes
         ]
 
 

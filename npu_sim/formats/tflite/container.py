@@ -98,6 +98,8 @@ class ModelFile:
     metadata: Mapping[str, bytes] = field(repr=False)
     signatures: Mapping[str, int]
     """The subgraph of each named entry point."""
+    description: str
+    """What the tool that wrote the file says of itself."""
 
 
 def parse(content: bytes, place: str) -> ModelFile:
@@ -136,7 +138,7 @@ def _model_file(model: Any, content: bytes) -> ModelFile:
     signatures = {_text(entry.signatureKey): entry.subgraphIndex for entry in model.signatureDefs or []}
     for index in signatures.values():
         _at(subgraphs, index, "subgraph")
-    return ModelFile(subgraphs, metadata, signatures)
+    return ModelFile(subgraphs, metadata, signatures, _text(model.description))
 
 
 def _buffer(buffer: Any, content: bytes) -> bytes | None:
