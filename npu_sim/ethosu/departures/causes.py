@@ -9,7 +9,7 @@ import numpy as np
 from npu_sim import ops
 from npu_sim.ethosu.arithmetic import Combine, ShiftRight
 from npu_sim.ethosu.configuration import Family
-from npu_sim.ethosu.departures.trace import as_signed
+from npu_sim.ethosu.departures.trace import as_signed, value_of
 from npu_sim.ethosu.tables import Interpolation, Lookup
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.ir import DType, Node, Operator, Shape, Tensor
@@ -36,8 +36,8 @@ class Suspect:
     """Those of the stream that may be the layer's, in order and with their stages."""
     first_reads: Mapping[Compute, np.ndarray]
     """The channels at the first position that each of those reads."""
-    operand: np.ndarray | None
-    """The layer's first input."""
+    values: Mapping[Tensor, np.ndarray]
+    """The source's tensors, as the stream has them."""
     expected: np.ndarray
     actual: np.ndarray | None
     """Its result in the stream, if that was read."""
@@ -49,6 +49,10 @@ class Suspect:
     @property
     def input(self) -> Tensor:
         return self.nodes[0].inputs[0]
+
+    @property
+    def operand(self) -> np.ndarray:
+        return value_of(self.input, self.values)
 
     def in_source(self, kind: type[Kind]) -> Iterator[tuple[Kind, Node]]:
         return ((node.operator, node) for node in self.nodes if isinstance(node.operator, kind))
@@ -107,7 +111,7 @@ def _convolution_of_a_slice(suspect: Suspect) -> str | None:
     if not (maker and isinstance(maker.operator, ops.Slice)):
         return None
     for node in suspect.nodes:
-        if (pad := _leading_padding(node)) and _reads_elsewhere(suspect, node):
+        if (pad := _leading_padding(node)) and _loses_offset(suspect, node, maker):
             return f"Vela loses the offset of the {maker.layer.kind} that this convolution reads"
         if pad and (wrong := _other_padding(suspect, node, pad)):
             return f"Vela misplaces the padding of a convolution that reads a {maker.layer.kind}: {wrong}"
@@ -159,7 +163,7 @@ def _division_of_raw_values(suspect: Suspect) -> str | None:
 def _forced_half_pixel_centres(suspect: Suspect) -> str | None:
     if suspect.family is not Family.U85 or suspect.kind != "RESIZE_NEAREST_NEIGHBOR":
         return None
-    if suspect.operand is not None and suspect.actual is not None:
+    if suspect.actual is not None:
         sampled = suspect.operand
         for axis in (1, 2):
             old, new = sampled.shape[axis], suspect.result.shape[axis]
@@ -190,7 +194,7 @@ def _reshaped_convolution_with_table(suspect: Suspect) -> str | None:
 
 
 def _saturating_cast(suspect: Suspect) -> str | None:
-    if suspect.family is Family.U85 or suspect.operand is None or suspect.actual is None:
+    if suspect.family is Family.U85 or suspect.actual is None:
         return None
     if len(suspect.nodes) != 1 or not any(suspect.in_source(ops.Cast)) or suspect.result.dtype.is_float:
         return None
@@ -233,13 +237,15 @@ def _other_padding(suspect: Suspect, node: Node, pad: Sequence[int]) -> str | No
     return f"top {top} and left {left}, in place of {pad[0]} and {pad[2]}"
 
 
-def _reads_elsewhere(suspect: Suspect, node: Node) -> bool:
-    """Whether the convolution starts with a position that its input has nowhere."""
+def _loses_offset(suspect: Suspect, node: Node, cut: Node) -> bool:
+    """Whether the convolution starts at the corner of the whole tensor, and not at that of its slice."""
     made = suspect.convolutions(node)
-    if not made or suspect.operand is None or (read := suspect.first_reads.get(made[0][0])) is None:
+    if not made or (read := suspect.first_reads.get(made[0][0])) is None:
         return False
-    positions = as_signed(suspect.operand).reshape(-1, suspect.operand.shape[-1])
-    return len(read) == positions.shape[1] and not (positions == read).all(axis=1).any()
+    whole, part = (
+        as_signed(value_of(t, suspect.values)).ravel()[: len(read)] for t in (cut.inputs[0], cut.output)
+    )
+    return np.array_equal(read, whole) and not np.array_equal(read, part)
 
 
 _CAUSES: tuple[Callable[[Suspect], str | None], ...] = (

@@ -1,6 +1,6 @@
 """Runs a compiled graph, and keeps every block of values that the NPU reads or makes."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -97,7 +97,7 @@ class _Unchecked(Context):
         pass
 
 
-def value_of(tensor: Tensor, values: dict[Tensor, np.ndarray]) -> np.ndarray:
+def value_of(tensor: Tensor, values: Mapping[Tensor, np.ndarray]) -> np.ndarray:
     return values[tensor] if tensor.data is None else tensor.data
 
 

@@ -255,10 +255,11 @@ class Walk:
         reads = {
             tile.command: tile.values[0, 0] for tile in reversed(self._trace.tiles) if not tile.is_result
         }
-        operand = value_of(nodes[0].inputs[0], self.values) if nodes[0].inputs else None
         reading = self.readings.get(tensor)
         results = (reading.expected, reading.actual) if reading else (self.values[tensor], None)
-        return Suspect(nodes, tensor, source.producers, self._family, operations, reads, operand, *results)
+        return Suspect(
+            nodes, tensor, source.producers, self._family, operations, reads, self.values, *results
+        )
 
     def _changed_constants(self, tensor: Tensor, actual: np.ndarray) -> str | None:
         nodes = self._source.makers[tensor]
