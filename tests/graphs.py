@@ -174,7 +174,7 @@ def deep_network(seed, depth=12):
 def wide_network(seed, branches=8):
     """Many tensors are live at once: all of a chain's results are kept, and added in a random order."""
     network = RandomNetwork(seed)
-    made = [network.input((1, network.pick(4, 12), network.pick(4, 12), network.pick(8, 24)))]
+    made = [network.input((1, network.pick(8, 16), network.pick(8, 16), network.pick(16, 24)))]
     for _ in range(branches):
         made.append(network.table(made[-1]))
     total, *rest = (made[position] for position in network.rng.permutation(len(made)))

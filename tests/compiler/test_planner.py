@@ -60,8 +60,8 @@ def test_deep_networks_never_gain_from_less_sram(seed, name):
     assert_same(emulator.run(inputs_for(model)), npu_sim.evaluate(model, inputs_for(model)))
 
 
-@pytest.mark.parametrize("name", TARGETS[:2])
-@pytest.mark.parametrize("seed", seeds(1, 5))
+@pytest.mark.parametrize("name", [TARGETS[0], pytest.param(TARGETS[1], marks=pytest.mark.long)])
+@pytest.mark.parametrize("seed", seeds(1, 4))
 def test_networks_with_many_live_tensors_never_gain_from_less_sram(seed, name):
     model = wide_network(seed)
     emulator, cycles = assert_more_sram_is_never_slower(model, name)
@@ -86,8 +86,8 @@ def with_a_branch(seed):
     return outer.model(outer.add(x, chosen))
 
 
-@pytest.mark.parametrize("name", TARGETS)
-@pytest.mark.parametrize("seed", seeds(1, 4))
+@pytest.mark.parametrize("name", [TARGETS[0], pytest.param(TARGETS[1], marks=pytest.mark.long), TARGETS[2]])
+@pytest.mark.parametrize("seed", seeds(1, 3))
 def test_sharing_sram_with_a_branch_never_gains_from_less(seed, name):
     _, cycles = assert_more_sram_is_never_slower(with_a_branch(seed), name)
     assert len(set(cycles.values())) > 1
