@@ -63,19 +63,25 @@ def compile_tflite(model: Model, path: Path, settings: VelaSettings) -> VelaGrap
 
 
 def _as_loaded(model: Model, content: bytes) -> bytes:
-    """The file, with the chosen signature as its first subgraph and with the shapes chosen at load."""
+    """The file, with the chosen signature as its first subgraph and the shapes and names given at load.
+
+    The names matter where the file has none, since they identify the layers that stay on the CPU.
+    """
     file = parse(content, model.name)
     main = entry_point(file, model.options.function)
+    origins = {
+        t.origin.index: t.origin for t in model.graph.tensors() if t.origin and t.origin.index is not None
+    }
     same_shapes = [tensor.shape for tensor in main.inputs] == [tensor.shape for tensor in model.inputs]
-    if main is file.subgraphs[0] and same_shapes:
+    same_names = all(main.tensors[index].name == origin.name for index, origin in origins.items())
+    if main is file.subgraphs[0] and same_shapes and same_names:
         return content
     edited, position = schema.ModelT.InitFromPackedBuf(content, 0), file.subgraphs.index(main)
     graphs = edited.subgraphs
     graphs[0], graphs[position], edited.signatureDefs = graphs[position], graphs[0], None
-    for origin in (tensor.origin for tensor in model.graph.tensors()):
-        if origin and origin.index is not None:
-            tensor = graphs[0].tensors[origin.index]
-            tensor.shape, tensor.shapeSignature = list(origin.shape), None
+    for index, origin in origins.items():
+        tensor = graphs[0].tensors[index]
+        tensor.name, tensor.shape, tensor.shapeSignature = origin.name, list(origin.shape), None
     for buffer in edited.buffers:
         if buffer.offset > 1:  # Packing would lose what is stored behind the flatbuffer.
             buffer.data, buffer.offset = list(content[buffer.offset : buffer.offset + buffer.size]), 0

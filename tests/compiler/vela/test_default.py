@@ -1,15 +1,16 @@
 """On an Ethos-U the plain call answers for the file that Vela compiles by hand."""
 
 import csv
+import dataclasses
 import warnings
 
 import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim.check.compiled import like_source
 from npu_sim.compiler.vela import run_vela, vela_version
 from npu_sim.compiler.vela.settings import SETTINGS_FILE, settings_for
+from npu_sim.ethosu.interface import with_interface
 from tests.cli.running import cli
 from tests.ethosu import models
 from tests.ethosu.random_graphs import write_random_graph
@@ -36,10 +37,16 @@ def by_hand(path, folder, target):
 
 def assert_as_by_hand(path, folder, target):
     model = npu_sim.load(path)
-    compiled, vela_sram = by_hand(path, folder, target)
     plain = npu_sim.Emulator(model, target)
+    try:
+        compiled, vela_sram = by_hand(path, folder, target)
+    except npu_sim.UnsupportedError:
+        assert "fails on this file" in plain.estimate().notes[0]
+        (sample,) = random_inputs(model, 1)
+        assert_same(plain.run(sample), npu_sim.evaluate(model, sample))
+        return
     flashed = npu_sim.Emulator(
-        like_source(compiled, model) if "ethos-u" in kinds(compiled) else compiled, target
+        dataclasses.replace(compiled, graph=with_interface(compiled.graph, model.graph)), target
     )
     with warnings.catch_warnings(action="ignore", category=npu_sim.HazardWarning):
         for sample in random_inputs(model, 1 + bool(model.graph.states)):
@@ -50,10 +57,6 @@ def assert_as_by_hand(path, folder, target):
     assert on_host(ours) == on_host(theirs)
     assert {row.layer for row in ours.layers} <= {node.layer for node in model.graph.all_nodes()}
     assert (ours.compiler, ours.vela_version) == ("vela", vela_version())
-
-
-def kinds(model):
-    return [layer.kind for layer in model.graph.layers]
 
 
 def on_host(estimate):
@@ -128,6 +131,16 @@ def test_an_indexed_dma_has_the_row_of_its_gather(tmp_path):
     model = npu_sim.load(path)
     rows = npu_sim.Emulator(model, U85).estimate().layers
     assert [(row.layer, row.runs_on) for row in rows] == [(model.graph.layers[0], "npu")]
+
+
+def test_host_layers_keep_their_identity_in_a_file_without_names(tmp_path):
+    n = models.Net("int8")
+    result = models.around_the_cpu(n)
+    for tensor in n.graph.tensors:
+        tensor.name = ""
+    (path := tmp_path / "nameless.tflite").write_bytes(n.serialized(result))
+    model = npu_sim.load(path)
+    assert [row.layer for row in npu_sim.Emulator(model, U55).estimate().layers] == model.graph.layers
 
 
 def test_the_first_run_names_a_miscompiled_layer(tmp_path):
