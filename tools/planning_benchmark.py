@@ -1,11 +1,12 @@
-"""Our compiler beside Vela: the least SRAM, and the time to plan. Also times a 200-point sweep.
+"""Our compiler beside Vela: the least SRAM, and the CPU time to plan. Also times a 200-point sweep.
 
 python tools/planning_benchmark.py [FOLDER]    # FOLDER holds the models; default ../shared/corpus/tflite
 """
 
+import gc
+import os
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,8 +23,8 @@ GRID = {
 }
 
 
-def by_vela(model: Path, folder: Path, goal: str) -> Path:
-    return run_vela(model, folder, ["--accelerator-config", TARGET, "--optimise", goal]).path
+def by_vela(model: Path, folder: Path, goal: str, target: str = TARGET) -> Path:
+    return run_vela(model, folder, ["--accelerator-config", target, "--optimise", goal]).path
 
 
 def least_sram(model: Path) -> int:
@@ -39,16 +40,24 @@ def least_sram(model: Path) -> int:
 
 
 def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    """Of CPU time, with that of child processes."""
+    gc.collect()
+    start = sum(os.times()[:4])
     work()
-    return time.perf_counter() - start
+    return sum(os.times()[:4]) - start
+
+
+def compare_times(model: Path, target: str, scratch: Path) -> None:
+    ours = seconds(lambda: npu_sim.Emulator(npu_sim.load(model), target, compiler="npu-sim").estimate())
+    theirs = seconds(lambda: by_vela(model, scratch, "Performance", target))
+    print(f"{model.stem} on {target}: {ours:.2f} s, {ours / theirs:.2f} of Vela's {theirs:.2f} s")
 
 
 def main(corpus: Path, scratch: Path) -> None:
-    mobilenet = corpus / f"{MOBILENET}.tflite"
-    ours = seconds(lambda: npu_sim.Emulator(npu_sim.load(mobilenet), TARGET, compiler="npu-sim").estimate())
-    theirs = seconds(lambda: by_vela(mobilenet, scratch, "Performance"))
-    print(f"Compiling and estimating {MOBILENET}: {ours:.2f} s, {ours / theirs:.2f} of Vela's {theirs:.2f} s")
+    print("CPU time to load, compile and estimate")
+    for name in ("vww_96_int8", MOBILENET):
+        for target in (TARGET, "ethos-u85-256"):
+            compare_times(corpus / f"{name}.tflite", target, scratch)
     print(f"\nLeast SRAM on {TARGET}, in KiB\n{'':28}{'ours':>8}{'Vela':>8}")
     for name in MODELS:
         model = corpus / f"{name}.tflite"
@@ -56,10 +65,10 @@ def main(corpus: Path, scratch: Path) -> None:
         print(f"{name:28}{least_sram(model) / 1024:8.1f}{vela_bytes / 1024:8.1f}")
     taken = seconds(
         lambda: npu_sim.run_sweep(
-            [corpus / "vww_96_int8.tflite"], SWEPT_TARGETS, GRID, compiler="npu-sim", workers=2
+            [corpus / "vww_96_int8.tflite"], SWEPT_TARGETS, GRID, compiler="npu-sim", workers=1
         )
     )
-    print(f"\nA 200-point sweep of vww_96_int8 in two processes: {taken:.1f} s")
+    print(f"\nA 200-point sweep of vww_96_int8: {taken:.1f} s of CPU time")
 
 
 if __name__ == "__main__":
