@@ -94,14 +94,10 @@ def cycles_of(estimate: npu_sim.Estimate, row: Row) -> float:
     return estimate.latency_ms * estimate.cycles_per_ms if row["kind"] == "silicon" else estimate.npu_cycles
 
 
-def result_of(row: Row, fitted: Constants, left_out: Constants, own_compiler: bool) -> Result:
+def result_of(row: Row, fitted: Constants, left_out: Constants) -> Result:
     """These figures come the way that users get theirs."""
     estimate, unseen = (estimate_program(row.program, row.target(each)) for each in (fitted, left_out))
-    own = None
-    if own_compiler and row["set"] in THROTTLED:
-        emulator = npu_sim.Emulator(npu_sim.load(row.source), row.target(left_out), compiler="npu-sim")
-        own = cycles_of(emulator.estimate(), row)
-    return Result(row, estimate, cycles_of(estimate, row), cycles_of(unseen, row), own)
+    return Result(row, estimate, cycles_of(estimate, row), cycles_of(unseen, row))
 
 
 def write_constants(group: Group, constants: Constants) -> None:
@@ -124,7 +120,6 @@ def write_validation(name: str, results: Iterable[Result]) -> None:
         "networks": len({each.row.model for each in own}),
         "median_error_percent": round(median(errors), 1),
         "worst_error_percent": round(max(errors), 1),
-        "own_compiler_error_percent": round(median(abs(each.error("own")) for each in own), 1),
     }
     path = ROOT / "targets" / f"{name}.toml"
     kept = files.read_text(path).partition("\n[validation]")[0].rstrip()
@@ -134,10 +129,7 @@ def write_validation(name: str, results: Iterable[Result]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--write", action="store_true", help="put the constants and errors into targets/")
-    parser.add_argument("--vela-only", action="store_true", help="do not also try npu-sim's own compiler")
     options = parser.parse_args()
-    if options.write and options.vela_only:
-        parser.error("--write also records the error with npu-sim's own compiler")
     if not (SHARED / "cycles").is_dir():
         parser.error(f"the measurements are not at {SHARED / 'cycles'}")
     rows, results = read_rows(), []
@@ -150,9 +142,7 @@ def main() -> None:
         for model in dict.fromkeys(row.model for row in own):
             left_out = fit([row for row in own if row.model != model], group.start)
             print(f"  without {model}: {left_out}", flush=True)
-            results += [
-                result_of(row, fitted, left_out, not options.vela_only) for row in own if row.model == model
-            ]
+            results += [result_of(row, fitted, left_out) for row in own if row.model == model]
     print_report(sorted(results, key=lambda each: rows.index(each.row)))
     if options.write:
         for name in dict.fromkeys(row["target"] for row in rows):

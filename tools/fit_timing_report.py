@@ -14,7 +14,6 @@ _COLUMNS = {
     "vela": "Vela 5.2.0",
     "fitted": "Ours, all rows",
     "left_out": "Ours, left out",
-    "own": "Own compiler",
 }
 _NEAR_PERCENT = 15
 
@@ -25,8 +24,6 @@ class Result:
     estimate: npu_sim.Estimate
     fitted: float
     left_out: float
-    own: float | None
-    """From the uncompiled model, with the constants that never saw it."""
 
     @property
     def vela(self) -> float | None:
@@ -69,7 +66,7 @@ def print_report(results: Sequence[Result]) -> None:
         errors = ([each.error(column) for each in chosen if getattr(each, column)] for column in _COLUMNS)
         summary.append((name, len(chosen), *map(_summary, errors)))
     beats = [error for each in results for error in _beat_errors(each)]
-    summary.append(("Bus beat counters", len(beats), "", _summary(beats), "", ""))
+    summary.append(("Bus beat counters", len(beats), "", _summary(beats), ""))
     title = f"Absolute error in %: median / worst (rows within {_NEAR_PERCENT}%)"
     show("", title, table(("Rows", "Count", *_COLUMNS.values()), summary, ("Rows",)))
 

@@ -206,6 +206,7 @@ class Validation(Section):
     median_error_percent: Duration
     worst_error_percent: Duration
     own_compiler_error_percent: Duration | None = None
+    """Stored files may hold this. No result quotes it, since no board runs our compiler's programs."""
 
 
 class Target(Section):

@@ -75,10 +75,11 @@ def assert_sound(small, samples, folder, target="reference"):
     assert (saved.inputs, saved.outputs) == (small.inputs, small.outputs)
     assert not any(tensor.dtype.is_float for tensor in saved.graph.tensors())
     codes = {name: values[0] for name, values in encoded(small, samples).items()}
-    emulator = npu_sim.Emulator(small, target)
+    emulator = npu_sim.Emulator(small, target, "npu-sim")
     assert host_layers(emulator) == []
     ours = emulator.run(codes)
     assert emulator.hazards == []
     with TosaReference(saved) as oracle:
         theirs = oracle.run(codes)
     np.testing.assert_equal(ours, {name: theirs[name] for name in ours})
+    np.testing.assert_equal(npu_sim.Emulator(small, target).run(codes), ours)
