@@ -19,17 +19,17 @@ from npu_sim.errors import DoesNotFitError, InputError, MiscompilationWarning, U
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Graph, Hazard
 from npu_sim.ir.context import host_datapath
+from npu_sim.ir.ops.interpreter import require_runnable
 from npu_sim.machine.executor import Machine, Observer
 from npu_sim.machine.program import HostCall, Program
+from npu_sim.machine.timing.estimate import Estimate
 from npu_sim.model import Model, warn_of
-from npu_sim.ops.interpreter import require_runnable
 from npu_sim.target.loader import load_target
 from npu_sim.target.schema import Target
-from npu_sim.timing.estimate import Estimate
 
 if TYPE_CHECKING:
     from npu_sim.ethosu.departures.departure import Departure
-    from npu_sim.fastpath.runner import BatchRunner
+    from npu_sim.kernels.batch.runner import BatchRunner
 
 TargetLike = Target | str | os.PathLike[str]
 
@@ -193,6 +193,6 @@ class Emulator:
 
     @cached_property
     def _batch_runner(self) -> "BatchRunner":
-        from npu_sim.fastpath.runner import BatchRunner
+        from npu_sim.kernels.batch.runner import BatchRunner
 
         return BatchRunner(self.graph, self.target.datapath, self.threads)

@@ -19,9 +19,9 @@ from npu_sim.formats.open_shapes import OpenShapeError, shapes_in_files
 from npu_sim.formats.options import LoadOptions
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Graph, Hazard, Node, Shape, Tensor
+from npu_sim.ir.ops.interpreter import run_graph
+from npu_sim.ir.ops.verifier import verify
 from npu_sim.ir.printer import format_graph
-from npu_sim.ops.interpreter import run_graph
-from npu_sim.ops.verifier import verify
 
 PathLike = str | os.PathLike[str]
 

@@ -124,7 +124,7 @@ def runtime_accuracies(
 
 def _on_cpu(model: Model, dataset: Dataset, threads: int, sequence: bool) -> Iterator[Sample]:
     """Batches of outputs from the graph itself, with no target's datapath or memory limits."""
-    from npu_sim.fastpath.runner import BatchRunner
+    from npu_sim.kernels.batch.runner import BatchRunner
 
     if model.graph.states:
         state: dict[str, np.ndarray] | None = {} if sequence else None

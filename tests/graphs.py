@@ -3,10 +3,9 @@
 import numpy as np
 
 import npu_sim
-from npu_sim import ops
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.formats.values import random_inputs
-from npu_sim.ir import DType, GraphBuilder
+from npu_sim.ir import DType, GraphBuilder, ops
 
 
 def target_with(sram_bytes, name="reference", **overrides):

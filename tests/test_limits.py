@@ -9,10 +9,10 @@ import pytest
 from onnx import helper
 
 import npu_sim
-from npu_sim import limits, ops
+from npu_sim import limits
 from npu_sim.formats.datasets import seeded_dataset
 from npu_sim.formats.labels import read_labels
-from npu_sim.ir import DType, GraphBuilder
+from npu_sim.ir import DType, GraphBuilder, ops
 from tests.cli.running import cli
 from tests.formats.mil.programs import save_text
 from tests.formats.onnx.models import Net

@@ -27,10 +27,10 @@ from tflite_micro import runtime as tflite_micro
 
 import npu_sim
 from npu_sim.check.oracles.tosa_ref import TosaReference
-from npu_sim.fastpath.runner import BatchRunner
 from npu_sim.formats.values import random_inputs
 from npu_sim.ir import Context
 from npu_sim.kernels import isa, library
+from npu_sim.kernels.batch.runner import BatchRunner
 
 CORPUS = Path(__file__).resolve().parents[2] / "shared" / "corpus" / "tflite"
 STANDARD = (

@@ -15,12 +15,12 @@ from fit_timing_report import Result, print_report
 
 import npu_sim
 from npu_sim import files
-from npu_sim.calibration.fitting import Constants, least_squares
+from npu_sim.explore.fitting.fitting import Constants, least_squares
+from npu_sim.machine.timing.costs import job_start_cycles
+from npu_sim.machine.timing.estimate import estimate_program
+from npu_sim.machine.timing.schedule import count_cycles
 from npu_sim.target.validation import fingerprint
 from npu_sim.target.writer import table_lines
-from npu_sim.timing.costs import job_start_cycles
-from npu_sim.timing.estimate import estimate_program
-from npu_sim.timing.schedule import count_cycles
 
 
 @dataclass(frozen=True)

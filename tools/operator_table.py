@@ -11,10 +11,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from npu_sim import ops
 from npu_sim.compiler.placement import has_operator
 from npu_sim.formats.tosa import legacy_schema, reader, schema
-from npu_sim.ir import DType, Operator, Primitive
+from npu_sim.ir import DType, Operator, Primitive, ops
 from npu_sim.target.loader import builtin_names, load_target
 from npu_sim.target.support import Support
 

@@ -4,12 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.check.computation import Computation, Input, through
 from npu_sim.check.meter import Meter
 from npu_sim.ethosu.arithmetic import Pool
-from npu_sim.ir import Context, TensorType
-from npu_sim.ops.sums import widen
+from npu_sim.ir import Context, TensorType, ops
+from npu_sim.ir.ops.sums import widen
 
 Bounds = tuple[np.ndarray, np.ndarray]
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npu_sim import ops
 from npu_sim.check.compiled import StreamLayers, like_source, zero_point_of
 from npu_sim.check.diagnosis import Evidence, explain, rule_of
 from npu_sim.check.oracles.base import Oracle, OracleInfo
@@ -24,7 +23,7 @@ from npu_sim.errors import HazardWarning, InputError, UnavailableError, Unpredic
 from npu_sim.ethosu.departures.departure import Departure
 from npu_sim.ethosu.departures.locator import Findings
 from npu_sim.formats.datasets import Dataset, Progress, Sample, dataset_for
-from npu_sim.ir import DType, Tensor
+from npu_sim.ir import DType, Tensor, ops
 from npu_sim.ir.context import host_datapath
 from npu_sim.machine.program import Compute, HostCall
 from npu_sim.model import Model

@@ -16,8 +16,8 @@ from npu_sim.ethosu.interface import with_interface
 from npu_sim.ethosu.segment import segments_of
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Graph, Tensor
+from npu_sim.ir.ops.interpreter import run_graph
 from npu_sim.model import Model
-from npu_sim.ops.interpreter import run_graph
 
 Samples = Sequence[Mapping[str, ArrayLike]]
 

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.ir import Context, DType, Primitive, Shape, Tensor, TensorType
+from npu_sim.ir import Context, DType, Primitive, Shape, Tensor, TensorType, ops
+from npu_sim.ir.passes.fusion import Unit, steps_of
 from npu_sim.kernels.assembly import Chain, Link
 from npu_sim.machine.executor import Executed
 from npu_sim.machine.memory import View
 from npu_sim.machine.operation import Operation
-from npu_sim.passes.fusion import Unit, steps_of
 
 _OUTPUT_STEPS = (ops.Rescale, ops.Table)
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.check import gaps
 from npu_sim.check.oracles.base import OracleInfo
 from npu_sim.check.results import Explanation, LayerCheck
@@ -17,7 +16,7 @@ from npu_sim.fixedpoint.accumulator import Overflow
 from npu_sim.fixedpoint.arithmetic import ARITHMETICS
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.ir import DType, Layer
+from npu_sim.ir import DType, Layer, ops
 from npu_sim.model import Model
 
 

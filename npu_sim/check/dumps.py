@@ -9,15 +9,15 @@ from numpy.typing import ArrayLike
 from npu_sim.check.comparison import check_model
 from npu_sim.check.oracles.saved import SavedTensors
 from npu_sim.check.results import CheckResult, Tolerance
-from npu_sim.check.vectors.comparison import check_vectors
-from npu_sim.check.vectors.manifest import read_manifest
-from npu_sim.check.vectors.results import VectorCheck
 from npu_sim.emulator import TargetLike
 from npu_sim.errors import InputError
 from npu_sim.formats.datasets import Dataset, dataset_for
 from npu_sim.model import Model, PathLike
 from npu_sim.target.loader import load_target
 from npu_sim.target.schema import Target
+from npu_sim.vectors.comparison import check_vectors
+from npu_sim.vectors.manifest import read_manifest
+from npu_sim.vectors.results import VectorCheck
 
 
 def vectors_target(folder: PathLike) -> Target | None:

@@ -19,10 +19,10 @@ from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.formats.datasets import Dataset, Progress, Sample, dataset_for
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Layer
+from npu_sim.ir.ops.interpreter import require_runnable
 from npu_sim.machine.executor import Executed, Machine
 from npu_sim.machine.program import Compute, HostCall
 from npu_sim.model import Model
-from npu_sim.ops.interpreter import require_runnable
 
 FORMAT_VERSION = 1
 DEFAULT_SAMPLES = 10

@@ -8,7 +8,7 @@ from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Graph, Layer, Node, Tensor
 from npu_sim.ir.context import host_datapath
-from npu_sim.ops.interpreter import run_graph
+from npu_sim.ir.ops.interpreter import run_graph
 
 Key = Hashable
 """Names a tensor of the file, in any graph that was read from that file."""

@@ -14,8 +14,8 @@ from npu_sim.extras import import_extra
 from npu_sim.formats.tosa.test_case import read_test
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Hazard
+from npu_sim.ir.ops.interpreter import run_graph
 from npu_sim.model import load
-from npu_sim.ops.interpreter import run_graph
 
 _Runner: Any = import_extra("tosa_tools.runner.tosa_test_runner", "tosa").TosaTestRunner
 

@@ -10,7 +10,7 @@ from npu_sim.cli import options
 from npu_sim.cli.output import print_error, print_json, progress_bar, show
 
 if TYPE_CHECKING:
-    from npu_sim.board.results import BoardReport
+    from npu_sim.check.board.results import BoardReport
 
 app = typer.Typer(help="Compare a board with the emulator, live or from its log.", no_args_is_help=True)
 
@@ -75,7 +75,7 @@ def check(
 
     A board that does not answer ends this with exit 2, after 10 s with the default time-out.
     """
-    from npu_sim.board.check import DEFAULT_SAMPLES, check_board
+    from npu_sim.check.board.check import DEFAULT_SAMPLES, check_board
     from npu_sim.formats.datasets import open_dataset
 
     loaded = options.open_model(model, shapes, arithmetic, tosa_version, function, inputs)
@@ -136,7 +136,7 @@ def import_(
 
     Wrong outputs give exit 1, and a damaged capture exit 2.
     """
-    from npu_sim.board.importer import import_log
+    from npu_sim.check.board.importer import import_log
     from npu_sim.formats.datasets import open_dataset
 
     loaded = options.open_model(model, shapes, arithmetic, tosa_version, function, inputs)
@@ -161,7 +161,7 @@ def import_(
 @app.command()
 def ports(as_json: options.AsJson = False) -> None:
     """List this computer's serial ports."""
-    from npu_sim.board.link import list_ports
+    from npu_sim.check.board.link import list_ports
     from npu_sim.report import boards
 
     found = list_ports()
@@ -173,7 +173,7 @@ def ports(as_json: options.AsJson = False) -> None:
 
 def _conclude(compare: Callable[[], "BoardReport"], as_json: bool, counters_suffice: bool = False) -> None:
     """An unfinished comparison still shows its report. Given inputs, outputs must be compared."""
-    from npu_sim.board.results import UnfinishedError
+    from npu_sim.check.board.results import UnfinishedError
     from npu_sim.report import boards
 
     failure = {}

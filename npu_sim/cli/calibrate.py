@@ -29,8 +29,8 @@ def calibrate(
     as_json: AsJson = False,
 ) -> None:
     """Fit a target's memory and overhead constants to your measurements."""
-    from npu_sim.calibration.calibrate import calibrate as fit
-    from npu_sim.calibration.measurements import read_measurements
+    from npu_sim.explore.fitting.calibrate import calibrate as fit
+    from npu_sim.explore.fitting.measurements import read_measurements
     from npu_sim.report import calibration as report
 
     reserve_outputs([output])

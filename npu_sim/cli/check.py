@@ -10,7 +10,7 @@ from npu_sim.cli.output import print_json, progress_bar, show
 
 if TYPE_CHECKING:
     from npu_sim.check.results import CheckResult
-    from npu_sim.check.vectors.results import VectorCheck
+    from npu_sim.vectors.results import VectorCheck
 
 _SEEDED_SAMPLES = 10
 

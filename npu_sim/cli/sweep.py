@@ -12,7 +12,7 @@ from npu_sim.cli import options
 from npu_sim.cli.output import print_json, progress_bar, show
 
 if TYPE_CHECKING:
-    from npu_sim.sweep.results import SweepResult
+    from npu_sim.explore.sweep.results import SweepResult
 
 # A value runs to the next comma that is not inside brackets.
 _VALUE = re.compile(r"(?:\[(?:[^\[\]]|\[[^\[\]]*\])*\]|[^,])+")

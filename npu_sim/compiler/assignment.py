@@ -6,17 +6,16 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.compiler.buffers import Access, Buffer, aligned
 from npu_sim.compiler.placement import FREE_OPERATORS, host_reason
 from npu_sim.compiler.tasks import Job, NpuTask, Task, TaskInput, WholeTask
 from npu_sim.compiler.weights import ConstantWeights
-from npu_sim.ir import DType, Graph, Layer, Node, Primitive, Shape, Tensor, TensorType
+from npu_sim.ir import DType, Graph, Layer, Node, Primitive, Shape, Tensor, TensorType, ops
 from npu_sim.ir.graph import outside_inputs
+from npu_sim.ir.passes.fusion import Unit, fuse, steps_of
 from npu_sim.machine.encodings import Encoded, PackedRecords, PackedTable, Records
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Branch, Dma, Handover, HostCall, Loop, Program, ScaleByRecords, Step
-from npu_sim.passes.fusion import Unit, fuse, steps_of
 from npu_sim.target.schema import Target
 
 BodyCompiler = Callable[[Graph], Program]

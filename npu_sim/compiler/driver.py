@@ -8,17 +8,17 @@ from npu_sim.compiler.assignment import assign
 from npu_sim.compiler.bricks import with_bricks
 from npu_sim.compiler.hosted import HostReason, hosted_program, left_by_compiler
 from npu_sim.compiler.linker import link
-from npu_sim.compiler.options import Options
-from npu_sim.compiler.planner import Plan, Planner
+from npu_sim.compiler.scheduling.candidates import Options
+from npu_sim.compiler.scheduling.planner import Plan, Planner
 from npu_sim.compiler.tasks import Job
 from npu_sim.errors import DoesNotFitError, TargetError
 from npu_sim.ir import Graph
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Program
 from npu_sim.machine.segment import Segment
+from npu_sim.machine.timing.estimate import estimate_program
+from npu_sim.machine.timing.schedule import count_cycles
 from npu_sim.target.schema import Target
-from npu_sim.timing.estimate import estimate_program
-from npu_sim.timing.schedule import count_cycles
 
 _TENSORS_NAMED = 8
 _LEAST_SHARE = 256

@@ -10,14 +10,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from npu_sim import ops
 from npu_sim.compiler.allocator import Block, allocate
 from npu_sim.compiler.buffers import aligned
-from npu_sim.ir import DType, Graph, Layer, MemoryPlan, Node, Tensor
+from npu_sim.ir import DType, Graph, Layer, MemoryPlan, Node, Tensor, ops
+from npu_sim.ir.passes.fusion import Unit, fuse
 from npu_sim.machine.memory import Memory, Region
 from npu_sim.machine.program import Allocation, Program
 from npu_sim.machine.segment import Segment
-from npu_sim.passes.fusion import Unit, fuse
 from npu_sim.target.schema import Target
 
 _ACCUMULATORS = (DType.INT32, DType.INT48)

@@ -4,12 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from npu_sim import ops
 from npu_sim.compiler.tasks import NpuTask
-from npu_sim.ir import DType, Shape
+from npu_sim.ir import DType, Shape, ops
+from npu_sim.ir.ops.float_functions import FloatFunction
 from npu_sim.machine.encodings import Encoded
 from npu_sim.machine.work import Activation, OutputClass, Work, WorkKind
-from npu_sim.ops.float_functions import FloatFunction
 
 _DIVISIONS = (ops.IntDiv, ops.Divide, ops.Reciprocal, ops.Sqrt, ops.Rsqrt)
 """They find their result digit by digit, on the divider."""

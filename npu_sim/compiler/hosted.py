@@ -11,10 +11,10 @@ from npu_sim.compiler.placement import FREE_OPERATORS
 from npu_sim.compiler.stages import Stage
 from npu_sim.compiler.tasks import WholeTask
 from npu_sim.ir import Graph, Layer, TensorType
+from npu_sim.ir.passes.fusion import Unit
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Call, Program
 from npu_sim.machine.segment import Segment
-from npu_sim.passes.fusion import Unit
 from npu_sim.target.schema import Target
 
 HostReason = Callable[[Layer], str]

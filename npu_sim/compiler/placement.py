@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint.accumulator import bits_needed
-from npu_sim.ir import Primitive
-from npu_sim.passes.fusion import Unit, steps_of
+from npu_sim.ir import Primitive, ops
+from npu_sim.ir.passes.fusion import Unit, steps_of
 from npu_sim.target.support import Support
 
 Constants = Sequence[np.ndarray | None]

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from npu_sim.compiler import splitting
 from npu_sim.compiler.buffers import Access, Buffer, aligned
+from npu_sim.compiler.tiling import splitting
 from npu_sim.compiler.weights import ConstantWeights
 from npu_sim.ir import DType, Layer, Primitive, Shape
 from npu_sim.machine.memory import Memory, Region, View

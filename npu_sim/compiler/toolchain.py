@@ -10,11 +10,11 @@ from npu_sim.errors import DoesNotFitError, InputError, TargetError, Unsupported
 from npu_sim.fixedpoint.tables import INT16_ENTRIES
 from npu_sim.ir import Graph
 from npu_sim.machine.program import Program
+from npu_sim.machine.timing.estimate import Estimate, estimate_program
 from npu_sim.model import Model
 from npu_sim.target.applicability import unread_by_vela
 from npu_sim.target.loader import load_target
 from npu_sim.target.schema import Target
-from npu_sim.timing.estimate import Estimate, estimate_program
 
 COMPILERS = ("vela", "npu-sim", "cpu")
 _VELA_ARITHMETIC = "tflm"

@@ -6,9 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.compiler.buffers import aligned
-from npu_sim.ir import DType, Shape
+from npu_sim.ir import DType, Shape, ops
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.machine.encodings import Encoded, PackedRecords, PackedWeights, Records, deflate
 from npu_sim.machine.memory import Memory, Region, View

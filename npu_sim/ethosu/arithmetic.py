@@ -6,12 +6,11 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from npu_sim import ops
 from npu_sim.fixedpoint.rounding import Rounding, scale
-from npu_sim.ir import Context, DType, Primitive, RuleError, Shape, TensorType
-from npu_sim.ops import Accumulating, Rescale
-from npu_sim.ops.elementwise import Elementwise
-from npu_sim.ops.sums import widen
+from npu_sim.ir import Context, DType, Primitive, RuleError, Shape, TensorType, ops
+from npu_sim.ir.ops import Accumulating, Rescale
+from npu_sim.ir.ops.elementwise import Elementwise
+from npu_sim.ir.ops.sums import widen
 
 _PAD_VALUE = 1 << 62
 

@@ -3,10 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
-from npu_sim import ops
 from npu_sim.errors import InputError
 from npu_sim.ethosu.segment import EthosUSegment
-from npu_sim.ir import Graph, Layer, Node, State, Tensor, TensorType
+from npu_sim.ir import Graph, Layer, Node, State, Tensor, TensorType, ops
 
 
 def with_interface(graph: Graph, source: Graph) -> Graph:

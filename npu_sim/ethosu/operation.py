@@ -16,12 +16,12 @@ from npu_sim.ethosu.stream import Instruction
 from npu_sim.ethosu.tables import Interpolation, Lookup
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.ir import DType, Layer, Primitive, require
+from npu_sim.ir.ops import Accumulating, Clamp, Conv2d, DepthwiseConv2d
+from npu_sim.ir.ops.windows import Window
 from npu_sim.machine.encodings import Encoded, Records
 from npu_sim.machine.memory import View
 from npu_sim.machine.program import Compute, Operand, ScaleByRecords, Step
 from npu_sim.machine.work import Activation, OutputClass, Work, WorkKind
-from npu_sim.ops import Accumulating, Clamp, Conv2d, DepthwiseConv2d
-from npu_sim.ops.windows import Window
 
 UNARY_MODES = ("LRELU", "ABS", "CLZ", "NOT")
 _ELEMENTWISE_CLASSES = {"MUL": OutputClass.MUL, "ADD": OutputClass.ADD, "SUB": OutputClass.ADD}

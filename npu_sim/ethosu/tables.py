@@ -9,7 +9,7 @@ import numpy as np
 from npu_sim.ethosu.arithmetic import Stage
 from npu_sim.fixedpoint.activations import sigmoid_knots
 from npu_sim.ir import Context, DType, Primitive, TensorType
-from npu_sim.ops.elementwise import Elementwise
+from npu_sim.ir.ops.elementwise import Elementwise
 
 SEGMENTS = 512
 INTERPOLATED_BYTES = 4 * SEGMENTS

@@ -14,11 +14,11 @@ from npu_sim.ethosu.reordering import as_computed
 from npu_sim.ethosu.tables import Interpolation, Lookup, Sigmoid, Tanh
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.ir import DType, Primitive, require
+from npu_sim.ir.ops import Accumulating, Reshape, Resize
 from npu_sim.machine.encodings import Encoded
 from npu_sim.machine.memory import View
 from npu_sim.machine.program import Compute, Operand, Step
 from npu_sim.machine.work import Work, WorkKind
-from npu_sim.ops import Accumulating, Reshape, Resize
 
 _ROUNDINGS = {
     "DOUBLE_SYMMETRIC": Rounding.DOUBLE,

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npu_sim import limits, ops
+from npu_sim import limits
 from npu_sim.errors import InputError
 from npu_sim.fixedpoint.rounding import round_half_away
-from npu_sim.ir import DType, Graph, Tensor
+from npu_sim.ir import DType, Graph, Tensor, ops
 
 # Runtimes refuse to give these layers a value that is not above zero.
 _POSITIVE_KINDS = ("RSQRT", "SQRT", "LOG")

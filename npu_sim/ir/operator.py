@@ -1,4 +1,4 @@
-"""What every operator provides. The operators themselves are in `npu_sim.ops`."""
+"""What every operator provides. The operators themselves are in `npu_sim.ir.ops`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

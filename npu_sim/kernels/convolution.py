@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_sim import ops
-from npu_sim.ir import DType, Shape, TensorType
+from npu_sim.ir import DType, Shape, TensorType, ops
+from npu_sim.ir.ops.windows import Window
 from npu_sim.kernels import pointwise, products
 from npu_sim.kernels.assembly import Assembly, Link, NotCoveredError, Value, bias_of, cover
 from npu_sim.kernels.movement import FILL, broadcast, in_buffer, modest, numbered, rearrange
@@ -15,7 +15,6 @@ from npu_sim.kernels.products import Sums
 from npu_sim.kernels.scaling import RAW_SUMS, FusedStage, fuse_stage
 from npu_sim.kernels.steps import Operation
 from npu_sim.kernels.windows import padded_positions, window_offsets
-from npu_sim.ops.windows import Window
 
 
 class _Layout(NamedTuple):

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint.floats import Ties
-from npu_sim.ir import DType, Primitive, TensorType
+from npu_sim.ir import DType, Primitive, TensorType, ops
 from npu_sim.ir.sizes import round_up
 from npu_sim.kernels.assembly import Assembly, Value, aligned_bytes, cover
 from npu_sim.kernels.movement import in_buffer, rearrange

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_sim import ops
+from npu_sim.ir import ops
 from npu_sim.kernels.assembly import Chain
 
 _MOST_PAIRS_IN_DOUBT = 128

@@ -4,8 +4,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 
-from npu_sim import ops
-from npu_sim.ir import Primitive, Shape, TensorType
+from npu_sim.ir import Primitive, Shape, TensorType, ops
 from npu_sim.kernels import convolution, floats, movement, pointwise, pooling, resizing
 from npu_sim.kernels.assembly import Assembly, Chain, NotCoveredError, Value, cover
 from npu_sim.kernels.tabulation import tabulate

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npu_sim import ops
-from npu_sim.ir import Context, DType, Primitive, Shape, TensorType
+from npu_sim.ir import Context, DType, Primitive, Shape, TensorType, ops
 from npu_sim.kernels.assembly import Assembly, Value, as_held, cover
 from npu_sim.kernels.steps import Address, Copy
 

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint.accumulator import Overflow, signed_range
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.fixedpoint.tables import INT16_ENTRIES
-from npu_sim.ir import Context, DType, Layer, Shape, TensorType
+from npu_sim.ir import Context, DType, Layer, Shape, TensorType, ops
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.kernels import scaling
 from npu_sim.kernels.assembly import Assembly, Tally, Value, bias_of, cover

@@ -5,9 +5,8 @@ from typing import cast
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint.accumulator import bits_needed
-from npu_sim.ir import DType, TensorType
+from npu_sim.ir import DType, TensorType, ops
 from npu_sim.kernels import pointwise
 from npu_sim.kernels.assembly import Assembly, Link, Value, bias_of, cover
 from npu_sim.kernels.movement import in_buffer, numbered, rearrange

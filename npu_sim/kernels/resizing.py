@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from npu_sim import ops
-from npu_sim.ir import DType, TensorType
+from npu_sim.ir import DType, TensorType, ops
 from npu_sim.kernels import pointwise
 from npu_sim.kernels.assembly import Assembly, Link, Value, cover
 from npu_sim.kernels.movement import modest, move, numbered, rearrange

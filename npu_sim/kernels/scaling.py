@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.rounding import Rounding, addend
-from npu_sim.ir import DType
+from npu_sim.ir import DType, ops
 from npu_sim.kernels.assembly import Link, bias_of, cover
 from npu_sim.kernels.steps import Factor, OutputStage, Scaling
 

@@ -9,15 +9,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.errors import UnpredictableError
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.ir import Context, DType, Shape, TensorType
+from npu_sim.ir import Context, DType, Shape, TensorType, ops
+from npu_sim.ir.ops.conversion import is_per_channel
 from npu_sim.kernels import formulas
 from npu_sim.kernels.assembly import Assembly, Chain, Link, NotCoveredError, Value, as_held, bias_of, cover
 from npu_sim.kernels.movement import broadcast
 from npu_sim.kernels.steps import Bilinear, Lookup
-from npu_sim.ops.conversion import is_per_channel
 
 _Source = tuple[DType, bytes | None]
 """An operand's type, and its value if that is a single constant."""

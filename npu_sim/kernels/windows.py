@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from npu_sim.ir import Shape
+from npu_sim.ir.ops.windows import Window
 from npu_sim.kernels.assembly import Assembly, Value, cover
 from npu_sim.kernels.movement import FILL, modest, numbered
-from npu_sim.ops.windows import Window
 
 _MOST_PADDED_WORK = 256
 

@@ -14,8 +14,8 @@ import numpy as np
 from npu_sim.errors import ProgramError
 from npu_sim.fixedpoint import packing
 from npu_sim.ir import DType, Primitive, Shape
+from npu_sim.ir.ops import Rescale, Table
 from npu_sim.machine.memory import View
-from npu_sim.ops import Rescale, Table
 
 Decoded_co = TypeVar("Decoded_co", covariant=True)
 

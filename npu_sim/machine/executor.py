@@ -11,6 +11,9 @@ import numpy as np
 from npu_sim.errors import ProgramError
 from npu_sim.ir import Context, Primitive, TensorType
 from npu_sim.ir.graph import outside_inputs
+from npu_sim.ir.ops import Accumulating
+from npu_sim.ir.ops.control_flow import run_loop
+from npu_sim.ir.ops.interpreter import run_node
 from npu_sim.kernels.assembly import Link
 from npu_sim.kernels.policy import Policy, plain_seconds
 from npu_sim.machine.audit import audit
@@ -30,9 +33,6 @@ from npu_sim.machine.program import (
 )
 from npu_sim.machine.storage import Storage
 from npu_sim.machine.tuned import TunedOperations
-from npu_sim.ops import Accumulating
-from npu_sim.ops.control_flow import run_loop
-from npu_sim.ops.interpreter import run_node
 
 
 @dataclass(frozen=True)

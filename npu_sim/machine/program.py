@@ -12,10 +12,10 @@ from functools import cached_property
 import numpy as np
 
 from npu_sim.ir import DType, Layer, Node, Primitive, Shape
+from npu_sim.ir.ops import Rescale
 from npu_sim.machine.encodings import Encoded, Records
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.work import Work
-from npu_sim.ops import Rescale
 
 
 class Queue(StrEnum):

@@ -5,9 +5,10 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.ir import Context, DType, Primitive, RuleError, TensorType
+from npu_sim.ir import Context, DType, Primitive, RuleError, TensorType, ops
+from npu_sim.ir.ops.conversion import is_per_channel
+from npu_sim.ir.ops.rules import broadcast_shape
 from npu_sim.kernels import fused
 from npu_sim.kernels.assembly import Assembly, Chain, NotCoveredError, Value, cover
 from npu_sim.kernels.isa import InstructionSet
@@ -15,8 +16,6 @@ from npu_sim.kernels.routine import Arena, Routine
 from npu_sim.machine.memory import View
 from npu_sim.machine.operation import Decoded, Operation
 from npu_sim.machine.program import Compute
-from npu_sim.ops.conversion import is_per_channel
-from npu_sim.ops.rules import broadcast_shape
 
 
 @runtime_checkable

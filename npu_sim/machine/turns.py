@@ -17,6 +17,7 @@ from npu_sim import limits
 from npu_sim.errors import Error
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Context
+from npu_sim.ir.ops.convolution import macs_of
 from npu_sim.machine.executor import Machine
 from npu_sim.machine.marks import Marks
 from npu_sim.machine.memory import View
@@ -33,7 +34,6 @@ from npu_sim.machine.program import (
 )
 from npu_sim.machine.slicing import Slice, has_loops
 from npu_sim.machine.storage import Storage, byte_window
-from npu_sim.ops.convolution import macs_of
 
 # The search ends after so many steps. A step is one command, or so many of its bytes and products.
 _STEPS = 16 * limits.LOOP_ITERATIONS

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.errors import InputError
 from npu_sim.formats.datasets import Dataset, Progress
-from npu_sim.ir import Context, Graph, Tensor
-from npu_sim.ops.interpreter import all_values
+from npu_sim.ir import Context, Graph, Tensor, ops
+from npu_sim.ir.ops.interpreter import all_values
 
 MASKED = -65504.0
 """Stands for minus infinity, which attention masks put in on purpose."""

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_sim import ops
-from npu_sim.ir import Context, Graph, Layer, Node, Primitive, Tensor, TensorType
-from npu_sim.ops.conversion import is_per_channel
+from npu_sim.ir import Context, Graph, Layer, Node, Primitive, Tensor, TensorType, ops
+from npu_sim.ir.ops.conversion import is_per_channel
 from npu_sim.quantizer.preparation import is_uniform
 
 _RESHAPING = (ops.Reshape, ops.Identity)

@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint.arithmetic import Rule
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.ir import DType, GraphBuilder, Quantization, Tensor
-from npu_sim.lowering import emit, rescaling
-from npu_sim.lowering.rescaling import Codes, scale_of
-from npu_sim.lowering.weighted import zero_point
+from npu_sim.formats.kit import emit, rescaling
+from npu_sim.formats.kit.rescaling import Codes, scale_of
+from npu_sim.formats.kit.weighted import zero_point
+from npu_sim.ir import DType, GraphBuilder, Quantization, Tensor, ops
 from npu_sim.quantizer.calibration import MASKED, Span
 from npu_sim.quantizer.planning import Plan, fitted
 

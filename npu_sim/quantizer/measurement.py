@@ -10,8 +10,8 @@ import numpy as np
 
 from npu_sim.errors import InputError
 from npu_sim.formats.datasets import Progress
+from npu_sim.formats.kit.rescaling import Codes
 from npu_sim.ir import Graph, Layer, Tensor
-from npu_sim.lowering.rescaling import Codes
 from npu_sim.model import Model
 from npu_sim.quantizer.calibration import trace
 from npu_sim.quantizer.chains import Chain, find_steps, is_rounding

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npu_sim import ops
-from npu_sim.ir import DType, Graph, Node, Quantization, Tensor
-from npu_sim.lowering.rescaling import Codes
+from npu_sim.formats.kit.rescaling import Codes
+from npu_sim.ir import DType, Graph, Node, Quantization, Tensor, ops
 from npu_sim.quantizer.calibration import Findings, Span
 from npu_sim.quantizer.chains import Chain, Step, is_rounding
 

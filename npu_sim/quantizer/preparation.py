@@ -6,11 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from npu_sim import ops
-from npu_sim.ir import DType, Graph, Node, Operator, Primitive, State, Tensor, TensorType
-from npu_sim.passes.dead_code import remove_dead_code
-from npu_sim.passes.rewriter import Rewriter
-from npu_sim.passes.simplify import simplify
+from npu_sim.ir import DType, Graph, Node, Operator, Primitive, State, Tensor, TensorType, ops
+from npu_sim.ir.passes.dead_code import remove_dead_code
+from npu_sim.ir.passes.rewriter import Rewriter
+from npu_sim.ir.passes.simplify import simplify
 
 
 def prepare(graph: Graph) -> Graph:

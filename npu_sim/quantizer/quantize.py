@@ -5,15 +5,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 from numpy.typing import ArrayLike
 
-from npu_sim import ops
 from npu_sim.errors import InputError, ModelError, UnsupportedError
 from npu_sim.formats.datasets import Dataset, Progress, array_dataset
+from npu_sim.formats.kit.rescaling import Codes
 from npu_sim.formats.values import bind_inputs
-from npu_sim.ir import DType, Graph, GraphBuilder, Node, Tensor
-from npu_sim.lowering.rescaling import Codes
+from npu_sim.ir import DType, Graph, GraphBuilder, Node, Tensor, ops
+from npu_sim.ir.ops.interpreter import require_runnable
+from npu_sim.ir.passes.dead_code import remove_dead_code
 from npu_sim.model import Model
-from npu_sim.ops.interpreter import require_runnable
-from npu_sim.passes.dead_code import remove_dead_code
 from npu_sim.quantizer.calibration import calibrate
 from npu_sim.quantizer.chains import Chain, Step, find_steps
 from npu_sim.quantizer.emitter import Emitter, to_codes

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from npu_sim import ops
-from npu_sim.ir import DType, Node, Primitive, Quantization, Tensor, require
-from npu_sim.lowering import emit, rescaling
-from npu_sim.lowering.rescaling import Codes, scale_of
-from npu_sim.lowering.weighted import accumulator_type, zero_point
+from npu_sim.formats.kit import emit, rescaling
+from npu_sim.formats.kit.rescaling import Codes, scale_of
+from npu_sim.formats.kit.weighted import accumulator_type, zero_point
+from npu_sim.ir import DType, Node, Primitive, Quantization, Tensor, ops, require
 from npu_sim.quantizer.calibration import MASKED
 from npu_sim.quantizer.emitter import INT48_RULE, ROOM, RULE, Emitter, to_codes
 from npu_sim.quantizer.planning import fitted

@@ -6,12 +6,11 @@ import math
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint.tables import FRACTION_BITS, INT16_ENTRIES
-from npu_sim.ir import DType, Quantization, Tensor
-from npu_sim.lowering import emit, quantized, rescaling
-from npu_sim.lowering.rescaling import Codes, scale_of
-from npu_sim.lowering.weighted import zero_point
+from npu_sim.formats.kit import emit, quantized, rescaling
+from npu_sim.formats.kit.rescaling import Codes, scale_of
+from npu_sim.formats.kit.weighted import zero_point
+from npu_sim.ir import DType, Quantization, Tensor, ops
 from npu_sim.quantizer.chains import Chain, Scaling
 from npu_sim.quantizer.emitter import Emitter, to_codes
 

@@ -10,9 +10,9 @@ from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted, format_ms
 
 if TYPE_CHECKING:
-    from npu_sim.board.link import Port
-    from npu_sim.board.readings import Comparison
-    from npu_sim.board.results import BoardReport
+    from npu_sim.check.board.link import Port
+    from npu_sim.check.board.readings import Comparison
+    from npu_sim.check.board.results import BoardReport
 
 _SOURCES = {
     "mlperf-tiny": "the MLPerf Tiny protocol",

@@ -2,7 +2,7 @@
 
 from rich.console import RenderableType
 
-from npu_sim.calibration.calibrate import Calibration
+from npu_sim.explore.fitting.calibrate import Calibration
 from npu_sim.report.programs import program_of
 from npu_sim.report.tables import short_name, table
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from rich.console import RenderableType
 
+from npu_sim.explore.sweep.results import SweepResult, SweepRow
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted, format_bytes, format_ms
-from npu_sim.sweep.results import SweepResult, SweepRow
 
 
 def summary(result: SweepResult) -> str:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from npu_sim import files
+from npu_sim.machine.timing.estimate import Estimate
 from npu_sim.model import PathLike
-from npu_sim.timing.estimate import Estimate
 
 FORMAT_VERSION = 1
 _ENGINES = ("compute", "dma", "host")

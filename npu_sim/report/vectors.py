@@ -2,12 +2,12 @@
 
 from rich.console import RenderableType
 
-from npu_sim.check.vectors.hits import Hits
-from npu_sim.check.vectors.results import VectorCheck, WrongFile
-from npu_sim.check.vectors.writer import Vectors
 from npu_sim.report.programs import program_of
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted
+from npu_sim.vectors.hits import Hits
+from npu_sim.vectors.results import VectorCheck, WrongFile
+from npu_sim.vectors.writer import Vectors
 
 _ROWS_SHOWN = 12
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
 
-from npu_sim import ops
+from npu_sim.ir import ops
 
 TypeName = Literal[
     "bool", "int4", "int8", "uint8", "int16", "uint16", "int32", "int48", "int64", "fp16", "fp32"

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim import ops
 from npu_sim.check.oracles.base import Oracle, OracleInfo
 from npu_sim.check.statistics import Difference
+from npu_sim.ir import ops
 from tests.cli.running import cli
 from tests.support import MODELS, package, shared, shared_names
 

@@ -6,9 +6,9 @@ import pytest
 import npu_sim
 from npu_sim.check.oracles.registry import open_oracle
 from npu_sim.formats.datasets import seeded_dataset
-from tests.check.vectors.support import CNN, flip
 from tests.cli.running import cli
 from tests.support import package, shared
+from tests.vectors.support import CNN, flip
 
 
 def save(folder, runtime, samples=1):

@@ -5,14 +5,13 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim import ops
 from npu_sim.fixedpoint.accumulator import bits_needed
 from npu_sim.formats.datasets import seeded_dataset
-from npu_sim.ir import Context, DType, GraphBuilder
-from npu_sim.ops.interpreter import run_graph
-from tests.check.vectors.support import CNN, DENSE
+from npu_sim.ir import Context, DType, GraphBuilder, ops
+from npu_sim.ir.ops.interpreter import run_graph
 from tests.cli.running import cli
 from tests.support import MODELS
+from tests.vectors.support import CNN, DENSE
 from tools.examples import wide_rescale
 from tools.examples.tosa_examples import rescale
 

@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim import ops
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.ir import DType, GraphBuilder
+from npu_sim.ir import DType, GraphBuilder, ops
 from npu_sim.model import evaluate_layers
-from tests.check.vectors.support import CNN
 from tests.support import shared
+from tests.vectors.support import CNN
 
 pytestmark = pytest.mark.filterwarnings("ignore::npu_sim.HazardWarning")
 

@@ -1,8 +1,8 @@
 import pytest
 
 import npu_sim
-from tests.board.logs.samples import executorch_log, kit_log, one_run, with_one_wrong_bit
-from tests.board.mocks import StockFirmware, Unplug, computing_as, serving, when
+from tests.check.board.logs.samples import executorch_log, kit_log, one_run, with_one_wrong_bit
+from tests.check.board.mocks import StockFirmware, Unplug, computing_as, serving, when
 from tests.cli.running import cli
 from tests.support import MODELS
 

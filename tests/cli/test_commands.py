@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim import ops
-from npu_sim.ir import DType, GraphBuilder
+from npu_sim.ir import DType, GraphBuilder, ops
 from tests.cli.running import cli
 from tests.graphs import inputs_for
 from tests.support import MODELS

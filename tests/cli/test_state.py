@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim import ops
 from npu_sim.formats.datasets import array_dataset, seeded_dataset
-from npu_sim.ir import DType, GraphBuilder
+from npu_sim.ir import DType, GraphBuilder, ops
 from tests.cli.running import cli
 from tests.support import MODELS, package, shared
 

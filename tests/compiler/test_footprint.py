@@ -7,11 +7,10 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import npu_sim
-from npu_sim import ops
 from npu_sim.compiler.driver import Compilation
 from npu_sim.compiler.hosted import left_by_compiler
 from npu_sim.formats.tflite.container import parse
-from npu_sim.ir import DType, GraphBuilder
+from npu_sim.ir import DType, GraphBuilder, ops
 from npu_sim.machine.memory import Memory
 from tests.ethosu.models import Net, conv, packed, resize, softmax, write_model
 from tests.ethosu.support import vela

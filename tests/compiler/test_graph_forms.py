@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim import ops
 from npu_sim.compiler.allocator import Block, allocate, busiest_moment
-from npu_sim.ir import DType, GraphBuilder
+from npu_sim.ir import DType, GraphBuilder, ops
 from tests.graphs import assert_same, target_with
 
 TARGETS = ["reference", "ethos-u55-32"]

@@ -7,15 +7,14 @@ import random
 import pytest
 
 import npu_sim
-from npu_sim import ops
 from npu_sim.compiler.assignment import assign
 from npu_sim.compiler.bricks import with_bricks
-from npu_sim.compiler.options import Options
-from npu_sim.compiler.planner import Planner
-from npu_sim.compiler.search_graph import SearchGraph
-from npu_sim.ir import DType
+from npu_sim.compiler.scheduling.candidates import Options
+from npu_sim.compiler.scheduling.planner import Planner
+from npu_sim.compiler.scheduling.search_graph import SearchGraph
+from npu_sim.ir import DType, ops
+from npu_sim.machine.timing.schedule import count_cycles
 from npu_sim.target.loader import builtin_names
-from npu_sim.timing.schedule import count_cycles
 from tests.graphs import (
     RandomNetwork,
     assert_same,

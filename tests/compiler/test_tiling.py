@@ -6,8 +6,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import npu_sim
-from npu_sim import ops
-from npu_sim.ir import DType
+from npu_sim.ir import DType, ops
 from npu_sim.machine.program import Compute, Dma, HostCall, Queue, Wait
 from tests.graphs import (
     RandomNetwork,

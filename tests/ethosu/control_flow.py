@@ -3,8 +3,7 @@
 import numpy as np
 
 import npu_sim
-from npu_sim import ops
-from npu_sim.ir import DType, GraphBuilder
+from npu_sim.ir import DType, GraphBuilder, ops
 
 SHAPE = (1, 4, 4, 8)
 

@@ -12,13 +12,13 @@ from npu_sim.ethosu.decoder import decode
 from npu_sim.ethosu.segment import segments_of
 from npu_sim.formats.values import random_inputs
 from npu_sim.machine.program import Handover, IndexedDma
-from npu_sim.timing.estimate import estimate_program
+from npu_sim.machine.timing.estimate import estimate_program
 from tests.ethosu import control_flow as flow
 from tests.ethosu.models import Net, embedding, gather_of_result, scatter, write_model
 from tests.ethosu.support import Golden, compiled_from_tosa, vela
 from tests.graphs import assert_same
+from tests.machine.timing.test_loops import CONSTANT, macs_executed
 from tests.support import shared
-from tests.timing.test_loops import CONSTANT, macs_executed
 
 
 @pytest.fixture(scope="module")

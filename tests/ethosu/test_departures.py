@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim import ops
 from npu_sim.check.compiled import like_source
 from npu_sim.errors import MiscompilationWarning
 from npu_sim.ethosu.departures.locator import Locator, first_miscompiled
 from npu_sim.ethosu.segment import segments_of
 from npu_sim.formats.tflite.container import parse
-from npu_sim.ir import DType
+from npu_sim.ir import DType, ops
 from npu_sim.machine.program import Compute
 from tests.ethosu import miscompiled
 from tests.ethosu.miscompiled import amplifier, channel_sum, damaged, embedded, mirror_pad, narrow_bias

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim import ops
-from npu_sim.ir import DType, GraphBuilder
+from npu_sim.ir import DType, GraphBuilder, ops
 from tests.ethosu.support import compiled_from_tosa
 from tests.ethosu.tosa_operators import OPERATORS
 from tests.graphs import assert_same

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.ir import DType
-from tests.ops.test_against_reference import FAMILIES, INTEGERS, NARROW, ints, operand, pick, zero_point
+from npu_sim.ir import DType, ops
+from tests.ir.ops.test_against_reference import FAMILIES, INTEGERS, NARROW, ints, operand, pick, zero_point
 
 MOVABLE = [*INTEGERS, DType.BOOL]
 

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim import ops
 from npu_sim.formats.datasets import array_dataset
 from npu_sim.formats.labels import read_labels
-from npu_sim.ir import DType, GraphBuilder, Quantization
+from npu_sim.ir import DType, GraphBuilder, Quantization, ops
 from tests.cli.running import cli
 from tests.support import MODELS, shared
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim import ops
-from npu_sim.ir import DType, GraphBuilder, Origin, Quantization, TensorType
+from npu_sim.ir import DType, GraphBuilder, Origin, Quantization, TensorType, ops
 
 
 def small_graph():

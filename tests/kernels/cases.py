@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 
-from npu_sim import ops
 from npu_sim.errors import UnpredictableError
-from npu_sim.fastpath.runner import BatchRunner
 from npu_sim.fixedpoint.multiplier import to_multiplier
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.ir import Context, DType, GraphBuilder
+from npu_sim.ir import Context, DType, GraphBuilder, ops
+from npu_sim.ir.ops.interpreter import run_graph
 from npu_sim.kernels import isa
-from npu_sim.ops.interpreter import run_graph
+from npu_sim.kernels.batch.runner import BatchRunner
 
 every_instruction_set = pytest.mark.parametrize("instruction_set", [each.name for each in isa.supported()])
 FASTEST = isa.choose().name

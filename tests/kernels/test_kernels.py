@@ -5,13 +5,12 @@ import math
 import numpy as np
 import pytest
 
-from npu_sim import ops
-from npu_sim.fastpath.runner import BatchRunner
 from npu_sim.fixedpoint.accumulator import Overflow
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.ir import Context, DType, GraphBuilder
+from npu_sim.ir import Context, DType, GraphBuilder, ops
+from npu_sim.kernels.batch.runner import BatchRunner
 from npu_sim.kernels.routine import Routine
 from npu_sim.kernels.steps import Bilinear
 from tests.kernels.cases import Case, agree, every_instruction_set

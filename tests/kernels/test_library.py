@@ -15,8 +15,8 @@ from npu_sim.kernels.policy import Policy
 JOB = """
 import sys
 import numpy as np
-from npu_sim import ops
-from npu_sim.fastpath.runner import BatchRunner
+from npu_sim.ir import ops
+from npu_sim.kernels.batch.runner import BatchRunner
 from npu_sim.ir import Context, DType, GraphBuilder
 
 builder = GraphBuilder()

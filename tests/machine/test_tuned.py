@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim import ops
 from npu_sim.errors import UnpredictableError
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.formats.values import random_inputs
-from npu_sim.ir import Context, DType, Layer
+from npu_sim.ir import Context, DType, Layer, ops
 from npu_sim.machine.encodings import Encoded, PackedRecords, PackedWeights
 from npu_sim.machine.executor import Machine
 from npu_sim.machine.memory import Memory, Region, View

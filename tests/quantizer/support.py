@@ -4,9 +4,9 @@ import numpy as np
 
 import npu_sim
 from npu_sim.check.oracles.tosa_ref import TosaReference
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.values import quantize_values
 from npu_sim.ir import DType, GraphBuilder
-from npu_sim.lowering.expression import Expr
 from tests.formats.mil.programs import sqnr_db
 from tests.support import package
 

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim import ops
-from npu_sim.ir import DType, GraphBuilder
-from npu_sim.lowering import movement
-from npu_sim.lowering.expression import Expr
+from npu_sim.formats.kit import movement
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.ir import DType, GraphBuilder, ops
 from tests.formats.mil.programs import save_text, sqnr_db
 from tests.formats.mil.test_corpus import speech_like
 from tests.quantizer.support import (

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim import ops
+from npu_sim.formats.kit import activations, floats, normalization
+from npu_sim.formats.kit.expression import Expr, concatenate
 from npu_sim.formats.tosa.legalize import legalize
-from npu_sim.ir import DType, GraphBuilder
-from npu_sim.lowering import activations, floats, normalization
-from npu_sim.lowering.expression import Expr, concatenate
+from npu_sim.ir import DType, GraphBuilder, ops
 from tests.quantizer.support import SCHEMES, encoded, gaussian, output_sqnr, run_each
 from tests.quantizer.test_recipes import dense, seeded
 

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim import ops
-from npu_sim.ir import DType
-from npu_sim.lowering import (
+from npu_sim.formats.kit import (
     activations,
     channels_first,
     floats,
@@ -16,7 +14,8 @@ from npu_sim.lowering import (
     resizing,
     weighted,
 )
-from npu_sim.lowering.expression import concatenate
+from npu_sim.formats.kit.expression import concatenate
+from npu_sim.ir import DType, ops
 from tests.quantizer.support import (
     SCHEMES,
     assert_sound,

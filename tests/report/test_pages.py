@@ -9,8 +9,7 @@ import subprocess
 import pytest
 
 import npu_sim
-from npu_sim import ops
-from npu_sim.ir import DType
+from npu_sim.ir import DType, ops
 from tests.cli.running import cli
 from tests.graphs import RandomNetwork
 from tests.support import MODELS, package, program

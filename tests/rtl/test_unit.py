@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim import ops
 from npu_sim.fixedpoint.tables import tabulate
-from npu_sim.ir import DType, GraphBuilder
-from tests.check.vectors.support import CNN, DENSE, cases, product, tensor
+from npu_sim.ir import DType, GraphBuilder, ops
 from tests.cli.running import cli
 from tests.support import MODELS, ROOT, program
+from tests.vectors.support import CNN, DENSE, cases, product, tensor
 from tools.examples import wide_rescale
 from tools.examples.tosa_examples import rescale
 from tools.rtl.simulate import simulate

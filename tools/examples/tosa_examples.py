@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from npu_sim import Model, ops
+from npu_sim import Model
 from npu_sim.fixedpoint.multiplier import to_multiplier
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.fixedpoint.tables import tabulate
-from npu_sim.ir import DType, Graph, GraphBuilder, Quantization, Tensor
+from npu_sim.ir import DType, Graph, GraphBuilder, Quantization, Tensor, ops
 from npu_sim.model import evaluate
 
 _RELU_ZERO_POINT = -128

@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import npu_sim
-from npu_sim import ops
 from npu_sim.cli.output import show
-from npu_sim.ir import DType, GraphBuilder
+from npu_sim.ir import DType, GraphBuilder, ops
 from npu_sim.report import headroom, vectors
 from tools.examples.tosa_examples import rescale
 

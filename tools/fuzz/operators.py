@@ -17,7 +17,7 @@ _REAL_EDGES = (0, -1, 1e-45, 1e-10, 1000, 1e10, 3e38, np.inf, -np.inf, np.nan)
 
 def tosa(folder: Path) -> Iterator[Sample]:
     from tests.formats.tosa.support import single
-    from tests.ops.test_against_reference import FAMILIES
+    from tests.ir.ops.test_against_reference import FAMILIES
 
     for make in FAMILIES:
         for seed, suffix in enumerate((".tosa", ".json") * 2):

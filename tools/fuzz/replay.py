@@ -10,9 +10,9 @@ from pathlib import Path
 from unittest import mock
 
 import npu_sim
-from npu_sim.board.check import check_board
+from npu_sim.check.board.check import check_board
 from npu_sim.report import boards
-from tests.board import mocks
+from tests.check.board import mocks
 from tests.support import ROOT
 
 _END = b"m-ready\r\n"

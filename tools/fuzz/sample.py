@@ -14,7 +14,7 @@ import numpy as np
 
 import npu_sim
 from npu_sim.formats.values import random_inputs
-from npu_sim.ops.rules import Typed
+from npu_sim.ir.ops.rules import Typed
 from tools.fuzz.damage import damaged
 
 _FEW_NODES = 40

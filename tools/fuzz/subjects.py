@@ -104,9 +104,9 @@ def _targets(folder: Path) -> Iterator[Sample]:
 
 
 def _logs(folder: Path) -> Iterator[Sample]:
-    from npu_sim.board.importer import import_log
+    from npu_sim.check.board.importer import import_log
     from npu_sim.report import boards
-    from tests.board.logs.samples import dequantised, executorch_log, kit_log, one_run
+    from tests.check.board.logs.samples import dequantised, executorch_log, kit_log, one_run
 
     model = npu_sim.load(MODELS / "fully_connected.tosa")
     inputs, outputs = one_run(model)

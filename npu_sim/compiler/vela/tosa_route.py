@@ -9,7 +9,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from npu_sim import ops
 from npu_sim.compiler.placement import FREE_OPERATORS
 from npu_sim.compiler.vela.debug_database import Position, with_source_layers
 from npu_sim.compiler.vela.process import VelaRefusalError, accepts, compile_file
@@ -20,11 +19,11 @@ from npu_sim.ethosu.configuration import Family
 from npu_sim.ethosu.interface import with_interface
 from npu_sim.formats.tosa.legalize import legalize
 from npu_sim.formats.tosa.writer import operator_results, to_binary
-from npu_sim.ir import Graph, Layer, Node, Tensor
+from npu_sim.ir import Graph, Layer, Node, Tensor, ops
 from npu_sim.ir.graph import outside_inputs
-from npu_sim.passes.dead_code import remove_dead_code
-from npu_sim.passes.folding import fold_constants
-from npu_sim.passes.fusion import Unit, fuse
+from npu_sim.ir.passes.dead_code import remove_dead_code
+from npu_sim.ir.passes.folding import fold_constants
+from npu_sim.ir.passes.fusion import Unit, fuse
 
 
 def compile_in_parts(graph: Graph, settings: VelaSettings, is_tosa_file: bool = False) -> VelaGraph:

@@ -6,15 +6,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.ethosu.arithmetic import Combine, ShiftRight
 from npu_sim.ethosu.configuration import Family
 from npu_sim.ethosu.departures.trace import as_signed, value_of
 from npu_sim.ethosu.tables import Interpolation, Lookup
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.ir import DType, Node, Operator, Shape, Tensor
+from npu_sim.ir import DType, Node, Operator, Shape, Tensor, ops
+from npu_sim.ir.ops.convolution import Weighted
 from npu_sim.machine.program import Compute
-from npu_sim.ops.convolution import Weighted
 
 Kind = TypeVar("Kind", bound=Operator)
 

@@ -13,7 +13,7 @@ from npu_sim.ethosu.arithmetic import LeakyRelu
 from npu_sim.ethosu.tables import Interpolation, Lookup
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.ir import Node, Operator
-from npu_sim.ops import Rescale, Table
+from npu_sim.ir.ops import Rescale, Table
 
 # A product and a quotient in float32 are each off by at most 2**-24.
 _FLOAT32_ERROR = 2.0**-22

@@ -20,7 +20,7 @@ from npu_sim.ethosu.departures.trace import Trace, Tracer, value_of
 from npu_sim.ethosu.departures.walk import Blame, Reading, Values, Walk
 from npu_sim.ethosu.segment import segments_of
 from npu_sim.ir import Context, Graph, Tensor
-from npu_sim.ops.interpreter import run_graph
+from npu_sim.ir.ops.interpreter import run_graph
 
 # Each wrong layer that is not a named tensor costs one more run of the source.
 _WRONG_LAYERS_FOLLOWED = 4

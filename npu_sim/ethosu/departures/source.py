@@ -1,7 +1,6 @@
 """The results of a source model's layers, and which of them a command stream must hold."""
 
-from npu_sim import ops
-from npu_sim.ir import Graph, Node, Tensor
+from npu_sim.ir import Graph, Node, Tensor, ops
 
 
 class Source:

@@ -8,10 +8,10 @@ import numpy as np
 
 from npu_sim.ethosu.segment import EthosUSegment
 from npu_sim.ir import Context, Graph, Node, Operator, Tensor
+from npu_sim.ir.ops.interpreter import require_runnable, run_node
 from npu_sim.machine.executor import Executed, Machine
 from npu_sim.machine.memory import View
 from npu_sim.machine.program import Compute, Step
-from npu_sim.ops.interpreter import require_runnable, run_node
 
 
 @dataclass(frozen=True, eq=False)

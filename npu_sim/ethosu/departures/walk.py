@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.errors import UnpredictableError
 from npu_sim.ethosu.configuration import Family
 from npu_sim.ethosu.departures.causes import Suspect, has_same_zero_point, kernel_of, known_cause
@@ -24,8 +23,8 @@ from npu_sim.ethosu.departures.departure import ROUNDING_LSB
 from npu_sim.ethosu.departures.matching import DISTINCTIVE_SIZE, Assembly, Matcher
 from npu_sim.ethosu.departures.source import Source, is_narrow
 from npu_sim.ethosu.departures.trace import Tile, Trace, as_signed, value_of
-from npu_sim.ir import Context, Node, Tensor
-from npu_sim.ops.interpreter import run_node
+from npu_sim.ir import Context, Node, Tensor, ops
+from npu_sim.ir.ops.interpreter import run_node
 
 _CANDIDATES_TRIED = 6
 # A float has no LSB. This share of a tensor's largest value stands in for one.

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from npu_sim import ops
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.mil.program import Block, Operation
 from npu_sim.formats.mil.rules import Value, tensor, tensors
-from npu_sim.ir import Graph, GraphBuilder, Operator, require
-from npu_sim.lowering.expression import Expr
-from npu_sim.passes.simplify import simplify
+from npu_sim.ir import Graph, GraphBuilder, Operator, ops, require
+from npu_sim.ir.passes.simplify import simplify
 
 Scope = dict[str, Value | None]
 

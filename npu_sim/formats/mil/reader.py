@@ -13,7 +13,7 @@ from npu_sim.formats.mil.weights import Weights
 from npu_sim.formats.open_shapes import lowering_placeholders
 from npu_sim.formats.options import LoadOptions
 from npu_sim.ir import Graph
-from npu_sim.passes.simplify import simplify
+from npu_sim.ir.passes.simplify import simplify
 
 
 def read(path: Path, options: LoadOptions) -> Graph:

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType, require
-from npu_sim.lowering.expression import Expr
 
 Ints = tuple[int, ...]
 Value: TypeAlias = Expr | str | tuple["Value", ...]

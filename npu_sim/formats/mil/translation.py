@@ -6,8 +6,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from npu_sim import limits, ops
+from npu_sim import limits
 from npu_sim.errors import ModelError, UnsupportedError
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.mil import control_flow
 from npu_sim.formats.mil.control_flow import Scope, Unknown
 from npu_sim.formats.mil.operators import (  # noqa: F401  (They fill RULES.)
@@ -26,8 +27,7 @@ from npu_sim.formats.mil.program import Argument, Block, Literal, Operation, Var
 from npu_sim.formats.mil.rules import RULES, Result, Value, tensor
 from npu_sim.formats.mil.weights import ELEMENTS, Weights, element_named
 from npu_sim.formats.refusals import Refusal, refuse
-from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Origin, RuleError, Shape, Tensor, require
-from npu_sim.lowering.expression import Expr
+from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Origin, RuleError, Shape, Tensor, ops, require
 
 _STATE_ARGUMENTS = {"write_state": ("input", "data"), "coreml_update_state": ("state", "value")}
 KINDS = {*RULES, "const", "read_state", *_STATE_ARGUMENTS, *control_flow.KINDS}

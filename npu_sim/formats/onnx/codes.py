@@ -9,10 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npu_sim import ops
-from npu_sim.ir import DType, Quantization, Tensor
-from npu_sim.lowering import emit, rescaling
-from npu_sim.lowering.expression import Expr
+from npu_sim.formats.kit import emit, rescaling
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.ir import DType, Quantization, Tensor, ops
 
 _SIGNED = {DType.UINT8: DType.INT8, DType.UINT16: DType.INT16}
 

@@ -9,16 +9,15 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npu_sim import ops
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.rounding import Rounding
+from npu_sim.formats.kit import channels_first, movement, rescaling
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.formats.kit.weighted import zero_point
 from npu_sim.formats.onnx.codes import Encoding, described, offset_of
-from npu_sim.ir import DType, Quantization
-from npu_sim.lowering import channels_first, movement, rescaling
-from npu_sim.lowering.expression import Expr
-from npu_sim.lowering.weighted import zero_point
-from npu_sim.ops.float32_sum import Float32Sum
-from npu_sim.ops.windows import Window
+from npu_sim.ir import DType, Quantization, ops
+from npu_sim.ir.ops.float32_sum import Float32Sum
+from npu_sim.ir.ops.windows import Window
 
 _F32 = np.float32
 _SUM_BITS = 52

@@ -10,9 +10,10 @@ import numpy as np
 import onnx
 import onnx.inliner
 
-from npu_sim import limits, ops
+from npu_sim import limits
 from npu_sim.errors import ModelError, UnsupportedError
 from npu_sim.fixedpoint.arithmetic import arithmetic_named
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.onnx import interface, narrow_types
 from npu_sim.formats.onnx.codes import Codebook, Encoding, offset_of
 from npu_sim.formats.onnx.file import load_proto
@@ -35,9 +36,8 @@ from npu_sim.formats.onnx.site import ORDER_PRESERVING, RULES, Site, known
 from npu_sim.formats.open_shapes import lowering_placeholders
 from npu_sim.formats.options import LoadOptions
 from npu_sim.formats.refusals import Refusal
-from npu_sim.ir import Graph, GraphBuilder, Layer, Origin, RuleError, Tensor, require
-from npu_sim.lowering.expression import Expr
-from npu_sim.passes.simplify import simplify
+from npu_sim.ir import Graph, GraphBuilder, Layer, Origin, RuleError, Tensor, ops, require
+from npu_sim.ir.passes.simplify import simplify
 
 DEFAULT_ARITHMETIC = "single-rounding"
 """The NPU's integer rules: a 32-bit multiplier and one rounding, with ties up."""

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from npu_sim.fixedpoint.arithmetic import Arithmetic, Kind, Rule
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.onnx.codes import Codebook, Encoding
 from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType, GraphBuilder, require
-from npu_sim.lowering.expression import Expr
 
 Lowering = Callable[..., Expr | Sequence[Expr]]
 """Takes the `Site` and the node's inputs, None for one left out, then its attributes by keyword."""

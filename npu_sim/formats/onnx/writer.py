@@ -10,7 +10,7 @@ from npu_sim.files import write_file
 from npu_sim.formats.onnx.export import elementwise, structure, windows  # noqa: F401  (They fill RULES.)
 from npu_sim.formats.onnx.export.emitter import Emitter, value_info
 from npu_sim.ir import Graph, State
-from npu_sim.ops.interpreter import require_runnable
+from npu_sim.ir.ops.interpreter import require_runnable
 
 OPSET = 18
 _IR_VERSION = 8

@@ -9,12 +9,12 @@ import numpy as np
 
 from npu_sim.fixedpoint.arithmetic import Kind, Rule
 from npu_sim.fixedpoint.rounding import round_half_away
+from npu_sim.formats.kit.emit import clamp, elementwise
+from npu_sim.formats.kit.geometry import same_padding
+from npu_sim.formats.kit.rescaling import Codes
 from npu_sim.formats.tflite.container import FileOperator, FileTensor, enum_name
 from npu_sim.formats.tflite.scope import Scope, held_type, offset_of, quantization_of
 from npu_sim.ir import GraphBuilder, Primitive, RuleError, Tensor, require
-from npu_sim.lowering.emit import clamp, elementwise
-from npu_sim.lowering.geometry import same_padding
-from npu_sim.lowering.rescaling import Codes
 
 ACTIVATION_LIMITS = {
     "NONE": (-math.inf, math.inf),

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from npu_sim import limits, ops
+from npu_sim import limits
 from npu_sim.errors import ModelError
 from npu_sim.fixedpoint.arithmetic import Arithmetic
+from npu_sim.formats.kit.rescaling import UNSIGNED_OFFSET, to_signed, to_unsigned
 from npu_sim.formats.tflite.arena import Arena
 from npu_sim.formats.tflite.container import FileTensor, ModelFile, Subgraph
-from npu_sim.ir import DType, Graph, GraphBuilder, Origin, Quantization, Shape, Tensor, require
-from npu_sim.lowering.rescaling import UNSIGNED_OFFSET, to_signed, to_unsigned
+from npu_sim.ir import DType, Graph, GraphBuilder, Origin, Quantization, Shape, Tensor, ops, require
 
 
 class Scope:

@@ -4,12 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.errors import UnsupportedError
 from npu_sim.formats.tosa.rewrites import Emitter, rewrite
 from npu_sim.formats.tosa.side_file import STORED_AS
-from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Node, RuleError, Tensor
-from npu_sim.ops.interpreter import require_runnable
+from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Node, RuleError, Tensor, ops
+from npu_sim.ir.ops.interpreter import require_runnable
 
 
 def legalize(graph: Graph) -> tuple[Graph, dict[Tensor, Tensor]]:

@@ -4,13 +4,12 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from npu_sim import ops
 from npu_sim.errors import UnsupportedError
 from npu_sim.fixedpoint.multiplier import LONGEST_SHIFT
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.formats.tosa import schema
 from npu_sim.formats.tosa.call import Call
-from npu_sim.ir import DType, Operator, Tensor, require
+from npu_sim.ir import DType, Operator, Tensor, ops, require
 
 CLASSES: dict[str, Any] = {
     vars(member)["name"]: member

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_sim import limits, ops
+from npu_sim import limits
 from npu_sim.errors import InputError, ModelError, UnsupportedError
 from npu_sim.formats.options import LoadOptions
 from npu_sim.formats.tosa import legacy_schema, operators, schema, side_file, tensors, upgrade
@@ -17,7 +17,7 @@ from npu_sim.formats.tosa.fields import Record, Table
 from npu_sim.formats.tosa.scopes import Scopes
 from npu_sim.formats.tosa.test_case import read_test
 from npu_sim.formats.values import convert
-from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Origin, Shape, Tensor, TensorType, require
+from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Origin, Shape, Tensor, TensorType, ops, require
 
 REFUSED = {
     "FFT2D": "the EXT-FFT extension is not supported",

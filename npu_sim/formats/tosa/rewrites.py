@@ -11,13 +11,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npu_sim import ops
 from npu_sim.fixedpoint.multiplier import LONGEST_SHIFT
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.formats.tosa import schema
 from npu_sim.formats.tosa.side_file import STORED_AS
 from npu_sim.formats.tosa.tensors import require_legal_shape
-from npu_sim.ir import Context, DType, GraphBuilder, Node, Operator, RuleError, Tensor, TensorType, require
+from npu_sim.ir import (
+    Context,
+    DType,
+    GraphBuilder,
+    Node,
+    Operator,
+    RuleError,
+    Tensor,
+    TensorType,
+    ops,
+    require,
+)
 
 
 class Emitter:

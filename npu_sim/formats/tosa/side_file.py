@@ -10,9 +10,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from npu_sim import files, ops
+from npu_sim import files
 from npu_sim.errors import ModelError, OutputError
-from npu_sim.ir import DType, Graph, Layer, Node, Primitive, Quantization, Tensor
+from npu_sim.ir import DType, Graph, Layer, Node, Primitive, Quantization, Tensor, ops
 
 VERSION = 1
 STORED_AS = {DType.UINT8: DType.INT8, DType.UINT16: DType.INT16, DType.INT64: DType.INT32}

@@ -6,15 +6,14 @@ from math import isfinite, lcm
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.errors import UnsupportedError
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.formats.tosa import operators
 from npu_sim.formats.tosa.call import Call
 from npu_sim.formats.tosa.operators import CLASSES, Fields
-from npu_sim.ir import DType, Tensor, require
-from npu_sim.ops import rules
-from npu_sim.ops.resize import LARGEST_EXTENT, LARGEST_NUMERATOR
+from npu_sim.ir import DType, Tensor, ops, require
+from npu_sim.ir.ops import rules
+from npu_sim.ir.ops.resize import LARGEST_EXTENT, LARGEST_NUMERATOR
 
 
 def add_operator(call: Call) -> Sequence[Tensor]:

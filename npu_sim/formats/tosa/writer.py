@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from npu_sim import files, ops
+from npu_sim import files
 from npu_sim.formats.tosa import operators, schema, side_file
 from npu_sim.formats.tosa.fields import Record
 from npu_sim.formats.tosa.legalize import legalize
-from npu_sim.ir import DType, Graph, Node, Tensor
+from npu_sim.ir import DType, Graph, Node, Tensor, ops
 
 Operand = tuple[str, Any, DType]
 """A compile-time constant: its role, its values and its type, which is INT64 for a shape."""

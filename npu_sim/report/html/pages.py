@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from npu_sim.advice import Study
 from npu_sim.check.results import CheckResult
-from npu_sim.check.vectors.results import VectorCheck
 from npu_sim.errors import DoesNotFitError
+from npu_sim.explore.advice import Study
+from npu_sim.explore.sweep.results import SweepResult, SweepRow
 from npu_sim.model import PathLike
 from npu_sim.report import checks, estimates, sweeps, vectors
 from npu_sim.report.html import estimate_charts
@@ -14,7 +14,7 @@ from npu_sim.report.html.page import PALETTE, Figure, figure, label, logarithmic
 from npu_sim.report.programs import program_of
 from npu_sim.report.tables import as_text, short_name
 from npu_sim.report.text import KIB
-from npu_sim.sweep.results import SweepResult, SweepRow
+from npu_sim.vectors.results import VectorCheck
 
 
 def write_estimate_page(studies: Sequence[Study], path: PathLike) -> None:

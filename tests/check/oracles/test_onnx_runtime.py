@@ -2,12 +2,11 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from npu_sim import ops
 from npu_sim.check.oracles.onnx_runtime import OnnxRuntime
 from npu_sim.errors import InputError, UnavailableError
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.formats.values import random_inputs
-from npu_sim.ir import DType, GraphBuilder, Origin
+from npu_sim.ir import DType, GraphBuilder, Origin, ops
 from npu_sim.model import Model, evaluate_layers, load
 from tests.formats.onnx.models import Net
 from tests.support import MODELS

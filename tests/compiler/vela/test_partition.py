@@ -5,10 +5,9 @@ import warnings
 import pytest
 
 import npu_sim
-from npu_sim import ops
 from npu_sim.ethosu.segment import segments_of
 from npu_sim.formats.datasets import seeded_dataset
-from npu_sim.ir import DType
+from npu_sim.ir import DType, ops
 from tests.graphs import RandomNetwork, assert_same, random_network, target_with
 from tests.support import MODELS, shared, shared_names
 

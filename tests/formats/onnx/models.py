@@ -4,14 +4,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from npu_sim import ops
 from npu_sim.check.oracles.onnx_runtime import OnnxRuntime
 from npu_sim.emulator import Emulator
 from npu_sim.formats.values import bind_inputs
-from npu_sim.ir import Context
+from npu_sim.ir import Context, ops
+from npu_sim.ir.ops.interpreter import run_graph
 from npu_sim.machine.program import HostCall
 from npu_sim.model import evaluate
-from npu_sim.ops.interpreter import run_graph
 
 _MICROSOFT = (
     "QGemm",

@@ -4,14 +4,13 @@ import numpy as np
 import onnx
 import pytest
 
-from npu_sim import ops
 from npu_sim.check.oracles.onnx_runtime import OnnxRuntime
 from npu_sim.errors import UnsupportedError
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.formats.onnx.export.emitter import RULES
 from npu_sim.formats.onnx.writer import export
-from npu_sim.ir import DType, GraphBuilder, Operator
+from npu_sim.ir import DType, GraphBuilder, Operator, ops
 from npu_sim.model import Model, evaluate
 
 BOOL, I8, U8, I16, I32, I48 = DType.BOOL, DType.INT8, DType.UINT8, DType.INT16, DType.INT32, DType.INT48

@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim import ops
 from npu_sim.check.oracles import tosa_ref
 from npu_sim.formats.tosa.test_case import find_test
 from npu_sim.formats.values import random_inputs
-from npu_sim.ir import DType
+from npu_sim.ir import DType, ops
 from tests.formats.tosa.support import assert_matches_reference, block, document, op, single, tensor
 from tests.support import ROOT, package, shared, shared_names
 

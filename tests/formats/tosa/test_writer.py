@@ -8,13 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npu_sim
-from npu_sim import ops
 from npu_sim.check.oracles.tosa_ref import tosa_tool
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.formats.tosa import schema
 from npu_sim.formats.values import random_inputs
-from npu_sim.ir import DType, GraphBuilder, Quantization
+from npu_sim.ir import DType, GraphBuilder, Quantization, ops
 from tests.formats.tosa.support import assert_matches_reference, random_values, single
 from tests.support import package, shared, shared_names
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 import npu_sim
 from npu_sim import files
-from npu_sim.board.agent import model_hash
+from npu_sim.check.board.agent import model_hash
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.ir import Node
 

@@ -1,10 +1,10 @@
 """Activation functions. Those of several steps are computed wide."""
 
+from npu_sim.formats.kit import activations, floats
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.formats.kit.normalization import per_channel
 from npu_sim.formats.mil.rules import Operands, lowers
 from npu_sim.formats.refusals import choice
-from npu_sim.lowering import activations, floats
-from npu_sim.lowering.expression import Expr
-from npu_sim.lowering.normalization import per_channel
 
 lowers("relu")(activations.relu)
 lowers("elu", operands=Operands.WIDE)(activations.elu)

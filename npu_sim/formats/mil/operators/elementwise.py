@@ -5,12 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from npu_sim import ops
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.mil.rules import Operands, lowers
 from npu_sim.formats.mil.weights import element_named
 from npu_sim.formats.refusals import refuse
-from npu_sim.ir import DType, Primitive
-from npu_sim.lowering.expression import Expr
+from npu_sim.ir import DType, Primitive, ops
 
 _UNARY: dict[str, Primitive] = {
     "abs": ops.Abs(),

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npu_sim import limits, ops
+from npu_sim import limits
+from npu_sim.formats.kit import emit, movement
+from npu_sim.formats.kit.expression import Expr, concatenate
 from npu_sim.formats.mil.operators.elementwise import BINARY
 from npu_sim.formats.mil.operators.layout import moves
 from npu_sim.formats.mil.rules import Ints, known
 from npu_sim.formats.refusals import choice, refuse
-from npu_sim.ir import DType, require
-from npu_sim.lowering import emit, movement
-from npu_sim.lowering.expression import Expr, concatenate
+from npu_sim.ir import DType, ops, require
 
 _COMBINATIONS = {
     "add": BINARY["add"],

@@ -6,11 +6,11 @@ import math
 import numpy as np
 
 from npu_sim import limits
+from npu_sim.formats.kit import emit, movement
+from npu_sim.formats.kit.expression import Expr, concatenate
 from npu_sim.formats.mil.rules import Ints, Operands, known, lowers
 from npu_sim.formats.refusals import choice
 from npu_sim.ir import require
-from npu_sim.lowering import emit, movement
-from npu_sim.lowering.expression import Expr, concatenate
 
 moves = functools.partial(lowers, operands=Operands.AS_GIVEN)
 

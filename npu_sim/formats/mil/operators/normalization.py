@@ -1,10 +1,10 @@
 """Normalisations."""
 
-from npu_sim import ops
+from npu_sim.formats.kit import normalization
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.formats.kit.normalization import per_channel, scaled, standardize
 from npu_sim.formats.mil.rules import Ints, Operands, lowers
-from npu_sim.lowering import normalization
-from npu_sim.lowering.expression import Expr
-from npu_sim.lowering.normalization import per_channel, scaled, standardize
+from npu_sim.ir import ops
 
 
 @lowers("batch_norm", operands=Operands.WIDE)

@@ -2,12 +2,12 @@
 
 import math
 
+from npu_sim.formats.kit import floats, weighted
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.formats.kit.recurrent import linear
 from npu_sim.formats.mil.rules import Operands, lowers
 from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType, require
-from npu_sim.lowering import floats, weighted
-from npu_sim.lowering.expression import Expr
-from npu_sim.lowering.recurrent import linear
 
 
 def _require_floats(x: Expr) -> None:

@@ -2,12 +2,12 @@
 
 import math
 
+from npu_sim.formats.kit import activations
+from npu_sim.formats.kit.expression import Expr, concatenate
+from npu_sim.formats.kit.recurrent import Activation, Carried, Cell, GruCell, LstmCell, linear, unroll
 from npu_sim.formats.mil.rules import Operands, lowers
 from npu_sim.formats.refusals import choice, refuse
 from npu_sim.ir import require
-from npu_sim.lowering import activations
-from npu_sim.lowering.expression import Expr, concatenate
-from npu_sim.lowering.recurrent import Activation, Carried, Cell, GruCell, LstmCell, linear, unroll
 
 _ACTIVATIONS: dict[str, Activation] = {
     "sigmoid": activations.sigmoid,

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from npu_sim import limits, ops
+from npu_sim import limits
+from npu_sim.formats.kit import movement
+from npu_sim.formats.kit.expression import Expr, concatenate
 from npu_sim.formats.mil.rules import Ints, Operands, lowers
-from npu_sim.ir import DType, require
-from npu_sim.lowering import movement
-from npu_sim.lowering.expression import Expr, concatenate
+from npu_sim.ir import DType, ops, require
 
 _Reduction = Callable[[Expr, Sequence[int]], Expr]
 

@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from npu_sim import limits, ops
+from npu_sim import limits
+from npu_sim.formats.kit import channels_first, resizing
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.formats.kit.geometry import same_padding
+from npu_sim.formats.kit.resizing import Sampling
 from npu_sim.formats.mil.rules import Ints, Operands, lowers
 from npu_sim.formats.refusals import choice, refuse
-from npu_sim.ir import DType, require
-from npu_sim.lowering import channels_first, resizing
-from npu_sim.lowering.expression import Expr
-from npu_sim.lowering.geometry import same_padding
-from npu_sim.lowering.resizing import Sampling
-from npu_sim.ops.windows import Window
+from npu_sim.ir import DType, ops, require
+from npu_sim.ir.ops.windows import Window
 
 _PADS_AUTOMATICALLY = {"valid": False, "custom": False, "same": True, "same_lower": True}
 

@@ -3,13 +3,12 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npu_sim import ops
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.multiplier import LONGEST_SHIFT
 from npu_sim.fixedpoint.rounding import Rounding, addend
 from npu_sim.fixedpoint.tables import FRACTION_BITS
 from npu_sim.formats.onnx.export.emitter import Emitter, exports, operator_of
-from npu_sim.ir import DType, Node, Operator, require
+from npu_sim.ir import DType, Node, Operator, ops, require
 
 _NAMESAKES: dict[type[Operator], str] = {
     ops.Abs: "Abs",

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from npu_sim import ops
 from npu_sim.formats.onnx.export.elementwise import without_nan
 from npu_sim.formats.onnx.export.emitter import Emitter, element_type, exports, operator_of, value_info
-from npu_sim.ir import DType, Node, Operator
+from npu_sim.ir import DType, Node, Operator, ops
 
 _REDUCTIONS: dict[type[Operator], tuple[str, float]] = {
     ops.ReduceAll: ("ReduceMin", 1),

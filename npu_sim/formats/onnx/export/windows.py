@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.formats.onnx.export.elementwise import less_zero_point, saturate, shift_right, without_nan
 from npu_sim.formats.onnx.export.emitter import Emitter, exports, operator_of
-from npu_sim.ir import DType, Node, require
-from npu_sim.ops.windows import Window
+from npu_sim.ir import DType, Node, ops, require
+from npu_sim.ir.ops.windows import Window
 
 # ConvInteger adds products of two bytes in an int32.
 _EXACT_TERMS = (2**31 - 1) // 255**2

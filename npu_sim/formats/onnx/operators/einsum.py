@@ -2,12 +2,11 @@
 
 import math
 
-from npu_sim import ops
+from npu_sim.formats.kit import weighted
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.onnx.site import Site, lowers
 from npu_sim.formats.refusals import refuse
-from npu_sim.ir import require
-from npu_sim.lowering import weighted
-from npu_sim.lowering.expression import Expr
+from npu_sim.ir import ops, require
 
 
 @lowers("Einsum")

@@ -7,18 +7,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint.arithmetic import Kind, Method
+from npu_sim.formats.kit import activations, floats, quantized, rescaling
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.formats.kit.weighted import zero_point
 from npu_sim.formats.onnx import mlas
 from npu_sim.formats.onnx.codes import described, offset_of
 from npu_sim.formats.onnx.file import numpy_type
 from npu_sim.formats.onnx.operators.quantization import affine, encoded
 from npu_sim.formats.onnx.site import ELEMENTWISE, ORDER_PRESERVING, Site, held_type, lowers
 from npu_sim.formats.refusals import choice
-from npu_sim.ir import DType, Primitive, Quantization
-from npu_sim.lowering import activations, floats, quantized, rescaling
-from npu_sim.lowering.expression import Expr
-from npu_sim.lowering.weighted import zero_point
+from npu_sim.ir import DType, Primitive, Quantization, ops
 
 _NAMESAKES: dict[str, Primitive] = {
     "Abs": ops.Abs(),

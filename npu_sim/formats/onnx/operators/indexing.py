@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npu_sim import limits, ops
+from npu_sim import limits
+from npu_sim.formats.kit import emit, movement
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.onnx.site import ORDER_PRESERVING, Site, integers, known, lowers
 from npu_sim.formats.refusals import refuse
-from npu_sim.ir import DType, require
-from npu_sim.lowering import emit, movement
-from npu_sim.lowering.expression import Expr
+from npu_sim.ir import DType, ops, require
 
 _List = Expr | Sequence[int] | None
 

@@ -4,16 +4,15 @@ import math
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint.arithmetic import Kind, Rule
+from npu_sim.formats.kit import floats, movement, normalization, rescaling
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.formats.kit.normalization import per_channel, scaled
 from npu_sim.formats.onnx import mlas
 from npu_sim.formats.onnx.operators.quantization import affine
 from npu_sim.formats.onnx.site import Site, lowers
 from npu_sim.formats.refusals import choice, refuse
-from npu_sim.ir import DType
-from npu_sim.lowering import floats, movement, normalization, rescaling
-from npu_sim.lowering.expression import Expr
-from npu_sim.lowering.normalization import per_channel, scaled
+from npu_sim.ir import DType, ops
 
 _ONE_BITS = 30
 """The largest exponential of a row is 2**30."""

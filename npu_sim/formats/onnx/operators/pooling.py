@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from npu_sim.fixedpoint.arithmetic import Kind
+from npu_sim.formats.kit import channels_first, geometry, rescaling
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.onnx import mlas
 from npu_sim.formats.onnx.codes import described
 from npu_sim.formats.onnx.operators.reductions import reduced
 from npu_sim.formats.onnx.site import ORDER_PRESERVING, Site, lowers
 from npu_sim.formats.refusals import choice, refuse
 from npu_sim.ir import DType, Quantization
-from npu_sim.lowering import channels_first, geometry, rescaling
-from npu_sim.lowering.expression import Expr
-from npu_sim.ops.windows import Window
+from npu_sim.ir.ops.windows import Window
 
 _EXTRA_FIRST = {"": None, "NOTSET": None, "VALID": None, "SAME_UPPER": False, "SAME_LOWER": True}
 _GLOBAL = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}

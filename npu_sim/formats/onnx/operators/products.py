@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from npu_sim.fixedpoint.arithmetic import Kind
+from npu_sim.formats.kit import channels_first, rescaling, weighted
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.formats.kit.weighted import Finish, unfinished
 from npu_sim.formats.onnx.codes import Weights, about, described
 from npu_sim.formats.onnx.nodes import SourceNode, readers_of
 from npu_sim.formats.onnx.operators.pooling import window_of
 from npu_sim.formats.onnx.site import Site, lowers
 from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType, Tensor, require
-from npu_sim.lowering import channels_first, rescaling, weighted
-from npu_sim.lowering.expression import Expr
-from npu_sim.lowering.weighted import Finish, unfinished
 
 Recipe = Callable[[Expr, Expr, Expr | None, Finish], Expr]
 """Takes the data, the weights, the bias and the output stage."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.onnx.codes import Weights, about, offset_of
 from npu_sim.formats.onnx.operators.products import MATMUL, Product, convolution_of
 from npu_sim.formats.onnx.operators.quantization import (
@@ -17,7 +18,6 @@ from npu_sim.formats.onnx.operators.quantization import (
 from npu_sim.formats.onnx.site import Site, known, lowers
 from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType
-from npu_sim.lowering.expression import Expr
 
 _Inputs = Sequence[Any]
 """A node's inputs. Those that it leaves out are None."""

@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint import tables
 from npu_sim.fixedpoint.arithmetic import Kind
 from npu_sim.fixedpoint.floats import Ties
+from npu_sim.formats.kit import quantized, rescaling
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.onnx.codes import Curve, Encoding, Weights, described, offset_of
 from npu_sim.formats.onnx.file import widened_type
 from npu_sim.formats.onnx.narrow_types import CODE_RANGES
 from npu_sim.formats.onnx.site import ELEMENTWISE, Site, held_type, lowers
 from npu_sim.formats.refusals import refuse
-from npu_sim.ir import DType, Quantization, require
-from npu_sim.lowering import quantized, rescaling
-from npu_sim.lowering.expression import Expr
+from npu_sim.ir import DType, Quantization, ops, require
 
 _CODE_TYPES = (DType.INT8, DType.UINT8, DType.INT16, DType.UINT16)
 # With fewer, rounding a gain could move a code that is 255 steps from its zero point by over 1/8 of a step.

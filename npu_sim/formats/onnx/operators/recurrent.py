@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from npu_sim.formats.kit import recurrent
+from npu_sim.formats.kit.activations import relu, sigmoid, tanh
+from npu_sim.formats.kit.expression import Expr, concatenate
 from npu_sim.formats.onnx.site import Site, known, lowers
 from npu_sim.formats.refusals import choice, refuse
-from npu_sim.lowering import recurrent
-from npu_sim.lowering.activations import relu, sigmoid, tanh
-from npu_sim.lowering.expression import Expr, concatenate
 
 _ACTIVATIONS = {"relu": relu, "sigmoid": sigmoid, "tanh": tanh}
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint.arithmetic import Kind
+from npu_sim.formats.kit import emit, movement, rescaling
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.onnx.site import Site, integers, known, lowers
-from npu_sim.ir import DType
-from npu_sim.lowering import emit, movement, rescaling
-from npu_sim.lowering.expression import Expr
+from npu_sim.ir import DType, ops
 
 
 def _sum(x: Expr, axes: Sequence[int]) -> Expr:

@@ -10,13 +10,13 @@ import numpy as np
 from npu_sim import limits
 from npu_sim.fixedpoint.arithmetic import Kind
 from npu_sim.fixedpoint.rounding import round_half_away
+from npu_sim.formats.kit import movement, rescaling, resizing
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.formats.kit.weighted import zero_point
 from npu_sim.formats.onnx.codes import offset_of
 from npu_sim.formats.onnx.site import ORDER_PRESERVING, Site, integers, known, lowers
 from npu_sim.formats.refusals import choice, refuse
 from npu_sim.ir import DType, require
-from npu_sim.lowering import movement, rescaling, resizing
-from npu_sim.lowering.expression import Expr
-from npu_sim.lowering.weighted import zero_point
 
 _HALF = np.float32(0.5)
 _LARGEST_UNIT = 1 << 10

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from npu_sim import limits
+from npu_sim.formats.kit import movement
+from npu_sim.formats.kit.expression import Expr, concatenate
+from npu_sim.formats.kit.weighted import zero_point
 from npu_sim.formats.onnx.codes import Weights, offset_of
 from npu_sim.formats.onnx.operators.pooling import interleaved
 from npu_sim.formats.onnx.operators.quantization import encoded
@@ -14,9 +17,6 @@ from npu_sim.formats.onnx.site import ORDER_PRESERVING, Site, integers, known, l
 from npu_sim.formats.refusals import choice, refuse
 from npu_sim.ir import DType, require
 from npu_sim.ir.sizes import ceil_div
-from npu_sim.lowering import movement
-from npu_sim.lowering.expression import Expr, concatenate
-from npu_sim.lowering.weighted import zero_point
 
 _List = Expr | Sequence[int] | None
 """An input in newer opsets, and an attribute in older ones."""

@@ -5,18 +5,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint import activations
 from npu_sim.fixedpoint.arithmetic import Method
 from npu_sim.fixedpoint.rounding import scale
+from npu_sim.formats.kit import floats, quantized, sigmoid
+from npu_sim.formats.kit.emit import clamp, same_rank
+from npu_sim.formats.kit.movement import gather
+from npu_sim.formats.kit.rescaling import RAW, Codes, centred, multiply, rescale, scale_of, shifted
+from npu_sim.formats.kit.softmax import log_softmax, softmax
+from npu_sim.formats.kit.weighted import zero_point
 from npu_sim.formats.tflite.call import ACTIVATION_LIMITS, Call, Lowering, is_quantized, with_limits
-from npu_sim.ir import DType, Primitive, Tensor, require
-from npu_sim.lowering import floats, quantized, sigmoid
-from npu_sim.lowering.emit import clamp, same_rank
-from npu_sim.lowering.movement import gather
-from npu_sim.lowering.rescaling import RAW, Codes, centred, multiply, rescale, scale_of, shifted
-from npu_sim.lowering.softmax import log_softmax, softmax
-from npu_sim.lowering.weighted import zero_point
+from npu_sim.ir import DType, Primitive, Tensor, ops, require
 
 _GELU_CUBIC = 0.044715
 RealFunction = Callable[[np.ndarray], np.ndarray]

@@ -4,14 +4,13 @@ import functools
 import math
 from functools import partial
 
-from npu_sim import ops
 from npu_sim.fixedpoint.rounding import Rounding
+from npu_sim.formats.kit import quantized
+from npu_sim.formats.kit.emit import cast, reshape, same_rank
+from npu_sim.formats.kit.rescaling import centred, multiply, rescale, saturate, scale_of, shifted
+from npu_sim.formats.kit.weighted import zero_point
 from npu_sim.formats.tflite.call import Call, Lowering, is_quantized
-from npu_sim.ir import DType, Primitive, Tensor, require
-from npu_sim.lowering import quantized
-from npu_sim.lowering.emit import cast, reshape, same_rank
-from npu_sim.lowering.rescaling import centred, multiply, rescale, saturate, scale_of, shifted
-from npu_sim.lowering.weighted import zero_point
+from npu_sim.ir import DType, Primitive, Tensor, ops, require
 
 _COMPARISON_HEADROOM = 8
 _POWER_OF_TWO_SLACK = 1e-3

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npu_sim import limits, ops
+from npu_sim import limits
 from npu_sim.formats.tflite.arena import size_of
 from npu_sim.formats.tflite.call import Call, Lowering
 from npu_sim.formats.tflite.scope import held_type, reset_value
-from npu_sim.ir import Context, DType, Graph, Tensor, require
-from npu_sim.ops.interpreter import run_graph
+from npu_sim.ir import Context, DType, Graph, Tensor, ops, require
+from npu_sim.ir.ops.interpreter import run_graph
 
 
 def _operands(call: Call) -> list[Tensor]:

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint.arithmetic import Kind
+from npu_sim.formats.kit.emit import cast, reshape
+from npu_sim.formats.kit.rescaling import dequantize, quantize, requantize
 from npu_sim.formats.tflite.call import Call, Lowering
 from npu_sim.formats.tflite.scope import offset_of
-from npu_sim.ir import DType, Tensor, require
-from npu_sim.lowering.emit import cast, reshape
-from npu_sim.lowering.rescaling import dequantize, quantize, requantize
+from npu_sim.ir import DType, Tensor, ops, require
 
 
 def real_values(call: Call, position: int = 0) -> Tensor:

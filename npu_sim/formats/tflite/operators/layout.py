@@ -8,16 +8,16 @@ import numpy as np
 
 from npu_sim import limits
 from npu_sim.fixedpoint.rounding import round_half_away
+from npu_sim.formats.kit import movement, quantized
+from npu_sim.formats.kit.emit import axis_of, reshape
+from npu_sim.formats.kit.rescaling import scale_of
+from npu_sim.formats.kit.weighted import zero_point
 from npu_sim.formats.tflite.call import Call, Lowering, is_quantized
 from npu_sim.formats.tflite.container import enum_name
 from npu_sim.formats.tflite.operators.conversions import real_values
 from npu_sim.formats.tflite.scope import offset_of
 from npu_sim.ir import DType, RuleError, Tensor, TensorType, require
-from npu_sim.lowering import movement, quantized
-from npu_sim.lowering.emit import axis_of, reshape
-from npu_sim.lowering.rescaling import scale_of
-from npu_sim.lowering.weighted import zero_point
-from npu_sim.ops import rules
+from npu_sim.ir.ops import rules
 
 _SLICE_MASKS = ("begin", "end", "ellipsis", "newAxis", "shrinkAxis")
 

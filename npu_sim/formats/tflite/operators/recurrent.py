@@ -4,17 +4,16 @@ import math
 
 import numpy as np
 
-from npu_sim import ops
 from npu_sim.fixedpoint.arithmetic import Kind
+from npu_sim.formats.kit import quantized, sigmoid, weighted
+from npu_sim.formats.kit.emit import cast, clamp, reduce, reshape
+from npu_sim.formats.kit.movement import concat, crop_axis, split, transpose
+from npu_sim.formats.kit.recurrent import check_steps
+from npu_sim.formats.kit.rescaling import Codes, centred, finish_with, rescale, saturate, scale_of
 from npu_sim.formats.tflite.call import Call, Lowering
 from npu_sim.formats.tflite.operators.weighted import weights_for
-from npu_sim.ir import DType, Quantization, Tensor, require
-from npu_sim.lowering import quantized, sigmoid, weighted
-from npu_sim.lowering.emit import cast, clamp, reduce, reshape
-from npu_sim.lowering.movement import concat, crop_axis, split, transpose
-from npu_sim.lowering.recurrent import check_steps
-from npu_sim.lowering.rescaling import Codes, centred, finish_with, rescale, saturate, scale_of
-from npu_sim.ops import rules
+from npu_sim.ir import DType, Quantization, Tensor, ops, require
+from npu_sim.ir.ops import rules
 
 # The file orders the gates input, forget, cell, output. Here the three logistic ones lie side by side.
 _GATES = (0, 1, 3, 2)

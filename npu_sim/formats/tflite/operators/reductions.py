@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-from npu_sim import ops
+from npu_sim.formats.kit import floats, quantized
+from npu_sim.formats.kit.emit import apply, axis_of, cast, reduce, reshape
+from npu_sim.formats.kit.geometry import pool
 from npu_sim.formats.tflite.call import Call, Lowering, is_quantized
 from npu_sim.formats.tflite.scope import offset_of
-from npu_sim.ir import DType, Tensor, require
-from npu_sim.lowering import floats, quantized
-from npu_sim.lowering.emit import apply, axis_of, cast, reduce, reshape
-from npu_sim.lowering.geometry import pool
+from npu_sim.ir import DType, Tensor, ops, require
 
 _SMALLEST_NORM = 1e-6
 

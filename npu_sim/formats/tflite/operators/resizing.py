@@ -7,12 +7,12 @@ import numpy as np
 from npu_sim import limits
 from npu_sim.fixedpoint.arithmetic import Method, Rule
 from npu_sim.fixedpoint.rounding import Rounding, round_half_away
+from npu_sim.formats.kit.rescaling import Codes, multiply, rescale
+from npu_sim.formats.kit.resizing import Sampling, resize_bilinear, resize_nearest
 from npu_sim.formats.tflite.call import Call, Lowering
 from npu_sim.formats.tflite.scope import offset_of
 from npu_sim.ir import DType, Tensor, require
-from npu_sim.lowering.rescaling import Codes, multiply, rescale
-from npu_sim.lowering.resizing import Sampling, resize_bilinear, resize_nearest
-from npu_sim.ops import rules
+from npu_sim.ir.ops import rules
 
 _UNIT = 1 << 10
 """The integer kernels place samples on a grid of this many steps a pixel."""

@@ -1,14 +1,14 @@
 """Convolutions and matrix products."""
 
+from npu_sim.formats.kit import weighted
+from npu_sim.formats.kit.emit import cast, reshape
+from npu_sim.formats.kit.movement import transpose
+from npu_sim.formats.kit.rescaling import finish_with, saturate, scale_of
 from npu_sim.formats.tflite.call import Call, Lowering
 from npu_sim.formats.tflite.container import enum_name
 from npu_sim.formats.tflite.operators.conversions import real_values
 from npu_sim.ir import DType, Tensor, require
-from npu_sim.lowering import weighted
-from npu_sim.lowering.emit import cast, reshape
-from npu_sim.lowering.movement import transpose
-from npu_sim.lowering.rescaling import finish_with, saturate, scale_of
-from npu_sim.ops import rules
+from npu_sim.ir.ops import rules
 
 
 def _convolution(call: Call) -> Tensor:

@@ -1,0 +1,39 @@
+"""What `check_board` needs of a protocol."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from npu_sim.check.board.link import Link
+from npu_sim.check.board.readings import Reading, Tensors
+from npu_sim.check.board.results import BoardReport
+from npu_sim.model import Model
+
+
+class Client(ABC):
+    """A board that holds `model`. Methods raise LinkError once the link's retries are spent."""
+
+    source: ClassVar[str]
+
+    def __init__(self, link: Link, model: Model, report: BoardReport) -> None:
+        self.link, self.model, self.report = link, model, report
+        report.source = self.source
+
+    @abstractmethod
+    def run(self, inputs: Tensors, what: str, verify: bool) -> Sequence[Reading]:
+        """The outputs of one inference. With `verify`, the board is known to have had these very inputs."""
+
+    @abstractmethod
+    def measure(self, inputs: Tensors) -> None:
+        """Put the time and the counters in the report."""
+
+    def inner_tensors(self, inputs: Tensors, what: str) -> Sequence[Reading]:
+        """Those that the board shows, in the order of the model's layers."""
+        return ()
+
+    def other_input(self, inputs: Tensors) -> Tensors | None:
+        """What the model got instead of `inputs`, if the firmware converts them without saying so."""
+        return None
+
+    def adopt_other_input(self) -> None:  # noqa: B027
+        """Allow for that conversion from now on."""

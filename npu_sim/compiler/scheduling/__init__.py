@@ -1,0 +1,1 @@
+"""Searches for the fastest sequence of stages that fits the SRAM."""

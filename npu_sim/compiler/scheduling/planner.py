@@ -1,0 +1,149 @@
+"""Finds the fastest plan that fits, as a shortest path through the search graph.
+
+Evaluation is lazy. An edge starts with a lower bound on its cycles. Those on the shortest path get
+tighter bounds and are at last priced by the timing model, until that path has only priced edges.
+"""
+
+import contextlib
+import gc
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from npu_sim.compiler.buffers import Resident
+from npu_sim.compiler.scheduling.candidates import Options
+from npu_sim.compiler.scheduling.search_graph import Edge, SearchGraph, State
+from npu_sim.compiler.stages import Candidates, Option, Stage
+from npu_sim.compiler.tasks import Job, WholeTask
+
+
+class Plan(NamedTuple):
+    stages: list[Stage]
+    resident: Resident
+    """Every buffer that was put in SRAM."""
+    peak_bytes: int
+    """The least budget that admits this plan. Gaps between buffers are not counted."""
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A search keeps nearly all that it allocates, so the cycle collector would scan it again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Planner:
+    @_without_collection()
+    def __init__(self, job: Job, options: Options) -> None:
+        self._job, self._options, self._graph = job, options, SearchGraph(job, options)
+
+    @_without_collection()
+    def fastest(self, budget: int, spill_all: bool = False) -> Plan | None:
+        """With `spill_all`, nothing stays in SRAM from one stage to the next.
+
+        Ties go by the order of edges and options, so every budget from the plan's peak up to `budget`
+        gives this same plan.
+        """
+        if budget < 0:
+            return None
+        edges = [
+            edge
+            for edge in self._graph.edges
+            if edge.held_bytes <= budget and not (spill_all and (edge.end.resident or edge.end.has_head))
+        ]
+        paths = _Paths(self._graph, edges, lambda edge: edge.candidates.cycles(budget - edge.held_bytes))
+        settled: dict[Edge, Option] = {}
+        while (path := paths.shortest()) is not None:
+            risen = []
+            for edge in path:
+                if edge in settled:
+                    continue
+                if option := self._options.settle(edge.candidates, budget - edge.held_bytes):
+                    settled[edge] = option
+                else:
+                    risen.append(edge)
+            if not risen:
+                return self._plan([(edge, settled[edge]) for edge in path])
+            paths.reweigh(risen)
+        return None
+
+    def least_budget(self) -> int:
+        """The least SRAM with which some plan exists."""
+
+        def needs(edge: Edge) -> float:
+            return edge.held_bytes + edge.candidates.least_scratch_bytes()
+
+        paths = _Paths(self._graph, self._graph.edges, needs)
+        while unlisted := [
+            (edge, family)
+            for edge in paths.shortest(by_peak=True) or []
+            for family in edge.candidates.families
+            if family.options is None
+        ]:
+            for _, family in unlisted:
+                family.expand()
+            paths.reweigh([edge for edge, _ in unlisted])
+        return int(max(map(needs, paths.shortest(by_peak=True) or []), default=0))
+
+    def _plan(self, path: list[tuple[Edge, Option]]) -> Plan:
+        return Plan(
+            [self._stage(edge, option) for edge, option in path],
+            self._graph.start.resident.union(*(edge.resident for edge, _ in path)),
+            max((edge.held_bytes + option.scratch_bytes for edge, option in path), default=0),
+        )
+
+    def _stage(self, edge: Edge, option: Option) -> Stage:
+        task = self._job.tasks[edge.start.position]
+        assert option.commands is not None
+        overwrites = {
+            new.region(edge.resident): old.region(edge.resident) for new, old in edge.overwrites.items()
+        }
+        return Stage(option.commands, overwrites, task.arena if isinstance(task, WholeTask) else None)
+
+
+class _Paths:
+    """Shortest paths over edges whose weights rise as they are evaluated. States are numbered for speed."""
+
+    def __init__(self, graph: SearchGraph, edges: list[Edge], weigh: Callable[[Edge], float]) -> None:
+        numbers: dict[State, int] = {graph.start: 0}
+        self._edges: list[Edge] = []
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+        self._sharing: dict[Candidates, list[int]] = defaultdict(list)
+        for edge in edges:
+            if (start := numbers.get(edge.start)) is not None:
+                self._sharing[edge.candidates].append(len(self._edges))
+                self._edges.append(edge)
+                self._starts.append(start)
+                self._ends.append(numbers.setdefault(edge.end, len(numbers)))
+        self._states, self._goals = len(numbers), [numbers[end] for end in graph.ends if end in numbers]
+        self._weigh, self._weights = weigh, list(map(weigh, self._edges))
+
+    def reweigh(self, changed: list[Edge]) -> None:
+        """Update these edges, and all others that have the same candidates."""
+        for edge in changed:
+            for index in self._sharing[edge.candidates]:
+                self._weights[index] = self._weigh(self._edges[index])
+
+    def shortest(self, by_peak: bool = False) -> list[Edge] | None:
+        """A path's length is the sum of its weights, or the largest. None if no path has a finite length."""
+        lengths, reached_by = [0.0] + [math.inf] * (self._states - 1), [0] * self._states
+        for index, start, end, weight in zip(itertools.count(), self._starts, self._ends, self._weights):
+            length = max(lengths[start], weight) if by_peak else lengths[start] + weight
+            if length < lengths[end]:
+                lengths[end], reached_by[end] = length, index
+        state = min(self._goals, key=lengths.__getitem__, default=None)
+        if state is None or lengths[state] == math.inf:
+            return None
+        path = []
+        while state:
+            path.append(self._edges[reached_by[state]])
+            state = self._starts[reached_by[state]]
+        return path[::-1]

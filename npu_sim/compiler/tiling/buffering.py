@@ -1,0 +1,137 @@
+"""The tilings of a task that are worth trying, each with the slots in SRAM that its streams pass through.
+
+The set depends on neither the SRAM's size nor any speed, so more of either loses no option.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
+from npu_sim.compiler.tiling.tilings import Flow, Tiling
+from npu_sim.compiler.weights import GROUP_CHANNELS
+from npu_sim.ir import Shape, ops
+from npu_sim.ir.sizes import ceil_div, round_up
+
+# A short run wastes about this much of a burst. It only ranks tilings; the timing model prices them.
+_RUN_PENALTY_BYTES = 32
+_MANY_TILES = 32
+_MARGIN = 1.25
+"""Beyond that many tiles, a finer cut must need this much less SRAM or traffic than every coarser one."""
+_VERY_MANY_TILES = 512
+"""Beyond these, a cut must also need less SRAM than every cut with under a quarter of its tiles."""
+_MOST_TILES = 1 << 15
+
+
+@dataclass(frozen=True, eq=False)
+class Staging:
+    """A tiling with the streams that pass through slots in SRAM, two each if `double`."""
+
+    tiling: Tiling
+    streams: frozenset[int]
+    double: bool
+    scratch_bytes: int
+
+
+def slot_count(flow: Flow, double: bool) -> int:
+    return min(flow.transfers, 2 if double else 1)
+
+
+def stream_name(task: NpuTask, stream: int) -> str:
+    role = {OUTPUT: "output", WEIGHTS: "weights"}.get(stream, f"input {stream}")
+    return f"{task.output.buffer.name}: {role} tile"
+
+
+class StagingSearch:
+    """For one task. `kept_sums` is how many unfinished sums the accumulators hold."""
+
+    def __init__(self, task: NpuTask, kept_sums: int) -> None:
+        self._task, self._kept_sums = task, kept_sums
+        self._known: dict[tuple[int, bool], list[Tiling]] = {}
+
+    def stagings(self, streams: frozenset[int], head: int, double: bool) -> list[Staging]:
+        """For each rough number of tiles, those that no other beats in both SRAM and traffic."""
+        if not streams:
+            uncut = Tiling(self._task, self._task.output.shape, head=head)
+            return [] if double else [Staging(uncut, streams, double=False, scratch_bytes=0)]
+        ranked: dict[int, list[tuple[int, float, Tiling]]] = {}
+        for tiling in self._tilings(head, splits_maps=streams != {WEIGHTS}):
+            if tiling.count > 1 or not double:
+                flows = [tiling.flow(stream) for stream in streams]
+                traffic = sum(flow.total_bytes + _RUN_PENALTY_BYTES * flow.runs for flow in flows)
+                scratch = sum(flow.slot_bytes * slot_count(flow, double) for flow in flows)
+                ranked.setdefault(tiling.count.bit_length(), []).append((scratch, traffic, tiling))
+        found: list[tuple[float, Staging]] = []
+        for _, rivals in sorted(ranked.items()):
+            least_traffic, coarser = math.inf, list(found)
+            for scratch, traffic, tiling in sorted(rivals, key=lambda rival: rival[:2]):
+                if traffic < least_traffic and not _is_needless(tiling, scratch, traffic, coarser):
+                    least_traffic = traffic
+                    found.append((traffic, Staging(tiling, streams, double, scratch)))
+        return [staging for _, staging in found]
+
+    def _tilings(self, head: int, splits_maps: bool) -> list[Tiling]:
+        if (head, splits_maps) not in self._known:
+            tilings = self._generate(head, splits_maps)
+            self._known[head, splits_maps] = [tiling for tiling in tilings if tiling.count <= _MOST_TILES]
+        return self._known[head, splits_maps]
+
+    def _generate(self, head: int, splits_maps: bool) -> Iterator[Tiling]:
+        task = self._task
+        if not task.output.shape:
+            yield Tiling(task, ())
+            return
+        areas = _areas(task.output.shape[:-1], task.granules[:-1])
+        group = GROUP_CHANNELS * task.granules[-1]
+        least_depth = task.granules[-1] if splits_maps and not head else group
+        depths = _depths(max(task.output.shape[-1] - head, 1), group, least_depth)
+        reuses_inputs = isinstance(task.operator, ops.Weighted | ops.MatMul)
+        for area, depth in itertools.product(areas if splits_maps else areas[:1], depths):
+            yield Tiling(task, (*area, depth), head=head)
+            if reuses_inputs and area != areas[0] and depth < task.output.shape[-1]:
+                yield Tiling(task, (*area, depth), channels_first=False, head=head)
+        if task.summed_axes and not head:
+            for depth in {depths[-1], min(GROUP_CHANNELS, depths[0])}:
+                fitting = [area for area in areas if math.prod(area) * depth <= self._kept_sums]
+                largest_and_smallest = {*fitting[:1], *fitting[-1:]}
+                for area, terms in itertools.product(largest_and_smallest, _part_lengths(task.sum_length)):
+                    yield Tiling(task, (*area, depth), terms=terms)
+
+
+def _is_needless(tiling: Tiling, scratch: int, traffic: float, coarser: list[tuple[float, Staging]]) -> bool:
+    """Finer cuts than SRAM or traffic call for only shorten a pipeline's ends, which soon stops paying."""
+    if tiling.count > _VERY_MANY_TILES and any(
+        other.scratch_bytes <= scratch and 4 * other.tiling.count < tiling.count for _, other in coarser
+    ):
+        return True
+    return tiling.count > _MANY_TILES and any(
+        other.scratch_bytes <= _MARGIN * scratch and other_traffic <= _MARGIN * traffic
+        for other_traffic, other in coarser
+    )
+
+
+def _areas(extents: Shape, granules: Shape) -> list[Shape]:
+    """Halve the outermost axis that can be, over and over. Extents stay even, as MAC arrays prefer."""
+    areas, area = [extents], list(extents)
+    for axis, granule in enumerate(granules):
+        while area[axis] > granule:
+            half = ceil_div(area[axis], 2)
+            area[axis] = max(round_up(half, 2) if half > 2 else half, granule)
+            areas.append(tuple(area))
+    return areas
+
+
+def _depths(channels: int, group: int, least: int) -> list[int]:
+    """All the channels, then about half as many each time: whole groups first, then less than one."""
+    depths = [channels]
+    while depths[-1] > group:
+        depths.append(ceil_div(depths[-1], 2 * group) * group)
+    return depths + [
+        depth for depth in (group // 2, group // 4, group // GROUP_CHANNELS) if least <= depth < channels
+    ]
+
+
+def _part_lengths(length: int) -> list[int]:
+    """How many terms of a sum a tile may add: 16, 64, 256 and so on."""
+    return [terms for terms in (1 << power for power in range(4, length.bit_length(), 2)) if terms < length]

@@ -1,0 +1,169 @@
+"""Operators that move elements to fixed places without changing them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from npu_sim.ir import Context, DType, Shape, TensorType, require
+from npu_sim.ir.ops import rules
+
+
+@dataclass(frozen=True)
+class Movement(rules.Typed):
+    tosa_types: ClassVar[tuple[DType, ...]] = (DType.BOOL, *rules.INTEGERS, *rules.FLOATS)
+    extra_types = rules.ALL_TYPES
+    least_tosa_rank: ClassVar[int] = 1
+
+    def check_tosa(self, inputs: Sequence[TensorType]) -> None:
+        super().check_tosa(inputs)
+        require(inputs[0].rank >= self.least_tosa_rank, "the input must have rank 1 or more, not rank 0")
+
+
+class Identity(Movement):
+    name = "IDENTITY"
+    tosa_types = (*Movement.tosa_types, DType.INT4, DType.INT48)
+    least_tosa_rank = 0
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        return inputs[0]
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class Reshape(Movement):
+    name = "RESHAPE"
+    least_tosa_rank = 0
+
+    shape: Shape
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        (data,) = inputs
+        same_size = min(self.shape, default=0) >= 0 and math.prod(self.shape) == data.size
+        require(same_size, f"cannot reshape {list(data.shape)} to {list(self.shape)}")
+        return TensorType(self.shape, data.dtype)
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return inputs[0].reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Transpose(Movement):
+    name = "TRANSPOSE"
+
+    perms: tuple[int, ...]
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        (data,) = inputs
+        is_permutation = sorted(self.perms) == list(range(data.rank))
+        require(is_permutation, f"perms {list(self.perms)} must name each of the {data.rank} axes once")
+        return TensorType(tuple(data.shape[axis] for axis in self.perms), data.dtype)
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return inputs[0].transpose(self.perms)
+
+
+@dataclass(frozen=True)
+class Reverse(Movement):
+    name = "REVERSE"
+
+    axis: int
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        rules.require_axis(inputs[0], self.axis)
+        return inputs[0]
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return np.flip(inputs[0], self.axis)
+
+
+@dataclass(frozen=True)
+class Slice(Movement):
+    name = "SLICE"
+
+    start: tuple[int, ...]
+    size: Shape
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        (data,) = inputs
+        rules.require_values("start", self.start, data.rank, least=0)
+        rules.require_values("size", self.size, data.rank, least=1)
+        require(
+            all(
+                at + size <= extent
+                for at, size, extent in zip(self.start, self.size, data.shape, strict=True)
+            ),
+            f"start {list(self.start)} and size {list(self.size)} reach outside {list(data.shape)}",
+        )
+        return TensorType(self.size, data.dtype)
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return inputs[0][tuple(slice(at, at + size) for at, size in zip(self.start, self.size, strict=True))]
+
+
+@dataclass(frozen=True)
+class Pad(Movement):
+    name = "PAD"
+
+    padding: tuple[int, ...]
+    """Before and after, for each axis in turn."""
+    value: float = 0
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        (data,) = inputs
+        rules.require_values("padding", self.padding, 2 * data.rank, least=0)
+        if not data.dtype.is_float:
+            low, high = data.dtype.range
+            require(low <= self.value <= high, f"the padding value {self.value} does not fit {data.dtype}")
+        shape = (size + sum(self.padding[2 * axis : 2 * axis + 2]) for axis, size in enumerate(data.shape))
+        return TensorType(tuple(shape), data.dtype)
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        (data,) = inputs
+        padded = np.full(result.shape, self.value, data.dtype)
+        padded[
+            tuple(slice(at, at + size) for at, size in zip(self.padding[::2], data.shape, strict=True))
+        ] = data
+        return padded
+
+
+@dataclass(frozen=True)
+class Tile(Movement):
+    name = "TILE"
+
+    multiples: tuple[int, ...]
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        (data,) = inputs
+        rules.require_values("multiples", self.multiples, data.rank, least=1)
+        shape = (size * times for size, times in zip(data.shape, self.multiples, strict=True))
+        return TensorType(tuple(shape), data.dtype)
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return np.tile(inputs[0], self.multiples)
+
+
+@dataclass(frozen=True)
+class Concat(Movement):
+    name = "CONCAT"
+    arity = None
+
+    axis: int
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        require(inputs, "needs at least one input")
+        rules.require_same_type(inputs)
+        for operand in inputs:
+            rules.require_axis(operand, self.axis)
+        others = {(operand.shape[: self.axis], operand.shape[self.axis + 1 :]) for operand in inputs}
+        shapes = [list(operand.shape) for operand in inputs]
+        require(len(others) == 1, f"shapes {shapes} may differ only on axis {self.axis}")
+        before, after = others.pop()
+        return TensorType((*before, sum(shape[self.axis] for shape in shapes), *after), inputs[0].dtype)
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return np.concatenate(inputs, self.axis)

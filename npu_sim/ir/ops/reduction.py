@@ -1,0 +1,104 @@
+"""Reductions along one axis."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from npu_sim.ir import Context, DType, TensorType
+from npu_sim.ir.ops import rules
+from npu_sim.ir.ops.sums import Accumulating, sum_along, widen
+
+
+@dataclass(frozen=True)
+class Reduction(rules.Typed):
+    """The axis stays, with an extent of 1."""
+
+    axis: int
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        (data,) = inputs
+        rules.require_axis(data, self.axis)
+        return TensorType((*data.shape[: self.axis], 1, *data.shape[self.axis + 1 :]), data.dtype)
+
+
+class ReduceAll(Reduction):
+    name = "REDUCE_ALL"
+    tosa_types = (DType.BOOL,)
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return np.logical_and.reduce(inputs[0], self.axis, keepdims=True)
+
+
+class ReduceAny(Reduction):
+    name = "REDUCE_ANY"
+    tosa_types = (DType.BOOL,)
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return np.logical_or.reduce(inputs[0], self.axis, keepdims=True)
+
+
+@dataclass(frozen=True)
+class ReduceMax(Reduction):
+    name = "REDUCE_MAX"
+    tosa_types = (*rules.INTEGERS, *rules.FLOATS)
+
+    ignore_nan: bool = False
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return (np.fmax if self.ignore_nan else np.maximum).reduce(inputs[0], self.axis, keepdims=True)
+
+
+@dataclass(frozen=True)
+class ReduceMin(Reduction):
+    name = "REDUCE_MIN"
+    tosa_types = (*rules.INTEGERS, *rules.FLOATS)
+
+    ignore_nan: bool = False
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return (np.fmin if self.ignore_nan else np.minimum).reduce(inputs[0], self.axis, keepdims=True)
+
+
+class ReduceProduct(Reduction):
+    name = "REDUCE_PRODUCT"
+    tosa_types = rules.FLOATS
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        in_order = np.multiply.accumulate(widen(inputs[0]), self.axis)
+        product, finite = in_order.take([-1], self.axis), np.isfinite(inputs[0]).all(self.axis, keepdims=True)
+        context.report_new_nans(product, inputs, lambda tame: tame.prod(self.axis, keepdims=True))
+        context.report_overflow(result.dtype, np.count_nonzero(np.isinf(product) & finite))
+        return context.rounded(product, result.dtype)
+
+
+class ReduceSum(Reduction, Accumulating):
+    name = "REDUCE_SUM"
+    tosa_types = (DType.INT32, *rules.FLOATS)
+    extra_types = (DType.INT64,)
+
+    def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return sum_along(widen(inputs[0]), self.axis)
+
+
+@dataclass(frozen=True)
+class ArgMax(rules.Typed):
+    """The first index of the largest value. The axis is removed."""
+
+    name = "ARGMAX"
+    tosa_types = (*rules.NARROW_INTEGERS, *rules.FLOATS)
+    extra_types = (DType.INT32,)
+
+    axis: int
+    ignore_nan: bool = False
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        (data,) = inputs
+        rules.require_axis(data, self.axis)
+        return TensorType(data.shape[: self.axis] + data.shape[self.axis + 1 :], DType.INT32)
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        (values,) = inputs
+        if self.ignore_nan:
+            values = values == np.fmax.reduce(values, self.axis, keepdims=True)
+        return values.argmax(self.axis).astype(np.int32)

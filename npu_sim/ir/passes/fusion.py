@@ -1,0 +1,149 @@
+"""Groups nodes into units, so that no wide intermediate value reaches memory.
+
+A unit is one operator with the rescales before it and the rescale, clamp and table after it. The compiler
+and the fast path both start from these. Units hold the graph's own tensors, and the graph is left unchanged.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+
+from npu_sim.ir import DType, Graph, Node, Primitive, Tensor, ops
+from npu_sim.ir.ops.conversion import is_per_channel
+from npu_sim.ir.passes.dead_code import remove_dead_code
+
+_CONVERSIONS = (ops.Rescale, ops.Cast)
+_OUTPUT_STAGE = (_CONVERSIONS, (ops.Clamp,), (ops.Table,))
+_AFTER_TABLE = (_CONVERSIONS, (ops.Clamp,))
+# Two, because a quantised ADD first shifts an input left and then scales it.
+_INPUT_STEPS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """`before` has a chain of nodes for each input of `core`; `after` is the chain from its result.
+
+    A chain may hold RESHAPE nodes. They move nothing: every step in it is per-tensor, or keeps the
+    last axis, so the whole unit can be computed in the core's shapes.
+    """
+
+    core: Node
+    before: tuple[tuple[Node, ...], ...]
+    after: tuple[Node, ...]
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """In an order in which they can run."""
+        return (*(node for chain in self.before for node in chain), self.core, *self.after)
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """For each input of the core, the tensor that its chain starts from."""
+        pairs = zip(self.before, self.core.inputs, strict=True)
+        return tuple(chain[0].inputs[0] if chain else tensor for chain, tensor in pairs)
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.nodes[-1].outputs
+
+
+def steps_of(chain: tuple[Node, ...]) -> list[Node]:
+    """The nodes of a chain that change values."""
+    return [node for node in chain if not isinstance(node.operator, ops.Reshape)]
+
+
+def fuse(graph: Graph) -> list[Unit]:
+    """The units in an order in which they can run. Nodes that no result depends on are left out."""
+    links = _Links(_absorb_padding(graph))
+    before = {node: tuple(links.input_chain(node, tensor) for tensor in node.inputs) for node in links.nodes}
+    taken = {node for chains in before.values() for chain in chains for node in chain}
+    units = []
+    for node in links.nodes:
+        if node not in taken:
+            after = links.output_chain(node, taken)
+            taken.update(after)
+            units.append(Unit(node, before[node], after))
+    return units
+
+
+class _Links:
+    """The needed nodes, and the tensors that only pass from one of them to one other."""
+
+    def __init__(self, graph: Graph) -> None:
+        live, results = remove_dead_code(graph), set(graph.results)
+        self.nodes = live.nodes
+        self.sole_reader = {
+            tensor: readers[0]
+            for tensor, readers in live.consumers().items()
+            if len(readers) == 1 and tensor not in results
+        }
+        self.private_maker = {t: node for t, node in live.producers().items() if t in self.sole_reader}
+
+    def input_chain(self, core: Node, tensor: Tensor) -> tuple[Node, ...]:
+        widens_inputs = isinstance(core.operator, ops.Elementwise | ops.Reduction)
+        if not widens_inputs or isinstance(core.operator, _CONVERSIONS):
+            return ()
+        chain: tuple[Node, ...] = ()
+        walked: tuple[Node, ...] = ()
+        while len(steps_of(chain)) < _INPUT_STEPS and (node := self.private_maker.get(tensor)):
+            walked = (node, *walked)
+            if _is_input_step(node):
+                chain = walked
+            elif not isinstance(node.operator, ops.Reshape):
+                break
+            tensor = node.inputs[0]
+        return chain
+
+    def output_chain(self, core: Node, taken: set[Node]) -> tuple[Node, ...]:
+        if not isinstance(core.operator, Primitive) or isinstance(core.operator, ops.Movement):
+            return ()
+        slots = list(_AFTER_TABLE if isinstance(core.operator, ops.Table) else _OUTPUT_STAGE)
+        chain: tuple[Node, ...] = ()
+        walked: tuple[Node, ...] = ()
+        tensor = core.output
+        while (node := self.sole_reader.get(tensor)) and node not in taken:
+            walked, tensor = (*walked, node), node.outputs[0]
+            if isinstance(node.operator, ops.Reshape):
+                continue
+            while slots and not isinstance(node.operator, slots[0]):
+                del slots[0]
+            if not slots or not _is_output_step(node, core):
+                break
+            slots = list(_AFTER_TABLE) if isinstance(node.operator, ops.Table) else slots[1:]
+            chain = walked
+        return chain
+
+
+def _is_input_step(node: Node) -> bool:
+    if not isinstance(node.operator, _CONVERSIONS) or is_per_channel(node.operator):
+        return False
+    return (
+        node.output.dtype is DType.INT32
+        and node.inputs[0].dtype.is_integer
+        and node.inputs[0].dtype.bits <= 32
+    )
+
+
+def _is_output_step(node: Node, core: Node) -> bool:
+    if isinstance(node.operator, ops.Cast):
+        return node.inputs[0].dtype.is_integer and node.output.dtype.is_integer
+    return not is_per_channel(node.operator) or node.output.shape[-1:] == core.output.shape[-1:]
+
+
+def _absorb_padding(graph: Graph) -> Graph:
+    """A convolution pads with its zero point for free, so it can read past a PAD that does the same."""
+    makers = graph.producers()
+
+    def absorbed(node: Node) -> Node:
+        conv = node.operator
+        maker = makers.get(node.inputs[0]) if isinstance(conv, ops.Convolution) else None
+        if not (maker and isinstance(conv, ops.Convolution) and isinstance(maker.operator, ops.Pad)):
+            return node
+        edges = maker.operator.padding
+        if maker.operator.value != conv.input_zp or any(edges[:2] + edges[-2:]):
+            return node
+        pad = tuple(own + more for own, more in zip(conv.pad, edges[2:-2], strict=True))
+        return Node(
+            dataclasses.replace(conv, pad=pad), (*maker.inputs, *node.inputs[1:]), node.outputs, node.layer
+        )
+
+    return dataclasses.replace(graph, nodes=[absorbed(node) for node in graph.nodes])

@@ -1,0 +1,161 @@
+"""The cycles of the MAC array, of its weight feed, and of the output stage."""
+
+import dataclasses
+import itertools
+import math
+from typing import NamedTuple
+
+from npu_sim.ir.sizes import ceil_div, round_up
+from npu_sim.machine.timing import systolic
+from npu_sim.machine.timing.geometry import BYPASSES_ARRAY, SUMS_CHANNELS, parts, sub_kernels
+from npu_sim.machine.work import Activation, Work, WorkKind
+from npu_sim.target.schema import Array, Box, Dataflow, Npu
+
+# A standard decoder keeps its rate up to 50% zeros, where a weight takes about 4.5 bits. Beyond that it
+# skips runs of zeros, so its time falls with the stream's length, to a quarter at the least.
+_DENSE_WEIGHT_BITS = 4.5
+_LEAST_DECODE_SHARE = 0.25
+
+
+class ArrayTime(NamedTuple):
+    active: float
+    stalled: float
+    """Waiting for weights."""
+
+
+def array_time(work: Work, npu: Npu, weight_bytes: int = 0) -> ArrayTime:
+    if work.kind in BYPASSES_ARRAY:
+        return ArrayTime(0, 0)
+    cuts = itertools.product(*map(parts, work.output, work.block))
+    blocks = [((h, w, c), down * across * deep * work.repeats) for (h, down), (w, across), (c, deep) in cuts]
+    if npu.array.dataflow is not Dataflow.BLOCKS:
+        cycles = sum(count * systolic.block_cycles(work, block, npu.array) for block, count in blocks)
+        return ArrayTime(cycles * _passes(work), 0)
+    choices = (_time_with(micro, work, blocks, npu, weight_bytes) for micro in micro_blocks(work, npu.array))
+    return min(choices, key=sum)
+
+
+def micro_blocks(work: Work, array: Array) -> list[Box]:
+    """The shapes of output that one step of the whole array may make for this operation."""
+    if work.micro_block:
+        return [work.micro_block]
+    boxes = array.micro_blocks
+    if work.kind is not WorkKind.CONVOLUTION:
+        boxes = array.depthwise_micro_blocks or boxes
+    elif array.row_micro_block and work.output[0] == work.kernel[0] == 1 and work.output[1] % 2 == 0:
+        boxes = (array.row_micro_block,)
+    return [(height, width, depth * array.cores) for height, width, depth in boxes]
+
+
+def micro_block_time(work: Work, micro: Box, npu: Npu, weight_bytes: int = 0) -> tuple[float, float]:
+    """The cycles to compute one micro-block, and those to bring its weights to the array."""
+    lanes = _lanes(micro, npu)
+    cycles = _micro_block_cycles(work, lanes * (1 + work.sparse), npu)
+    return cycles, _feed_cycles(work, cycles, micro[2], lanes, npu.array, weight_bytes)
+
+
+def output_cycles(work: Work, npu: Npu) -> float:
+    rates, bits = npu.output_cycles, work.output_bits
+    own = getattr(rates, work.output_class)
+    rate = max(
+        # Only `transcendental` may be left out.
+        rates.divide if own is None else own,
+        0 if work.activation is Activation.NONE else getattr(rates, work.activation),
+        rates.result64 if bits > 32 else rates.result32 if bits > 16 else rates.result16 if bits > 8 else 0,
+    )
+    height, width, depth = work.output
+    channels = round_up(depth, rates.channel_multiple)
+    return rate * (1 + work.reorders) * work.repeats * height * width * channels
+
+
+def least_cycles(work: Work, npu: Npu, finishes: bool = True) -> float:
+    """A lower bound on an operation's steady run, whatever its block, order of weights and memories."""
+    active = 0.0
+    if work.kind not in BYPASSES_ARRAY and npu.array.dataflow is Dataflow.BLOCKS:
+        active = work.repeats * min(
+            _micro_block_cycles(ordered, _lanes(micro, npu), npu)
+            * math.prod(map(ceil_div, work.output, micro))
+            for ordered in weight_orders(work, npu.array)
+            for micro in micro_blocks(work, npu.array)
+        )
+    return max(active, work.macs / npu.macs_per_cycle, output_cycles(work, npu) if finishes else 0)
+
+
+def least_cycles_in_tiles(work: Work, npu: Npu) -> float:
+    """The same for all the tiles of an operation together, each of which may choose its own micro-block."""
+    array, active = npu.array, 0.0
+    if work.kind not in BYPASSES_ARRAY and array.dataflow is Dataflow.BLOCKS:
+        one_row = dataclasses.replace(work, output=(1, 2, work.output[2]))
+        for_each = []
+        for micro in {*micro_blocks(work, array), *micro_blocks(one_row, array)}:
+            lanes = _lanes(micro, npu)
+            if work.kind in SUMS_CHANNELS:
+                cycles: float = math.prod(work.kernel) * ceil_div(work.input_depth * _passes(work), lanes)
+            else:
+                cycles = _micro_block_cycles(work, lanes, npu)
+            for_each.append(
+                cycles * math.prod(max(n / edge, 1) for n, edge in zip(work.output, micro, strict=True))
+            )
+        active = work.repeats * min(for_each)
+    return max(active, work.macs / npu.macs_per_cycle, output_cycles(work, npu))
+
+
+def weight_orders(work: Work, array: Array) -> list[Work]:
+    """`work` with each order in which the array can take its weights."""
+    if work.kind is WorkKind.CONVOLUTION and array.step_cycles > 1:
+        return [work, dataclasses.replace(work, part_kernel=not work.part_kernel)]
+    return [work]
+
+
+def _lanes(micro: Box, npu: Npu) -> int:
+    return max(npu.macs_per_cycle // math.prod(micro), 1)
+
+
+def _time_with(
+    micro: Box, work: Work, blocks: list[tuple[Box, int]], npu: Npu, weight_bytes: int
+) -> ArrayTime:
+    """One load of weights serves all of a block's pixels, so a block with few of them waits for weights."""
+    cycles, feed = micro_block_time(work, micro, npu, weight_bytes)
+    active = stalled = 0.0
+    for (height, width, depth), count in blocks:
+        busy = cycles * ceil_div(height, micro[0]) * ceil_div(width, micro[1])
+        loads = count * ceil_div(depth, micro[2])
+        active += loads * busy
+        stalled += loads * max(feed - busy, 0)
+    return ArrayTime(active, stalled)
+
+
+def _micro_block_cycles(work: Work, lanes: int, npu: Npu) -> float:
+    """Each output has `lanes` multipliers, one for each of as many input channels. A step is indivisible."""
+    step, passes = npu.array.step_cycles, _passes(work)
+    if work.kind in SUMS_CHANNELS and not work.part_kernel:
+        return math.prod(work.kernel) * round_up(ceil_div(work.input_depth * passes, lanes), step)
+    # Here a step covers several taps.
+    pieces = itertools.product(*(sub_kernels(work, axis, npu.buffers) for axis in (0, 1)))
+    padded = round_up if npu.array.pads_taps and work.kind is not WorkKind.POOL else max
+    cycles = sum(
+        down * across * padded(rows * columns * passes, step) for (rows, down), (columns, across) in pieces
+    )
+    return cycles * (ceil_div(work.input_depth, lanes) if work.kind in SUMS_CHANNELS else 1)
+
+
+def _feed_cycles(
+    work: Work, cycles: float, channels: int, lanes: int, array: Array, weight_bytes: int
+) -> float:
+    """The time to bring one micro-block's weights to the array."""
+    if work.kind not in (WorkKind.CONVOLUTION, WorkKind.DEPTHWISE):
+        return 0
+    loading = cycles / array.step_cycles * array.weight_load_cycles
+    rate = array.fast_weights_per_cycle if work.fast_weights else array.weights_per_cycle
+    if not rate:
+        return loading
+    weights = cycles / _passes(work) * channels * (lanes if work.kind is WorkKind.CONVOLUTION else 1)
+    if weight_bytes and not work.fast_weights:
+        dense = weight_bytes * 8 / _DENSE_WEIGHT_BITS / ceil_div(work.output[2], channels)
+        weights = min(weights, max(dense, weights * _LEAST_DECODE_SHARE))
+    return max(loading, weights / rate)
+
+
+def _passes(work: Work) -> int:
+    """The multipliers take a byte of each input at a time."""
+    return ceil_div(work.input_bits, 8)

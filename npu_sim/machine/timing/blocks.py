@@ -1,0 +1,116 @@
+"""Chooses the block in which an operation accumulates its output.
+
+The choice looks at the NPU alone. Were it to depend on a memory's speed, a faster memory could lead to
+a worse choice.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+from npu_sim.ir.sizes import ceil_div, round_up
+from npu_sim.machine.timing import geometry, systolic
+from npu_sim.machine.timing.array import micro_block_time, micro_blocks, output_cycles, weight_orders
+from npu_sim.machine.timing.geometry import input_extent
+from npu_sim.machine.work import Work, WorkKind
+from npu_sim.target.schema import Box, Dataflow, Npu, Target
+
+_DEPTHS = (16, 32, 48, 64, 128, 256)
+_WIDTHS = (4, 8, 16, 32)
+# Traffic that the array hides still takes bandwidth from the DMA, so a part of it always counts.
+_NOMINAL_MACS_PER_BYTE = 24
+_TRAFFIC_SHARE = 0.25
+
+
+def with_best_block(work: Work, target: Target) -> Work:
+    """`work` with the block and the order of weights that promise the fewest cycles."""
+    return _search_for(target.npu)(work)
+
+
+@functools.lru_cache(16)
+def _search_for(npu: Npu) -> Callable[[Work], Work]:
+    return functools.lru_cache(1 << 16)(lambda work: _Search(work, npu).best())
+
+
+class _Search:
+    """Prices blocks with a cheaper likeness of the cycle model."""
+
+    def __init__(self, work: Work, npu: Npu) -> None:
+        self._npu = npu
+        self._work, self._micro = work, (1, 1, npu.array.columns)
+        self._step = self._feed = 0.0
+        if npu.array.dataflow is Dataflow.BLOCKS and work.kind not in geometry.BYPASSES_ARRAY:
+            self._choose_order()
+        self._output = output_cycles(work, npu)
+        self._taps = [geometry.most_taps(work, axis, npu.buffers) for axis in (0, 1)]
+        self._slices = geometry.slices_per_block(self._work, npu.buffers)
+
+    def best(self) -> Work:
+        return dataclasses.replace(self._work, block=min(self._candidates(), key=self._price))
+
+    def _choose_order(self) -> None:
+        choices = [
+            (work, micro, *micro_block_time(work, micro, self._npu))
+            for work in weight_orders(self._work, self._npu.array)
+            for micro in micro_blocks(work, self._npu.array)
+        ]
+        self._work, self._micro, self._step, self._feed = min(choices, key=lambda choice: _cycles(*choice))
+
+    def _candidates(self) -> Iterator[Box]:
+        """For some depths and widths, the tallest block that fits half of each buffer."""
+        work, buffers, micro = self._work, self._npu.buffers, self._micro
+        sums = buffers.accumulator_bytes * 8 // (2 * work.accumulator_bits)
+        height, width, depth = (max(extent, 1) for extent in work.output)
+        found = False
+        depths = {min(round_up(each, micro[2]), depth, buffers.max_block[2]) for each in (*_DEPTHS, depth)}
+        widths = {_even(width, min(each, buffers.max_block[1]), micro[1]) for each in (*_WIDTHS, width)}
+        for deep in sorted(depths):
+            channels = geometry.slice_channels(work, buffers) if work.kind in geometry.SUMS_CHANNELS else deep
+            pixels = buffers.input_bytes // 2 // geometry.pixel_bytes(work, channels)
+            for wide in sorted(widths):
+                rows = pixels // input_extent(work, 1, wide, self._taps[1]) * work.upscale
+                fitting = (rows - (self._taps[0] - 1) * work.dilation[0] - 1) // work.stride[0] + 1
+                tallest = min(fitting, sums // (round_up(wide, micro[1]) * deep), buffers.max_block[0])
+                if tallest >= min(micro[0], height):
+                    found = True
+                    yield _even(height, tallest, micro[0]), wide, deep
+        if not found:
+            yield micro
+
+    def _price(self, block: Box) -> float:
+        work, (height, width, depth) = self._work, self._work.output
+        down, across, deep = ceil_div(height, block[0]), ceil_div(width, block[1]), ceil_div(depth, block[2])
+        blocks = max(down * across * deep, 1)
+        if self._npu.array.dataflow is not Dataflow.BLOCKS and work.kind not in geometry.BYPASSES_ARRAY:
+            # Each block fills and drains a systolic array again, which outweighs all else.
+            return blocks * (systolic.block_cycles(work, block, self._npu.array) + 1)
+        computing = _cycles(work, self._micro, self._step, self._feed, down * across)
+        computing += blocks * self._slices * self._npu.control.slice_cycles
+        rows = down * input_extent(work, 0, block[0], work.kernel[0])
+        columns = across * input_extent(work, 1, block[1], work.kernel[1])
+        nbytes = rows * columns * work.input_depth * work.input_bits // 8
+        if work.kind is WorkKind.CONVOLUTION:
+            nbytes *= deep if self._slices > 2 else 1
+            nbytes += down * across * depth * math.prod(work.kernel) * work.input_depth
+        moving = nbytes * _NOMINAL_MACS_PER_BYTE / self._npu.macs_per_cycle
+        fetching = blocks * self._slices * self._npu.bus.slice_fetch_cycles
+        output = self._output / max(work.repeats, 1)
+        return (
+            max(computing, output, moving + fetching)
+            + min(computing, output) / blocks
+            + _TRAFFIC_SHARE * moving
+        )
+
+
+def _cycles(work: Work, micro: Box, step: float, feed: float, pixel_blocks: int = 1) -> float:
+    down, across, deep = map(ceil_div, work.output, micro)
+    return deep * max(down * across * step, pixel_blocks * feed)
+
+
+def _even(extent: int, largest: int, unit: int) -> int:
+    """The size, in whole units, that cuts `extent` into the fewest and most equal pieces up to `largest`."""
+    if extent <= largest:
+        return extent
+    pieces = ceil_div(extent, max(largest // unit, 1) * unit)
+    return round_up(ceil_div(extent, pieces), unit)

@@ -1,0 +1,48 @@
+"""What one command costs when it has the NPU to itself, remembered by its geometry."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+from npu_sim.machine.program import Compute, Dma, IndexedDma
+from npu_sim.machine.timing import bus
+from npu_sim.machine.timing.pipeline import Cost, Operation, command_memory, copy_cost, operation_cost
+from npu_sim.machine.timing.traffic import Layout
+from npu_sim.target.schema import Target
+
+_REMEMBERED = 1 << 16
+
+
+class CostModel:
+    def __init__(self, target: Target) -> None:
+        self._of_chain = functools.lru_cache(_REMEMBERED)(functools.partial(operation_cost, target))
+        self._of_copy = functools.lru_cache(_REMEMBERED)(functools.partial(copy_cost, target))
+
+    def of_chain(self, chain: Sequence[Compute]) -> Cost:
+        """One operation, or several that pass their results on inside the NPU."""
+        return self._of_chain(tuple(map(Operation.of, chain)))
+
+    def of_dma(self, dma: Dma) -> Cost:
+        source, destination = Layout.of(dma.source), Layout.of(dma.destination)
+        if isinstance(dma, IndexedDma) and dma.scatters:
+            destination = _rows_apart(destination, source.shape)
+        elif isinstance(dma, IndexedDma):
+            source = _rows_apart(source, destination.shape)
+        return self._of_copy(source, destination)
+
+
+def _rows_apart(table: Layout, moved: tuple[int, ...]) -> Layout:
+    """The rows of a table that indices choose. Each is a run of its own, wherever it lies.
+
+    An odd multiple of the table's row stride keeps the rows from merging, and keeps their alignment.
+    """
+    planes, rows, length = moved
+    return table._replace(shape=(planes * rows, length), strides=(3 * table.strides[1], 1))
+
+
+cost_model = functools.lru_cache(16)(CostModel)
+
+
+def job_start_cycles(target: Target) -> int:
+    """An NPU that reads its commands from memory waits for the first of them."""
+    return math.ceil(bus.latency(command_memory(target), target)) if target.npu.control.operation_bytes else 0

@@ -1,0 +1,178 @@
+"""A program's latency and memory, by layer."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from npu_sim.ir import Layer
+from npu_sim.machine.memory import Memory
+from npu_sim.machine.program import Program
+from npu_sim.machine.timing.ledger import Interval, Ledger, Residence, Tally
+from npu_sim.target.schema import Target
+from npu_sim.target.validation import describe_validation
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class LayerEstimate:
+    index: int
+    name: str
+    kind: str
+    runs_on: str
+    """One of "npu", "host" and "npu+host"."""
+    cycles: int
+    """The NPU's cycles. Those of all layers add up to `npu_cycles`."""
+    causes: dict[str, int]
+    """The cycles by what they waited for. They add up to `cycles`."""
+    bound: str
+    """The largest cause, or "host"."""
+    latency_ms: float
+    host_ms: float
+    macs: int
+    mac_use: float
+    """The share of the array's peak rate, from 0 to 1."""
+    bytes_moved: dict[str, int]
+    """Read and written over the bus, for "sram" and for "external"."""
+    sram_bytes: int
+    rough: bool
+    """Whether the latency includes the host's, which is only a rough figure."""
+    reason: str
+    """Why it runs on the host."""
+    note: str
+    """How a branch or a loop was counted."""
+
+    @property
+    def layer(self) -> Layer:
+        return Layer(self.index, self.name, self.kind)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    target: str
+    compiler: str
+    """Who made the program: "vela", "npu-sim" or "cpu"."""
+    vela_version: str | None
+    clock_mhz: float
+    npu_cycles: int
+    latency_ms: float
+    """The NPU's time, `host_ms` and `driver_ms`."""
+    host_ms: float
+    driver_ms: float
+    sram_bytes: int
+    external_bytes: int
+    macs: int
+    mac_use: float
+    causes: dict[str, int]
+    bytes_moved: dict[str, int]
+    bytes_read: dict[str, int]
+    bytes_written: dict[str, int]
+    validation: str
+    """How far this target's timing was compared with measurements, as a sentence."""
+    notes: tuple[str, ...]
+    unbounded_loops: tuple[str, ...]
+    """The loops whose number of turns is not known. With any, a run may take longer than the latency."""
+    layers: tuple[LayerEstimate, ...] = field(repr=False)
+    timeline: tuple[Interval, ...] = field(repr=False)
+    """In cycles of the NPU's clock since the start, host time included."""
+    allocations: tuple[Residence, ...] = field(repr=False)
+
+    @property
+    def cycles_per_ms(self) -> float:
+        return 1000 * self.clock_mhz
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the timeline and the allocations, as JSON holds it."""
+        fields = dataclasses.asdict(dataclasses.replace(self, timeline=(), allocations=()))
+        del fields["timeline"], fields["allocations"]
+        return {
+            "version": FORMAT_VERSION,
+            **fields,
+            "notes": list(self.notes),
+            "unbounded_loops": list(self.unbounded_loops),
+            "layers": list(fields["layers"]),
+        }
+
+
+def estimate_program(
+    program: Program,
+    target: Target,
+    compiler: str = "npu-sim",
+    vela_version: str | None = None,
+    loop_count: int | None = None,
+) -> Estimate:
+    ledger = Ledger(program, target, loop_count)
+    layers = tuple(_row(layer, tally, target) for layer, tally in ledger.tallies.items())
+    cycles, macs = sum(row.cycles for row in layers), sum(row.macs for row in layers)
+    read = [tally.read for tally in ledger.tallies.values()]
+    written = [tally.written for tally in ledger.tallies.values()]
+    host_ms = sum(row.host_ms for row in layers)
+    driver_ms = ledger.jobs * target.host.driver_overhead_us / 1000
+    latency_ms = _milliseconds(cycles, target) + host_ms + driver_ms
+    return Estimate(
+        target=target.name,
+        compiler=compiler,
+        vela_version=vela_version,
+        clock_mhz=target.npu.clock_mhz,
+        npu_cycles=cycles,
+        latency_ms=latency_ms,
+        host_ms=host_ms,
+        driver_ms=driver_ms,
+        sram_bytes=program.sram_bytes,
+        external_bytes=program.bytes_in(Memory.EXTERNAL),
+        macs=macs,
+        mac_use=_mac_use(macs, cycles, target),
+        causes=dict(sum((Counter(row.causes) for row in layers), Counter()).most_common()),
+        bytes_moved=_by_memory([*read, *written]),
+        bytes_read=_by_memory(read),
+        bytes_written=_by_memory(written),
+        validation=describe_validation(target, compiler, host_ms / latency_ms if latency_ms else 0),
+        notes=tuple(ledger.notes),
+        unbounded_loops=tuple(str(loop.layer) for loop in ledger.counts.unbounded),
+        layers=layers,
+        timeline=tuple(ledger.timeline),
+        allocations=tuple(ledger.residences),
+    )
+
+
+def _row(layer: Layer, tally: Tally, target: Target) -> LayerEstimate:
+    cycles = tally.causes.total()
+    causes = {str(cause): count for cause, count in (+tally.causes).most_common()}
+    return LayerEstimate(
+        index=layer.index,
+        name=layer.name,
+        kind=layer.kind,
+        runs_on=_runs_on(tally),
+        cycles=cycles,
+        causes=causes,
+        bound="host" if tally.host_cycles > cycles else next(iter(causes), "overlapped"),
+        latency_ms=_milliseconds(cycles + tally.host_cycles, target),
+        host_ms=_milliseconds(tally.host_cycles, target),
+        macs=tally.macs,
+        mac_use=_mac_use(tally.macs, cycles, target),
+        bytes_moved=_by_memory([tally.read, tally.written]),
+        sram_bytes=tally.sram_bytes,
+        rough=bool(tally.host_cycles),
+        reason="; ".join(tally.reasons),
+        note=tally.note,
+    )
+
+
+def _runs_on(tally: Tally) -> str:
+    if not tally.host_cycles:
+        return "npu"
+    return "npu+host" if tally.on_npu else "host"
+
+
+def _by_memory(counts: Sequence[Counter[Memory]]) -> dict[str, int]:
+    return {str(memory): sum(each[memory] for each in counts) for memory in (Memory.SRAM, Memory.EXTERNAL)}
+
+
+def _milliseconds(cycles: int, target: Target) -> float:
+    return cycles / (target.npu.clock_mhz * 1000)
+
+
+def _mac_use(macs: int, cycles: int, target: Target) -> float:
+    return macs / (cycles * target.npu.macs_per_cycle) if cycles else 0.0

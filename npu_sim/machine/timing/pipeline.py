@@ -1,0 +1,240 @@
+"""A command as a pipeline: it fills, runs at the pace of its slowest stage, and drains.
+
+The stages fetch a slice of input, run the MAC array over it, and finish and write a block.
+"""
+
+import math
+from enum import StrEnum
+from typing import NamedTuple
+
+from npu_sim.machine.encodings import Encoded
+from npu_sim.machine.memory import Memory
+from npu_sim.machine.program import Compute
+from npu_sim.machine.timing import geometry, traffic
+from npu_sim.machine.timing.array import array_time, output_cycles
+from npu_sim.machine.timing.bus import Demand, Resource, latency, store_of
+from npu_sim.machine.timing.traffic import Layout, Traffic
+from npu_sim.machine.work import Work, WorkKind
+from npu_sim.target.schema import Target
+
+_COMMAND_BYTES_PER_CYCLE = 4
+
+
+class Cause(StrEnum):
+    """What a cycle was spent on. docs/timing.md explains each."""
+
+    MAC = "mac"
+    WEIGHT_FEED = "weight feed"
+    SLICE_CHANGES = "slice changes"
+    OUTPUT_STAGE = "output stage"
+    SRAM = "sram"
+    EXTERNAL = "external memory"
+    DMA = "dma"
+    CONTENTION = "contention"
+    COMMANDS = "commands"
+    FILL = "fill"
+    DRAIN = "drain"
+
+
+class Cost(NamedTuple):
+    """Of one command that has the NPU to itself, in cycles."""
+
+    issue: int
+    """To read the command and the register writes before it."""
+    fill: int
+    """Before the steady run."""
+    refill: int
+    """The part of `fill` that needs the previous operation's results."""
+    body: int
+    """The steady run, at the pace of the slowest stage."""
+    causes: dict[Cause, int]
+    """They add up to `body`."""
+    drain: int
+    """After the steady run, until everything is written."""
+    slices: int
+    """A count of the input's slices, not of cycles."""
+    array: int
+    """The MAC array's cycles, stalls included."""
+    output: int
+    """The output stage's cycles, which no other operation can share."""
+    busy: tuple[tuple[Resource, int], ...]
+    """How long it holds each resource of the memories."""
+    read: dict[Memory, int]
+    written: dict[Memory, int]
+    """In bytes, as is `read`."""
+
+
+class Operation(NamedTuple):
+    """A `Compute` without its values and addresses."""
+
+    work: Work
+    inputs: tuple[Layout, ...]
+    weights: tuple[Memory, int] | None
+    records: tuple[Memory, int] | None
+    output: Layout
+    keeps: bool
+
+    @classmethod
+    def of(cls, command: Compute) -> "Operation":
+        inputs, output = tuple(map(Layout.of, command.feature_maps)), Layout.of(command.output)
+        return cls(
+            command.work, inputs, _stored(command.weights), _stored(command.records), output, command.keeps
+        )
+
+
+def _stored(encoded: Encoded | None) -> tuple[Memory, int] | None:
+    return (encoded.ranges[0].region.memory, encoded.nbytes) if encoded and encoded.ranges else None
+
+
+def command_memory(target: Target) -> Memory:
+    """The command stream lies with the model's constants."""
+    return Memory.EXTERNAL if target.memory.external else Memory.SRAM
+
+
+def issue_cycles(target: Target, nbytes: float) -> float:
+    """To read a command of that many bytes."""
+    buffer_bytes = target.npu.bus.command_buffer_bytes
+    refills = nbytes / buffer_bytes if buffer_bytes else 0
+    return nbytes / _COMMAND_BYTES_PER_CYCLE + refills * latency(command_memory(target), target)
+
+
+def copy_cost(target: Target, source: Layout, destination: Layout) -> Cost:
+    control, transfers = target.npu.control, _Transfers(target)
+    wanted, given = (traffic.copied(end, store_of(end.memory, target)) for end in (source, destination))
+    transfers.read(source.memory, wanted, target.npu.bus.dma_buffer_bytes)
+    transfers.write(destination.memory, given)
+    fill = control.dma_cycles + latency(source.memory, target)
+    return transfers.cost([{Cause.DMA: 1}], control.dma_bytes, fill, fill, transfers.write_latency)
+
+
+def operation_cost(target: Target, chain: tuple[Operation, ...]) -> Cost:
+    npu, work, weights = target.npu, chain[0].work, chain[0].weights
+    blocks = max(math.prod(geometry.block_counts(work)) * work.repeats, 1)
+    slices = blocks * geometry.slices_per_block(work, npu.buffers)
+    transfers = _Transfers(target)
+    for operation in chain:
+        transfers.read_inputs(operation, slices)
+        transfers.read_constants(operation)
+        transfers.write_output(operation)
+    active, stalled = array_time(work, npu, weights[1] if weights else 0)
+    changes = slices * npu.control.slice_cycles if active else 0
+    output = sum(output_cycles(each.work, npu) for each in chain if not each.keeps)
+
+    # The slowest stage runs throughout. A faster one adds only its first slice, or its last block.
+    fetching = transfers.fetching
+    computing = active + stalled + changes
+    finishing = max(output, transfers.writing)
+    first_slice = 0 if _streams(work, target) else min(fetching, max(computing, finishing)) / slices
+    last_block = min(max(fetching, computing), finishing) / blocks if active else 0
+    refill = npu.control.operation_cycles + transfers.input_latency + first_slice
+    fill = max(refill, npu.control.operation_cycles + transfers.constant_latency)
+    stages = [
+        {Cause.MAC: active, Cause.WEIGHT_FEED: stalled, Cause.SLICE_CHANGES: changes},
+        {Cause.OUTPUT_STAGE: max(output, 1)},
+    ]
+    command_bytes, drain = npu.control.operation_bytes * len(chain), last_block + transfers.write_latency
+    cost = transfers.cost(stages, command_bytes, fill, refill, drain)
+    return cost._replace(slices=slices, array=math.ceil(computing), output=math.ceil(output))
+
+
+def _streams(work: Work, target: Target) -> bool:
+    """Whether the inputs go straight to the output stage, not through the input buffer."""
+    return work.kind in geometry.BYPASSES_ARRAY and target.npu.bus.stream_buffer_bytes is not None
+
+
+class _Transfers:
+    """One command's reads and writes. Each has a channel of its own, so the slowest counts."""
+
+    def __init__(self, target: Target) -> None:
+        self.fetching = self.writing = self.input_latency = self.constant_latency = self.write_latency = 0.0
+        self._target, self._bus = target, target.npu.bus
+        self._demand = Demand(target)
+        self._slowest = dict.fromkeys(Memory, 0.0)
+
+    def read_inputs(self, operation: Operation, slices: int) -> None:
+        bus = self._bus
+        own = bus.stream_buffer_bytes if _streams(operation.work, self._target) else bus.input_buffer_bytes
+        for position, layout in enumerate(operation.inputs):
+            wanted = self._input_traffic(operation.work, position, layout)
+            delay = latency(layout.memory, self._target)
+            # Without a buffer of its own, a reader asks for a slice only when the one before has arrived.
+            pauses = 0 if own else (slices - 1) * (delay + bus.slice_fetch_cycles)
+            self.fetching = max(self.fetching, self.read(layout.memory, wanted, own, pauses))
+            self.input_latency = max(self.input_latency, delay)
+
+    def read_constants(self, operation: Operation) -> None:
+        """Weights and scale records are read again for each block of pixels."""
+        bus, (down, across, _) = self._bus, geometry.block_counts(operation.work)
+        passes = down * across * math.prod(operation.output.shape[:-3])
+        weight_buffer = (
+            bus.fast_weight_buffer_bytes if operation.work.fast_weights else bus.weight_buffer_bytes
+        )
+        for stored, per_core in (
+            (operation.weights, weight_buffer),
+            (operation.records, bus.record_buffer_bytes),
+        ):
+            if stored:
+                memory, nbytes = stored
+                wanted = traffic.aligned_runs(passes, nbytes, store_of(memory, self._target))
+                self.read(memory, wanted, per_core and per_core * self._target.npu.array.cores)
+                self.constant_latency = max(self.constant_latency, latency(memory, self._target))
+
+    def write_output(self, operation: Operation) -> None:
+        if operation.keeps:
+            return
+        work, run = operation.work, self._bus.output_run_channels
+        layout = operation.output.in_memory_order() if work.reorders else operation.output
+        channels = min(work.block[2], run * self._target.npu.array.cores) if run else work.block[2]
+        store, across = store_of(layout.memory, self._target), geometry.block_counts(work)[1]
+        self.write(layout.memory, traffic.in_blocks(layout, store, across, channels))
+
+    def read(self, memory: Memory, wanted: Traffic, buffer_bytes: int | None, pauses: float = 0) -> float:
+        cycles = self._demand.add(memory, wanted, buffer_bytes=buffer_bytes) + pauses
+        self._slowest[memory] = max(self._slowest[memory], cycles)
+        return cycles
+
+    def write(self, memory: Memory, given: Traffic) -> None:
+        cycles = self._demand.add(memory, given, writes=True)
+        self._slowest[memory] = max(self._slowest[memory], cycles)
+        self.writing = max(self.writing, cycles)
+        self.write_latency = max(self.write_latency, latency(memory, self._target, writes=True))
+
+    def cost(
+        self, stages: list[dict[Cause, float]], command_bytes: float, fill: float, refill: float, drain: float
+    ) -> Cost:
+        """`stages` are those besides the memories, each with its cycles by cause."""
+        issue, demand, slowest = self._read_commands(command_bytes), self._demand, self._slowest
+        for resource, cycles in demand.busy.items():
+            slowest[resource.memory] = max(slowest[resource.memory], cycles - resource.advance)
+        stages = [*stages, {Cause.SRAM: slowest[Memory.SRAM]}, {Cause.EXTERNAL: slowest[Memory.EXTERNAL]}]
+        whole = [{cause: math.ceil(cycles) for cause, cycles in stage.items() if cycles} for stage in stages]
+        causes = max(whole, key=lambda stage: sum(stage.values()))
+        return Cost(
+            issue=math.ceil(issue),
+            fill=math.ceil(fill),
+            refill=math.ceil(refill),
+            body=sum(causes.values()),
+            causes=causes,
+            drain=math.ceil(drain),
+            slices=1,
+            array=0,
+            output=0,
+            busy=tuple((resource, math.ceil(cycles)) for resource, cycles in demand.busy.items()),
+            read={memory: round(nbytes) for memory, nbytes in demand.read.items()},
+            written={memory: round(nbytes) for memory, nbytes in demand.written.items()},
+        )
+
+    def _input_traffic(self, work: Work, position: int, layout: Layout) -> Traffic:
+        store, (down, across, _) = store_of(layout.memory, self._target), geometry.block_counts(work)
+        if work.kind in geometry.BYPASSES_ARRAY:
+            run = self._bus.output_run_channels if _streams(work, self._target) else None
+            return traffic.in_blocks(layout, store, across, run or work.block[2])
+        if position == 0:
+            return traffic.windowed(layout, store, work, self._target.npu.buffers)
+        # Weights that are computed at run time are read as often as any others.
+        return traffic.copied(layout, store).times(down * across if work.kind is WorkKind.CONVOLUTION else 1)
+
+    def _read_commands(self, nbytes: float) -> float:
+        memory = command_memory(self._target)
+        self._demand.add(memory, Traffic(nbytes, nbytes / store_of(memory, self._target).burst_bytes))
+        return issue_cycles(self._target, nbytes)

@@ -1,0 +1,62 @@
+"""Counts the corners that a computation's values reach."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from npu_sim.check.bounds import sum_bounds
+from npu_sim.check.computation import Computation, through
+from npu_sim.check.meter import Meter
+from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.fixedpoint.rounding import Rounding
+from npu_sim.ir import Context, ops
+from npu_sim.kernels.assembly import Chain
+
+# Each gives the nearest integer, so they differ only at a tie of their first or second rounding.
+_NEAREST = (Rounding.SINGLE, Rounding.DOUBLE, Rounding.DOUBLE_UP, Rounding.HALF_AWAY, Rounding.HALF_EVEN)
+
+
+@dataclass(frozen=True)
+class Hits:
+    ties: int = 0
+    """Outputs that depend on how a rescale breaks ties."""
+    saturated: int = 0
+    """Values that were clipped to their type."""
+    accumulator_bits: int = 0
+    """The width of the widest sum; 0 without sums."""
+    extreme_sums: int = 0
+    """Sums of products that are as high, or as low, as any input could make them."""
+
+    def __add__(self, other: "Hits") -> "Hits":
+        totals = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        return Hits(**totals | {"accumulator_bits": max(self.accumulator_bits, other.accumulator_bits)})
+
+
+def count_hits(computation: Computation, datapath: Datapath) -> Hits:
+    meter = Meter(datapath)
+    sums = computation.accumulator(meter)
+    through(computation.steps, sums, meter)
+    reading, extreme = meter.take(), 0
+    if bounds := sum_bounds(computation):
+        extreme = np.count_nonzero(((sums == bounds[0]) | (sums == bounds[1])) & (bounds[0] != bounds[1]))
+    return Hits(int(ties_of(computation, datapath).sum()), reading.saturated, reading.bits, int(extreme))
+
+
+def ties_of(computation: Computation, datapath: Datapath) -> np.ndarray:
+    if not any(isinstance(link.operator, ops.Rescale) for link in computation.named_steps().values()):
+        return np.zeros(computation.shape, bool)
+    if any(each.steps for each in computation.inputs):
+        return _disagree([computation.output(context) for context in _contexts(datapath)])
+    return ties_after(computation.steps, computation.accumulator(Context(datapath)), datapath)
+
+
+def ties_after(steps: Chain, accumulators: np.ndarray, datapath: Datapath) -> np.ndarray:
+    return _disagree([through(steps, accumulators, context)[-1] for context in _contexts(datapath)])
+
+
+def _contexts(datapath: Datapath) -> list[Context]:
+    return [Context(replace(datapath, rounding=rule)) for rule in _NEAREST]
+
+
+def _disagree(outputs: list[np.ndarray]) -> np.ndarray:
+    return np.any([output != outputs[0] for output in outputs[1:]], axis=0)

@@ -1,0 +1,151 @@
+"""Writes a folder of test vectors."""
+
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from numpy.typing import ArrayLike
+
+from npu_sim.emulator import Emulator, TargetLike
+from npu_sim.errors import InputError
+from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.formats.datasets import Dataset, Progress, dataset_for
+from npu_sim.ir import Layer
+from npu_sim.machine.program import HostCall
+from npu_sim.model import Model, PathLike
+from npu_sim.vectors import manifest
+from npu_sim.vectors.encodings import FORMATS
+from npu_sim.vectors.folder import staging
+from npu_sim.vectors.groups import Group, make_groups
+from npu_sim.vectors.hits import Hits, count_hits
+from npu_sim.vectors.manifest import GroupEntry, Manifest, Per, Recipe, TensorEntry
+from npu_sim.vectors.stimulus import Stimulus
+
+
+@dataclass(frozen=True)
+class Vectors:
+    folder: Path
+    manifest: Manifest
+    host_layers: list[Layer]
+    """These run on the CPU, and have no vectors."""
+    other_files: int
+    """Files that were already among the vectors, such as a testbench's earlier dumps."""
+
+    @property
+    def layers(self) -> dict[Layer, list[Hits]]:
+        """The hits of each of a layer's cases."""
+        found: dict[Layer, list[Hits]] = {}
+        for group in self.manifest.groups:
+            if group.operation and group.hits:
+                found.setdefault(Layer(**group.operation["layer"]), []).append(group.hits)
+        return found
+
+    @property
+    def hits(self) -> Hits:
+        return sum((hits for cases in self.layers.values() for hits in cases), Hits())
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.manifest.recipe.model_dump(exclude={"target"}) | {
+            "version": manifest.VERSION,
+            "target": self.manifest.recipe.target.name,
+            "folder": str(self.folder),
+            "manifest": str(self.folder / manifest.NAME),
+            "files": len(self.manifest.paths),
+            "other_files": self.other_files,
+            "hits": vars(self.hits),
+            "layers": [
+                vars(layer) | {"cases": len(cases), "hits": vars(sum(cases, Hits()))}
+                for layer, cases in self.layers.items()
+            ],
+            "host_layers": [vars(layer) for layer in self.host_layers],
+        }
+
+
+def write_vectors(
+    model: Model,
+    folder: PathLike,
+    inputs: Dataset | Mapping[str, ArrayLike] | None = None,
+    *,
+    samples: int = 1,
+    seed: int = 0,
+    per: Per = "tile",
+    stimulus: Stimulus = "random",
+    formats: Sequence[str] = tuple(FORMATS),
+    layers: Sequence[str | int] = (),
+    target: TargetLike | None = None,
+    compiler: str | None = None,
+    progress: Progress | None = None,
+) -> Vectors:
+    """Run `inputs`, or `samples` seeded ones, and write what each NPU operation takes and makes.
+
+    `formats` are "hex", "npy" and "c". `layers` are names or numbers; by default all. A `stimulus` other
+    than "random" gives each operation inputs of its own, which aim at that corner.
+    """
+    _require_choices("per", [per], get_args(Per))
+    _require_choices("stimulus", [stimulus], get_args(Stimulus))
+    _require_choices("format", formats or [""], tuple(FORMATS))
+    if seed < 0:
+        raise InputError(f"the seed must not be negative, as {seed} is")
+    dataset, emulator = dataset_for(model.graph, inputs, samples, seed), Emulator(model, target, compiler)
+    recipe = Recipe(
+        model=model.name,
+        arithmetic=model.arithmetic,
+        compiler=emulator.compiler,
+        vela_version=emulator.vela_version,
+        parameters="datapath",
+        per=per,
+        stimulus=stimulus,
+        seed=seed,
+        samples=len(dataset),
+        layers=list(map(str, layers)),
+        target=emulator.target,
+    )
+    destination, entries = Path(folder), []
+    with staging(destination, [*model.sources, *dataset.sources]) as stage:
+        for group in make_groups(emulator, recipe, dataset):
+            # `check` starts from the inputs' .npy files, so those are always written.
+            wanted = [*formats, "npy"] if group.kind == "inputs" else formats
+            entries.append(_write_group(stage, group, wanted, emulator.target.datapath))
+            if progress and group.kind == "memory":
+                progress(1)
+        written = Manifest(recipe=recipe, groups=entries)
+        (stage / manifest.NAME).write_text(json.dumps(written.model_dump(mode="json"), indent=1) + "\n")
+    present = sum(1 for entry in entries for _ in (destination / entry.folder).glob("*"))
+    on_host = [each.layer for each in emulator.program.all_commands() if isinstance(each, HostCall)]
+    return Vectors(destination, written, list(dict.fromkeys(on_host)), present - len(written.paths))
+
+
+def _write_group(stage: Path, group: Group, formats: Sequence[str], datapath: Datapath) -> GroupEntry:
+    tensors = {}
+    for name, tensor in group.tensors.items():
+        (stage / group.folder).mkdir(parents=True, exist_ok=True)
+        checksums = {}
+        for suffix, encode in map(FORMATS.__getitem__, dict.fromkeys(formats)):
+            content = encode(f"{group.folder}/{name}", tensor)
+            (stage / group.folder / f"{name}{suffix}").write_bytes(content)
+            checksums[f"{name}{suffix}"] = zlib.crc32(content)
+        tensors[name] = TensorEntry(
+            dtype=str(tensor.dtype),
+            bits=tensor.dtype.bits,
+            shape=list(tensor.values.shape),
+            is_result=name in group.results,
+            crc32=manifest.checksum(tensor),
+            files=checksums,
+        )
+    return GroupEntry(
+        folder=group.folder,
+        kind=group.kind,
+        sample=group.sample,
+        tensors=tensors,
+        operation=manifest.describe_case(group.case, datapath) if group.case else None,
+        hits=count_hits(group.case.computation, datapath) if group.case else None,
+    )
+
+
+def _require_choices(name: str, given: Sequence[str], choices: Sequence[str]) -> None:
+    for word in given:
+        if word not in choices:
+            raise InputError(f"{name} must be one of {', '.join(choices)}, not '{word}'")
