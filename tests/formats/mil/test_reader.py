@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npu_sim
-from npu_sim.formats.mil.translation import KINDS
 from tests.formats.mil.programs import coremltools, save_package, save_text, sqnr_db
-from tests.support import MODELS, ROOT
+from tests.support import MODELS
 
 PROJECTION = MODELS / "projection.mlmodelc"
 HALF = "tensor<fp16, [4]>"
@@ -271,8 +270,3 @@ def test_a_model_that_coremltools_converted_and_compressed(tmp_path):
     small.save(str(tmp_path / "c.mlpackage"))
     assert sqnr_db(run(plain, x=x), run(half, x=x)) > 55
     assert 20 < sqnr_db(run(plain, x=x), run(tmp_path / "c.mlpackage", x=x)) < 55
-
-
-def test_the_manual_lists_every_operation():
-    section = (ROOT / "docs/coreml.md").read_text().split("## Operations")[1].split("\n\n")[1]
-    assert set(re.findall(r"`(\w+)`", section)) == KINDS

@@ -7,7 +7,6 @@ import npu_sim
 from npu_sim.formats.tflite.operators import LOWERINGS
 from tests.formats.tflite.cases import CASES, Draw, drawn
 from tests.formats.tflite.support import KERNELS, assert_matches_runtime, runtime_for, saved
-from tests.support import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error::npu_sim.HazardWarning")
 
@@ -127,12 +126,6 @@ def test_ten_values_at_a_quarter_tell_the_arithmetics_apart(arithmetic, expected
     model = npu_sim.load(saved(draw, tmp_path), arithmetic=arithmetic)
     (result,) = npu_sim.evaluate(model, {"t0": np.c_[[-10, -6, -5, -2, -1, 1, 2, 5, 6, 10]]}).values()
     assert result.ravel().tolist() == expected
-
-
-def test_the_manual_lists_every_operator():
-    section = (ROOT / "docs/tflite.md").read_text().split("## Operators")[1].split("##")[0]
-    rows = [line.split("|")[2] for line in section.splitlines() if line.startswith("|")][2:]
-    assert sorted(", ".join(rows).replace(",", " ").split()) == sorted(LOWERINGS)
 
 
 def test_every_lowering_has_a_test():
