@@ -1,0 +1,55 @@
+# The package's public names. Type checkers read this file, and so does lazy-loader at run time.
+
+from . import errors as errors
+from . import limits as limits
+from .check.board.check import check_board as check_board
+from .check.board.importer import import_log as import_log
+from .check.board.link import list_ports as list_ports
+from .check.comparison import check_model as check_model
+from .check.dumps import check_dumps as check_dumps
+from .check.headroom import measure_headroom as measure_headroom
+from .check.results import Tolerance as Tolerance
+from .emulator import Emulator as Emulator
+from .errors import DoesNotFitError as DoesNotFitError
+from .errors import Error as Error
+from .errors import HazardWarning as HazardWarning
+from .errors import InputError as InputError
+from .errors import LimitError as LimitError
+from .errors import LinkError as LinkError
+from .errors import MiscompilationWarning as MiscompilationWarning
+from .errors import ModelError as ModelError
+from .errors import OutputError as OutputError
+from .errors import ProgramError as ProgramError
+from .errors import TargetError as TargetError
+from .errors import UnavailableError as UnavailableError
+from .errors import UnpredictableError as UnpredictableError
+from .errors import UnsupportedError as UnsupportedError
+from .explore.advice import advise as advise
+from .explore.advice import study as study
+from .explore.fitting.calibrate import calibrate as calibrate
+from .explore.fitting.measurements import Measurement as Measurement
+from .explore.sweep.runner import run_sweep as run_sweep
+from .fixedpoint.datapath import Datapath as Datapath
+from .formats.datasets import open_dataset as open_dataset
+from .machine.timing.estimate import Estimate as Estimate
+from .model import Model as Model
+from .model import TensorInfo as TensorInfo
+from .model import evaluate as evaluate
+from .model import evaluate_layers as evaluate_layers
+from .model import load as load
+from .quantizer.measurement import QuantizationReport as QuantizationReport
+from .quantizer.measurement import quantization_report as quantization_report
+from .quantizer.quantize import as_float32 as as_float32
+from .quantizer.quantize import quantize as quantize
+from .report.html.pages import write_check_page as write_check_page
+from .report.html.pages import write_estimate_page as write_estimate_page
+from .report.html.pages import write_refusal_page as write_refusal_page
+from .report.html.pages import write_sweep_page as write_sweep_page
+from .report.trace import write_trace as write_trace
+from .runs import measure_accuracy as measure_accuracy
+from .runs import run_dataset as run_dataset
+from .target.loader import load_target as load_target
+from .target.schema import Target as Target
+from .vectors.writer import write_vectors as write_vectors
+
+__version__: str
