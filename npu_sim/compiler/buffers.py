@@ -40,7 +40,7 @@ def extents(box: Box) -> Shape:
 
 
 @dataclass(eq=False)
-class Buffer:
+class TensorBuffer:
     """The bytes of a tensor. Unless `pinned` to a memory, the planner puts them in SRAM or spills them."""
 
     name: str
@@ -64,15 +64,15 @@ class Buffer:
         return self._regions[memory]
 
 
-Resident = frozenset[Buffer]
+Resident = frozenset[TensorBuffer]
 """The unpinned buffers that are in SRAM."""
 
 
 @dataclass(frozen=True)
-class Access:
+class TensorAccess:
     """A tensor as part of a buffer, so that a reshape or a slice moves nothing."""
 
-    buffer: Buffer
+    buffer: TensorBuffer
     shape: Shape
     dtype: DType
     strides: tuple[int, ...]
@@ -80,14 +80,19 @@ class Access:
     brick_stride: int | None = None
 
     @classmethod
-    def dense(cls, buffer: Buffer, type_: TensorType) -> "Access":
+    def dense(cls, buffer: TensorBuffer, type_: TensorType) -> "TensorAccess":
         return cls(buffer, type_.shape, type_.dtype, dense_strides(type_.shape, type_.dtype.itemsize))
 
     @classmethod
-    def bricked(cls, name: str, type_: TensorType) -> "Access":
+    def bricked(cls, name: str, type_: TensorType) -> "TensorAccess":
         strides, brick_stride = brick_strides(type_.shape, type_.dtype.itemsize)
         return cls(
-            Buffer(name, type_.shape[0] * strides[0]), type_.shape, type_.dtype, strides, 0, brick_stride
+            TensorBuffer(name, type_.shape[0] * strides[0]),
+            type_.shape,
+            type_.dtype,
+            strides,
+            0,
+            brick_stride,
         )
 
     @property
@@ -96,7 +101,9 @@ class Access:
 
     @property
     def fills_buffer(self) -> bool:
-        is_dense = self == Access.dense(self.buffer, self.type) and self.type.nbytes == self.buffer.nbytes
+        is_dense = (
+            self == TensorAccess.dense(self.buffer, self.type) and self.type.nbytes == self.buffer.nbytes
+        )
         return is_dense or self.brick_stride is not None
 
     def tile_bytes(self, shape: Shape | list[int]) -> int:
@@ -110,13 +117,13 @@ class Access:
             return View.dense(region, 0, shape, self.dtype)
         return View(region, 0, shape, self.dtype, *brick_strides(shape, self.dtype.itemsize))
 
-    def sliced(self, box: Box) -> "Access":
+    def sliced(self, box: Box) -> "TensorAccess":
         offset = self.offset + sum(
             span.start * stride for span, stride in zip(box, self.strides, strict=True)
         )
-        return Access(self.buffer, extents(box), self.dtype, self.strides, offset)
+        return TensorAccess(self.buffer, extents(box), self.dtype, self.strides, offset)
 
-    def reshaped(self, shape: Shape) -> "Access | None":
+    def reshaped(self, shape: Shape) -> "TensorAccess | None":
         """None if the elements do not lie end to end, and so must be copied first."""
         if shape == self.shape:
             return self
@@ -126,7 +133,9 @@ class Access:
         ):
             return None
         assert math.prod(shape) == math.prod(self.shape)
-        return Access(self.buffer, shape, self.dtype, dense_strides(shape, self.dtype.itemsize), self.offset)
+        return TensorAccess(
+            self.buffer, shape, self.dtype, dense_strides(shape, self.dtype.itemsize), self.offset
+        )
 
     def view(self, resident: Resident, box: Box | None = None) -> View:
         return self.view_in(self.buffer.region(resident), whole(self.shape) if box is None else box)

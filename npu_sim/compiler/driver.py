@@ -3,25 +3,25 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from npu_sim.compiler.allocator import Block, busiest_moment
-from npu_sim.compiler.assignment import assign
-from npu_sim.compiler.bricks import with_bricks
-from npu_sim.compiler.hosted import HostReason, hosted_program, left_by_compiler
-from npu_sim.compiler.linker import link
-from npu_sim.compiler.scheduling.candidates import Options
-from npu_sim.compiler.scheduling.planner import Plan, Planner
-from npu_sim.compiler.tasks import Job
+from npu_sim.compiler.allocation.allocator import LiveRange, peak_usage
+from npu_sim.compiler.allocation.linker import link
+from npu_sim.compiler.brick_layout import with_bricks
+from npu_sim.compiler.codegen.host_program import HostReason, hosted_program, left_by_compiler
+from npu_sim.compiler.scheduling.candidates import CandidateGenerator
+from npu_sim.compiler.scheduling.planner import Planner, StagePlan
+from npu_sim.compiler.task_builder import build_tasks
+from npu_sim.compiler.tasks import Workload
 from npu_sim.errors import DoesNotFitError, TargetError
 from npu_sim.ir import Graph
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Program
 from npu_sim.machine.segment import Segment
 from npu_sim.machine.timing.estimate import estimate_program
-from npu_sim.machine.timing.schedule import count_cycles
+from npu_sim.machine.timing.queues import count_cycles
 from npu_sim.target.schema import Target
 
 _TENSORS_NAMED = 8
-_LEAST_SHARE = 256
+_MIN_BODY_BYTES = 256
 _UNLIMITED = 1 << 62
 
 
@@ -43,16 +43,16 @@ class Compilation:
                 )
         self._graph, self._target = graph, target
         on_host = on_host or (left_by_compiler if compiled_for(graph) else None)
-        self._fixed = _Fixed(hosted_program(graph, target, on_host)) if on_host else None
+        self._fixed = _FixedProgram(hosted_program(graph, target, on_host)) if on_host else None
         bodies = [] if on_host else [body for node in graph.nodes for body in node.bodies]
         self._bodies = {body: Compilation(body, target) for body in bodies}
-        self._searches: dict[int, _Search] = {}
+        self._searches: dict[int, _PlanSearch] = {}
 
     def program(self, sram_bytes: int) -> Program:
         """The fastest that fits. Raises DoesNotFitError, with the size that would do, if none does."""
         target, program = self._target, self._within(sram_bytes)
         if program is None:
-            raise _does_not_fit(*self.least_need(), f"{target.name} has {sram_bytes:,}")
+            raise _does_not_fit(*self.min_sram(), f"{target.name} has {sram_bytes:,}")
         external, needed = target.memory.external, program.bytes_in(Memory.EXTERNAL)
         if external and needed > external.size_bytes:
             raise DoesNotFitError(
@@ -63,9 +63,9 @@ class Compilation:
             )
         return program
 
-    def least_need(self) -> tuple[int, dict[str, int]]:
+    def min_sram(self) -> tuple[int, dict[str, int]]:
         """A size of SRAM that is sure to do, and the buffers that fill it at the peak."""
-        return self._search(0).least_need()
+        return self._search(0).min_sram()
 
     def _within(self, sram_bytes: int) -> Program | None:
         """Bodies of branches and loops take their SRAM from the rest, so several shares for them are tried.
@@ -82,44 +82,44 @@ class Compilation:
         for search in self._searches_up_to(sram_bytes):
             unlimited = search.within(_UNLIMITED)
             assert unlimited is not None
-            floor = latency(unlimited)
-            if not best or latency(best) > floor:
+            lower_bound = latency(unlimited)
+            if not best or latency(best) > lower_bound:
                 best = min(filter(None, [best, search.within(sram_bytes)]), key=latency, default=None)
             # Smaller shares only slow the bodies down, so they cannot beat this floor.
-            if best and latency(best) <= floor:
+            if best and latency(best) <= lower_bound:
                 break
         return best
 
-    def _searches_up_to(self, sram_bytes: int) -> Iterator["_Search | _Fixed"]:
+    def _searches_up_to(self, sram_bytes: int) -> Iterator["_PlanSearch | _FixedProgram"]:
         """From the largest share down. A share is skipped if the bodies' programs for a larger one fit it."""
         share = 1 << (sram_bytes - 1).bit_length()
-        while share >= _LEAST_SHARE and share > min(body._least for body in self._bodies.values()):
+        while share >= _MIN_BODY_BYTES and share > min(body._min_bytes for body in self._bodies.values()):
             yield self._search(share)
-            used = [body.program(max(share, body._least)).sram_bytes for body in self._bodies.values()]
+            used = [body.program(max(share, body._min_bytes)).sram_bytes for body in self._bodies.values()]
             share = min(share >> 1, 1 << (max(used) - 1).bit_length() >> 1)
         yield self._search(0)
 
     @cached_property
-    def _least(self) -> int:
-        return self.least_need()[0]
+    def _min_bytes(self) -> int:
+        return self.min_sram()[0]
 
-    def _search(self, share: int) -> "_Search | _Fixed":
+    def _search(self, share: int) -> "_PlanSearch | _FixedProgram":
         """Each body gets `share` bytes of SRAM, or the least that it needs if that is more."""
         if self._fixed:
             return self._fixed
 
         def compile_body(graph: Graph) -> Program:
             body = self._bodies[graph]
-            return body.program(max(share, body._least))
+            return body.program(max(share, body._min_bytes))
 
         if share not in self._searches:
-            job = assign(self._graph, self._target, compile_body)
-            job = with_bricks(job) if self._target.npu.bus.output_run_channels else job
-            self._searches[share] = _Search(job, Options(self._target))
+            workload = build_tasks(self._graph, self._target, compile_body)
+            workload = with_bricks(workload) if self._target.npu.bus.output_run_channels else workload
+            self._searches[share] = _PlanSearch(workload, CandidateGenerator(self._target))
         return self._searches[share]
 
 
-class _Fixed:
+class _FixedProgram:
     """The one program of a graph that leaves nothing to plan."""
 
     def __init__(self, program: Program) -> None:
@@ -128,13 +128,13 @@ class _Fixed:
     def within(self, sram_bytes: int) -> Program | None:
         return self._program if self._program.sram_bytes <= sram_bytes else None
 
-    def least_need(self) -> tuple[int, dict[str, int]]:
+    def min_sram(self) -> tuple[int, dict[str, int]]:
         return self._program.sram_bytes, _at_peak(self._program)
 
 
-class _Search:
-    def __init__(self, job: Job, options: Options) -> None:
-        self._job, self._options, self._planner = job, options, Planner(job, options)
+class _PlanSearch:
+    def __init__(self, workload: Workload, generator: CandidateGenerator) -> None:
+        self._workload, self._generator, self._planner = workload, generator, Planner(workload, generator)
 
     def within(self, sram_bytes: int) -> Program | None:
         """The fastest program that fits.
@@ -152,33 +152,33 @@ class _Search:
             if max(program.sram_bytes, plan.peak_bytes + fixed) <= sram_bytes:
                 return program
             budget = min(plan.peak_bytes - 1, sram_bytes - fixed)
-            if self._job.can_spill and fallback is None:
+            if self._workload.can_spill and fallback is None:
                 # Where no buffer outlives its stage, none leaves a gap.
                 spilled = self._planner.fastest(sram_bytes - fixed, spill_all=True)
                 fallback = self._link(spilled) if spilled else None
-        if self._job.can_spill:
+        if self._workload.can_spill:
             return fallback
         return self._tightest if self._tightest.sram_bytes <= sram_bytes else None
 
-    def least_need(self) -> tuple[int, dict[str, int]]:
-        if not self._job.can_spill:
+    def min_sram(self) -> tuple[int, dict[str, int]]:
+        if not self._workload.can_spill:
             return self._tightest.sram_bytes, _at_peak(self._tightest)
-        needs = map(self._options.least_scratch, self._job.tasks)
+        needs = map(self._generator.min_scratch, self._workload.tasks)
         peak = max(needs, key=lambda buffers: sum(buffers.values()), default={})
         return sum(peak.values()), peak
 
     @cached_property
     def _tightest(self) -> Program:
-        plan = self._planner.fastest(self._planner.least_budget())
+        plan = self._planner.fastest(self._planner.min_budget())
         assert plan is not None
         return self._link(plan)
 
     def _cycles(self, program: Program) -> int:
-        return count_cycles(program.commands, self._options.target)
+        return count_cycles(program.commands, self._generator.target)
 
-    def _link(self, plan: Plan) -> Program:
+    def _link(self, plan: StagePlan) -> Program:
         inputs, outputs = (
-            [a.view(plan.resident) for a in side] for side in (self._job.inputs, self._job.outputs)
+            [a.view(plan.resident) for a in side] for side in (self._workload.inputs, self._workload.outputs)
         )
         return link(plan.stages, inputs, outputs)
 
@@ -190,7 +190,7 @@ def _fixed_bytes(program: Program) -> int:
 def _at_peak(program: Program) -> dict[str, int]:
     """The buffers in SRAM when it is fullest, largest first."""
     held = [allocation for allocation in program.allocations if allocation.region.memory is Memory.SRAM]
-    _, moment = busiest_moment([Block(each.size, range(each.first, each.last + 1)) for each in held])
+    _, moment = peak_usage([LiveRange(each.size, range(each.first, each.last + 1)) for each in held])
     alive = [each for each in held if each.first <= moment <= each.last]
     return {each.name: each.size for each in sorted(alive, key=lambda each: -each.size)}
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from npu_sim.compiler.buffers import Access, Buffer, aligned
+from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, aligned
 from npu_sim.compiler.tiling import splitting
 from npu_sim.compiler.weights import ConstantWeights
 from npu_sim.ir import DType, Layer, Primitive, Shape
@@ -20,7 +20,7 @@ WEIGHTS = -2
 
 @dataclass(frozen=True, eq=False)
 class TaskInput:
-    source: Access | np.ndarray
+    source: TensorAccess | np.ndarray
     """A constant with one element travels in the command."""
     steps: tuple[Step, ...] = ()
 
@@ -35,24 +35,26 @@ class NpuTask:
     weights: ConstantWeights | None
     dtype: DType
     steps: tuple[Step, ...]
-    output: Access
+    output: TensorAccess
     table_loads: tuple[Dma, ...]
 
     @cached_property
-    def maps(self) -> dict[int, Access]:
+    def maps(self) -> dict[int, TensorAccess]:
         """The inputs that are in memory, by position."""
-        return {at: each.source for at, each in enumerate(self.inputs) if isinstance(each.source, Access)}
+        return {
+            at: each.source for at, each in enumerate(self.inputs) if isinstance(each.source, TensorAccess)
+        }
 
     @cached_property
-    def streams(self) -> dict[int, Access]:
+    def streams(self) -> dict[int, TensorAccess]:
         return self.maps | {OUTPUT: self.output}
 
     @property
-    def reads(self) -> tuple[Access, ...]:
+    def reads(self) -> tuple[TensorAccess, ...]:
         return tuple(self.maps.values())
 
     @property
-    def writes(self) -> tuple[Access, ...]:
+    def writes(self) -> tuple[TensorAccess, ...]:
         return (self.output,)
 
     @cached_property
@@ -76,18 +78,18 @@ class NpuTask:
         return {} if self.dtype.is_float else splitting.summed_axes(self.operator, len(self.output.shape))
 
     @property
-    def sum_length(self) -> int:
+    def reduction_length(self) -> int:
         """The extent of the axis along which sums are made in parts, for a task that has `summed_axes`."""
         return self.shapes[0][self.summed_axes[0]]
 
 
 @dataclass(frozen=True, eq=False)
-class WholeTask:
+class UntiledTask:
     """One command over whole tensors in any memory: a copy, a host operator or a sub-program."""
 
     layer: Layer
-    reads: tuple[Access, ...]
-    writes: tuple[Access, ...]
+    reads: tuple[TensorAccess, ...]
+    writes: tuple[TensorAccess, ...]
     command: Callable[[tuple[View, ...], tuple[View, ...]], Command]
     sram_bytes: int = 0
     """What its sub-programs need."""
@@ -99,20 +101,20 @@ class WholeTask:
         return Region(f"{self.layer.name}: arena", Memory.SRAM, aligned(self.sram_bytes))
 
 
-Task = NpuTask | WholeTask
+Task = NpuTask | UntiledTask
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     """A graph as tasks."""
 
     tasks: list[Task]
-    inputs: list[Access]
-    outputs: list[Access]
+    inputs: list[TensorAccess]
+    outputs: list[TensorAccess]
     can_spill: bool
 
     @cached_property
-    def lifetimes(self) -> dict[Buffer, range]:
+    def lifetimes(self) -> dict[TensorBuffer, range]:
         """For each buffer that the planner places, the tasks during which it must exist."""
         first = dict.fromkeys((access.buffer for access in self.inputs), 0)
         last = dict(first)

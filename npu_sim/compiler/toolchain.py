@@ -4,8 +4,8 @@ import dataclasses
 from contextlib import suppress
 from dataclasses import dataclass
 
+from npu_sim.compiler.codegen.host_program import left_by_compiler
 from npu_sim.compiler.driver import Compilation, compiled_for
-from npu_sim.compiler.hosted import left_by_compiler
 from npu_sim.errors import DoesNotFitError, InputError, TargetError, UnsupportedError
 from npu_sim.fixedpoint.tables import INT16_ENTRIES
 from npu_sim.ir import Graph
@@ -21,7 +21,7 @@ _VELA_ARITHMETIC = "tflm"
 
 
 @dataclass(frozen=True)
-class Build:
+class ProgramBuild:
     """A Program for one target, and who made it."""
 
     target: Target
@@ -43,7 +43,7 @@ def is_compiled(model: Model) -> bool:
     """Whether Vela wrote the model's file, even if it left every layer on the CPU."""
     if compiled_for(model.graph):
         return True
-    from npu_sim.compiler import vela
+    from npu_sim.compiler.vela import driver as vela
 
     return any(tensor.plan for tensor in model.graph.inputs) and vela.is_velas_file(model)
 
@@ -59,7 +59,7 @@ def compiler_for(model: Model, target: Target, compiler: str | None = None) -> s
     return "vela"
 
 
-def build(model: Model, target: Target, compiler: str | None = None) -> Build:
+def build(model: Model, target: Target, compiler: str | None = None) -> ProgramBuild:
     """Raises DoesNotFitError if the compiler's program needs more memory than the target has."""
     model.require_shapes()
     chosen, graph = compiler_for(model, target, compiler), model.graph
@@ -69,7 +69,7 @@ def build(model: Model, target: Target, compiler: str | None = None) -> Build:
     if chosen == "cpu":
         compilation = Compilation(graph, target, lambda layer: "the CPU was asked to run everything")
         return _built(target, chosen, graph, compilation)
-    from npu_sim.compiler import vela
+    from npu_sim.compiler.vela import driver as vela
 
     _require_vela_arithmetic(model)
     if not is_compiled(model):
@@ -78,7 +78,7 @@ def build(model: Model, target: Target, compiler: str | None = None) -> Build:
     return _built(target, chosen, graph, Compilation(graph, target, left_by_compiler), vela.version_of(model))
 
 
-def with_sram(known: Build, model: Model, size_bytes: int) -> Build:
+def with_sram(known: ProgramBuild, model: Model, size_bytes: int) -> ProgramBuild:
     """The build for another size of SRAM. Vela plans afresh; our own compiler reuses its search."""
     target = load_target(known.target, {"memory.sram.size_bytes": size_bytes})
     if known.compiler == "vela" and not is_compiled(model):
@@ -88,20 +88,21 @@ def with_sram(known: Build, model: Model, size_bytes: int) -> Build:
 
 def _built(
     target: Target, compiler: str, graph: Graph, compilation: Compilation, vela_version: str | None = None
-) -> Build:
+) -> ProgramBuild:
     program = compilation.program(target.memory.sram.size_bytes)
-    return Build(target, compiler, graph, compilation, program, vela_version)
+    return ProgramBuild(target, compiler, graph, compilation, program, vela_version)
 
 
-def _build_with_vela(model: Model, target: Target) -> Build:
-    from npu_sim.compiler import vela
+def _build_with_vela(model: Model, target: Target) -> ProgramBuild:
+    from npu_sim.compiler.vela import driver as vela
+    from npu_sim.compiler.vela import vela_version
 
     _require_vela_target(target)
 
-    def planned_for(arena_bytes: int) -> Build:
+    def planned_for(arena_bytes: int) -> ProgramBuild:
         made = vela.compile_with_vela(model, load_target(target, {"memory.sram.size_bytes": arena_bytes}))
         compilation = Compilation(made.graph, target, made.host_reason)
-        built = _built(target, "vela", made.graph, compilation, vela.vela_version())
+        built = _built(target, "vela", made.graph, compilation, vela_version())
         return dataclasses.replace(built, notes=made.notes)
 
     size = target.memory.sram.size_bytes

@@ -16,11 +16,11 @@ GROUP_CHANNELS = 16
 """Channels are compressed in groups of this many, so that a chunk can start at any group."""
 
 _SMALL_WEIGHTS_BYTES = 2048
-_HEAD_SHARE = 4
+_PREFETCH_DIVISOR = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Chunk:
+class WeightChunk:
     """The weights of some channels, then their records."""
 
     region: Region
@@ -60,19 +60,19 @@ class ConstantWeights:
         self.group = GROUP_CHANNELS * self._per_row
         self._dtype, self._compress, self._record_layout = dtype, compress, record_layout
         self._records = record_layout.encode(records)
-        self._chunks: dict[tuple[range, range | None], Chunk] = {}
+        self._chunks: dict[tuple[range, range | None], WeightChunk] = {}
         self._sizes: dict[tuple[int, int, int | None], list[int]] = {}
 
     @cached_property
-    def head(self) -> range:
+    def prefetched(self) -> range:
         """The first channels, which can be fetched while the layer before is still running."""
         if self.size(range(self.channels)) <= _SMALL_WEIGHTS_BYTES:
             return range(self.channels)
-        return range(min(ceil_div(self.channels, _HEAD_SHARE * self.group) * self.group, self.channels))
+        return range(min(ceil_div(self.channels, _PREFETCH_DIVISOR * self.group) * self.group, self.channels))
 
     @cached_property
-    def head_buffer(self) -> Region:
-        return Region(f"{self.name}: first weights", Memory.SRAM, self.size(self.head))
+    def prefetch_buffer(self) -> Region:
+        return Region(f"{self.name}: first weights", Memory.SRAM, self.size(self.prefetched))
 
     def size(self, channels: range, depth: int | None = None) -> int:
         """The bytes of a chunk, over `depth` of the input channels or all of them."""
@@ -94,12 +94,12 @@ class ConstantWeights:
             self._sizes[first, channels, depth] = [self.size(cut, depth) for cut in cuts]
         return self._sizes[first, channels, depth]
 
-    def chunk(self, channels: range, part: range | None = None) -> Chunk:
+    def chunk(self, channels: range, part: range | None = None) -> WeightChunk:
         if (channels, part) not in self._chunks:
             self._chunks[channels, part] = self._encode(channels, part)
         return self._chunks[channels, part]
 
-    def _encode(self, channels: range, part: range | None) -> Chunk:
+    def _encode(self, channels: range, part: range | None) -> WeightChunk:
         values = self._by_channel[channels.start // self._per_row : channels.stop // self._per_row]
         values = values if part is None else values[..., part.start : part.stop]
         groups = self._groups_of(channels) if part is None else None
@@ -108,7 +108,7 @@ class ConstantWeights:
         records = self._records[channels.start * each : channels.stop * each]
         contents = b"".join(data.ljust(aligned(len(data)), b"\0") for data in (weights, records))
         shape = (*values.shape[1 : 1 + self._axis], len(values), *values.shape[1 + self._axis :])
-        return Chunk(
+        return WeightChunk(
             Region(f"{self.name}: weights", self.memory, len(contents), contents),
             PackedWeights(shape, self._dtype, self._axis, compressed=bool(groups)),
             len(weights),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim.compiler.allocator import Block, allocate, busiest_moment
+from npu_sim.compiler.allocation.allocator import LiveRange, allocate, peak_usage
 from npu_sim.ir import DType, GraphBuilder, ops
 from tests.graphs import assert_same, target_with
 
@@ -107,7 +107,7 @@ def test_a_target_with_only_sram_counts_its_constants():
 def test_blocks_alive_together_never_share_an_address(seed):
     rng = np.random.default_rng(seed)
     blocks = [
-        Block(int(rng.integers(1, 99)), range(at, at + int(rng.integers(1, 5))))
+        LiveRange(int(rng.integers(1, 99)), range(at, at + int(rng.integers(1, 5))))
         for at in rng.integers(0, 20, 40)
     ]
     addresses = allocate(blocks, search=True)
@@ -120,6 +120,5 @@ def test_blocks_alive_together_never_share_an_address(seed):
         ]
         assert len(used) == len(set(used))
     assert (
-        max(a + block.size for a, block in zip(addresses, blocks, strict=True))
-        <= 1.1 * busiest_moment(blocks)[0]
+        max(a + block.size for a, block in zip(addresses, blocks, strict=True)) <= 1.1 * peak_usage(blocks)[0]
     )

@@ -7,13 +7,13 @@ import random
 import pytest
 
 import npu_sim
-from npu_sim.compiler.assignment import assign
-from npu_sim.compiler.bricks import with_bricks
-from npu_sim.compiler.scheduling.candidates import Options
+from npu_sim.compiler.brick_layout import with_bricks
+from npu_sim.compiler.scheduling.candidates import CandidateGenerator
 from npu_sim.compiler.scheduling.planner import Planner
 from npu_sim.compiler.scheduling.search_graph import SearchGraph
+from npu_sim.compiler.task_builder import build_tasks
 from npu_sim.ir import DType, ops
-from npu_sim.machine.timing.schedule import count_cycles
+from npu_sim.machine.timing.queues import count_cycles
 from npu_sim.target.loader import builtin_names
 from tests.graphs import (
     RandomNetwork,
@@ -92,14 +92,14 @@ def test_sharing_sram_with_a_branch_never_gains_from_less(seed, name):
     assert len(set(cycles.values())) > 1
 
 
-def job_for(model, target):
-    job = assign(model.graph, target, compile_body=None)
-    return with_bricks(job) if target.npu.bus.output_run_channels else job
+def workload_for(model, target):
+    workload = build_tasks(model.graph, target, compile_body=None)
+    return with_bricks(workload) if target.npu.bus.output_run_channels else workload
 
 
 def search_graph(model, target):
-    options = Options(target)
-    return SearchGraph(job_for(model, target), options), options
+    generator = CandidateGenerator(target)
+    return SearchGraph(workload_for(model, target), generator), generator
 
 
 @pytest.mark.parametrize("name", builtin_names())
@@ -109,12 +109,12 @@ def test_no_lower_bound_exceeds_the_price(seed, name):
     for model in (deep_network(rng.randrange(1000), depth=5), random_convolution(rng.randrange(1000))):
         graph, _ = search_graph(model, target)
         for edge in rng.choices(graph.edges, k=12):
-            options = rng.choice(edge.candidates.families).expand()
+            candidates = rng.choice(edge.candidates.groups).expand()
             # The smallest slots make thousands of tiles, which take long to write out.
-            options = sorted(options, key=lambda option: -option.scratch_bytes)[:12]
-            for option in rng.sample(options, min(len(options), 1)):
-                bounds = [option.cycles, *(bound() for bound in option.tighter_bounds)]
-                assert max(bounds) <= count_cycles(option.write(), target)
+            candidates = sorted(candidates, key=lambda candidate: -candidate.scratch_bytes)[:12]
+            for candidate in rng.sample(candidates, min(len(candidates), 1)):
+                bounds = [candidate.cycles, candidate.tighter_bound() if candidate.tighter_bound else 0]
+                assert max(bounds) <= count_cycles(candidate.write(), target)
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -122,11 +122,15 @@ def test_no_lower_bound_exceeds_the_price(seed, name):
 def test_the_lazy_search_finds_what_pricing_every_option_finds(seed, name):
     network, target = RandomNetwork(seed), npu_sim.load_target(name)
     x = network.convolution(network.input((1, 5, 2, 3)), channels=3)
-    job = job_for(network.model(network.pool(network.table(x))), target)
-    graph, planner, prices = SearchGraph(job, Options(target)), Planner(job, Options(target)), {}
+    workload = workload_for(network.model(network.pool(network.table(x))), target)
+    graph, planner, prices = (
+        SearchGraph(workload, CandidateGenerator(target)),
+        Planner(workload, CandidateGenerator(target)),
+        {},
+    )
     for edge in graph.edges:
-        options = (option for family in edge.candidates.families for option in family.expand())
-        prices[edge] = [(each.scratch_bytes, count_cycles(each.write(), target)) for each in options]
+        candidates = (candidate for group in edge.candidates.groups for candidate in group.expand())
+        prices[edge] = [(each.scratch_bytes, count_cycles(each.write(), target)) for each in candidates]
     for budget in (4096, 512, 256, 128):
         least = {graph.start: 0}
         for edge in (edge for edge in graph.edges if edge.start in least):

@@ -12,15 +12,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from npu_sim.compiler.allocation.linker import LinkStage
 from npu_sim.compiler.buffers import Resident
-from npu_sim.compiler.scheduling.candidates import Options
-from npu_sim.compiler.scheduling.search_graph import Edge, SearchGraph, State
-from npu_sim.compiler.stages import Candidates, Option, Stage
-from npu_sim.compiler.tasks import Job, WholeTask
+from npu_sim.compiler.scheduling.candidates import Candidate, CandidateGenerator, CandidateSet
+from npu_sim.compiler.scheduling.search_graph import Edge, SearchGraph, SearchState
+from npu_sim.compiler.tasks import UntiledTask, Workload
 
 
-class Plan(NamedTuple):
-    stages: list[Stage]
+class StagePlan(NamedTuple):
+    stages: list[LinkStage]
     resident: Resident
     """Every buffer that was put in SRAM."""
     peak_bytes: int
@@ -41,11 +41,11 @@ def _without_collection() -> Iterator[None]:
 
 class Planner:
     @_without_collection()
-    def __init__(self, job: Job, options: Options) -> None:
-        self._job, self._options, self._graph = job, options, SearchGraph(job, options)
+    def __init__(self, workload: Workload, generator: CandidateGenerator) -> None:
+        self._workload, self._generator, self._graph = workload, generator, SearchGraph(workload, generator)
 
     @_without_collection()
-    def fastest(self, budget: int, spill_all: bool = False) -> Plan | None:
+    def fastest(self, budget: int, spill_all: bool = False) -> StagePlan | None:
         """With `spill_all`, nothing stays in SRAM from one stage to the next.
 
         Ties go by the order of edges and options, so every budget from the plan's peak up to `budget`
@@ -56,67 +56,69 @@ class Planner:
         edges = [
             edge
             for edge in self._graph.edges
-            if edge.held_bytes <= budget and not (spill_all and (edge.end.resident or edge.end.has_head))
+            if edge.held_bytes <= budget and not (spill_all and (edge.end.resident or edge.end.has_prefetch))
         ]
         paths = _Paths(self._graph, edges, lambda edge: edge.candidates.cycles(budget - edge.held_bytes))
-        settled: dict[Edge, Option] = {}
+        resolved: dict[Edge, Candidate] = {}
         while (path := paths.shortest()) is not None:
             risen = []
             for edge in path:
-                if edge in settled:
+                if edge in resolved:
                     continue
-                if option := self._options.settle(edge.candidates, budget - edge.held_bytes):
-                    settled[edge] = option
+                if candidate := self._generator.resolve(edge.candidates, budget - edge.held_bytes):
+                    resolved[edge] = candidate
                 else:
                     risen.append(edge)
             if not risen:
-                return self._plan([(edge, settled[edge]) for edge in path])
+                return self._plan([(edge, resolved[edge]) for edge in path])
             paths.reweigh(risen)
         return None
 
-    def least_budget(self) -> int:
+    def min_budget(self) -> int:
         """The least SRAM with which some plan exists."""
 
         def needs(edge: Edge) -> float:
-            return edge.held_bytes + edge.candidates.least_scratch_bytes()
+            return edge.held_bytes + edge.candidates.min_scratch_bytes()
 
         paths = _Paths(self._graph, self._graph.edges, needs)
         while unlisted := [
-            (edge, family)
+            (edge, group)
             for edge in paths.shortest(by_peak=True) or []
-            for family in edge.candidates.families
-            if family.options is None
+            for group in edge.candidates.groups
+            if group.candidates is None
         ]:
-            for _, family in unlisted:
-                family.expand()
+            for _, group in unlisted:
+                group.expand()
             paths.reweigh([edge for edge, _ in unlisted])
         return int(max(map(needs, paths.shortest(by_peak=True) or []), default=0))
 
-    def _plan(self, path: list[tuple[Edge, Option]]) -> Plan:
-        return Plan(
-            [self._stage(edge, option) for edge, option in path],
+    def _plan(self, path: list[tuple[Edge, Candidate]]) -> StagePlan:
+        return StagePlan(
+            [self._stage(edge, candidate) for edge, candidate in path],
             self._graph.start.resident.union(*(edge.resident for edge, _ in path)),
-            max((edge.held_bytes + option.scratch_bytes for edge, option in path), default=0),
+            max((edge.held_bytes + candidate.scratch_bytes for edge, candidate in path), default=0),
         )
 
-    def _stage(self, edge: Edge, option: Option) -> Stage:
-        task = self._job.tasks[edge.start.position]
-        assert option.commands is not None
+    def _stage(self, edge: Edge, candidate: Candidate) -> LinkStage:
+        task = self._workload.tasks[edge.start.position]
+        assert candidate.commands is not None
         overwrites = {
             new.region(edge.resident): old.region(edge.resident) for new, old in edge.overwrites.items()
         }
-        return Stage(option.commands, overwrites, task.arena if isinstance(task, WholeTask) else None)
+        return LinkStage(
+            candidate.commands, overwrites, task.arena if isinstance(task, UntiledTask) else None
+        )
 
 
 class _Paths:
     """Shortest paths over edges whose weights rise as they are evaluated. States are numbered for speed."""
 
     def __init__(self, graph: SearchGraph, edges: list[Edge], weigh: Callable[[Edge], float]) -> None:
-        numbers: dict[State, int] = {graph.start: 0}
+        numbers: dict[SearchState, int] = {graph.start: 0}
         self._edges: list[Edge] = []
         self._starts: list[int] = []
         self._ends: list[int] = []
-        self._sharing: dict[Candidates, list[int]] = defaultdict(list)
+        self._sharing: dict[CandidateSet, list[int]] = defaultdict(list)
         for edge in edges:
             if (start := numbers.get(edge.start)) is not None:
                 self._sharing[edge.candidates].append(len(self._edges))

@@ -11,49 +11,50 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from npu_sim.compiler.buffers import Buffer, Resident
-from npu_sim.compiler.scheduling.candidates import Options
-from npu_sim.compiler.stages import Candidates
-from npu_sim.compiler.tasks import Job, NpuTask, Task, WholeTask
+from npu_sim.compiler.buffers import Resident, TensorBuffer
+from npu_sim.compiler.scheduling.candidates import CandidateGenerator, CandidateSet
+from npu_sim.compiler.tasks import NpuTask, Task, UntiledTask, Workload
 from npu_sim.compiler.tiling.cascades import chained_inputs
 from npu_sim.ir import ops
 from npu_sim.machine.memory import Memory
 
-_LONGEST_CASCADE = 12
+_MAX_CASCADE_LENGTH = 12
 _FREELY_PLACED = 3
 """At each point, this many of the largest live tensors may be resident or spilled in any combination."""
 
 
-class State(NamedTuple):
+class SearchState(NamedTuple):
     position: int
     resident: Resident
-    has_head: bool = False
+    has_prefetch: bool = False
     """The next task's first weights are in SRAM too."""
 
 
 @dataclass(eq=False, slots=True)
 class Edge:
-    start: State
-    end: State
+    start: SearchState
+    end: SearchState
     resident: Resident
     """While the stage runs."""
     held_bytes: int
-    candidates: Candidates
-    overwrites: dict[Buffer, Buffer] = field(default_factory=dict)
+    candidates: CandidateSet
+    overwrites: dict[TensorBuffer, TensorBuffer] = field(default_factory=dict)
 
 
 class SearchGraph:
     """`edges` are in topological order."""
 
-    def __init__(self, job: Job, options: Options) -> None:
-        self._job, self._options = job, options
-        self._chained = chained_inputs(job)
-        self._spill_classes = _spill_classes(job)
+    def __init__(self, workload: Workload, generator: CandidateGenerator) -> None:
+        self._workload, self._generator = workload, generator
+        self._chained = chained_inputs(workload)
+        self._spill_classes = _spill_classes(workload)
         self._bytes, self._overwrites = cache(_bytes), cache(_overwrites)
         self._placements = cache(self._list_placements)
-        self.start = State(0, frozenset(access.buffer for access in job.inputs if not access.buffer.pinned))
+        self.start = SearchState(
+            0, frozenset(access.buffer for access in workload.inputs if not access.buffer.pinned)
+        )
         self.edges: list[Edge] = []
-        reached: list[dict[State, None]] = [{self.start: None}, *({} for _ in job.tasks)]
+        reached: list[dict[SearchState, None]] = [{self.start: None}, *({} for _ in workload.tasks)]
         for states in reached[:-1]:
             for state in states:
                 for edge in self._edges_from(state):
@@ -61,71 +62,73 @@ class SearchGraph:
                     self.edges.append(edge)
         self.ends = list(reached[-1])
 
-    def _edges_from(self, start: State) -> Iterator[Edge]:
-        tasks, first = self._job.tasks, start.position
+    def _edges_from(self, start: SearchState) -> Iterator[Edge]:
+        tasks, first = self._workload.tasks, start.position
         for resident, end in self._placements(start.resident, first):
             yield from self._task_edges(start, resident, end)
-        if start.has_head:
+        if start.has_prefetch:
             return
-        for last in range(first + 1, first + _LONGEST_CASCADE):
+        for last in range(first + 1, first + _MAX_CASCADE_LENGTH):
             if last not in self._chained:
                 break
             chain = tuple(task for task in tasks[first : last + 1] if isinstance(task, NpuTask))
             chained = tuple(self._chained[position] for position in range(first + 1, last + 1))
             for resident, end in self._placements(start.resident, last):
-                candidates = self._options.for_cascade(chain, chained, _used(resident, *chain))
+                candidates = self._generator.for_cascade(chain, chained, _used(resident, *chain))
                 yield Edge(start, end, resident, self._bytes(resident), candidates)
 
-    def _list_placements(self, before: Resident, last: int) -> list[tuple[Resident, State]]:
+    def _list_placements(self, before: Resident, last: int) -> list[tuple[Resident, SearchState]]:
         """What is resident during a stage that ends with task `last`, and the state after it.
 
         The task's results either stay in SRAM or are spilled.
         """
-        writes, lifetimes = self._job.tasks[last].writes, self._job.lifetimes
+        writes, lifetimes = self._workload.tasks[last].writes, self._workload.lifetimes
         made = frozenset(access.buffer for access in writes if not access.buffer.pinned)
         placements = []
-        for resident in [before | made, before] if made and self._job.can_spill else [before | made]:
-            end = State(last + 1, frozenset([b for b in resident if last + 1 in lifetimes[b]]))
+        for resident in [before | made, before] if made and self._workload.can_spill else [before | made]:
+            end = SearchState(last + 1, frozenset([b for b in resident if last + 1 in lifetimes[b]]))
             if _spills_in_order(end.resident, self._spill_classes[end.position]):
                 placements.append((resident, end))
         return placements
 
-    def _task_edges(self, start: State, resident: Resident, end: State) -> Iterator[Edge]:
-        task = self._job.tasks[start.position]
+    def _task_edges(self, start: SearchState, resident: Resident, end: SearchState) -> Iterator[Edge]:
+        task = self._workload.tasks[start.position]
         used = _used(resident, task)
-        if isinstance(task, WholeTask):
-            yield Edge(start, end, resident, self._bytes(resident), self._options.for_whole_task(task, used))
+        if isinstance(task, UntiledTask):
+            yield Edge(
+                start, end, resident, self._bytes(resident), self._generator.for_untiled_task(task, used)
+            )
             return
         overwrites = self._overwrites(task, used, used & end.resident)
-        held = self._bytes(resident.difference(overwrites)) + start.has_head * _head_bytes(task)
-        following = self._job.tasks[end.position] if end.position < len(self._job.tasks) else None
-        for prefetch in [None, following] if _head_bytes(following) else [None]:
-            candidates = self._options.for_task(task, used, start.has_head, prefetch)
-            after = State(end.position, end.resident, has_head=prefetch is not None)
-            yield Edge(start, after, resident, held + _head_bytes(prefetch), candidates, overwrites)
+        held = self._bytes(resident.difference(overwrites)) + start.has_prefetch * _prefetch_bytes(task)
+        following = self._workload.tasks[end.position] if end.position < len(self._workload.tasks) else None
+        for prefetch in [None, following] if _prefetch_bytes(following) else [None]:
+            candidates = self._generator.for_task(task, used, start.has_prefetch, prefetch)
+            after = SearchState(end.position, end.resident, has_prefetch=prefetch is not None)
+            yield Edge(start, after, resident, held + _prefetch_bytes(prefetch), candidates, overwrites)
 
 
-def _spill_classes(job: Job) -> list[list[set[Buffer]]]:
+def _spill_classes(workload: Workload) -> list[list[set[TensorBuffer]]]:
     """For each position, the live buffers besides the largest, grouped by lifetime, shortest first.
 
     With n live tensors there are 2^n resident sets, too many to follow. A long-lived tensor holds its
     SRAM longest for the traffic that it saves, so the smaller tensors are spilled in order of their
     lifetimes. Lifetimes within the same power of two form one class, which is spilled together.
     """
-    live: list[list[Buffer]] = [[] for _ in range(len(job.tasks) + 1)]
-    if job.can_spill:
-        for buffer in sorted(job.lifetimes, key=lambda buffer: -buffer.size):
-            for position in job.lifetimes[buffer][1:]:
+    live: list[list[TensorBuffer]] = [[] for _ in range(len(workload.tasks) + 1)]
+    if workload.can_spill:
+        for buffer in sorted(workload.lifetimes, key=lambda buffer: -buffer.size):
+            for position in workload.lifetimes[buffer][1:]:
                 live[position].append(buffer)
 
-    def rank(buffer: Buffer) -> int:
-        return len(job.lifetimes[buffer]).bit_length()
+    def rank(buffer: TensorBuffer) -> int:
+        return len(workload.lifetimes[buffer]).bit_length()
 
     ordered = (sorted(buffers[_FREELY_PLACED:], key=rank) for buffers in live)
     return [[set(group) for _, group in itertools.groupby(buffers, rank)] for buffers in ordered]
 
 
-def _spills_in_order(resident: Resident, classes: list[set[Buffer]]) -> bool:
+def _spills_in_order(resident: Resident, classes: list[set[TensorBuffer]]) -> bool:
     """Whether the first few classes are wholly resident, and the rest wholly spilled."""
     return all(map(resident.isdisjoint, itertools.dropwhile(resident.issuperset, classes)))
 
@@ -139,13 +142,13 @@ def _used(resident: Resident, *tasks: Task) -> Resident:
     return resident.intersection(access.buffer for access in accesses)
 
 
-def _head_bytes(task: Task | None) -> int:
+def _prefetch_bytes(task: Task | None) -> int:
     if isinstance(task, NpuTask) and task.weights and task.weights.memory is Memory.EXTERNAL:
-        return task.weights.head_buffer.size
+        return task.weights.prefetch_buffer.size
     return 0
 
 
-def _overwrites(task: NpuTask, resident: Resident, survivors: Resident) -> dict[Buffer, Buffer]:
+def _overwrites(task: NpuTask, resident: Resident, survivors: Resident) -> dict[TensorBuffer, TensorBuffer]:
     """An elementwise result can replace an input of the same layout that nothing reads later."""
     output = task.output
     if not isinstance(task.operator, ops.Elementwise | ops.Identity) or output.buffer not in resident:

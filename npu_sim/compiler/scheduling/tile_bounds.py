@@ -9,11 +9,10 @@ from npu_sim.compiler.buffers import extents
 from npu_sim.compiler.geometry import describe
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiling.splitting import Link
-from npu_sim.compiler.tiling.tiles import Tile
-from npu_sim.compiler.tiling.tilings import SUM_AXIS, Tiling, cut_axis
+from npu_sim.compiler.tiling.tiles import REDUCTION_AXIS, Tile, Tiling, cut_axis
 from npu_sim.machine.memory import Memory, Region, View
-from npu_sim.machine.timing.array import least_cycles, least_cycles_in_tiles
-from npu_sim.machine.timing.costs import cost_model
+from npu_sim.machine.timing.cost_cache import cost_model
+from npu_sim.machine.timing.mac_array import least_cycles, least_cycles_in_tiles
 from npu_sim.machine.timing.pipeline import Cost
 from npu_sim.machine.work import Work
 from npu_sim.target.schema import Target
@@ -21,7 +20,7 @@ from npu_sim.target.schema import Target
 _ANYWHERE_IN = {memory: Region("", memory, 0) for memory in Memory}
 
 
-class Moved(NamedTuple):
+class TransferBound(NamedTuple):
     """The least that a tiling moves of one stream."""
 
     transfers: int
@@ -34,7 +33,7 @@ class Moved(NamedTuple):
     """For the last tile."""
 
 
-class _Axis(NamedTuple):
+class _LoopReads(NamedTuple):
     """What one loop of a tiling asks of an input: the sizes of the parts that differ from the one before."""
 
     parts: int
@@ -46,9 +45,9 @@ class TileBounds:
     def __init__(self, target: Target) -> None:
         self._target, self._model = target, cost_model(target)
         self.samples = cache(self._samples)
-        self.least_body = cache(self._least_body)
+        self.least_steady = cache(self._least_steady)
         self.cost = cache(self._cost)
-        self.moved = cache(self._moved)
+        self.transfers_of = cache(self._transfers_of)
         self.needed_bytes = cache(_needed_bytes)
         self.is_read_first = cache(_is_read_first)
         self._tile = cache(Tile)
@@ -62,11 +61,11 @@ class TileBounds:
     def _samples(self, tiling: Tiling) -> list[tuple[Tile, int]]:
         """For each shape of tile, the one with the least input and weights, and how many have that shape."""
         task = tiling.task
-        heads = [0] * (len(tiling.shape) - 1) + [tiling.head]
-        axes = [self._spans(task, axis, step, heads[axis]) for axis, step in enumerate(tiling.shape)]
+        prefetches = [0] * (len(tiling.shape) - 1) + [tiling.prefetched]
+        axes = [self._spans(task, axis, step, prefetches[axis]) for axis, step in enumerate(tiling.shape)]
         parts: list[tuple[range | None, int]] = [(None, 1)]
         if tiling.terms:
-            cuts = cut_axis(task.sum_length, tiling.terms)
+            cuts = cut_axis(task.reduction_length, tiling.terms)
             parts = [(cuts[0], len(cuts) - 1), (cuts[-1], 1)]
         return [
             (self._tile(task, tuple(span for span, _ in spans), part), turns * math.prod(n for _, n in spans))
@@ -74,30 +73,30 @@ class TileBounds:
             for part, turns in parts
         ]
 
-    def _least_body(self, tile: Tile) -> float:
+    def _least_steady(self, tile: Tile) -> float:
         """The steady run with the best of blocks and ideal memories. It is cheaper to find than `cost`."""
-        return least_cycles(_work(tile), self._target.npu, finishes=not tile.keeps)
+        return least_cycles(_work(tile), self._target.npu, finishes=not tile.is_partial)
 
-    def _cost(self, tile: Tile, direct: frozenset[int], staged: frozenset[int]) -> Cost:
-        """With the `direct` streams in external memory, the `staged` in slots, and all of them aligned."""
+    def _cost(self, tile: Tile, direct: frozenset[int], buffered: frozenset[int]) -> Cost:
+        """With the `direct` streams in external memory, the `buffered` in slots, and all of them aligned."""
         views = {}
         for stream, access in tile.task.streams.items():
             region = _ANYWHERE_IN[Memory.EXTERNAL if stream in direct else Memory.SRAM]
             shape = extents(tile.box if stream == OUTPUT else tile.sources[stream])
-            if stream in staged:
+            if stream in buffered:
                 views[stream] = access.tile_view(region, shape)
             else:
                 views[stream] = View(region, 0, shape, access.dtype, access.strides, access.brick_stride)
         weights_in = None if WEIGHTS in direct else _ANYWHERE_IN[Memory.SRAM]
         return self._model.of_chain([tile.compute(self._target, views, weights_in)])
 
-    def _moved(self, tiling: Tiling, stream: int) -> Moved:
+    def _transfers_of(self, tiling: Tiling, stream: int) -> TransferBound:
         task = tiling.task
         if stream == WEIGHTS:
-            return _moved_weights(tiling)
+            return _weight_transfers(tiling)
         access = task.streams[stream]
         if stream == OUTPUT:
-            transfers = tiling.count // tiling.loops.get(SUM_AXIS, 1)
+            transfers = tiling.count // tiling.loops.get(REDUCTION_AXIS, 1)
             first, last = (math.prod(len(cut[at]) for cut in tiling.cuts) for at in (0, -1))
             elements, depth = math.prod(access.shape), tiling.largest[-1:]
         else:
@@ -105,7 +104,7 @@ class TileBounds:
             last, depth = 0, tuple(link.widest(tiling.largest) for link in task.links[stream][-1:])
         is_split = depth < access.shape[-1:] and access.brick_stride is None
         runs, size = elements / max(depth[0], 1) if is_split else 0, access.dtype.itemsize
-        return Moved(transfers, elements * size, runs, first * size, last * size)
+        return TransferBound(transfers, elements * size, runs, first * size, last * size)
 
     def _input_elements(self, tiling: Tiling, stream: int) -> tuple[int, int, int]:
         """The transfers of an input, their elements, and those of the first tile.
@@ -119,13 +118,13 @@ class TileBounds:
         )
         followed, transfers, changes = {link.axis for link in links}, 1, False
         for loop, turns in reversed(tiling.loops.items()):
-            if loop == SUM_AXIS and summed is not None and tiling.terms:
-                axis = _Axis(turns, task.sum_length, tiling.terms)
+            if loop == REDUCTION_AXIS and summed is not None and tiling.terms:
+                axis = _LoopReads(turns, task.reduction_length, tiling.terms)
             elif loop in followed:
-                head = tiling.head if loop == len(tiling.shape) - 1 else 0
-                axis = self._axis(task, stream, loop, tiling.shape[loop], head)
+                prefetched = tiling.prefetched if loop == len(tiling.shape) - 1 else 0
+                axis = self._axis(task, stream, loop, tiling.shape[loop], prefetched)
             else:
-                axis = _Axis(turns, turns, 1) if changes else _Axis(1, 1, 1)
+                axis = _LoopReads(turns, turns, 1) if changes else _LoopReads(1, 1, 1)
             transfers, elements, first = transfers * axis.parts, elements * axis.total, first * axis.first
             changes = changes or axis.parts > 1
         return transfers, elements, first
@@ -162,31 +161,37 @@ def _is_read_first(task: NpuTask, stream: int) -> bool:
     return all(link.span((range(1),) * len(task.output.shape)) for link in task.links[stream])
 
 
-def _sample_spans(task: NpuTask, axis: int, step: int, head: int) -> list[tuple[range, int]]:
+def _sample_spans(task: NpuTask, axis: int, step: int, prefetched: int) -> list[tuple[range, int]]:
     """For each length of span along an axis, the span that needs least, and how many have that length."""
-    spans = cut_axis(task.output.shape[axis], step, head)
+    spans = cut_axis(task.output.shape[axis], step, prefetched)
     links = [link for stream in task.maps for link in task.links[stream] if link.axis == axis]
     weights = task.weights if axis == len(task.output.shape) - 1 else None
 
     def needs(span: range) -> tuple[int, int]:
         return sum(len(link.under(span)) for link in links), weights.size(span) if weights else 0
 
-    own = [(spans.pop(0), 1)] if head else []
+    own = [(spans.pop(0), 1)] if prefetched else []
     by_length = (list(group) for _, group in groupby(spans, len))
     return own + [(min(group, key=needs), len(group)) for group in by_length]
 
 
-def _input_axis(task: NpuTask, stream: int, axis: int, step: int, head: int) -> _Axis:
+def _input_axis(task: NpuTask, stream: int, axis: int, step: int, prefetched: int) -> _LoopReads:
     links = [link for link in task.links[stream] if link.axis == axis]
-    sources = ([link.under(span) for link in links] for span in cut_axis(task.output.shape[axis], step, head))
+    sources = (
+        [link.under(span) for link in links] for span in cut_axis(task.output.shape[axis], step, prefetched)
+    )
     sizes = [math.prod(map(len, source)) for source, _ in groupby(sources)]
-    return _Axis(sum(size > 0 for size in sizes), sum(sizes), sizes[0])
+    return _LoopReads(sum(size > 0 for size in sizes), sum(sizes), sizes[0])
 
 
-def _moved_weights(tiling: Tiling) -> Moved:
-    task, flow = tiling.task, tiling.flow(WEIGHTS)
+def _weight_transfers(tiling: Tiling) -> TransferBound:
+    task, usage = tiling.task, tiling.usage(WEIGHTS)
     assert task.weights is not None
-    sizes = task.weights.chunk_sizes(tiling.head, tiling.shape[-1], tiling.terms)
+    sizes = task.weights.chunk_sizes(tiling.prefetched, tiling.shape[-1], tiling.terms)
     # The last part of a sum may be shorter than the others, so only the full parts are counted.
-    full_parts = task.sum_length // tiling.terms * tiling.terms / task.sum_length if tiling.terms else 1
-    return Moved(flow.transfers, flow.total_bytes * full_parts, 0, 0 if tiling.head else sizes[0], 0)
+    full_parts = (
+        task.reduction_length // tiling.terms * tiling.terms / task.reduction_length if tiling.terms else 1
+    )
+    return TransferBound(
+        usage.transfers, usage.total_bytes * full_parts, 0, 0 if tiling.prefetched else sizes[0], 0
+    )

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
-from npu_sim.compiler.tiling.tilings import Flow, Tiling
+from npu_sim.compiler.tiling.tiles import StreamUsage, Tiling
 from npu_sim.compiler.weights import GROUP_CHANNELS
 from npu_sim.ir import Shape, ops
 from npu_sim.ir.sizes import ceil_div, round_up
@@ -21,11 +21,11 @@ _MARGIN = 1.25
 """Beyond that many tiles, a finer cut must need this much less SRAM or traffic than every coarser one."""
 _VERY_MANY_TILES = 512
 """Beyond these, a cut must also need less SRAM than every cut with under a quarter of its tiles."""
-_MOST_TILES = 1 << 15
+_MAX_TILES = 1 << 15
 
 
 @dataclass(frozen=True, eq=False)
-class Staging:
+class BufferingScheme:
     """A tiling with the streams that pass through slots in SRAM, two each if `double`."""
 
     tiling: Tiling
@@ -34,8 +34,8 @@ class Staging:
     scratch_bytes: int
 
 
-def slot_count(flow: Flow, double: bool) -> int:
-    return min(flow.transfers, 2 if double else 1)
+def slot_count(usage: StreamUsage, double: bool) -> int:
+    return min(usage.transfers, 2 if double else 1)
 
 
 def stream_name(task: NpuTask, stream: int) -> str:
@@ -43,63 +43,69 @@ def stream_name(task: NpuTask, stream: int) -> str:
     return f"{task.output.buffer.name}: {role} tile"
 
 
-class StagingSearch:
-    """For one task. `kept_sums` is how many unfinished sums the accumulators hold."""
+class SchemeSearch:
+    """For one task. `partial_sums` is how many unfinished sums the accumulators hold."""
 
-    def __init__(self, task: NpuTask, kept_sums: int) -> None:
-        self._task, self._kept_sums = task, kept_sums
+    def __init__(self, task: NpuTask, partial_sums: int) -> None:
+        self._task, self._partial_sums = task, partial_sums
         self._known: dict[tuple[int, bool], list[Tiling]] = {}
 
-    def stagings(self, streams: frozenset[int], head: int, double: bool) -> list[Staging]:
+    def schemes(self, streams: frozenset[int], prefetched: int, double: bool) -> list[BufferingScheme]:
         """For each rough number of tiles, those that no other beats in both SRAM and traffic."""
         if not streams:
-            uncut = Tiling(self._task, self._task.output.shape, head=head)
-            return [] if double else [Staging(uncut, streams, double=False, scratch_bytes=0)]
+            uncut = Tiling(self._task, self._task.output.shape, prefetched=prefetched)
+            return [] if double else [BufferingScheme(uncut, streams, double=False, scratch_bytes=0)]
         ranked: dict[int, list[tuple[int, float, Tiling]]] = {}
-        for tiling in self._tilings(head, splits_maps=streams != {WEIGHTS}):
+        for tiling in self._tilings(prefetched, splits_maps=streams != {WEIGHTS}):
             if tiling.count > 1 or not double:
-                flows = [tiling.flow(stream) for stream in streams]
-                traffic = sum(flow.total_bytes + _RUN_PENALTY_BYTES * flow.runs for flow in flows)
-                scratch = sum(flow.slot_bytes * slot_count(flow, double) for flow in flows)
+                usages = [tiling.usage(stream) for stream in streams]
+                traffic = sum(usage.total_bytes + _RUN_PENALTY_BYTES * usage.runs for usage in usages)
+                scratch = sum(usage.slot_bytes * slot_count(usage, double) for usage in usages)
                 ranked.setdefault(tiling.count.bit_length(), []).append((scratch, traffic, tiling))
-        found: list[tuple[float, Staging]] = []
+        found: list[tuple[float, BufferingScheme]] = []
         for _, rivals in sorted(ranked.items()):
             least_traffic, coarser = math.inf, list(found)
             for scratch, traffic, tiling in sorted(rivals, key=lambda rival: rival[:2]):
-                if traffic < least_traffic and not _is_needless(tiling, scratch, traffic, coarser):
+                if traffic < least_traffic and not _is_dominated(tiling, scratch, traffic, coarser):
                     least_traffic = traffic
-                    found.append((traffic, Staging(tiling, streams, double, scratch)))
-        return [staging for _, staging in found]
+                    found.append((traffic, BufferingScheme(tiling, streams, double, scratch)))
+        return [scheme for _, scheme in found]
 
-    def _tilings(self, head: int, splits_maps: bool) -> list[Tiling]:
-        if (head, splits_maps) not in self._known:
-            tilings = self._generate(head, splits_maps)
-            self._known[head, splits_maps] = [tiling for tiling in tilings if tiling.count <= _MOST_TILES]
-        return self._known[head, splits_maps]
+    def _tilings(self, prefetched: int, splits_maps: bool) -> list[Tiling]:
+        if (prefetched, splits_maps) not in self._known:
+            tilings = self._generate(prefetched, splits_maps)
+            self._known[prefetched, splits_maps] = [
+                tiling for tiling in tilings if tiling.count <= _MAX_TILES
+            ]
+        return self._known[prefetched, splits_maps]
 
-    def _generate(self, head: int, splits_maps: bool) -> Iterator[Tiling]:
+    def _generate(self, prefetched: int, splits_maps: bool) -> Iterator[Tiling]:
         task = self._task
         if not task.output.shape:
             yield Tiling(task, ())
             return
         areas = _areas(task.output.shape[:-1], task.granules[:-1])
         group = GROUP_CHANNELS * task.granules[-1]
-        least_depth = task.granules[-1] if splits_maps and not head else group
-        depths = _depths(max(task.output.shape[-1] - head, 1), group, least_depth)
+        least_depth = task.granules[-1] if splits_maps and not prefetched else group
+        depths = _depths(max(task.output.shape[-1] - prefetched, 1), group, least_depth)
         reuses_inputs = isinstance(task.operator, ops.Weighted | ops.MatMul)
         for area, depth in itertools.product(areas if splits_maps else areas[:1], depths):
-            yield Tiling(task, (*area, depth), head=head)
+            yield Tiling(task, (*area, depth), prefetched=prefetched)
             if reuses_inputs and area != areas[0] and depth < task.output.shape[-1]:
-                yield Tiling(task, (*area, depth), channels_first=False, head=head)
-        if task.summed_axes and not head:
+                yield Tiling(task, (*area, depth), channels_first=False, prefetched=prefetched)
+        if task.summed_axes and not prefetched:
             for depth in {depths[-1], min(GROUP_CHANNELS, depths[0])}:
-                fitting = [area for area in areas if math.prod(area) * depth <= self._kept_sums]
+                fitting = [area for area in areas if math.prod(area) * depth <= self._partial_sums]
                 largest_and_smallest = {*fitting[:1], *fitting[-1:]}
-                for area, terms in itertools.product(largest_and_smallest, _part_lengths(task.sum_length)):
+                for area, terms in itertools.product(
+                    largest_and_smallest, _part_lengths(task.reduction_length)
+                ):
                     yield Tiling(task, (*area, depth), terms=terms)
 
 
-def _is_needless(tiling: Tiling, scratch: int, traffic: float, coarser: list[tuple[float, Staging]]) -> bool:
+def _is_dominated(
+    tiling: Tiling, scratch: int, traffic: float, coarser: list[tuple[float, BufferingScheme]]
+) -> bool:
     """Finer cuts than SRAM or traffic call for only shorten a pipeline's ends, which soon stops paying."""
     if tiling.count > _VERY_MANY_TILES and any(
         other.scratch_bytes <= scratch and 4 * other.tiling.count < tiling.count for _, other in coarser

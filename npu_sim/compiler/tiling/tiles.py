@@ -1,25 +1,30 @@
 """One tile of a task, and the operation that computes it."""
 
 import dataclasses
-from collections.abc import Mapping
+import itertools
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from npu_sim.compiler.buffers import Box, extents
+from npu_sim.compiler.buffers import Box, aligned, extents
 from npu_sim.compiler.geometry import describe
-from npu_sim.compiler.tasks import OUTPUT, NpuTask
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiling import splitting
-from npu_sim.compiler.weights import Chunk
-from npu_sim.ir import Primitive
+from npu_sim.compiler.weights import WeightChunk
+from npu_sim.ir import Primitive, Shape
+from npu_sim.ir.sizes import ceil_div
 from npu_sim.machine.memory import Region, View
 from npu_sim.machine.program import Compute, Operand, Step, TileOf
-from npu_sim.machine.timing.blocks import with_best_block
+from npu_sim.machine.timing.block_config import with_best_block
 from npu_sim.target.schema import Target
 
 # Tiles of one task do not read each other's results, so they may overlap as far as an NPU allows.
 _FULL_OVERLAP = 3
+REDUCTION_AXIS = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +44,11 @@ class Tile:
         return [tuple(box) for box in boxes]
 
     @property
-    def keeps(self) -> bool:
-        return self.part is not None and self.part.stop < self.task.sum_length
+    def is_partial(self) -> bool:
+        return self.part is not None and self.part.stop < self.task.reduction_length
 
     @property
-    def chunk(self) -> Chunk | None:
+    def chunk(self) -> WeightChunk | None:
         return self.task.weights.chunk(self.box[-1], self.part) if self.task.weights else None
 
     def compute(
@@ -74,7 +79,7 @@ class Tile:
             weights,
             records,
             resumes=self.part is not None and self.part.start > 0,
-            keeps=self.keeps,
+            keeps=self.is_partial,
             tile_of=TileOf(task.output.buffer.name, task.output.shape, start),
         )
 
@@ -83,3 +88,121 @@ class Tile:
             return step
         action = splitting.for_channels(step.action, self.box)
         return step if action is step.action else dataclasses.replace(step, action=action)
+
+
+class StreamUsage(NamedTuple):
+    """What a tiling asks of one stream."""
+
+    slot_bytes: int
+    transfers: int
+    total_bytes: float
+    runs: float
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    task: NpuTask
+    shape: Shape
+    channels_first: bool = True
+    """Finish each group of channels before the next, so that its weights are fetched once."""
+    terms: int | None = None
+    """How many terms of each sum a tile adds, if not all."""
+    prefetched: int = 0
+    """The first tile has this many channels, whose weights are already in SRAM."""
+
+    @cached_property
+    def cuts(self) -> list[list[range]]:
+        """The tiles' spans along each axis of the output."""
+        prefetches = [0] * (len(self.shape) - 1) + [self.prefetched]
+        return list(map(cut_axis, self.task.output.shape, self.shape, prefetches))
+
+    @cached_property
+    def loops(self) -> dict[int, int]:
+        """The number of turns of each loop, outermost first, by axis."""
+        output = self.task.output.shape
+        counts = list(map(ceil_div, output, self.shape))
+        if self.prefetched:
+            counts[-1] = 1 + ceil_div(output[-1] - self.prefetched, self.shape[-1])
+        axes = list(range(len(counts)))
+        loops = {axis: counts[axis] for axis in (axes[-1:] + axes[:-1] if self.channels_first else axes)}
+        return loops | (
+            {REDUCTION_AXIS: ceil_div(self.task.reduction_length, self.terms)} if self.terms else {}
+        )
+
+    @cached_property
+    def count(self) -> int:
+        return math.prod(self.loops.values())
+
+    @property
+    def largest(self) -> Shape:
+        return (*self.shape[:-1], max(self.shape[-1], self.prefetched)) if self.prefetched else self.shape
+
+    def tiles(self) -> Iterator[Tile]:
+        axes = [axis for axis in self.loops if axis != REDUCTION_AXIS]
+        parts = cut_axis(self.task.reduction_length, self.terms) if self.terms else [None]
+        for spans in itertools.product(*(self.cuts[axis] for axis in axes)):
+            box: Box = (*spans[1:], *spans[:1]) if self.channels_first else spans
+            for part in parts:
+                yield Tile(self.task, box, part)
+
+    def usage(self, stream: int) -> StreamUsage:
+        if stream not in self._usages:
+            self._usages[stream] = self._weight_usage() if stream == WEIGHTS else self._map_usage(stream)
+        return self._usages[stream]
+
+    @cached_property
+    def _usages(self) -> dict[int, StreamUsage]:
+        return {}
+
+    def _map_usage(self, stream: int) -> StreamUsage:
+        task = self.task
+        largest = self.largest
+        if stream == OUTPUT:
+            access, box, follows = task.output, list(largest), set(range(len(largest)))
+        else:
+            access, links = task.maps[stream], task.links[stream]
+            box = [link.widest(largest) for link in links]
+            follows = {link.axis for link in links if link.axis is not None}
+            if self.terms and stream in task.summed_axes:
+                box[task.summed_axes[stream]] = self.terms
+                follows.add(REDUCTION_AXIS)
+        size, transfers = access.tile_bytes(box), self._transfers(follows)
+        # Tiles at the far edges are smaller than the slot.
+        filled = math.prod(
+            task.output.shape[a] / (self.loops[a] * largest[a]) for a in follows - {REDUCTION_AXIS}
+        )
+        last_cut = max((axis for axis, n in enumerate(box) if n < access.shape[axis]), default=0)
+        whole_slots = transfers * filled
+        return StreamUsage(
+            aligned(size),
+            transfers,
+            math.prod(box) * access.dtype.itemsize * whole_slots,
+            math.prod(box[:last_cut]) * whole_slots,
+        )
+
+    def _weight_usage(self) -> StreamUsage:
+        weights, depth = self.task.weights, self.shape[-1]
+        assert weights is not None
+        sizes = weights.chunk_sizes(self.prefetched, depth, self.terms)
+        follows = {len(self.shape) - 1, REDUCTION_AXIS}
+        chunks = math.prod(turns for axis, turns in self.loops.items() if axis in follows)
+        rounds = self._transfers(follows) // chunks if len(sizes) > 1 or self.terms else 1
+        transfers = rounds * len(sizes) * self.loops.get(REDUCTION_AXIS, 1)
+        total = rounds * sum(sizes) * (self.task.reduction_length / self.terms if self.terms else 1)
+        return StreamUsage(max(sizes, default=0), transfers, total, transfers)
+
+    def _transfers(self, follows: set[int]) -> int:
+        """A stream moves whenever a loop that it follows turns, and so with every loop outside that one."""
+        transfers = turns_so_far = 1
+        for axis, turns in self.loops.items():
+            turns_so_far *= turns
+            if axis in follows and turns > 1:
+                transfers = turns_so_far
+        return transfers
+
+
+def cut_axis(extent: int, step: int, prefetched: int = 0) -> list[range]:
+    """Spans of `step` positions, after a first span of `prefetched` positions if that is not zero."""
+    return [range(prefetched)] * bool(prefetched) + [
+        range(at, min(at + step, extent)) for at in range(prefetched, extent, step)
+    ]

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from npu_sim import files
-from npu_sim.compiler.vela.result import VelaGraph
+from npu_sim.compiler.vela.process import VelaGraph
 from npu_sim.compiler.vela.settings import settings_for
 from npu_sim.ethosu.segment import with_segments
 from npu_sim.formats.tflite.container import ModelFile, parse

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -21,7 +21,7 @@ from npu_sim.compiler.vela.settings import SETTINGS_FILE, VelaSettings
 from npu_sim.errors import ModelError, ProgramError, UnavailableError, UnsupportedError
 from npu_sim.formats.detect import read_graph
 from npu_sim.formats.options import LoadOptions
-from npu_sim.ir import Graph
+from npu_sim.ir import Graph, Layer
 
 _COMPILED, _DEBUG_DATABASE = "model_vela.tflite", "model_debug.xml"
 _MESSAGE_LINES = 6
@@ -58,6 +58,17 @@ class VelaOutput:
                 raise VelaRefusalError(
                     f"the file that Vela {vela_version()} wrote is unusable: {cause}"
                 ) from None
+
+
+@dataclass(frozen=True)
+class VelaGraph:
+    graph: Graph
+    """Segments and host nodes, with the model's own inputs, outputs and layers."""
+    host_reasons: Mapping[Layer, str]
+    notes: tuple[str, ...] = ()
+
+    def host_reason(self, layer: Layer) -> str:
+        return self.host_reasons.get(layer, "Vela leaves it to the CPU")
 
 
 @cache

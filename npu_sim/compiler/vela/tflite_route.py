@@ -12,8 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from npu_sim import files
 from npu_sim.compiler.vela.debug_database import Position, with_source_layers
-from npu_sim.compiler.vela.process import VelaOutput, VelaRefusalError, compile_file, vela_version
-from npu_sim.compiler.vela.result import VelaGraph
+from npu_sim.compiler.vela.process import VelaGraph, VelaOutput, VelaRefusalError, compile_file, vela_version
 from npu_sim.compiler.vela.settings import VelaSettings
 from npu_sim.errors import ModelError, UnsupportedError
 from npu_sim.ethosu.interface import with_interface

@@ -11,8 +11,7 @@ from contextlib import suppress
 
 from npu_sim.compiler.placement import FREE_OPERATORS
 from npu_sim.compiler.vela.debug_database import Position, with_source_layers
-from npu_sim.compiler.vela.process import VelaRefusalError, accepts, compile_file
-from npu_sim.compiler.vela.result import VelaGraph
+from npu_sim.compiler.vela.process import VelaGraph, VelaRefusalError, accepts, compile_file
 from npu_sim.compiler.vela.settings import VelaSettings
 from npu_sim.errors import InputError, UnsupportedError
 from npu_sim.ethosu.configuration import Family

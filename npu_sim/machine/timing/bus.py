@@ -8,16 +8,16 @@ from npu_sim.machine.timing.traffic import Traffic
 from npu_sim.target.schema import Store, Target
 
 
-class Resource(NamedTuple):
+class BusResource(NamedTuple):
     """What commands compete for at a memory: its rate, or its places for pending reads or writes."""
 
     memory: Memory
     name: str
-    advance: int = 0
+    burst_credit: int = 0
     """A cap holds over a window. On average half has passed, perhaps unused, when a command starts."""
 
 
-def store_of(memory: Memory, target: Target) -> Store:
+def memory_spec(memory: Memory, target: Target) -> Store:
     external = target.memory.external
     return external if external and memory is Memory.EXTERNAL else target.memory.sram
 
@@ -26,18 +26,18 @@ def latency(memory: Memory, target: Target, writes: bool = False) -> float:
     """From a request until its first beat is in use. Table RAM lies inside the NPU."""
     if memory is Memory.TABLE:
         return 0
-    return _own_latency(store_of(memory, target), writes) + target.npu.bus.latency_cycles
+    return _own_latency(memory_spec(memory, target), writes) + target.npu.bus.latency_cycles
 
 
-def _own_latency(store: Store, writes: bool) -> float:
-    return (store.write_latency_cycles if writes else store.read_latency_cycles) / store.open_share
+def _own_latency(spec: Store, writes: bool) -> float:
+    return (spec.write_latency_cycles if writes else spec.read_latency_cycles) / spec.open_share
 
 
-class Demand:
+class MemoryDemand:
     """Gathers what one command asks of the memories."""
 
     def __init__(self, target: Target) -> None:
-        self.busy: dict[Resource, float] = defaultdict(float)
+        self.busy: dict[BusResource, float] = defaultdict(float)
         self.read: dict[Memory, float] = defaultdict(float)
         self.written: dict[Memory, float] = defaultdict(float)
         self._target = target
@@ -48,21 +48,21 @@ class Demand:
         """Returns the cycles that the traffic would take alone, after the first request's latency."""
         if memory is Memory.TABLE or not traffic.nbytes:
             return 0
-        store = store_of(memory, self._target)
+        spec = memory_spec(memory, self._target)
         (self.written if writes else self.read)[memory] += traffic.nbytes
-        name = "write rate" if writes and store.duplex else "rate"
-        rate = Resource(memory, name, advance=round(store.rate_window_cycles / 2))
-        cycles = self._hold(rate, traffic.nbytes / store.bytes_per_cycle)
-        beats = traffic.nbytes / store.beat_bytes / store.open_share
-        if places := store.pending_writes if writes else store.pending_reads:
-            waiting = _own_latency(store, writes) + self._target.npu.bus.turnaround_cycles
-            pending = Resource(memory, "pending writes" if writes else "pending reads")
-            cycles = max(cycles, self._hold(pending, (traffic.requests * waiting + beats) / places))
+        name = "write rate" if writes and spec.duplex else "rate"
+        rate = BusResource(memory, name, burst_credit=round(spec.rate_window_cycles / 2))
+        cycles = self._hold(rate, traffic.nbytes / spec.bytes_per_cycle)
+        beats = traffic.nbytes / spec.beat_bytes / spec.open_share
+        if outstanding := spec.pending_writes if writes else spec.pending_reads:
+            waiting = _own_latency(spec, writes) + self._target.npu.bus.turnaround_cycles
+            pending = BusResource(memory, "pending writes" if writes else "pending reads")
+            cycles = max(cycles, self._hold(pending, (traffic.requests * waiting + beats) / outstanding))
         if buffer_bytes:
             round_trip = latency(memory, self._target) + beats / traffic.requests
             cycles = max(cycles, (traffic.nbytes / buffer_bytes - 1) * round_trip)
         return max(cycles, 0)
 
-    def _hold(self, resource: Resource, cycles: float) -> float:
+    def _hold(self, resource: BusResource, cycles: float) -> float:
         self.busy[resource] += cycles
-        return cycles - resource.advance
+        return cycles - resource.burst_credit

@@ -9,7 +9,7 @@ from typing import Any
 from npu_sim.ir import Layer
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Program
-from npu_sim.machine.timing.ledger import Interval, Ledger, Residence, Tally
+from npu_sim.machine.timing.ledger import Interval, LayerTotals, Ledger, TimedAllocation
 from npu_sim.target.schema import Target
 from npu_sim.target.validation import describe_validation
 
@@ -77,7 +77,7 @@ class Estimate:
     layers: tuple[LayerEstimate, ...] = field(repr=False)
     timeline: tuple[Interval, ...] = field(repr=False)
     """In cycles of the NPU's clock since the start, host time included."""
-    allocations: tuple[Residence, ...] = field(repr=False)
+    allocations: tuple[TimedAllocation, ...] = field(repr=False)
 
     @property
     def cycles_per_ms(self) -> float:
@@ -104,10 +104,10 @@ def estimate_program(
     loop_count: int | None = None,
 ) -> Estimate:
     ledger = Ledger(program, target, loop_count)
-    layers = tuple(_row(layer, tally, target) for layer, tally in ledger.tallies.items())
+    layers = tuple(_row(layer, totals, target) for layer, totals in ledger.by_layer.items())
     cycles, macs = sum(row.cycles for row in layers), sum(row.macs for row in layers)
-    read = [tally.read for tally in ledger.tallies.values()]
-    written = [tally.written for tally in ledger.tallies.values()]
+    read = [totals.read for totals in ledger.by_layer.values()]
+    written = [totals.written for totals in ledger.by_layer.values()]
     host_ms = sum(row.host_ms for row in layers)
     driver_ms = ledger.jobs * target.host.driver_overhead_us / 1000
     latency_ms = _milliseconds(cycles, target) + host_ms + driver_ms
@@ -133,37 +133,37 @@ def estimate_program(
         unbounded_loops=tuple(str(loop.layer) for loop in ledger.counts.unbounded),
         layers=layers,
         timeline=tuple(ledger.timeline),
-        allocations=tuple(ledger.residences),
+        allocations=tuple(ledger.allocations),
     )
 
 
-def _row(layer: Layer, tally: Tally, target: Target) -> LayerEstimate:
-    cycles = tally.causes.total()
-    causes = {str(cause): count for cause, count in (+tally.causes).most_common()}
+def _row(layer: Layer, totals: LayerTotals, target: Target) -> LayerEstimate:
+    cycles = totals.causes.total()
+    causes = {str(cause): count for cause, count in (+totals.causes).most_common()}
     return LayerEstimate(
         index=layer.index,
         name=layer.name,
         kind=layer.kind,
-        runs_on=_runs_on(tally),
+        runs_on=_runs_on(totals),
         cycles=cycles,
         causes=causes,
-        bound="host" if tally.host_cycles > cycles else next(iter(causes), "overlapped"),
-        latency_ms=_milliseconds(cycles + tally.host_cycles, target),
-        host_ms=_milliseconds(tally.host_cycles, target),
-        macs=tally.macs,
-        mac_use=_mac_use(tally.macs, cycles, target),
-        bytes_moved=_by_memory([tally.read, tally.written]),
-        sram_bytes=tally.sram_bytes,
-        rough=bool(tally.host_cycles),
-        reason="; ".join(tally.reasons),
-        note=tally.note,
+        bound="host" if totals.host_cycles > cycles else next(iter(causes), "overlapped"),
+        latency_ms=_milliseconds(cycles + totals.host_cycles, target),
+        host_ms=_milliseconds(totals.host_cycles, target),
+        macs=totals.macs,
+        mac_use=_mac_use(totals.macs, cycles, target),
+        bytes_moved=_by_memory([totals.read, totals.written]),
+        sram_bytes=totals.sram_bytes,
+        rough=bool(totals.host_cycles),
+        reason="; ".join(totals.reasons),
+        note=totals.note,
     )
 
 
-def _runs_on(tally: Tally) -> str:
-    if not tally.host_cycles:
+def _runs_on(totals: LayerTotals) -> str:
+    if not totals.host_cycles:
         return "npu"
-    return "npu+host" if tally.on_npu else "host"
+    return "npu+host" if totals.on_npu else "host"
 
 
 def _by_memory(counts: Sequence[Counter[Memory]]) -> dict[str, int]:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from npu_sim.ir import Layer
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Branch, Compute, Dma, Handover, HostCall, Loop, Program
-from npu_sim.machine.timing.charges import charges
-from npu_sim.machine.timing.costs import job_start_cycles
+from npu_sim.machine.timing.attribution import attribute_cycles
+from npu_sim.machine.timing.cost_cache import job_start_cycles
 from npu_sim.machine.timing.host import dispatch_cycles, host_cycles
 from npu_sim.machine.timing.pipeline import Cause
-from npu_sim.machine.timing.runs import Counts
-from npu_sim.machine.timing.schedule import Slot, schedule
+from npu_sim.machine.timing.queues import CommandTiming, simulate_queues
+from npu_sim.machine.timing.trip_counts import TripCounts
 from npu_sim.target.schema import Target
 
 _DECIDES = "the host tests the condition"
@@ -31,7 +31,7 @@ class Interval(NamedTuple):
     bound: str
 
 
-class Residence(NamedTuple):
+class TimedAllocation(NamedTuple):
     """An allocation, with the cycles between which it is in use."""
 
     name: str
@@ -44,7 +44,7 @@ class Residence(NamedTuple):
 
 
 @dataclass
-class Tally:
+class LayerTotals:
     causes: Counter[str] = field(default_factory=Counter)
     on_npu: bool = False
     has_begun: bool = False
@@ -61,19 +61,19 @@ class Ledger:
     """A sub-program is walked once, and charged as often as it runs. The timeline draws its first run."""
 
     def __init__(self, program: Program, target: Target, loop_count: int | None = None) -> None:
-        self.tallies: dict[Layer, Tally] = defaultdict(Tally)
+        self.by_layer: dict[Layer, LayerTotals] = defaultdict(LayerTotals)
         self.timeline: list[Interval] = []
-        self.residences: list[Residence] = []
+        self.allocations: list[TimedAllocation] = []
         self.notes: list[str] = []
         self.jobs = 0
         """How often the driver starts the NPU: at first, and again whenever the host has had control."""
-        self.counts = Counts(program, target, loop_count)
+        self.counts = TripCounts(program, target, loop_count)
         self._target = target
         self._npu_running = False
         self._engines_free: Counter[str] = Counter()
-        self._times = 1
+        self._executions = 1
         """How often the program that is being walked runs."""
-        self._undrawn: Counter[str] = Counter()
+        self._later_cycles: Counter[str] = Counter()
         """The cycles of later runs that the timeline still lacks, for "compute" and for "host"."""
         self._enter(program, origin=0, note="", outer_bytes=0)
 
@@ -83,111 +83,113 @@ class Ledger:
         `outer_bytes` is the SRAM that its callers hold, which includes its own.
         """
         spans: list[tuple[int, int]] = []
-        stretch: list[Slot] = []
-        stretch_start = 0
-        slots = schedule(program.commands, self._target)
-        for slot, in_use in zip(slots, _sram_in_use(program), strict=False):
-            command = slot.command
+        pending: list[CommandTiming] = []
+        pending_start = 0
+        timings = simulate_queues(program.commands, self._target)
+        for timing, in_use in zip(timings, _sram_in_use(program), strict=False):
+            command = timing.command
             if isinstance(command, Compute | Dma) or (isinstance(command, Handover) and command.inline):
                 origin += self._start_job(command.layer)
             if isinstance(command, Compute | Dma):
-                self._record(slot, origin)
-                stretch.append(slot)
-            start, end = origin + slot.issued, origin + slot.end
+                self._record(timing, origin)
+                pending.append(timing)
+            start, end = origin + timing.issued, origin + timing.end
             if isinstance(command, Handover):
-                self._charge(stretch, stretch_start)
-                stretch, stretch_start = [], slot.end
-                end = self._hand_over(command, start, note, max(in_use, outer_bytes))
-                origin = end - slot.end
+                self._charge(pending, pending_start)
+                pending, pending_start = [], timing.end
+                end = self._call(command, start, note, max(in_use, outer_bytes))
+                origin = end - timing.end
             if isinstance(command, Compute | Dma | HostCall):
-                tally = self._tally_in_order(command)
-                tally.sram_bytes, tally.note = max(tally.sram_bytes, in_use, outer_bytes), note
+                totals = self._totals_in_order(command)
+                totals.sram_bytes, totals.note = max(totals.sram_bytes, in_use, outer_bytes), note
             spans.append((start, end))
-        self._charge(stretch, stretch_start)
-        self._place(program, spans)
+        self._charge(pending, pending_start)
+        self._time_allocations(program, spans)
         return max((end for _, end in spans), default=origin)
 
-    def _hand_over(self, command: Handover, now: int, note: str, in_use: int) -> int:
+    def _call(self, command: Handover, now: int, note: str, in_use: int) -> int:
         if isinstance(command, HostCall):
             return self._on_host(command.layer, host_cycles(command.nodes, self._target), command.reason, now)
         if decides := isinstance(command, Branch | Loop):
             note = self.counts.note(command)
             self.notes.append(note)
-        outer_times = self._times
+        outer_executions = self._executions
         for program in command.programs:
-            self._times = self.counts.runs[program] if decides else outer_times
-            if self._times and decides and not command.inline:
+            self._executions = self.counts.runs[program] if decides else outer_executions
+            if self._executions and decides and not command.inline:
                 now = self._on_host(command.layer, dispatch_cycles(self._target), _DECIDES, now)
-                tally = self.tallies[command.layer]
-                tally.sram_bytes, tally.note = max(tally.sram_bytes, in_use), note
-            if self._times:
+                totals = self.by_layer[command.layer]
+                totals.sram_bytes, totals.note = max(totals.sram_bytes, in_use), note
+            if self._executions:
                 self._npu_running = command.inline
                 now = self._enter(program, now, note, in_use)
-        self._times, self._npu_running = outer_times, command.inline
-        return self._draw_later_turns(command.layer, now) if outer_times == 1 else now
+        self._executions, self._npu_running = outer_executions, command.inline
+        return self._append_later_iterations(command.layer, now) if outer_executions == 1 else now
 
     def _on_host(self, layer: Layer, cycles: int, reason: str, now: int) -> int:
-        tally = self.tallies[layer]
-        tally.host_cycles += self._times * cycles
-        tally.reasons[reason] = None
-        self._undrawn["host"] += (self._times - 1) * cycles
+        totals = self.by_layer[layer]
+        totals.host_cycles += self._executions * cycles
+        totals.reasons[reason] = None
+        self._later_cycles["host"] += (self._executions - 1) * cycles
         self.timeline.append(Interval("host", layer, now, now + cycles, "host"))
         self._npu_running = False
         return now + cycles
 
-    def _draw_later_turns(self, layer: Layer, now: int) -> int:
-        for engine, cycles in (+self._undrawn).items():
+    def _append_later_iterations(self, layer: Layer, now: int) -> int:
+        for engine, cycles in (+self._later_cycles).items():
             self.timeline.append(Interval(engine, layer, now, now + cycles, "later turns"))
             now += cycles
-        self._undrawn.clear()
+        self._later_cycles.clear()
         return now
 
     def _add_cycles(self, layer: Layer, cause: Cause, cycles: int) -> None:
-        self.tallies[layer].causes[cause] += self._times * cycles
-        self._undrawn["compute"] += (self._times - 1) * cycles
+        self.by_layer[layer].causes[cause] += self._executions * cycles
+        self._later_cycles["compute"] += (self._executions - 1) * cycles
 
-    def _tally_in_order(self, command: Compute | Dma | HostCall) -> Tally:
+    def _totals_in_order(self, command: Compute | Dma | HostCall) -> LayerTotals:
         """A layer's place is that of its first operation, since its weights may be fetched much earlier."""
-        tally = self.tallies[command.layer]
-        if not (tally.has_begun or isinstance(command, Dma)):
-            tally.has_begun = True
-            self.tallies[command.layer] = self.tallies.pop(command.layer)
-        return tally
+        totals = self.by_layer[command.layer]
+        if not (totals.has_begun or isinstance(command, Dma)):
+            totals.has_begun = True
+            self.by_layer[command.layer] = self.by_layer.pop(command.layer)
+        return totals
 
     def _start_job(self, layer: Layer) -> int:
         if self._npu_running:
             return 0
         self._npu_running = True
-        self.jobs += self._times
+        self.jobs += self._executions
         cycles = job_start_cycles(self._target)
         self._add_cycles(layer, Cause.COMMANDS, cycles)
         return cycles
 
-    def _record(self, slot: Slot, origin: int) -> None:
-        command, cost, tally = slot.command, slot.cost, self.tallies[slot.command.layer]
-        tally.on_npu = True
+    def _record(self, timing: CommandTiming, origin: int) -> None:
+        command, cost, totals = timing.command, timing.cost, self.by_layer[timing.command.layer]
+        totals.on_npu = True
         if isinstance(command, Compute):
-            tally.macs += self._times * (command.work.macs // (1 + command.work.sparse))
+            totals.macs += self._executions * (command.work.macs // (1 + command.work.sparse))
         if cost:
-            for total, moved in ((tally.read, cost.read), (tally.written, cost.written)):
-                total.update({memory: self._times * count for memory, count in moved.items()})
+            for total, moved in ((totals.read, cost.read), (totals.written, cost.written)):
+                total.update({memory: self._executions * count for memory, count in moved.items()})
             engine = "compute" if isinstance(command, Compute) else "dma"
-            start = max(origin + slot.start - cost.fill, self._engines_free[engine])
-            self._engines_free[engine] = end = origin + slot.end
+            start = max(origin + timing.start - cost.fill, self._engines_free[engine])
+            self._engines_free[engine] = end = origin + timing.end
             bound = max(cost.causes, key=cost.causes.__getitem__)
             self.timeline.append(Interval(engine, command.layer, start, end, str(bound)))
 
-    def _charge(self, slots: Sequence[Slot], start: int) -> None:
-        for layer, cause, cycles in charges(slots, start):
+    def _charge(self, timings: Sequence[CommandTiming], start: int) -> None:
+        for layer, cause, cycles in attribute_cycles(timings, start):
             self._add_cycles(layer, cause, cycles)
 
-    def _place(self, program: Program, spans: Sequence[tuple[int, int]]) -> None:
+    def _time_allocations(self, program: Program, spans: Sequence[tuple[int, int]]) -> None:
         for each in program.allocations:
             if used := spans[max(each.first, 0) : each.last + 1]:
                 start, end = min(start for start, _ in used), max(end for _, end in used)
                 region = each.region
-                self.residences.append(
-                    Residence(each.name, str(region.memory), region.name, each.base, each.size, start, end)
+                self.allocations.append(
+                    TimedAllocation(
+                        each.name, str(region.memory), region.name, each.base, each.size, start, end
+                    )
                 )
 
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from npu_sim.machine.encodings import Encoded
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Compute
-from npu_sim.machine.timing import geometry, traffic
-from npu_sim.machine.timing.array import array_time, output_cycles
-from npu_sim.machine.timing.bus import Demand, Resource, latency, store_of
+from npu_sim.machine.timing import block_geometry, traffic
+from npu_sim.machine.timing.bus import BusResource, MemoryDemand, latency, memory_spec
+from npu_sim.machine.timing.mac_array import array_time, output_cycles
 from npu_sim.machine.timing.traffic import Layout, Traffic
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.target.schema import Target
@@ -45,10 +45,10 @@ class Cost(NamedTuple):
     """Before the steady run."""
     refill: int
     """The part of `fill` that needs the previous operation's results."""
-    body: int
+    steady: int
     """The steady run, at the pace of the slowest stage."""
     causes: dict[Cause, int]
-    """They add up to `body`."""
+    """They add up to `steady`."""
     drain: int
     """After the steady run, until everything is written."""
     slices: int
@@ -57,14 +57,14 @@ class Cost(NamedTuple):
     """The MAC array's cycles, stalls included."""
     output: int
     """The output stage's cycles, which no other operation can share."""
-    busy: tuple[tuple[Resource, int], ...]
+    busy: tuple[tuple[BusResource, int], ...]
     """How long it holds each resource of the memories."""
     read: dict[Memory, int]
     written: dict[Memory, int]
     """In bytes, as is `read`."""
 
 
-class Operation(NamedTuple):
+class OperationShape(NamedTuple):
     """A `Compute` without its values and addresses."""
 
     work: Work
@@ -75,14 +75,19 @@ class Operation(NamedTuple):
     keeps: bool
 
     @classmethod
-    def of(cls, command: Compute) -> "Operation":
+    def of(cls, command: Compute) -> "OperationShape":
         inputs, output = tuple(map(Layout.of, command.feature_maps)), Layout.of(command.output)
         return cls(
-            command.work, inputs, _stored(command.weights), _stored(command.records), output, command.keeps
+            command.work,
+            inputs,
+            _location(command.weights),
+            _location(command.records),
+            output,
+            command.keeps,
         )
 
 
-def _stored(encoded: Encoded | None) -> tuple[Memory, int] | None:
+def _location(encoded: Encoded | None) -> tuple[Memory, int] | None:
     return (encoded.ranges[0].region.memory, encoded.nbytes) if encoded and encoded.ranges else None
 
 
@@ -100,17 +105,17 @@ def issue_cycles(target: Target, nbytes: float) -> float:
 
 def copy_cost(target: Target, source: Layout, destination: Layout) -> Cost:
     control, transfers = target.npu.control, _Transfers(target)
-    wanted, given = (traffic.copied(end, store_of(end.memory, target)) for end in (source, destination))
+    wanted, given = (traffic.copied(end, memory_spec(end.memory, target)) for end in (source, destination))
     transfers.read(source.memory, wanted, target.npu.bus.dma_buffer_bytes)
     transfers.write(destination.memory, given)
     fill = control.dma_cycles + latency(source.memory, target)
     return transfers.cost([{Cause.DMA: 1}], control.dma_bytes, fill, fill, transfers.write_latency)
 
 
-def operation_cost(target: Target, chain: tuple[Operation, ...]) -> Cost:
+def operation_cost(target: Target, chain: tuple[OperationShape, ...]) -> Cost:
     npu, work, weights = target.npu, chain[0].work, chain[0].weights
-    blocks = max(math.prod(geometry.block_counts(work)) * work.repeats, 1)
-    slices = blocks * geometry.slices_per_block(work, npu.buffers)
+    blocks = max(math.prod(block_geometry.block_counts(work)) * work.repeats, 1)
+    slices = blocks * block_geometry.slices_per_block(work, npu.buffers)
     transfers = _Transfers(target)
     for operation in chain:
         transfers.read_inputs(operation, slices)
@@ -124,7 +129,9 @@ def operation_cost(target: Target, chain: tuple[Operation, ...]) -> Cost:
     fetching = transfers.fetching
     computing = active + stalled + changes
     finishing = max(output, transfers.writing)
-    first_slice = 0 if _streams(work, target) else min(fetching, max(computing, finishing)) / slices
+    first_slice = (
+        0 if _bypasses_input_buffer(work, target) else min(fetching, max(computing, finishing)) / slices
+    )
     last_block = min(max(fetching, computing), finishing) / blocks if active else 0
     refill = npu.control.operation_cycles + transfers.input_latency + first_slice
     fill = max(refill, npu.control.operation_cycles + transfers.constant_latency)
@@ -137,9 +144,9 @@ def operation_cost(target: Target, chain: tuple[Operation, ...]) -> Cost:
     return cost._replace(slices=slices, array=math.ceil(computing), output=math.ceil(output))
 
 
-def _streams(work: Work, target: Target) -> bool:
+def _bypasses_input_buffer(work: Work, target: Target) -> bool:
     """Whether the inputs go straight to the output stage, not through the input buffer."""
-    return work.kind in geometry.BYPASSES_ARRAY and target.npu.bus.stream_buffer_bytes is not None
+    return work.kind in block_geometry.BYPASSES_ARRAY and target.npu.bus.stream_buffer_bytes is not None
 
 
 class _Transfers:
@@ -148,12 +155,16 @@ class _Transfers:
     def __init__(self, target: Target) -> None:
         self.fetching = self.writing = self.input_latency = self.constant_latency = self.write_latency = 0.0
         self._target, self._bus = target, target.npu.bus
-        self._demand = Demand(target)
+        self._demand = MemoryDemand(target)
         self._slowest = dict.fromkeys(Memory, 0.0)
 
-    def read_inputs(self, operation: Operation, slices: int) -> None:
+    def read_inputs(self, operation: OperationShape, slices: int) -> None:
         bus = self._bus
-        own = bus.stream_buffer_bytes if _streams(operation.work, self._target) else bus.input_buffer_bytes
+        own = (
+            bus.stream_buffer_bytes
+            if _bypasses_input_buffer(operation.work, self._target)
+            else bus.input_buffer_bytes
+        )
         for position, layout in enumerate(operation.inputs):
             wanted = self._input_traffic(operation.work, position, layout)
             delay = latency(layout.memory, self._target)
@@ -162,9 +173,9 @@ class _Transfers:
             self.fetching = max(self.fetching, self.read(layout.memory, wanted, own, pauses))
             self.input_latency = max(self.input_latency, delay)
 
-    def read_constants(self, operation: Operation) -> None:
+    def read_constants(self, operation: OperationShape) -> None:
         """Weights and scale records are read again for each block of pixels."""
-        bus, (down, across, _) = self._bus, geometry.block_counts(operation.work)
+        bus, (down, across, _) = self._bus, block_geometry.block_counts(operation.work)
         passes = down * across * math.prod(operation.output.shape[:-3])
         weight_buffer = (
             bus.fast_weight_buffer_bytes if operation.work.fast_weights else bus.weight_buffer_bytes
@@ -175,18 +186,18 @@ class _Transfers:
         ):
             if stored:
                 memory, nbytes = stored
-                wanted = traffic.aligned_runs(passes, nbytes, store_of(memory, self._target))
+                wanted = traffic.aligned_runs(passes, nbytes, memory_spec(memory, self._target))
                 self.read(memory, wanted, per_core and per_core * self._target.npu.array.cores)
                 self.constant_latency = max(self.constant_latency, latency(memory, self._target))
 
-    def write_output(self, operation: Operation) -> None:
+    def write_output(self, operation: OperationShape) -> None:
         if operation.keeps:
             return
         work, run = operation.work, self._bus.output_run_channels
         layout = operation.output.in_memory_order() if work.reorders else operation.output
         channels = min(work.block[2], run * self._target.npu.array.cores) if run else work.block[2]
-        store, across = store_of(layout.memory, self._target), geometry.block_counts(work)[1]
-        self.write(layout.memory, traffic.in_blocks(layout, store, across, channels))
+        spec, across = memory_spec(layout.memory, self._target), block_geometry.block_counts(work)[1]
+        self.write(layout.memory, traffic.in_blocks(layout, spec, across, channels))
 
     def read(self, memory: Memory, wanted: Traffic, buffer_bytes: int | None, pauses: float = 0) -> float:
         cycles = self._demand.add(memory, wanted, buffer_bytes=buffer_bytes) + pauses
@@ -205,7 +216,7 @@ class _Transfers:
         """`stages` are those besides the memories, each with its cycles by cause."""
         issue, demand, slowest = self._read_commands(command_bytes), self._demand, self._slowest
         for resource, cycles in demand.busy.items():
-            slowest[resource.memory] = max(slowest[resource.memory], cycles - resource.advance)
+            slowest[resource.memory] = max(slowest[resource.memory], cycles - resource.burst_credit)
         stages = [*stages, {Cause.SRAM: slowest[Memory.SRAM]}, {Cause.EXTERNAL: slowest[Memory.EXTERNAL]}]
         whole = [{cause: math.ceil(cycles) for cause, cycles in stage.items() if cycles} for stage in stages]
         causes = max(whole, key=lambda stage: sum(stage.values()))
@@ -213,7 +224,7 @@ class _Transfers:
             issue=math.ceil(issue),
             fill=math.ceil(fill),
             refill=math.ceil(refill),
-            body=sum(causes.values()),
+            steady=sum(causes.values()),
             causes=causes,
             drain=math.ceil(drain),
             slices=1,
@@ -225,16 +236,16 @@ class _Transfers:
         )
 
     def _input_traffic(self, work: Work, position: int, layout: Layout) -> Traffic:
-        store, (down, across, _) = store_of(layout.memory, self._target), geometry.block_counts(work)
-        if work.kind in geometry.BYPASSES_ARRAY:
-            run = self._bus.output_run_channels if _streams(work, self._target) else None
-            return traffic.in_blocks(layout, store, across, run or work.block[2])
+        spec, (down, across, _) = memory_spec(layout.memory, self._target), block_geometry.block_counts(work)
+        if work.kind in block_geometry.BYPASSES_ARRAY:
+            run = self._bus.output_run_channels if _bypasses_input_buffer(work, self._target) else None
+            return traffic.in_blocks(layout, spec, across, run or work.block[2])
         if position == 0:
-            return traffic.windowed(layout, store, work, self._target.npu.buffers)
+            return traffic.windowed(layout, spec, work, self._target.npu.buffers)
         # Weights that are computed at run time are read as often as any others.
-        return traffic.copied(layout, store).times(down * across if work.kind is WorkKind.CONVOLUTION else 1)
+        return traffic.copied(layout, spec).times(down * across if work.kind is WorkKind.CONVOLUTION else 1)
 
     def _read_commands(self, nbytes: float) -> float:
         memory = command_memory(self._target)
-        self._demand.add(memory, Traffic(nbytes, nbytes / store_of(memory, self._target).burst_bytes))
+        self._demand.add(memory, Traffic(nbytes, nbytes / memory_spec(memory, self._target).burst_bytes))
         return issue_cycles(self._target, nbytes)

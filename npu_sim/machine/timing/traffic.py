@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from npu_sim.ir.sizes import ceil_div, round_up
 from npu_sim.machine.memory import BRICK_CHANNELS, Memory, View
-from npu_sim.machine.timing import geometry
-from npu_sim.machine.timing.geometry import parts
+from npu_sim.machine.timing import block_geometry
+from npu_sim.machine.timing.block_geometry import parts
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.target.schema import Buffers, Store
 
@@ -44,23 +44,23 @@ class Traffic(NamedTuple):
         return Traffic(self.nbytes * count, self.requests * count)
 
 
-def runs(count: float, length: float, alignment: int, store: Store) -> Traffic:
+def runs(count: float, length: float, alignment: int, spec: Store) -> Traffic:
     """Runs of consecutive bytes. Those that may start inside a beat take part of one more, on average."""
     if not length:
         return Traffic(0, 0)
-    slack = max(min(store.beat_bytes, _ALIGNMENT) - alignment, 0)
-    padded = round_up(math.ceil(length), alignment if slack else store.beat_bytes) + slack
-    return Traffic(count * padded, count * math.ceil(length / store.burst_bytes))
+    slack = max(min(spec.beat_bytes, _ALIGNMENT) - alignment, 0)
+    padded = round_up(math.ceil(length), alignment if slack else spec.beat_bytes) + slack
+    return Traffic(count * padded, count * math.ceil(length / spec.burst_bytes))
 
 
-def aligned_runs(count: float, length: float, store: Store) -> Traffic:
-    return runs(count, length, _ALIGNMENT, store)
+def aligned_runs(count: float, length: float, spec: Store) -> Traffic:
+    return runs(count, length, _ALIGNMENT, spec)
 
 
-def copied(layout: Layout, store: Store) -> Traffic:
+def copied(layout: Layout, spec: Store) -> Traffic:
     """A view that is read or written once, in runs as long as its strides allow."""
     if layout.bricked:
-        return in_blocks(layout, store, 1, layout.shape[-1])
+        return in_blocks(layout, spec, 1, layout.shape[-1])
     length, count, alignment = layout.itemsize, 1, layout.alignment
     for extent, stride in zip(reversed(layout.shape), reversed(layout.strides), strict=True):
         if count == 1 and abs(stride) == length:
@@ -68,10 +68,10 @@ def copied(layout: Layout, store: Store) -> Traffic:
         elif extent != 1 and stride:
             count *= extent
             alignment = math.gcd(alignment, stride)
-    return runs(count, length, alignment, store)
+    return runs(count, length, alignment, spec)
 
 
-def in_blocks(layout: Layout, store: Store, across: int, channels: int, overlap: float = 0) -> Traffic:
+def in_blocks(layout: Layout, spec: Store, across: int, channels: int, overlap: float = 0) -> Traffic:
     """A feature map whose rows are each taken in `across` pieces, `channels` at a time.
 
     The pieces share `overlap` columns in all.
@@ -82,28 +82,26 @@ def in_blocks(layout: Layout, store: Store, across: int, channels: int, overlap:
     across = max(min(across, math.ceil(columns)), 1)
     if layout.bricked:
         length = columns / across * BRICK_CHANNELS * layout.itemsize
-        return aligned_runs(rows * across * ceil_div(depth, BRICK_CHANNELS), length, store)
+        return aligned_runs(rows * across * ceil_div(depth, BRICK_CHANNELS), length, spec)
     if channel_stride != layout.itemsize and depth > 1:
-        return runs(
-            rows * columns * (depth if channel_stride else 1), layout.itemsize, layout.itemsize, store
-        )
+        return runs(rows * columns * (depth if channel_stride else 1), layout.itemsize, layout.itemsize, spec)
     whole_pixels = channels >= depth and pixel_stride == depth * layout.itemsize
     starts = zip((*outer, across if whole_pixels else width), (*outer_strides, pixel_stride), strict=True)
     alignment = math.gcd(layout.alignment, *(stride for count, stride in starts if count > 1))
     if whole_pixels:
-        return runs(rows * across, columns / across * pixel_stride, alignment, store)
+        return runs(rows * across, columns / across * pixel_stride, alignment, spec)
     pieces = [
-        runs(rows * columns * count, size * layout.itemsize, alignment, store)
+        runs(rows * columns * count, size * layout.itemsize, alignment, spec)
         for size, count in parts(depth, channels)
     ]
     return Traffic(sum(piece.nbytes for piece in pieces), sum(piece.requests for piece in pieces))
 
 
-def windowed(layout: Layout, store: Store, work: Work, buffers: Buffers) -> Traffic:
+def windowed(layout: Layout, spec: Store, work: Work, buffers: Buffers) -> Traffic:
     """The array's input. Neighbouring blocks read their common border again, and deeper ones all of it."""
-    (_, rows), (across, columns) = (_rereads(work, axis, buffers) for axis in (0, 1))
+    (_, rows), (across, columns) = (_halo_reads(work, axis, buffers) for axis in (0, 1))
     height = layout.shape[-3] if len(layout.shape) > 2 else 1
-    once = in_blocks(layout, store, across, geometry.slice_channels(work, buffers), columns)
+    once = in_blocks(layout, spec, across, block_geometry.slice_channels(work, buffers), columns)
     # A 3-D input is read again for each plane of taps.
     planes = max(work.repeats / max(math.prod(layout.shape[:-3]), 1), 1) if len(layout.shape) > 4 else 1
     return once.times(planes * max(1 + rows / max(height, 1), 0) * input_passes(work, buffers))
@@ -113,19 +111,21 @@ def input_passes(work: Work, buffers: Buffers) -> float:
     """Each block of output channels needs the same slices, but some may still be in the input buffer."""
     if work.kind is not WorkKind.CONVOLUTION:
         return 1
-    slices, kept = geometry.slices_per_block(work, buffers), buffers.input_slices_kept
+    slices, kept = block_geometry.slices_per_block(work, buffers), buffers.input_slices_kept
     if kept is None:
-        kept = min(buffers.input_bytes // geometry.slice_bytes(work, buffers), slices)
+        kept = min(buffers.input_bytes // block_geometry.slice_bytes(work, buffers), slices)
     else:
         kept = slices if slices <= kept else 0
-    return 1 + (geometry.block_counts(work)[2] - 1) * (slices - kept) / slices
+    return 1 + (block_geometry.block_counts(work)[2] - 1) * (slices - kept) / slices
 
 
-def _rereads(work: Work, axis: int, buffers: Buffers) -> tuple[int, int]:
+def _halo_reads(work: Work, axis: int, buffers: Buffers) -> tuple[int, int]:
     """In how many pieces an axis of the input is read, and how many elements they overlap by in all."""
     pieces = total = 0
     for outputs, blocks in parts(work.output[axis], work.block[axis]):
-        for taps, count in geometry.sub_kernels(work, axis, buffers):
+        for taps, count in block_geometry.sub_kernels(work, axis, buffers):
             pieces += blocks * count
-            total += blocks * count * geometry.input_extent(work, axis, outputs, taps)
-    return pieces, max(total - geometry.input_extent(work, axis, work.output[axis], work.kernel[axis]), 0)
+            total += blocks * count * block_geometry.input_extent(work, axis, outputs, taps)
+    return pieces, max(
+        total - block_geometry.input_extent(work, axis, work.output[axis], work.kernel[axis]), 0
+    )

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim.compiler.vela import placed_for, run_vela
+from npu_sim.compiler.vela import run_vela
+from npu_sim.compiler.vela.driver import placed_for
 from npu_sim.ethosu.disassembly import disassemble
 from npu_sim.ethosu.segment import segments_of
 from npu_sim.machine.memory import Memory

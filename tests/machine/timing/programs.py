@@ -8,7 +8,7 @@ from npu_sim.ir.ops import Identity
 from npu_sim.machine.encodings import Encoded, PackedWeights
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Compute, Dma, Operand, Program, Queue, Wait
-from npu_sim.machine.timing.blocks import with_best_block
+from npu_sim.machine.timing.block_config import with_best_block
 from npu_sim.machine.work import OutputClass, Work, WorkKind
 
 SRAM = Region("sram", Memory.SRAM, 1 << 16)

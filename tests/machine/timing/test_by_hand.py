@@ -12,7 +12,7 @@ import pytest
 import npu_sim
 from npu_sim.machine.program import Queue, Wait
 from npu_sim.machine.timing.estimate import estimate_program
-from npu_sim.machine.timing.schedule import count_cycles
+from npu_sim.machine.timing.queues import count_cycles
 from npu_sim.machine.work import WorkKind
 from tests.machine.timing.programs import DRAIN, DRAM, LAYER, SRAM, addition, convolution, dma, program
 from tests.support import MODELS

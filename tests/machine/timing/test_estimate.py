@@ -7,7 +7,7 @@ from npu_sim.ir import DType, GraphBuilder, Layer
 from npu_sim.ir.ops import Abs
 from npu_sim.machine.program import Allocation, Branch, HostCall
 from npu_sim.machine.timing.estimate import estimate_program
-from npu_sim.machine.timing.schedule import count_cycles
+from npu_sim.machine.timing.queues import count_cycles
 from tests.machine.timing.programs import DRAIN, DRAM, LAYER, SRAM, addition, convolution, dma, program
 
 REFERENCE = npu_sim.load_target("reference")

@@ -9,11 +9,11 @@ import pytest
 
 import npu_sim
 from npu_sim.machine.program import Compute, Dma
-from npu_sim.machine.timing import geometry
-from npu_sim.machine.timing.blocks import with_best_block
-from npu_sim.machine.timing.costs import job_start_cycles
+from npu_sim.machine.timing import block_geometry
+from npu_sim.machine.timing.block_config import with_best_block
+from npu_sim.machine.timing.cost_cache import job_start_cycles
 from npu_sim.machine.timing.estimate import estimate_program
-from npu_sim.machine.timing.schedule import count_cycles
+from npu_sim.machine.timing.queues import count_cycles
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.target.loader import builtin_names
 from tests.machine.timing.programs import DRAIN, program, random_commands
@@ -95,11 +95,11 @@ def test_chosen_blocks_fit_the_buffers(target):
     rng, buffers = random.Random(0), target.npu.buffers
     for _ in range(40):
         shape, kind = tuple(rng.randint(1, 300) for _ in range(3)), rng.choice(list(WorkKind))
-        depth = rng.randint(1, 500) if kind in geometry.SUMS_CHANNELS else shape[2]
+        depth = rng.randint(1, 500) if kind in block_geometry.SUMS_CHANNELS else shape[2]
         kernel, stride = (rng.choice([1, 3, 7]),) * 2, (rng.randint(1, 2),) * 2
         work = with_best_block(Work(kind, shape, depth, (1, 1, 1), kernel, stride), target)
         assert 2 * 4 * math.prod(work.block) <= buffers.accumulator_bytes
-        assert 2 * geometry.slice_bytes(work, buffers) <= buffers.input_bytes
+        assert 2 * block_geometry.slice_bytes(work, buffers) <= buffers.input_bytes
         assert all(size <= most for size, most in zip(work.block, buffers.max_block, strict=True))
 
 

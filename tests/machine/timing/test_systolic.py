@@ -1,9 +1,9 @@
 import csv
 
 import npu_sim
-from npu_sim.machine.timing.array import array_time
-from npu_sim.machine.timing.blocks import with_best_block
+from npu_sim.machine.timing.block_config import with_best_block
 from npu_sim.machine.timing.estimate import estimate_program
+from npu_sim.machine.timing.mac_array import array_time
 from tests.machine.timing.programs import convolution, program
 from tests.support import shared
 

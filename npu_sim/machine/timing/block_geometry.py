@@ -34,7 +34,7 @@ def sub_kernels(work: Work, axis: int, buffers: Buffers) -> Parts:
     return parts(taps, most)
 
 
-def most_taps(work: Work, axis: int, buffers: Buffers) -> int:
+def max_taps(work: Work, axis: int, buffers: Buffers) -> int:
     """Of the largest sub-kernel along an axis."""
     return sub_kernels(work, axis, buffers)[0][0]
 
@@ -62,7 +62,7 @@ def slices_per_block(work: Work, buffers: Buffers) -> int:
 def slice_bytes(work: Work, buffers: Buffers) -> int:
     """The room that one slice takes in the input buffer."""
     height, width = (
-        input_extent(work, axis, min(work.block[axis], work.output[axis]), most_taps(work, axis, buffers))
+        input_extent(work, axis, min(work.block[axis], work.output[axis]), max_taps(work, axis, buffers))
         for axis in (0, 1)
     )
     return max(height * width, 1) * pixel_bytes(work, slice_channels(work, buffers))

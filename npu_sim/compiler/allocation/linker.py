@@ -2,12 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TypeVar
 
-from npu_sim.compiler.allocator import Block, allocate
+from npu_sim.compiler.allocation.allocator import LiveRange, allocate
 from npu_sim.compiler.buffers import aligned
-from npu_sim.compiler.stages import Stage
 from npu_sim.machine.encodings import Encoded
 from npu_sim.machine.memory import Memory, Region, View, Wrap
 from npu_sim.machine.program import Allocation, Command, Compute, Dma, Handover, Operand, Program, Step, Wait
@@ -17,14 +17,23 @@ Decoded = TypeVar("Decoded")
 _ARENA_NAMES = {Memory.SRAM: "sram", Memory.EXTERNAL: "spill", Memory.TABLE: "tables"}
 
 
-def link(stages: Sequence[Stage], inputs: Sequence[View], outputs: Sequence[View]) -> Program:
+@dataclass(frozen=True)
+class LinkStage:
+    commands: list[Command]
+    overwrites: Mapping[Region, Region] = field(default_factory=dict)
+    """Outputs that take the place of an input."""
+    reserved: Region | None = None
+    """Room that no command addresses, for sub-programs."""
+
+
+def link(stages: Sequence[LinkStage], inputs: Sequence[View], outputs: Sequence[View]) -> Program:
     lifetimes = _lifetimes(stages, inputs, outputs)
-    homes = _pack_contents([region for region in lifetimes if region.contents is not None])
+    locations = _pack_contents([region for region in lifetimes if region.contents is not None])
     overwrites = {new: old for stage in stages for new, old in stage.overwrites.items()}
     for memory in Memory:
         scratch = {r: life for r, life in lifetimes.items() if r.contents is None and r.memory is memory}
-        homes |= _pack_scratch(memory, scratch, overwrites)
-    mover = _Mover(homes)
+        locations |= _pack_scratch(memory, scratch, overwrites)
+    relocator = _Relocator(locations)
     starts = [0, *itertools.accumulate(len(stage.commands) for stage in stages)]
     allocations = []
     for region, lifetime in lifetimes.items():
@@ -34,17 +43,19 @@ def link(stages: Sequence[Stage], inputs: Sequence[View], outputs: Sequence[View
             first = starts[min(alive.start + (region in overwrites), len(stages))]
             last = starts[min(alive.stop, len(stages))] - 1
             if first <= last or not stages:
-                allocations.append(Allocation(region.name, *homes[region], region.size, first, max(last, 0)))
+                allocations.append(
+                    Allocation(region.name, *locations[region], region.size, first, max(last, 0))
+                )
     return Program(
-        (*dict.fromkeys(home for home, _ in homes.values()), *_room_for_callees(stages)),
-        tuple(mover.command(command) for stage in stages for command in stage.commands),
-        mover.views(inputs),
-        mover.views(outputs),
+        (*dict.fromkeys(arena for arena, _ in locations.values()), *_room_for_callees(stages)),
+        tuple(relocator.command(command) for stage in stages for command in stage.commands),
+        relocator.views(inputs),
+        relocator.views(outputs),
         tuple(allocations),
     )
 
 
-def _room_for_callees(stages: Sequence[Stage]) -> list[Region]:
+def _room_for_callees(stages: Sequence[LinkStage]) -> list[Region]:
     """The external memory of sub-programs. Their SRAM is reserved by the stages that run them."""
     handovers = (command for stage in stages for command in stage.commands if isinstance(command, Handover))
     size = sum(program.bytes_in(Memory.EXTERNAL) for command in handovers for program in command.programs)
@@ -52,7 +63,7 @@ def _room_for_callees(stages: Sequence[Stage]) -> list[Region]:
 
 
 def _lifetimes(
-    stages: Sequence[Stage], inputs: Sequence[View], outputs: Sequence[View]
+    stages: Sequence[LinkStage], inputs: Sequence[View], outputs: Sequence[View]
 ) -> dict[Region, range]:
     """In stages, since the commands within one overlap."""
     lifetimes = {view.region: range(1) for view in inputs}
@@ -72,33 +83,35 @@ def _lifetimes(
 
 def _pack_contents(regions: Sequence[Region]) -> dict[Region, tuple[Region, int]]:
     """Constants end to end in each memory, and likewise state."""
-    homes: dict[Region, tuple[Region, int]] = {}
+    locations: dict[Region, tuple[Region, int]] = {}
     for memory, persistent in itertools.product(Memory, (False, True)):
         if members := [r for r in regions if (r.memory, r.persistent) == (memory, persistent)]:
             contents = b"".join((region.contents or b"").ljust(region.size, b"\0") for region in members)
-            home = Region("state" if persistent else "constants", memory, len(contents), contents, persistent)
+            arena = Region(
+                "state" if persistent else "constants", memory, len(contents), contents, persistent
+            )
             bases = itertools.accumulate((region.size for region in members), initial=0)
-            homes |= {region: (home, base) for region, base in zip(members, bases, strict=False)}
-    return homes
+            locations |= {region: (arena, base) for region, base in zip(members, bases, strict=False)}
+    return locations
 
 
 def _pack_scratch(
     memory: Memory, lifetimes: dict[Region, range], overwrites: dict[Region, Region]
 ) -> dict[Region, tuple[Region, int]]:
     owners: dict[Region, Region] = {}
-    blocks: dict[Region, Block] = {}
+    ranges: dict[Region, LiveRange] = {}
     for region, lifetime in lifetimes.items():
         owner = owners[region] = owners[overwrites[region]] if region in overwrites else region
-        blocks[owner] = Block(aligned(owner.size), range(lifetimes[owner].start, lifetime.stop))
-    addresses = dict(zip(blocks, allocate(list(blocks.values()), search=memory is Memory.SRAM), strict=True))
-    size = max((addresses[owner] + block.size for owner, block in blocks.items()), default=0)
+        ranges[owner] = LiveRange(aligned(owner.size), range(lifetimes[owner].start, lifetime.stop))
+    addresses = dict(zip(ranges, allocate(list(ranges.values()), search=memory is Memory.SRAM), strict=True))
+    size = max((addresses[owner] + live.size for owner, live in ranges.items()), default=0)
     arena = Region(_ARENA_NAMES.get(memory, str(memory)), memory, size)
     return {region: (arena, addresses[owner]) for region, owner in owners.items()}
 
 
-class _Mover:
-    def __init__(self, homes: dict[Region, tuple[Region, int]]) -> None:
-        self._homes = homes
+class _Relocator:
+    def __init__(self, locations: dict[Region, tuple[Region, int]]) -> None:
+        self._locations = locations
 
     def command(self, command: Command) -> Command:
         if isinstance(command, Dma):
@@ -122,10 +135,10 @@ class _Mover:
         return tuple(map(self._view, views))
 
     def _view(self, view: View) -> View:
-        home, base = self._homes[view.region]
+        arena, base = self._locations[view.region]
         wraps = tuple(Wrap(wrap.start, wrap.shape, base + wrap.base) for wrap in view.wraps)
         return View(
-            home,
+            arena,
             base + view.base,
             view.shape,
             view.dtype,

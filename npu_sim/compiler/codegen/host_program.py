@@ -3,13 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 
-from npu_sim.compiler.assignment import Assigner
-from npu_sim.compiler.buffers import Access, Buffer
-from npu_sim.compiler.footprint import adapters, kernels, reserve_memory
-from npu_sim.compiler.linker import link
+from npu_sim.compiler.allocation.footprint import adapters, kernels, reserve_memory
+from npu_sim.compiler.allocation.linker import LinkStage, link
+from npu_sim.compiler.buffers import TensorAccess, TensorBuffer
 from npu_sim.compiler.placement import FREE_OPERATORS
-from npu_sim.compiler.stages import Stage
-from npu_sim.compiler.tasks import WholeTask
+from npu_sim.compiler.task_builder import TaskBuilder
+from npu_sim.compiler.tasks import UntiledTask
 from npu_sim.ir import Graph, Layer, TensorType
 from npu_sim.ir.passes.fusion import Unit
 from npu_sim.machine.memory import Memory, Region, View
@@ -20,7 +19,7 @@ from npu_sim.target.schema import Target
 HostReason = Callable[[Layer], str]
 """Says why a layer runs on the host."""
 
-_NOTHING_RESIDENT = frozenset[Buffer]()
+_NOTHING_RESIDENT = frozenset[TensorBuffer]()
 
 
 def left_by_compiler(layer: Layer) -> str:
@@ -34,19 +33,19 @@ def hosted_program(graph: Graph, target: Target, on_host: HostReason) -> Program
 
 def _commands(graph: Graph, target: Target, on_host: HostReason) -> Program:
     """A program whose values are all in `Memory.HOST`, so that it takes none of the target's memory."""
-    job = _HostAssigner(graph, target, on_host).job()
+    workload = _HostTaskBuilder(graph, target, on_host).workload()
 
-    def views(accesses: list[Access] | tuple[Access, ...]) -> tuple[View, ...]:
+    def views(accesses: list[TensorAccess] | tuple[TensorAccess, ...]) -> tuple[View, ...]:
         return tuple(access.view(_NOTHING_RESIDENT) for access in accesses)
 
-    tasks = [task for task in job.tasks if isinstance(task, WholeTask)]
-    stages = [Stage([task.command(views(task.reads), views(task.writes))]) for task in tasks]
-    program = link(stages, views(job.inputs), views(job.outputs))
+    tasks = [task for task in workload.tasks if isinstance(task, UntiledTask)]
+    stages = [LinkStage([task.command(views(task.reads), views(task.writes))]) for task in tasks]
+    program = link(stages, views(workload.inputs), views(workload.outputs))
     regions = tuple(region for region in program.regions if region.memory is Memory.HOST)
     return dataclasses.replace(program, regions=regions, allocations=())
 
 
-class _HostAssigner(Assigner):
+class _HostTaskBuilder(TaskBuilder):
     def __init__(self, graph: Graph, target: Target, on_host: HostReason) -> None:
         super().__init__(graph, target, lambda body: _commands(body, target, on_host))
         self._on_host = on_host
@@ -62,7 +61,7 @@ class _HostAssigner(Assigner):
 
     def _add(self, unit: Unit) -> None:
         if isinstance(unit.core.operator, Segment):
-            self._add_handover(Call, unit.core, [unit.core.operator.program])
+            self._add_call(Call, unit.core, [unit.core.operator.program])
         else:
             super()._add(unit)
 
@@ -76,14 +75,14 @@ class _HostAssigner(Assigner):
     def _host_reason(self, unit: Unit) -> str:
         return self._on_host(unit.core.layer)
 
-    def _copy(self, layer: Layer, source: Access, destination: Access) -> None:
+    def _copy(self, layer: Layer, source: TensorAccess, destination: TensorAccess) -> None:
         """A board updates state in place, and has no such copy. So a call without commands makes it."""
         region = Region("copy", Memory.HOST, source.type.nbytes)
         ends = (View.dense(region, 0, source.shape, source.dtype),)
         nothing = Program((region,), (), ends, ends)
         self._tasks.append(
-            WholeTask(layer, (source,), (destination,), lambda r, w: Call(layer, r, w, nothing))
+            UntiledTask(layer, (source,), (destination,), lambda r, w: Call(layer, r, w, nothing))
         )
 
-    def _fresh(self, name: str, type_: TensorType) -> Access:
-        return Access.dense(Buffer(name, type_.nbytes, Memory.HOST), type_)
+    def _fresh(self, name: str, type_: TensorType) -> TensorAccess:
+        return TensorAccess.dense(TensorBuffer(name, type_.nbytes, Memory.HOST), type_)

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from npu_sim.machine.program import Branch, Command, Compute, Dma, Handover, HostCall, Program, Queue, Wait
-from npu_sim.machine.timing.bus import Resource
-from npu_sim.machine.timing.costs import cost_model
+from npu_sim.machine.timing.bus import BusResource
+from npu_sim.machine.timing.cost_cache import cost_model
 from npu_sim.machine.timing.host import host_cycles
 from npu_sim.machine.timing.pipeline import Cost
 from npu_sim.target.schema import Target
 
 
-class Slot(NamedTuple):
+class CommandTiming(NamedTuple):
     """When a command was issued, began and finished its steady run, and had written everything."""
 
     command: Command
@@ -33,12 +33,12 @@ def count_cycles(commands: Sequence[Command], target: Target) -> int:
 
     A loop stands for one turn here, which is enough to compare plans. An estimate counts all of them.
     """
-    return max((slot.end for slot in schedule(commands, target)), default=0)
+    return max((timing.end for timing in simulate_queues(commands, target)), default=0)
 
 
-def schedule(commands: Sequence[Command], target: Target) -> list[Slot]:
+def simulate_queues(commands: Sequence[Command], target: Target) -> list[CommandTiming]:
     """One slot for each command, in order."""
-    player = _Player(target)
+    simulator = _QueueSimulator(target)
     chain: list[Compute] = []
     for command in commands:
         if isinstance(command, Compute):
@@ -46,25 +46,25 @@ def schedule(commands: Sequence[Command], target: Target) -> list[Slot]:
             if command.work.chained:
                 continue
         if chain:
-            player.compute(chain)
+            simulator.compute(chain)
             chain = []
         if isinstance(command, Wait):
-            player.wait(command)
+            simulator.wait(command)
         elif isinstance(command, Dma):
-            player.copy(command)
+            simulator.copy(command)
         elif isinstance(command, Handover):
-            player.hand_over(command)
+            simulator.call(command)
     if chain:
-        player.compute(chain)
-    return player.slots
+        simulator.compute(chain)
+    return simulator.timings
 
 
 def own_cycles(program: Program, target: Target) -> int:
     """Of one run, with the host's and without those of sub-programs."""
-    slots = schedule(program.commands, target)
-    handed_over = sum(slot.end - slot.start for slot in slots if isinstance(slot.command, Handover))
+    timings = simulate_queues(program.commands, target)
+    in_calls = sum(timing.end - timing.start for timing in timings if isinstance(timing.command, Handover))
     on_host = sum(host_cycles(each.nodes, target) for each in program.commands if isinstance(each, HostCall))
-    return max((slot.end for slot in slots), default=0) - handed_over + on_host
+    return max((timing.end for timing in timings), default=0) - in_calls + on_host
 
 
 class _Queue:
@@ -84,38 +84,38 @@ class _Queue:
         return end
 
 
-class _Player:
+class _QueueSimulator:
     def __init__(self, target: Target) -> None:
-        self.slots: list[Slot] = []
+        self.timings: list[CommandTiming] = []
         self._target, self._model = target, cost_model(target)
         self._dmas = _Queue(target.npu.control.dmas_in_flight)
         self._operations = _Queue(target.npu.control.operations_in_flight)
         self._now = self._last_idle = self._last_result = 0
         self._last_issue: int | None = None
         self._chain_lengths: deque[int] = deque(maxlen=self._operations.depth - 1)
-        self._free: dict[Resource, int] = {}
+        self._free: dict[BusResource, int] = {}
 
     def wait(self, command: Wait) -> None:
         queue = self._dmas if command.queue is Queue.DMA else self._operations
         self._now = now = max(self._now, queue.drain_to(command.outstanding))
         if not (self._dmas.ends or self._operations.ends):
             self._last_issue, self._last_idle = None, now
-        self.slots.append(Slot(command, now, now, now, now))
+        self.timings.append(CommandTiming(command, now, now, now, now))
 
-    def hand_over(self, command: Handover) -> None:
+    def call(self, command: Handover) -> None:
         start = max(self._now, self._dmas.drain_to(0), self._operations.drain_to(0))
         cycles = [count_cycles(program.commands, self._target) for program in command.programs]
         end = start + (max(cycles) if isinstance(command, Branch) else sum(cycles))
         self._now, self._last_issue, self._last_idle = end, None, end
-        self.slots.append(Slot(command, start, start, end, end))
+        self.timings.append(CommandTiming(command, start, start, end, end))
 
     def copy(self, command: Dma) -> None:
         cost, queue = self._model.of_dma(command), self._dmas
         start = self._issue(cost, queue, queue.depth - 1)
-        queue.steady_until = done = max(start + cost.body, self._share_memories(cost, start))
+        queue.steady_until = done = max(start + cost.steady, self._share_memories(cost, start))
         end = max([done + cost.drain, *queue.ends[-1:]])
         queue.ends.append(end)
-        self.slots.append(Slot(command, self._now, start, done, end, cost))
+        self.timings.append(CommandTiming(command, self._now, start, done, end, cost))
 
     def compute(self, chain: list[Compute]) -> None:
         cost, queue = self._model.of_chain(chain), self._operations
@@ -125,12 +125,14 @@ class _Player:
         memories_done = self._share_memories(cost, start)
         # All but the first few slices need the previous operation's results.
         if (free := chain[0].work.block_dependency) < cost.slices:
-            start = max(start, self._last_result + cost.refill - cost.body * free // cost.slices)
-        queue.steady_until = done = max(start + cost.body, memories_done)
+            start = max(start, self._last_result + cost.refill - cost.steady * free // cost.slices)
+        queue.steady_until = done = max(start + cost.steady, memories_done)
         self._last_result = end = max(done + cost.drain, self._last_result + max(cost.output, 1))
         for position, command in enumerate(chain):
             queue.ends.append(end)
-            self.slots.append(Slot(command, self._now, start, done, end, None if position else cost))
+            self.timings.append(
+                CommandTiming(command, self._now, start, done, end, None if position else cost)
+            )
 
     def _issue(self, cost: Cost, queue: _Queue, outstanding: int) -> int:
         """Returns the earliest start of the steady run. A command that follows a drain was read during it."""
@@ -142,7 +144,7 @@ class _Player:
         """Memories serve commands in the program's order. Returns when they have served this one."""
         done = 0
         for resource, cycles in cost.busy:
-            turn = max(self._free.get(resource, 0), self._last_idle, start - resource.advance)
+            turn = max(self._free.get(resource, 0), self._last_idle, start - resource.burst_credit)
             self._free[resource] = turn + cycles
             done = max(done, turn + cycles)
         return done

@@ -8,48 +8,48 @@ from typing import NamedTuple
 _ATTEMPTS = 200
 
 
-class Block(NamedTuple):
+class LiveRange(NamedTuple):
     size: int
     lifetime: range
 
 
-def busiest_moment(blocks: Sequence[Block]) -> tuple[int, int]:
+def peak_usage(ranges: Sequence[LiveRange]) -> tuple[int, int]:
     """The most bytes alive at once, which no allocation can beat, and when."""
     alive: defaultdict[int, int] = defaultdict(int)
-    for block in blocks:
-        for moment in block.lifetime:
-            alive[moment] += block.size
+    for live in ranges:
+        for moment in live.lifetime:
+            alive[moment] += live.size
     return max(((size, moment) for moment, size in alive.items()), default=(0, 0))
 
 
-def allocate(blocks: Sequence[Block], search: bool) -> list[int]:
+def allocate(ranges: Sequence[LiveRange], search: bool) -> list[int]:
     """An address for each block.
 
     Each goes at the lowest free address, largest first. With `search`, while that needs more than the
     busiest moment does, blocks that end up too high are moved earlier in the order.
     """
-    goal = busiest_moment(blocks)[0]
-    order = sorted(range(len(blocks)), key=lambda index: -blocks[index].size)
-    addresses = _first_fit(blocks, order)
-    top, shuffler = _top(blocks, addresses), random.Random(0)
+    goal = peak_usage(ranges)[0]
+    order = sorted(range(len(ranges)), key=lambda index: -ranges[index].size)
+    addresses = _first_fit(ranges, order)
+    top, shuffler = _high_water_mark(ranges, addresses), random.Random(0)
     for _ in range(_ATTEMPTS if search else 0):
         if top <= goal:
             break
-        trial = _promoted(blocks, order, addresses, goal, shuffler)
-        placed = _first_fit(blocks, trial)
-        if _top(blocks, placed) <= top:
-            order, addresses, top = trial, placed, _top(blocks, placed)
+        trial = _promoted(ranges, order, addresses, goal, shuffler)
+        placed = _first_fit(ranges, trial)
+        if _high_water_mark(ranges, placed) <= top:
+            order, addresses, top = trial, placed, _high_water_mark(ranges, placed)
     return addresses
 
 
 def _promoted(
-    blocks: Sequence[Block], order: list[int], addresses: list[int], goal: int, shuffler: random.Random
+    ranges: Sequence[LiveRange], order: list[int], addresses: list[int], goal: int, shuffler: random.Random
 ) -> list[int]:
     """The order with a block that lies too high, or one of its neighbours in time, placed sooner."""
-    lifetime = blocks[shuffler.choice([i for i in order if addresses[i] + blocks[i].size > goal])].lifetime
+    lifetime = ranges[shuffler.choice([i for i in order if addresses[i] + ranges[i].size > goal])].lifetime
     near = range(lifetime.start - 1, lifetime.stop + 1)
     neighbours = [
-        i for i in order if blocks[i].lifetime.start < near.stop and near.start < blocks[i].lifetime.stop
+        i for i in order if ranges[i].lifetime.start < near.stop and near.start < ranges[i].lifetime.stop
     ]
     trial = list(order)
     for index in shuffler.choices(neighbours, k=2):
@@ -58,11 +58,11 @@ def _promoted(
     return trial
 
 
-def _first_fit(blocks: Sequence[Block], order: Sequence[int]) -> list[int]:
-    addresses = [0] * len(blocks)
+def _first_fit(ranges: Sequence[LiveRange], order: Sequence[int]) -> list[int]:
+    addresses = [0] * len(ranges)
     taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
     for index in order:
-        size, lifetime = blocks[index]
+        size, lifetime = ranges[index]
         address = 0
         for start, stop in sorted({span for moment in lifetime for span in taken[moment]}):
             if address + size <= start:
@@ -74,5 +74,5 @@ def _first_fit(blocks: Sequence[Block], order: Sequence[int]) -> list[int]:
     return addresses
 
 
-def _top(blocks: Sequence[Block], addresses: Sequence[int]) -> int:
-    return max((address + block.size for block, address in zip(blocks, addresses, strict=True)), default=0)
+def _high_water_mark(ranges: Sequence[LiveRange], addresses: Sequence[int]) -> int:
+    return max((address + live.size for live, address in zip(ranges, addresses, strict=True)), default=0)

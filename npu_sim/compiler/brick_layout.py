@@ -5,38 +5,40 @@ In a brick, those channels of neighbouring pixels lie end to end, so one bus req
 
 import dataclasses
 
-from npu_sim.compiler.buffers import Access, Buffer, in_whole_bricks
-from npu_sim.compiler.tasks import Job, NpuTask, Task, TaskInput
+from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, in_whole_bricks
+from npu_sim.compiler.tasks import NpuTask, Task, TaskInput, Workload
 from npu_sim.machine.memory import BRICK_CHANNELS
 
-_MOST_PADDING = 1 / 3
+_MAX_PADDING = 1 / 3
 
 
-def with_bricks(job: Job) -> Job:
+def with_bricks(workload: Workload) -> Workload:
     """Only tensors that nothing but NPU operations see, always whole and in one shape, can change layout."""
     bricked = {
         task.output.buffer: task.output
-        for task in job.tasks
+        for task in workload.tasks
         if isinstance(task, NpuTask) and _gains(task.output)
     }
-    for task in job.tasks:
+    for task in workload.tasks:
         for access in task.reads:
             if not isinstance(task, NpuTask) or access != bricked.get(access.buffer):
                 bricked.pop(access.buffer, None)
-    for access in job.outputs:
+    for access in workload.outputs:
         bricked.pop(access.buffer, None)
-    replacements = {buffer: Access.bricked(buffer.name, access.type) for buffer, access in bricked.items()}
-    return dataclasses.replace(job, tasks=[_replaced(task, replacements) for task in job.tasks])
+    replacements = {
+        buffer: TensorAccess.bricked(buffer.name, access.type) for buffer, access in bricked.items()
+    }
+    return dataclasses.replace(workload, tasks=[_replaced(task, replacements) for task in workload.tasks])
 
 
-def _gains(access: Access) -> bool:
+def _gains(access: TensorAccess) -> bool:
     if len(access.shape) != 4 or access.shape[2] == 1:
         return False
     channels = access.shape[-1]
-    return channels > BRICK_CHANNELS and in_whole_bricks(channels) <= channels * (1 + _MOST_PADDING)
+    return channels > BRICK_CHANNELS and in_whole_bricks(channels) <= channels * (1 + _MAX_PADDING)
 
 
-def _replaced(task: Task, replacements: dict[Buffer, Access]) -> Task:
+def _replaced(task: Task, replacements: dict[TensorBuffer, TensorAccess]) -> Task:
     if not isinstance(task, NpuTask):
         return task
     inputs = tuple(

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from npu_sim.compiler.allocator import Block, allocate
+from npu_sim.compiler.allocation.allocator import LiveRange, allocate
 from npu_sim.compiler.buffers import aligned
 from npu_sim.ir import DType, Graph, Layer, MemoryPlan, Node, Tensor, ops
 from npu_sim.ir.passes.fusion import Unit, fuse
@@ -31,10 +31,10 @@ class _Step(NamedTuple):
     """The plan in whose arena it works."""
 
 
-class _Room(NamedTuple):
+class _Reservation(NamedTuple):
     name: str
     base: int
-    block: Block
+    live: LiveRange
 
 
 def reserve_memory(program: Program, graph: Graph, target: Target) -> Program:
@@ -46,14 +46,16 @@ def reserve_memory(program: Program, graph: Graph, target: Target) -> Program:
     # The host's tensors lie where the NPU's do. Without a segment that is DRAM, if the target has any.
     default = Memory.EXTERNAL if external and external.writable else Memory.SRAM
     steps = _steps(graph)
-    rooms = _rooms(graph, steps)
-    arena = Region("arena", next((segment.arena_memory for segment in segments), default), _top(rooms))
+    reservations = _reservations(graph, steps)
+    arena = Region(
+        "arena", next((segment.arena_memory for segment in segments), default), _high_water_mark(reservations)
+    )
     cache = Region("NPU cache", Memory.SRAM, max((segment.cache_bytes for segment in segments), default=0))
     blank = bytes(_constant_bytes(graph))
     constants = Region("constants", Memory.EXTERNAL if external else Memory.SRAM, len(blank), blank)
     starts, last = _first_commands(steps, program), max(len(program.commands) - 1, 0)
     allocations = []
-    for name, base, (size, lifetime) in rooms:
+    for name, base, (size, lifetime) in reservations:
         first = min(starts[lifetime.start], last)
         allocations.append(Allocation(name, arena, base, size, first, max(starts[lifetime.stop] - 1, first)))
     fixed = [region for region in (cache, constants) if region.size and region.memory is Memory.SRAM]
@@ -68,10 +70,12 @@ def kernels(graph: Graph) -> list[Unit]:
     Only accumulators pass within a kernel from one layer to the next, as from TOSA's CONV2D to its
     RESCALE. Every operator of a compiled file runs, whether or not an output depends on it.
     """
-    makers = graph.producers()
-    crossing = (t for node in graph.nodes for t in node.inputs if makers.get(t, node).layer != node.layer)
+    producers = graph.producers()
+    crossing = (t for node in graph.nodes for t in node.inputs if producers.get(t, node).layer != node.layer)
     kept = [tensor for tensor in crossing if tensor.plan or tensor.dtype not in _ACCUMULATORS]
-    kept += [t for t, node in makers.items() if t.plan and (t.origin or isinstance(node.operator, Segment))]
+    kept += [
+        t for t, node in producers.items() if t.plan and (t.origin or isinstance(node.operator, Segment))
+    ]
     return fuse(dataclasses.replace(graph, outputs=[*graph.outputs, *kept]))
 
 
@@ -90,14 +94,14 @@ def adapters(graph: Graph) -> set[Node]:
 def _steps(graph: Graph) -> list[_Step]:
     states, free = {state.tensor for state in graph.states}, adapters(graph)
     steps = []
-    makers = graph.producers()
+    producers = graph.producers()
 
     def step_of(unit: Unit) -> Unit | Layer:
         return unit if isinstance(unit.core.operator, Segment) else unit.core.layer
 
     for _, group in itertools.groupby(kernels(graph), step_of):
         units = list(group)
-        core, nodes = units[0].core, [makers[node.output] for unit in units for node in unit.nodes]
+        core, nodes = units[0].core, [producers[node.output] for unit in units for node in unit.nodes]
         plans = {tensor.plan for tensor in _variables(nodes) if tensor not in states}
         if isinstance(core.operator, Segment):
             plans = {core.operator.plan}
@@ -107,7 +111,7 @@ def _steps(graph: Graph) -> list[_Step]:
     return steps
 
 
-def _rooms(graph: Graph, steps: Sequence[_Step]) -> list[_Room]:
+def _reservations(graph: Graph, steps: Sequence[_Step]) -> list[_Reservation]:
     """Everything writable but the NPU's cache, with addresses. Lifetimes are in steps."""
     throughout = range(max(len(steps), 1))
     spans: dict[MemoryPlan, range] = {}
@@ -122,13 +126,15 @@ def _rooms(graph: Graph, steps: Sequence[_Step]) -> list[_Room]:
         needs.append((name, max([plan.arena_bytes, *own]), span))
     for moment, step in enumerate(steps):
         bodies = [] if step.plan else [body for node in step.nodes for body in node.bodies]
-        size = max((_top(_rooms(body, _steps(body))) for body in bodies), default=0)
+        size = max((_high_water_mark(_reservations(body, _steps(body))) for body in bodies), default=0)
         needs.append((f"{step.layer.name}: arena", size, range(moment, moment + 1)))
     needs += [(s.tensor.name, s.tensor.type.nbytes, throughout) for s in graph.states if not s.tensor.plan]
     needs += [(t.name, t.type.nbytes, lifetime) for t, lifetime in _outside_arenas(graph, steps, spans)]
-    named = [(name, Block(aligned(size), lifetime)) for name, size, lifetime in needs if size and lifetime]
-    addresses = allocate([block for _, block in named], search=True)
-    return [_Room(name, base, block) for (name, block), base in zip(named, addresses, strict=True)]
+    named = [
+        (name, LiveRange(aligned(size), lifetime)) for name, size, lifetime in needs if size and lifetime
+    ]
+    addresses = allocate([live for _, live in named], search=True)
+    return [_Reservation(name, base, live) for (name, live), base in zip(named, addresses, strict=True)]
 
 
 def _outside_arenas(
@@ -151,9 +157,9 @@ def _outside_arenas(
             continue
         start, stop = 0, 1
         if moments:
-            maker, reader = steps[moments[0]].plan, steps[moments[-1]].plan
+            producer, reader = steps[moments[0]].plan, steps[moments[-1]].plan
             if tensor not in graph.inputs:
-                start = spans[maker].stop if maker else moments[0]
+                start = spans[producer].stop if producer else moments[0]
             stop = spans[reader].start if reader else moments[-1] + 1
         if tensor in graph.outputs:
             stop = max(len(steps), 1)
@@ -187,5 +193,5 @@ def _segments(graph: Graph) -> list[Segment]:
     return [node.operator for node in graph.all_nodes() if isinstance(node.operator, Segment)]
 
 
-def _top(rooms: Sequence[_Room]) -> int:
-    return max((room.base + room.block.size for room in rooms), default=0)
+def _high_water_mark(reservations: Sequence[_Reservation]) -> int:
+    return max((each.base + each.live.size for each in reservations), default=0)

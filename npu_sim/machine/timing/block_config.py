@@ -10,9 +10,9 @@ import math
 from collections.abc import Callable, Iterator
 
 from npu_sim.ir.sizes import ceil_div, round_up
-from npu_sim.machine.timing import geometry, systolic
-from npu_sim.machine.timing.array import micro_block_time, micro_blocks, output_cycles, weight_orders
-from npu_sim.machine.timing.geometry import input_extent
+from npu_sim.machine.timing import block_geometry, systolic
+from npu_sim.machine.timing.block_geometry import input_extent
+from npu_sim.machine.timing.mac_array import micro_block_time, micro_blocks, output_cycles, weight_orders
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.target.schema import Box, Dataflow, Npu, Target
 
@@ -30,24 +30,24 @@ def with_best_block(work: Work, target: Target) -> Work:
 
 @functools.lru_cache(16)
 def _search_for(npu: Npu) -> Callable[[Work], Work]:
-    return functools.lru_cache(1 << 16)(lambda work: _Search(work, npu).best())
+    return functools.lru_cache(1 << 16)(lambda work: _BlockSearch(work, npu).best())
 
 
-class _Search:
+class _BlockSearch:
     """Prices blocks with a cheaper likeness of the cycle model."""
 
     def __init__(self, work: Work, npu: Npu) -> None:
         self._npu = npu
         self._work, self._micro = work, (1, 1, npu.array.columns)
         self._step = self._feed = 0.0
-        if npu.array.dataflow is Dataflow.BLOCKS and work.kind not in geometry.BYPASSES_ARRAY:
+        if npu.array.dataflow is Dataflow.BLOCKS and work.kind not in block_geometry.BYPASSES_ARRAY:
             self._choose_order()
         self._output = output_cycles(work, npu)
-        self._taps = [geometry.most_taps(work, axis, npu.buffers) for axis in (0, 1)]
-        self._slices = geometry.slices_per_block(self._work, npu.buffers)
+        self._taps = [block_geometry.max_taps(work, axis, npu.buffers) for axis in (0, 1)]
+        self._slices = block_geometry.slices_per_block(self._work, npu.buffers)
 
     def best(self) -> Work:
-        return dataclasses.replace(self._work, block=min(self._candidates(), key=self._price))
+        return dataclasses.replace(self._work, block=min(self._candidates(), key=self._cost))
 
     def _choose_order(self) -> None:
         choices = [
@@ -64,25 +64,31 @@ class _Search:
         height, width, depth = (max(extent, 1) for extent in work.output)
         found = False
         depths = {min(round_up(each, micro[2]), depth, buffers.max_block[2]) for each in (*_DEPTHS, depth)}
-        widths = {_even(width, min(each, buffers.max_block[1]), micro[1]) for each in (*_WIDTHS, width)}
+        widths = {
+            _balanced_size(width, min(each, buffers.max_block[1]), micro[1]) for each in (*_WIDTHS, width)
+        }
         for deep in sorted(depths):
-            channels = geometry.slice_channels(work, buffers) if work.kind in geometry.SUMS_CHANNELS else deep
-            pixels = buffers.input_bytes // 2 // geometry.pixel_bytes(work, channels)
+            channels = (
+                block_geometry.slice_channels(work, buffers)
+                if work.kind in block_geometry.SUMS_CHANNELS
+                else deep
+            )
+            pixels = buffers.input_bytes // 2 // block_geometry.pixel_bytes(work, channels)
             for wide in sorted(widths):
                 rows = pixels // input_extent(work, 1, wide, self._taps[1]) * work.upscale
                 fitting = (rows - (self._taps[0] - 1) * work.dilation[0] - 1) // work.stride[0] + 1
                 tallest = min(fitting, sums // (round_up(wide, micro[1]) * deep), buffers.max_block[0])
                 if tallest >= min(micro[0], height):
                     found = True
-                    yield _even(height, tallest, micro[0]), wide, deep
+                    yield _balanced_size(height, tallest, micro[0]), wide, deep
         if not found:
             yield micro
 
-    def _price(self, block: Box) -> float:
+    def _cost(self, block: Box) -> float:
         work, (height, width, depth) = self._work, self._work.output
         down, across, deep = ceil_div(height, block[0]), ceil_div(width, block[1]), ceil_div(depth, block[2])
         blocks = max(down * across * deep, 1)
-        if self._npu.array.dataflow is not Dataflow.BLOCKS and work.kind not in geometry.BYPASSES_ARRAY:
+        if self._npu.array.dataflow is not Dataflow.BLOCKS and work.kind not in block_geometry.BYPASSES_ARRAY:
             # Each block fills and drains a systolic array again, which outweighs all else.
             return blocks * (systolic.block_cycles(work, block, self._npu.array) + 1)
         computing = _cycles(work, self._micro, self._step, self._feed, down * across)
@@ -108,7 +114,7 @@ def _cycles(work: Work, micro: Box, step: float, feed: float, pixel_blocks: int 
     return deep * max(down * across * step, pixel_blocks * feed)
 
 
-def _even(extent: int, largest: int, unit: int) -> int:
+def _balanced_size(extent: int, largest: int, unit: int) -> int:
     """The size, in whole units, that cuts `extent` into the fewest and most equal pieces up to `largest`."""
     if extent <= largest:
         return extent

@@ -6,32 +6,32 @@ from collections.abc import Sequence
 
 from npu_sim.machine.program import Compute, Dma, IndexedDma
 from npu_sim.machine.timing import bus
-from npu_sim.machine.timing.pipeline import Cost, Operation, command_memory, copy_cost, operation_cost
+from npu_sim.machine.timing.pipeline import Cost, OperationShape, command_memory, copy_cost, operation_cost
 from npu_sim.machine.timing.traffic import Layout
 from npu_sim.target.schema import Target
 
-_REMEMBERED = 1 << 16
+_CACHE_SIZE = 1 << 16
 
 
 class CostModel:
     def __init__(self, target: Target) -> None:
-        self._of_chain = functools.lru_cache(_REMEMBERED)(functools.partial(operation_cost, target))
-        self._of_copy = functools.lru_cache(_REMEMBERED)(functools.partial(copy_cost, target))
+        self._of_chain = functools.lru_cache(_CACHE_SIZE)(functools.partial(operation_cost, target))
+        self._of_copy = functools.lru_cache(_CACHE_SIZE)(functools.partial(copy_cost, target))
 
     def of_chain(self, chain: Sequence[Compute]) -> Cost:
         """One operation, or several that pass their results on inside the NPU."""
-        return self._of_chain(tuple(map(Operation.of, chain)))
+        return self._of_chain(tuple(map(OperationShape.of, chain)))
 
     def of_dma(self, dma: Dma) -> Cost:
         source, destination = Layout.of(dma.source), Layout.of(dma.destination)
         if isinstance(dma, IndexedDma) and dma.scatters:
-            destination = _rows_apart(destination, source.shape)
+            destination = _gathered_rows(destination, source.shape)
         elif isinstance(dma, IndexedDma):
-            source = _rows_apart(source, destination.shape)
+            source = _gathered_rows(source, destination.shape)
         return self._of_copy(source, destination)
 
 
-def _rows_apart(table: Layout, moved: tuple[int, ...]) -> Layout:
+def _gathered_rows(table: Layout, moved: tuple[int, ...]) -> Layout:
     """The rows of a table that indices choose. Each is a run of its own, wherever it lies.
 
     An odd multiple of the table's row stride keeps the rows from merging, and keeps their alignment.

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from npu_sim.compiler.buffers import Access, Buffer, aligned
+from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, aligned
 from npu_sim.compiler.placement import FREE_OPERATORS, host_reason
-from npu_sim.compiler.tasks import Job, NpuTask, Task, TaskInput, WholeTask
+from npu_sim.compiler.tasks import NpuTask, Task, TaskInput, UntiledTask, Workload
 from npu_sim.compiler.weights import ConstantWeights
 from npu_sim.ir import DType, Graph, Layer, Node, Primitive, Shape, Tensor, TensorType, ops
 from npu_sim.ir.graph import outside_inputs
@@ -21,37 +21,37 @@ from npu_sim.target.schema import Target
 BodyCompiler = Callable[[Graph], Program]
 
 
-def assign(graph: Graph, target: Target, compile_body: BodyCompiler) -> Job:
-    return Assigner(graph, target, compile_body).job()
+def build_tasks(graph: Graph, target: Target, compile_body: BodyCompiler) -> Workload:
+    return TaskBuilder(graph, target, compile_body).workload()
 
 
-class Assigner:
+class TaskBuilder:
     def __init__(self, graph: Graph, target: Target, compile_body: BodyCompiler) -> None:
         self._graph, self._support, self._compile_body = graph, target.support, compile_body
         external = target.memory.external
         self._interface_memory = Memory.EXTERNAL if external and external.writable else None
         self._constant_memory = Memory.EXTERNAL if external else Memory.SRAM
         self._values = {tensor: tensor.data for tensor in graph.tensors() if tensor.data is not None}
-        self._accesses: dict[Tensor, Access] = {}
+        self._accesses: dict[Tensor, TensorAccess] = {}
         self._tasks: list[Task] = []
 
-    def job(self) -> Job:
+    def workload(self) -> Workload:
         graph = self._graph
         inputs = [self._new(tensor) for tensor in graph.inputs]
         for state in graph.states:
             memory = self._interface_memory or Memory.SRAM
-            self._accesses[state.tensor] = _filled(state.tensor, state.initial, memory, persistent=True)
+            self._accesses[state.tensor] = _initialized(state.tensor, state.initial, memory, persistent=True)
         for unit in self._units():
             self._add(unit)
         last_layer = graph.nodes[-1].layer if graph.nodes else Layer(0, graph.name, ops.Identity.name)
         changing = [state for state in graph.states if state.update is not state.tensor]
-        outputs = [self._outside_state(tensor, last_layer) for tensor in graph.outputs]
-        updates = [self._outside_state(state.update, last_layer) for state in changing]
+        outputs = [self._apart_from_state(tensor, last_layer) for tensor in graph.outputs]
+        updates = [self._apart_from_state(state.update, last_layer) for state in changing]
         for state, update in zip(changing, updates, strict=True):
             self._copy(last_layer, update, self._accesses[state.tensor])
         for access in inputs + outputs:
             access.buffer.pinned = access.buffer.pinned or self._interface_memory
-        return Job(self._tasks, inputs, outputs, can_spill=self._interface_memory is not None)
+        return Workload(self._tasks, inputs, outputs, can_spill=self._interface_memory is not None)
 
     def _units(self) -> list[Unit]:
         return fuse(self._graph)
@@ -65,10 +65,10 @@ class Assigner:
             self._alias(unit.core)
         elif isinstance(operator, ops.CondIf):
             sides = (operator.then_graph, operator.else_graph)
-            self._add_handover(Branch, unit.core, map(self._compile_body, sides))
+            self._add_call(Branch, unit.core, map(self._compile_body, sides))
         elif isinstance(operator, ops.WhileLoop):
             parts = (operator.cond_graph, operator.body_graph)
-            self._add_handover(Loop, unit.core, map(self._compile_body, parts))
+            self._add_call(Loop, unit.core, map(self._compile_body, parts))
         elif reason := self._host_reason(unit):
             reads = tuple(map(self._access, outside_inputs(unit.nodes)))
             self._add_host_call(layer, unit.nodes, reads, tuple(map(self._new, unit.outputs)), reason)
@@ -157,10 +157,10 @@ class Assigner:
             self._support.compressed_weights,
         )
 
-    def _add_handover(self, kind: Callable[..., Handover], node: Node, bodies: Iterable[Program]) -> None:
+    def _add_call(self, kind: Callable[..., Handover], node: Node, bodies: Iterable[Program]) -> None:
         programs = list(bodies)
         self._tasks.append(
-            WholeTask(
+            UntiledTask(
                 node.layer,
                 tuple(map(self._access, node.inputs)),
                 tuple(map(self._new, node.outputs)),
@@ -173,47 +173,53 @@ class Assigner:
         self,
         layer: Layer,
         nodes: tuple[Node, ...],
-        reads: tuple[Access, ...],
-        writes: tuple[Access, ...],
+        reads: tuple[TensorAccess, ...],
+        writes: tuple[TensorAccess, ...],
         reason: str,
     ) -> None:
-        self._tasks.append(WholeTask(layer, reads, writes, lambda r, w: HostCall(layer, r, w, nodes, reason)))
+        self._tasks.append(
+            UntiledTask(layer, reads, writes, lambda r, w: HostCall(layer, r, w, nodes, reason))
+        )
 
-    def _copy(self, layer: Layer, source: Access, destination: Access) -> None:
-        self._tasks.append(WholeTask(layer, (source,), (destination,), lambda r, w: Dma(layer, *r, *w)))
+    def _copy(self, layer: Layer, source: TensorAccess, destination: TensorAccess) -> None:
+        self._tasks.append(UntiledTask(layer, (source,), (destination,), lambda r, w: Dma(layer, *r, *w)))
 
-    def _copied(self, access: Access, layer: Layer) -> Access:
+    def _copied(self, access: TensorAccess, layer: Layer) -> TensorAccess:
         copy = self._fresh(f"{access.buffer.name}: copy {len(self._tasks)}", access.type)
         self._copy(layer, access, copy)
         return copy
 
-    def _shaped(self, access: Access, shape: Shape, layer: Layer) -> Access:
+    def _shaped(self, access: TensorAccess, shape: Shape, layer: Layer) -> TensorAccess:
         return access.reshaped(shape) or self._shaped(self._copied(access, layer), shape, layer)
 
-    def _outside_state(self, tensor: Tensor, layer: Layer) -> Access:
+    def _apart_from_state(self, tensor: Tensor, layer: Layer) -> TensorAccess:
         """A result must not share bytes with a state, which changes as the run ends."""
         access = self._access(tensor)
         return self._copied(access, layer) if access.buffer.persistent else access
 
-    def _access(self, tensor: Tensor) -> Access:
+    def _access(self, tensor: Tensor) -> TensorAccess:
         if tensor not in self._accesses:
-            self._accesses[tensor] = _filled(tensor, self._values[tensor], self._constant_memory)
+            self._accesses[tensor] = _initialized(tensor, self._values[tensor], self._constant_memory)
         return self._accesses[tensor]
 
-    def _new(self, tensor: Tensor) -> Access:
+    def _new(self, tensor: Tensor) -> TensorAccess:
         self._accesses[tensor] = self._fresh(tensor.name, tensor.type)
         return self._accesses[tensor]
 
-    def _fresh(self, name: str, type_: TensorType) -> Access:
-        return Access.dense(Buffer(name, type_.nbytes), type_)
+    def _fresh(self, name: str, type_: TensorType) -> TensorAccess:
+        return TensorAccess.dense(TensorBuffer(name, type_.nbytes), type_)
 
 
-def _filled(tensor: Tensor, values: np.ndarray, memory: Memory, persistent: bool = False) -> Access:
+def _initialized(
+    tensor: Tensor, values: np.ndarray, memory: Memory, persistent: bool = False
+) -> TensorAccess:
     contents = (DType.INT8 if tensor.dtype is DType.INT4 else tensor.dtype).pack(values)
-    return Access.dense(Buffer(tensor.name, len(contents), memory, contents, persistent), tensor.type)
+    return TensorAccess.dense(
+        TensorBuffer(tensor.name, len(contents), memory, contents, persistent), tensor.type
+    )
 
 
-def _repeated(access: Access, multiples: Sequence[int]) -> Access:
+def _repeated(access: TensorAccess, multiples: Sequence[int]) -> TensorAccess:
     """A TILE's result, as its input with an axis of stride 0 before each of its own."""
     shape = tuple(itertools.chain.from_iterable(zip(multiples, access.shape, strict=True)))
     strides = tuple(itertools.chain.from_iterable((0, stride) for stride in access.strides))

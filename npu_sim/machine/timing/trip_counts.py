@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from npu_sim import limits
 from npu_sim.errors import InputError
 from npu_sim.machine.program import Branch, Handover, Loop, Program
-from npu_sim.machine.timing.schedule import own_cycles
+from npu_sim.machine.timing.queues import own_cycles
 from npu_sim.machine.turns import Either, Open, sub_program_runs
 from npu_sim.target.schema import Target
 
 
-class Counts:
+class TripCounts:
     """`loop_count` is the number of turns of each loop whose count depends on the data."""
 
     def __init__(self, program: Program, target: Target, loop_count: int | None = None) -> None:
@@ -50,7 +50,7 @@ class Counts:
                 self._open.add(term.branch)
                 inner = max(map(self._resolved, term.sides), key=self._cycles_of)
             else:
-                times *= self._further_turns(term)
+                times *= self._further_iterations(term)
                 inner = self._resolved(term.turn) if times else Counter()
             runs.update({program: times * count for program, count in inner.items()})
         return runs
@@ -58,7 +58,7 @@ class Counts:
     def _cycles_of(self, runs: Counter[Program]) -> int:
         return sum(times * self._cycles(program) for program, times in runs.items())
 
-    def _further_turns(self, term: Open) -> int:
+    def _further_iterations(self, term: Open) -> int:
         self._open.add(term.loop)
         given, limit = self._loop_count, limits.LOOP_ITERATIONS
         if term.gave_up and (given is None or given <= limit):

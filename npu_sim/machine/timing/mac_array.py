@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from npu_sim.ir.sizes import ceil_div, round_up
 from npu_sim.machine.timing import systolic
-from npu_sim.machine.timing.geometry import BYPASSES_ARRAY, SUMS_CHANNELS, parts, sub_kernels
+from npu_sim.machine.timing.block_geometry import BYPASSES_ARRAY, SUMS_CHANNELS, parts, sub_kernels
 from npu_sim.machine.work import Activation, Work, WorkKind
 from npu_sim.target.schema import Array, Box, Dataflow, Npu
 
 # A standard decoder keeps its rate up to 50% zeros, where a weight takes about 4.5 bits. Beyond that it
 # skips runs of zeros, so its time falls with the stream's length, to a quarter at the least.
 _DENSE_WEIGHT_BITS = 4.5
-_LEAST_DECODE_SHARE = 0.25
+_MIN_DECODE_FRACTION = 0.25
 
 
 class ArrayTime(NamedTuple):
@@ -152,7 +152,7 @@ def _feed_cycles(
     weights = cycles / _passes(work) * channels * (lanes if work.kind is WorkKind.CONVOLUTION else 1)
     if weight_bytes and not work.fast_weights:
         dense = weight_bytes * 8 / _DENSE_WEIGHT_BITS / ceil_div(work.output[2], channels)
-        weights = min(weights, max(dense, weights * _LEAST_DECODE_SHARE))
+        weights = min(weights, max(dense, weights * _MIN_DECODE_FRACTION))
     return max(loading, weights / rate)
 
 

@@ -10,23 +10,23 @@ from collections.abc import Iterator, Sequence
 from npu_sim.ir import Layer
 from npu_sim.machine.program import Compute, Dma
 from npu_sim.machine.timing.pipeline import Cause
-from npu_sim.machine.timing.schedule import Slot
+from npu_sim.machine.timing.queues import CommandTiming
 
 Charge = tuple[Layer, Cause, int]
 
 
-def charges(slots: Sequence[Slot], now: int) -> Iterator[Charge]:
+def attribute_cycles(timings: Sequence[CommandTiming], now: int) -> Iterator[Charge]:
     """For commands that start from empty queues at `now`, with no handover among them."""
-    dmas = deque(slot for slot in slots if isinstance(slot.command, Dma))
-    previous: Slot | None = None
-    for chain in _chains(slots):
-        slot = chain[0]
-        if previous and (drained := min(previous.end, slot.start)) > now:
+    dmas = deque(timing for timing in timings if isinstance(timing.command, Dma))
+    previous: CommandTiming | None = None
+    for chain in _chains(timings):
+        timing = chain[0]
+        if previous and (drained := min(previous.end, timing.start)) > now:
             yield previous.command.layer, Cause.DRAIN, drained - now
             now = drained
-        yield from _waits(dmas, now, slot.issued, slot.command.layer)
-        yield from _shared(chain, slot.start - max(now, slot.issued))
-        now, previous = slot.done, slot
+        yield from _waits(dmas, now, timing.issued, timing.command.layer)
+        yield from _split_over_chain(chain, timing.start - max(now, timing.issued))
+        now, previous = timing.done, timing
     if previous:
         yield previous.command.layer, Cause.DRAIN, previous.end - now
         now = previous.end
@@ -34,17 +34,17 @@ def charges(slots: Sequence[Slot], now: int) -> Iterator[Charge]:
         yield from _waits(dmas, now, dmas[-1].end, dmas[-1].command.layer)
 
 
-def _chains(slots: Sequence[Slot]) -> list[list[Slot]]:
-    chains: list[list[Slot]] = []
-    for slot in slots:
-        if isinstance(slot.command, Compute):
-            if slot.cost:
+def _chains(timings: Sequence[CommandTiming]) -> list[list[CommandTiming]]:
+    chains: list[list[CommandTiming]] = []
+    for timing in timings:
+        if isinstance(timing.command, Compute):
+            if timing.cost:
                 chains.append([])
-            chains[-1].append(slot)
+            chains[-1].append(timing)
     return chains
 
 
-def _waits(dmas: deque[Slot], now: int, until: int, waiter: Layer) -> Iterator[Charge]:
+def _waits(dmas: deque[CommandTiming], now: int, until: int, waiter: Layer) -> Iterator[Charge]:
     """A DMA that outlasts the wait was not what held it up."""
     while dmas and dmas[0].end <= until:
         dma = dmas.popleft()
@@ -56,14 +56,14 @@ def _waits(dmas: deque[Slot], now: int, until: int, waiter: Layer) -> Iterator[C
         yield waiter, Cause.COMMANDS, until - now
 
 
-def _shared(chain: list[Slot], fill: int) -> Iterator[Charge]:
+def _split_over_chain(chain: list[CommandTiming], fill: int) -> Iterator[Charge]:
     """The array's cycles are those of a chain's first operation. The rest are shared equally."""
-    slot = chain[0]
-    assert slot.cost
-    causes = Counter(slot.cost.causes)
-    causes.update({Cause.FILL: fill, Cause.CONTENTION: slot.done - slot.start - slot.cost.body})
+    timing = chain[0]
+    assert timing.cost
+    causes = Counter(timing.cost.causes)
+    causes.update({Cause.FILL: fill, Cause.CONTENTION: timing.done - timing.start - timing.cost.steady})
     for cause, cycles in causes.items():
-        spare = max(cycles - slot.cost.array, 0) if cause in slot.cost.causes else cycles
+        spare = max(cycles - timing.cost.array, 0) if cause in timing.cost.causes else cycles
         share = spare // len(chain)
-        yield slot.command.layer, cause, cycles - share * (len(chain) - 1)
+        yield timing.command.layer, cause, cycles - share * (len(chain) - 1)
         yield from ((follower.command.layer, cause, share) for follower in chain[1:])

@@ -1,0 +1,1 @@
+"""Memory allocation: gives every buffer an address from its live range."""

@@ -1,0 +1,156 @@
+"""Writes one task's tiles, with the transfers that pass them through SRAM."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+from npu_sim.compiler.buffers import Resident
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
+from npu_sim.compiler.tiling.buffering import BufferingScheme, slot_count, stream_name
+from npu_sim.compiler.tiling.cascades import ROW_AXIS, Cascade, split_rows, stripe
+from npu_sim.compiler.tiling.tiles import Tile
+from npu_sim.machine.memory import Memory, Region, View
+from npu_sim.machine.program import Command, Compute, Dma, Queue, Wait
+from npu_sim.target.schema import Target
+
+
+class Slots:
+    """The SRAM buffers of one stream, used in turn."""
+
+    def __init__(self, task: NpuTask, stream: int, size: int, count: int = 1) -> None:
+        name = stream_name(task, stream)
+        self._regions = [Region(f"{name} {turn}", Memory.SRAM, size) for turn in "AB"[:count]]
+        self._turn = -1
+        self._holding: Hashable = None
+
+    @property
+    def current(self) -> Region:
+        return self._regions[self._turn]
+
+    def take(self, content: Hashable) -> bool:
+        """Make `current` the slot for `content`. True if it is not there already."""
+        if content == self._holding:
+            return False
+        self._turn, self._holding = (self._turn + 1) % len(self._regions), content
+        return True
+
+
+class TileCommands(NamedTuple):
+    loads: list[Dma]
+    compute: Compute
+    stores: list[Dma]
+
+
+def tile_commands(
+    tile: Tile,
+    target: Target,
+    homes: dict[int, View],
+    slots: dict[int, Slots],
+    weights_in: Region | None = None,
+    follows_own_task: bool = False,
+) -> TileCommands:
+    """`homes` is where each of the tile's feature maps lies. Streams with `slots` go through them."""
+    layer, loads, stores, views = tile.task.layer, [], [], dict(homes)
+    for stream, home in homes.items():
+        if stream in slots:
+            is_new = slots[stream].take(tile.box if stream == OUTPUT else tile.sources[stream])
+            views[stream] = tile.task.streams[stream].tile_view(slots[stream].current, home.shape)
+            if stream == OUTPUT:
+                stores = [] if tile.is_partial else [Dma(layer, views[stream], home)]
+            elif is_new and home.nbytes:
+                loads.append(Dma(layer, home, views[stream]))
+    if weights_in is None and WEIGHTS in slots and (chunk := tile.chunk):
+        if slots[WEIGHTS].take(chunk):
+            loads.append(Dma(layer, chunk.bytes_in(chunk.region), chunk.bytes_in(slots[WEIGHTS].current)))
+        weights_in = slots[WEIGHTS].current
+    return TileCommands(loads, tile.compute(target, views, weights_in, follows_own_task), stores)
+
+
+def homes_of(tile: Tile, resident: Resident) -> dict[int, View]:
+    maps = {at: access.view(resident, tile.sources[at]) for at, access in tile.task.maps.items()}
+    return maps | {OUTPUT: tile.task.output.view(resident, tile.box)}
+
+
+def write_tiles(scheme: BufferingScheme, resident: Resident, target: Target) -> list[TileCommands]:
+    tiling, task = scheme.tiling, scheme.tiling.task
+    usages = {stream: tiling.usage(stream) for stream in scheme.streams}
+    slots = {
+        s: Slots(task, s, usage.slot_bytes, slot_count(usage, scheme.double)) for s, usage in usages.items()
+    }
+    written: list[TileCommands] = []
+    for tile in tiling.tiles():
+        in_prefetch = (
+            task.weights.prefetch_buffer if task.weights and tile.box[-1].start < tiling.prefetched else None
+        )
+        written.append(
+            tile_commands(tile, target, homes_of(tile, resident), slots, in_prefetch, bool(written))
+        )
+    return written
+
+
+def interleave(task: NpuTask, tiles: list[TileCommands], double: bool, prefetch: Dma | None) -> list[Command]:
+    """With two slots, the transfers for a tile's neighbours run while it is computed."""
+
+    def in_order() -> Iterator[Dma | Compute]:
+        yield from task.table_loads
+        late_stores: list[Dma] = []
+        for tile in tiles:
+            yield from tile.loads
+            if prefetch and tile is tiles[-1]:
+                yield prefetch
+            yield tile.compute
+            yield from late_stores if double else tile.stores
+            late_stores = tile.stores if double else []
+        yield from late_stores
+
+    return with_waits(in_order())
+
+
+def write_cascade(cascade: Cascade, resident: Resident, target: Target) -> list[Command]:
+    members = [each.member for each in cascade]
+    slots = [{s: Slots(member.task, s, size) for s, size in member.slot_sizes.items()} for member in members]
+    made_rows = [0] * len(members)
+
+    def make(level: int, wanted: range) -> Iterator[Dma | Compute]:
+        """Compute the wanted rows that are still missing, asking the member before for what they need."""
+        member = members[level]
+        for rows in split_rows([wanted], member.rows, made_rows[level]):
+            tile = stripe(member.task, rows)
+            homes = homes_of(tile, resident)
+            if member.chained is not None and member.rolling:
+                yield from make(level - 1, tile.sources[member.chained][ROW_AXIS])
+                homes[member.chained] = member.rolling.view(tile.sources[member.chained])
+            if level + 1 < len(members) and (rolling := members[level + 1].rolling):
+                homes[OUTPUT] = rolling.view(tile.box)
+            commands = tile_commands(tile, target, homes, slots[level])
+            yield from commands.loads
+            yield commands.compute
+            yield from commands.stores
+            made_rows[level] = tile.box[ROW_AXIS].stop
+
+    tables = [load for member in members for load in member.task.table_loads]
+    return with_waits([*tables, *make(len(members) - 1, range(members[-1].task.output.shape[ROW_AXIS]))])
+
+
+def with_waits(commands: Iterable[Dma | Compute]) -> list[Command]:
+    """Add the waits that keep the two queues off each other's buffers, and drain both at the end."""
+    issued = dict.fromkeys(Queue, 0)
+    finished = dict.fromkeys(Queue, 0)
+    last_write: dict[Queue, dict[Region, int]] = {queue: {} for queue in Queue}
+    last_use: dict[Queue, dict[Region, int]] = {queue: {} for queue in Queue}
+    result: list[Command] = []
+    for command in commands:
+        own, other = (Queue.DMA, Queue.COMPUTE) if isinstance(command, Dma) else (Queue.COMPUTE, Queue.DMA)
+        reads, writes = [view.region for view in command.reads], [view.region for view in command.writes]
+        needed = max(
+            [last_write[other].get(region, 0) for region in reads]
+            + [last_use[other].get(region, 0) for region in writes],
+            default=0,
+        )
+        if needed > finished[other]:
+            result.append(Wait(command.layer, other, issued[other] - needed))
+            finished[other] = needed
+        issued[own] += 1
+        last_use[own].update(dict.fromkeys(reads + writes, issued[own]))
+        last_write[own].update(dict.fromkeys(writes, issued[own]))
+        result.append(command)
+    return result + [Wait(result[-1].layer, queue) for queue in Queue if issued[queue] > finished[queue]]
