@@ -4,10 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from npu_sim.check.computation import Computation, Input, through
+from npu_sim.check.computation import Computation, Input
 from npu_sim.check.meter import Meter
 from npu_sim.ethosu.arithmetic import Pool
 from npu_sim.ir import Context, TensorType, ops
+from npu_sim.ir.fused import Pipeline, run_steps
 from npu_sim.ir.ops.sums import widen
 
 Bounds = tuple[np.ndarray, np.ndarray]
@@ -15,12 +16,13 @@ Bounds = tuple[np.ndarray, np.ndarray]
 _MONOTONIC = (ops.AvgPool2d, ops.ReduceSum, ops.Resize, Pool)
 
 
-def sum_bounds(computation: Computation, carried: Bounds | None = None) -> Bounds | None:
-    """Each sum's own bounds, for a product. With constant weights, some input reaches each of them.
+def sum_bounds(computation: Computation, resumed: Bounds | None = None) -> Bounds | None:
+    """The bounds of each sum of products. With constant weights, some input reaches each of them.
 
-    `carried` are the bounds of the sums that the operation resumes, in place of their recorded values.
+    `resumed` are the bounds of the sums that the operation resumes, in place of their recorded values.
     """
-    operator, result = computation.operator, TensorType(computation.shape, computation.core.dtype)
+    operation = computation.operation
+    operator, result = computation.operator, TensorType(computation.shape, operation.core.dtype)
     bare: ops.Accumulating
     if isinstance(operator, ops.Weighted):
         zero_points = operator.input_zp, operator.weight_zp
@@ -31,16 +33,17 @@ def sum_bounds(computation: Computation, carried: Bounds | None = None) -> Bound
         return None
     if result.dtype.is_float:
         return None
-    data, weights = computation.inputs[:2]
-    # Each term is a product of two intervals. The first is the same for all, so it can be multiplied in.
-    least, most = (end - zero_points[0] for end in _span(data))
+    data, weights, *biases = map(_value_range, computation.inputs, operation.before)
+    # Interval arithmetic. Every input has the same range, so each weight is multiplied by its two ends,
+    # and the operator then sums the least and the greatest products over an input of ones.
+    least, most = (end - zero_points[0] for end in data)
     ends = [int(least.min(initial=0)), int(most.max(initial=0))]
-    corners = [end * widen(each, zero_points[1]) for end in ends for each in _span(weights)]
+    corners = [end * widen(each, zero_points[1]) for end in ends for each in weights]
     ones = np.ones(least.shape, np.int64)
     low, high = (bare.accumulate([ones, pick(corners, axis=0)], result) for pick in (np.min, np.max))
-    extras = [_span(each) for each in computation.inputs[2:] if not computation.keeps]
-    if computation.carried is not None:
-        extras.append(carried or (computation.carried, computation.carried))
+    extras = [] if operation.keeps_sums else biases
+    if computation.partial_sums is not None:
+        extras.append(resumed or (computation.partial_sums, computation.partial_sums))
     return low + sum(extra[0] for extra in extras), high + sum(extra[1] for extra in extras)
 
 
@@ -48,12 +51,12 @@ def worst_range(computation: Computation, bounds: Bounds | None) -> tuple[int, i
     """Over all of an operation's sums, given its `sum_bounds`. None if there is no rule for it."""
     if bounds:
         return int(bounds[0].min(initial=0)), int(bounds[1].max(initial=0))
-    if not isinstance(computation.operator, _MONOTONIC) or computation.core.dtype.is_float:
+    if not isinstance(computation.operator, _MONOTONIC) or computation.operation.core.dtype.is_float:
         return None
     meter, (data, *others) = Meter(), computation.inputs
     if any(each.is_variable for each in others):
         return None
-    if computation.carried is not None or computation.keeps:
+    if computation.partial_sums is not None or computation.operation.keeps_sums:
         return None
     for end in data.dtype.range:
         computation.with_values({0: np.full(data.values.shape, end)}).accumulator(meter)
@@ -61,9 +64,9 @@ def worst_range(computation: Computation, bounds: Bounds | None) -> tuple[int, i
     return reading.lowest, reading.highest
 
 
-def _span(operand: Input) -> Bounds:
+def _value_range(operand: Input, steps: Pipeline) -> Bounds:
     """Each element's least and greatest value, as the operator sees it."""
     ends = operand.dtype.range if operand.is_variable else (operand.values, operand.values)
     filled = (np.broadcast_to(end, operand.values.shape).astype(operand.values.dtype) for end in ends)
-    low, high = (widen(through(operand.steps, values, Context())[-1]) for values in filled)
+    low, high = (widen(run_steps(steps, values, Context())) for values in filled)
     return low, high

@@ -1,19 +1,17 @@
-"""An NPU operation with its values, free of memory, so that it can be run again with changes."""
+"""A fused operation with a copy of its operands, so that it can be run again with other values."""
 
-import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.ir import Context, DType, Primitive, Shape, Tensor, TensorType, ops
-from npu_sim.ir.passes.fusion import Unit, steps_of
-from npu_sim.kernels.assembly import Chain, Link
+from npu_sim.ir import Context, DType, Primitive, Shape, Tensor, ops
+from npu_sim.ir.fused import FusedOperation, Step, StepHook, StepResult, run_steps
+from npu_sim.ir.passes.fusion import Unit
 from npu_sim.machine.executor import Executed
 from npu_sim.machine.memory import View
-from npu_sim.machine.operation import Operation
 
 _OUTPUT_STEPS = (ops.Rescale, ops.Table)
 
@@ -36,143 +34,119 @@ class Input:
     name: str
     values: np.ndarray
     dtype: DType
-    steps: Chain = ()
     is_variable: bool = False
+    steps: tuple = ()  # TRANSITION
     """Whether it is a feature map, which a stimulus may replace."""
 
 
 @dataclass(frozen=True, eq=False)
 class Computation:
-    core: Link
+    operation: FusedOperation
     inputs: tuple[Input, ...]
-    steps: Chain
     shape: Shape
-    carried: np.ndarray | None = None
-    """The sums that the operation before kept."""
-    keeps: bool = False
+    partial_sums: np.ndarray | None = None
+    """The sums that the operation before kept, to which this one adds."""
+
+    core = property(lambda self: self.operation.core)  # TRANSITION
+    steps = property(lambda self: self.operation.after)  # TRANSITION
+    keeps = property(lambda self: self.operation.keeps_sums)  # TRANSITION
+
+    def __post_init__(self):  # TRANSITION
+        for each, steps in zip(self.inputs, self.operation.before):  # TRANSITION
+            each.__dict__["steps"] = steps  # TRANSITION
+
+    @classmethod
+    def of_executed(cls, executed: Executed) -> "Computation":
+        """One tile, as the executor shows it to an observer."""
+        command, inputs = executed.command, []
+        for at, (operand, values) in enumerate(zip(command.operands, executed.operands, strict=False)):
+            dtype = operand.source.dtype if isinstance(operand.source, View) else None
+            name = _input_name(command.operator, at)
+            inputs.append(Input(name, *Typed.fitting(values, dtype), is_variable=dtype is not None))
+        if command.weights:
+            inputs.append(Input("weights", *Typed.fitting(executed.operands[len(inputs)])))
+        if command.records:
+            inputs.append(Input("bias", *Typed.fitting(executed.operands[-1], command.dtype)))
+        operation = _with_core(executed.operation, inputs[0].dtype if inputs else command.dtype)
+        return cls(operation, tuple(inputs), command.output.shape, executed.partial_sums)
+
+    @classmethod
+    def of_unit(cls, unit: Unit, values: Mapping[Tensor, np.ndarray]) -> "Computation":
+        """A whole layer, in the form that the compiler gives each of its tiles."""
+        operation, inputs = _with_core(unit.operation, unit.core.inputs[0].dtype), []
+        for at, (source, seen) in enumerate(zip(unit.inputs, unit.core.inputs, strict=True)):
+            held = (values[source] if source.data is None else source.data).reshape(seen.shape)
+            name = _input_name(operation.core.operator, at)
+            inputs.append(Input(name, held, source.dtype, is_variable=source.data is None))
+        return cls(operation, tuple(inputs), unit.core.output.shape)
 
     @property
     def operator(self) -> Primitive:
-        return self.core.operator
+        return self.operation.core.operator
 
     def with_values(self, replaced: Mapping[int, np.ndarray]) -> "Computation":
         inputs = tuple(
-            dataclasses.replace(each, values=np.array(replaced[at], each.values.dtype))
-            if at in replaced
-            else each
+            replace(each, values=np.array(replaced[at], each.values.dtype)) if at in replaced else each
             for at, each in enumerate(self.inputs)
         )
-        return dataclasses.replace(self, inputs=inputs)
+        return replace(self, inputs=inputs)
 
-    def operands(self, context: Context) -> list[np.ndarray]:
-        return [through(each.steps, each.values, context)[-1] for each in self.inputs]
+    def output(self, context: Context, hook: StepHook | None = None) -> np.ndarray:
+        operands = [each.values for each in self.inputs]
+        return self.operation.execute(context, operands, self.shape, self.partial_sums, hook)
 
     def accumulator(self, context: Context) -> np.ndarray:
-        """The operator's result, before the output steps."""
-        operands, operator = self.operands(context), self.operator
-        result = TensorType(self.shape, self.core.dtype)
-        context.layer = self.core.layer
-        with np.errstate(all="ignore"):
-            if not isinstance(operator, ops.Accumulating):
-                return np.asarray(operator.compute(context, operands, result))
-            sums = operator.accumulate(operands, result)
-            sums = sums if self.carried is None else sums + self.carried
-            return np.asarray(sums if self.keeps else operator.finish(context, sums, operands, result))
-
-    def output(self, context: Context) -> np.ndarray:
-        return through(self.steps, self.accumulator(context), context)[-1]
+        """The core's result, before the output steps."""
+        return replace(self, operation=replace(self.operation, after=())).output(context)
 
     def givens(self, datapath: Datapath) -> dict[str, Typed]:
         """What a testbench feeds to the design, with the parameters as `datapath` holds them."""
         given = {each.name: Typed(each.values, each.dtype) for each in self.inputs}
-        if self.carried is not None:
-            given["carried"] = Typed.fitting(self.carried, DType.INT48)
-        for prefix, link in self.named_steps().items():
-            given |= {f"{prefix}_{name}": each for name, each in _parameters(link.operator, datapath).items()}
+        if self.partial_sums is not None:
+            given["carried"] = Typed.fitting(self.partial_sums, DType.INT48)
+        for prefix, step in self.named_steps().items():
+            given |= {f"{prefix}_{name}": each for name, each in _parameters(step.operator, datapath).items()}
         return given
 
     def results(self, context: Context) -> dict[str, Typed]:
         """What the design must make, in the order in which it is made."""
-        made: dict[str, Typed] = {}
-        for each in self.inputs:
-            made |= _named(f"{each.name}_step", each.steps, through(each.steps, each.values, context))
-        sums = self.accumulator(context)
-        if self.keeps:
-            return made | {"accumulator": Typed.fitting(sums, DType.INT48)}
-        stages = through(self.steps, sums, context)
-        if self.steps or isinstance(self.operator, ops.Accumulating):
-            made["accumulator"] = Typed.fitting(sums, self.core.dtype)
-        made |= _named("step", self.steps[:-1], stages)
-        return made | {"output": Typed.fitting(stages[-1], (self.core, *self.steps)[-1].dtype)}
+        results: list[StepResult] = []
+        self.output(context, results.append)
+        made, names = [Typed.fitting(each.values, each.step.dtype) for each in results], [*self.named_steps()]
+        core = len(names) - len(self.operation.after)
+        names.insert(core, "accumulator")
+        if self.operation.keeps_sums:
+            made[core] = Typed.fitting(results[core].values, DType.INT48)
+        elif self.operation.after or not isinstance(self.operator, ops.Accumulating):
+            names[-1] = "output"
+        else:
+            names, made = [*names, "output"], [*made, made[-1]]
+        return dict(zip(names, made, strict=True))
 
-    def named_steps(self) -> dict[str, Link]:
-        chains = {f"{each.name}_step": each.steps for each in self.inputs} | {"step": self.steps}
-        return {f"{name}{at}": link for name, chain in chains.items() for at, link in enumerate(chain)}
-
-
-def through(steps: Chain, values: np.ndarray, context: Context) -> list[np.ndarray]:
-    """`values`, and then the result of each step."""
-    stages = [values]
-    for link in steps:
-        context.layer = link.layer
-        with np.errstate(all="ignore"):
-            made = link.operator.compute(context, stages[-1:], TensorType(stages[-1].shape, link.dtype))
-        stages.append(np.asarray(made))
-    return stages
+    def named_steps(self) -> dict[str, Step[Primitive]]:
+        """Every step but the core, in the order of execution."""
+        prefixes = [*(f"{each.name}_step" for each in self.inputs), "step"]
+        pipelines = zip(prefixes, (*self.operation.before, self.operation.after), strict=True)
+        return {f"{prefix}{at}": step for prefix, steps in pipelines for at, step in enumerate(steps)}
 
 
-class Recorder:
-    """Copies each operation that an observer is shown. It must be shown them all, for the kept sums."""
-
-    def __init__(self) -> None:
-        self._decoded: dict[Hashable, Any] = {}
-        self._kept: np.ndarray | None = None
-
-    def record(self, executed: Executed) -> Computation:
-        command = executed.command
-        operation = Operation(command, executed.storage, self._decoded)
-        decoded, inputs = operation.decoded(), []
-        for at, (values, steps) in enumerate(zip(operation.operands(), decoded.before, strict=True)):
-            source = command.operands[at].source
-            dtype = source.dtype if isinstance(source, View) else None
-            name = _input_name(command.operator, at)
-            inputs.append(Input(name, *Typed.fitting(values, dtype), steps, dtype is not None))
-        if command.weights:
-            inputs.append(Input("weights", *Typed.fitting(decoded.constants[0])))
-        if command.records:
-            inputs.append(Input("bias", *Typed.fitting(decoded.constants[-1], command.dtype)))
-        carried = self._kept if command.resumes else None
-        self._kept = executed.stages[0][1].copy() if command.keeps else None
-        core, after = _split(decoded.chain, inputs[0].dtype if inputs else command.dtype)
-        return Computation(core, tuple(inputs), after, command.output.shape, carried, command.keeps)
+def through(steps, values, context):  # TRANSITION
+    return [run_steps(steps, values, context)]  # TRANSITION
 
 
-def of_unit(unit: Unit, values: Mapping[Tensor, np.ndarray]) -> Computation:
-    """A whole layer, in the form that the compiler gives each of its tiles."""
-    node, inputs = unit.core, []
-    core, after = _split(tuple(map(Link.of, (node, *steps_of(unit.after)))), node.inputs[0].dtype)
-    for at, (source, chain) in enumerate(zip(unit.inputs, unit.before, strict=True)):
-        held = (values[source] if source.data is None else source.data).reshape(node.inputs[at].shape)
-        steps = tuple(map(Link.of, steps_of(chain)))
-        inputs.append(Input(_input_name(core.operator, at), held, source.dtype, steps, source.data is None))
-    return Computation(core, tuple(inputs), after, node.output.shape)
-
-
-def _split(chain: Chain, source: DType) -> tuple[Link, Chain]:
-    """The operator and its steps. A rescale on its own is a step too, so it is written like any other."""
-    if isinstance(chain[0].operator, _OUTPUT_STEPS):
-        return Link(ops.Identity(), source, chain[0].layer), chain
-    return chain[0], chain[1:]
+def _with_core(operation: FusedOperation, source: DType) -> FusedOperation:
+    """A lone rescale or table becomes an output step after an identity, and so is written like any other."""
+    if not isinstance(operation.core.operator, _OUTPUT_STEPS):
+        return operation
+    return replace(
+        operation, core=Step(operation.core.layer, ops.Identity(), source), after=operation.pipeline
+    )
 
 
 def _input_name(operator: Primitive, position: int) -> str:
     if isinstance(operator, ops.Weighted):
         return ("input0", "weights", "bias")[position]
     return f"input{position}"
-
-
-def _named(prefix: str, steps: Chain, stages: Sequence[np.ndarray]) -> dict[str, Typed]:
-    return {f"{prefix}{at}": Typed.fitting(stages[at + 1], link.dtype) for at, link in enumerate(steps)}
 
 
 def _parameters(operator: Primitive, datapath: Datapath) -> dict[str, Typed]:

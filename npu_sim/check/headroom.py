@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu_sim.check.bounds import Bounds, sum_bounds, worst_range
-from npu_sim.check.computation import Recorder
+from npu_sim.check.computation import Computation
 from npu_sim.check.meter import Meter, Reading
 from npu_sim.check.statistics import Difference, top_class
 from npu_sim.emulator import Emulator, TargetLike
@@ -169,7 +169,7 @@ def _row(layer: Layer, own: Reading, found: Reading, worst: int | None) -> Layer
 class _WorstCases:
     def __init__(self) -> None:
         self.bits: dict[Layer, int | None] = {}
-        self._recorder, self._seen = Recorder(), set[Compute]()
+        self._seen: set[Compute] = set()
         self._kept: Bounds | None = None
 
     def add(self, executed: Executed, has_sums: bool) -> None:
@@ -177,7 +177,7 @@ class _WorstCases:
         if command in self._seen or not (has_sums or command.keeps):
             return
         self._seen.add(command)
-        computation = self._recorder.record(executed)
+        computation = Computation.of_executed(executed)
         self._kept = sum_bounds(computation, self._kept)
         if not command.keeps:
             span, known = worst_range(computation, self._kept), self.bits.get(command.layer, 1)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.ir import DType, Layer, Node, Primitive, Shape, TensorType
+from npu_sim.ir import DType, Layer, Shape, TensorType
+from npu_sim.ir.fused import Pipeline
 from npu_sim.kernels.isa import InstructionSet
 from npu_sim.kernels.steps import Step, Transfer
 
@@ -73,20 +74,8 @@ class Value(NamedTuple):
         return Value(TensorType(shape, self.dtype), held)
 
 
-class Link(NamedTuple):
-    """An operator, the type of its result, and the layer to blame for a hazard."""
-
-    operator: Primitive
-    dtype: DType
-    layer: Layer
-
-    @classmethod
-    def of(cls, node: Node) -> "Link":
-        assert isinstance(node.operator, Primitive)
-        return cls(node.operator, node.output.dtype, node.layer)
-
-
-Chain = tuple[Link, ...]
+Link = Pipeline.__args__[0]  # TRANSITION
+Chain = Pipeline  # TRANSITION
 
 
 class Tally(NamedTuple):

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from npu_sim.ir import DType, Shape, TensorType, ops
+from npu_sim.ir.fused import Pipeline
 from npu_sim.ir.ops.windows import Window
 from npu_sim.kernels import pointwise, products
-from npu_sim.kernels.assembly import Assembly, Link, NotCoveredError, Value, bias_of, cover
+from npu_sim.kernels.assembly import Assembly, NotCoveredError, Value, bias_of, cover
 from npu_sim.kernels.movement import FILL, broadcast, in_buffer, modest, numbered, rearrange
 from npu_sim.kernels.products import Sums
 from npu_sim.kernels.scaling import RAW_SUMS, FusedStage, fuse_stage
@@ -28,9 +29,9 @@ class _Layout(NamedTuple):
 
 
 def convolve(
-    assembly: Assembly, chain: Sequence[Link], operands: Sequence[Value], shape: Shape
+    assembly: Assembly, chain: Pipeline, operands: Sequence[Value], shape: Shape
 ) -> tuple[Value, int]:
-    """The result of the first links of `chain`, and how many they are."""
+    """The result of the first steps of `chain`, and how many they are."""
     operator, data = chain[0].operator, operands[0]
     cover(data.dtype.is_integer and data.type.size and operands[1].type.size)
     if isinstance(operator, ops.MatMul):
@@ -47,7 +48,7 @@ def convolve(
 
 
 def _sum(
-    assembly: Assembly, layout: _Layout, zero: int, bias: np.ndarray, chain: Sequence[Link], shape: Shape
+    assembly: Assembly, layout: _Layout, zero: int, bias: np.ndarray, chain: Pipeline, shape: Shape
 ) -> tuple[Value, int]:
     """`zero` is the input's zero point as it is held."""
     source, rows, taps, weights, kernel = layout
@@ -63,7 +64,7 @@ def _sum(
         fused = RAW_SUMS
         with contextlib.suppress(NotCoveredError):
             fused = fuse_stage(chain[1:], largest, assembly.datapath)
-        return kernel(assembly, Sums(source, rows, taps, weights, initial), fused, shape), 1 + fused.links
+        return kernel(assembly, Sums(source, rows, taps, weights, initial), fused, shape), 1 + fused.steps
     exact = _exact_sums(assembly, layout, initial, TensorType(shape, dtype if fits else DType.INT64))
     held = exact if fits else pointwise.accumulated(assembly, exact, dtype, chain[0].layer)
     return held, 1

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from npu_sim.ir import ops
-from npu_sim.kernels.assembly import Chain
+from npu_sim.ir.fused import Pipeline
 
 _MOST_PAIRS_IN_DOUBT = 128
 _UNROUNDED: dict[type, Callable[..., np.ndarray]] = {
@@ -21,9 +21,9 @@ _UNROUNDED: dict[type, Callable[..., np.ndarray]] = {
 }
 
 
-def unrounded(chain: Chain, *values: np.ndarray) -> np.ndarray:
-    """Other operators are passed over, which the trial will show to be right or wrong."""
-    for operator, _, _ in chain:
+def unrounded(steps: Pipeline, *values: np.ndarray) -> np.ndarray:
+    """The steps in real arithmetic. Other operators count as the identity; `fit` rejects a wrong formula."""
+    for operator in (step.operator for step in steps):
         rule: Any = next((rule for kind, rule in _UNROUNDED.items() if isinstance(operator, kind)), None)
         values = (rule(operator, *values) if rule else values[0],)
     return values[0]

@@ -1,16 +1,17 @@
-"""Chooses the kernels for an operator and the chains of steps before and after it."""
+"""Kernel selection: chooses the kernels that compute a fused operation."""
 
 import contextlib
 import math
 from collections.abc import Sequence
 
 from npu_sim.ir import Primitive, Shape, TensorType, ops
+from npu_sim.ir.fused import FusedOperation, Pipeline
 from npu_sim.kernels import convolution, floats, movement, pointwise, pooling, resizing
-from npu_sim.kernels.assembly import Assembly, Chain, NotCoveredError, Value, cover
+from npu_sim.kernels.assembly import Assembly, NotCoveredError, Value, cover
 from npu_sim.kernels.tabulation import tabulate
 from npu_sim.kernels.windows import cover_padded_work
 
-# These take the whole link, to blame its layer for an overflow.
+# These take the whole step, so that they can report an accumulator overflow against its layer.
 _SUMMING = pooling.EMITTERS | {ops.Resize: resizing.resize}
 _EMITTERS = pointwise.EMITTERS | dict.fromkeys(movement.OPERATORS, movement.move)
 
@@ -20,29 +21,26 @@ def knows(operator: Primitive) -> bool:
     return type(operator) in (*convolution.OPERATORS, *_SUMMING, *_EMITTERS)
 
 
-def emit(
-    assembly: Assembly, operands: Sequence[Value], before: Sequence[Chain], chain: Chain, shape: Shape
-) -> Value:
-    """Add the steps for `chain`, whose first link takes the operands after their own chains in `before`.
-
-    Every link of `chain` gives `shape`. Raises NotCoveredError if there is no kernel for one.
-    """
+def emit(assembly: Assembly, operation: FusedOperation, operands: Sequence[Value], shape: Shape) -> Value:
+    """Add the kernel calls for an operation whose result has `shape`, or raise NotCoveredError."""
     with contextlib.suppress(NotCoveredError), assembly.attempt():
-        return tabulate(assembly, operands, before, chain, shape)
-    cover(knows(chain[0].operator))
-    operands = [_through(assembly, operand, links) for operand, links in zip(operands, before, strict=True)]
-    value, done = _emit_first(assembly, chain, operands, TensorType(shape, chain[0].dtype))
-    return _through(assembly, value, chain[done:])
+        return tabulate(assembly, operation, operands, shape)
+    cover(knows(operation.core.operator))
+    operands = [_emit_steps(assembly, *pair) for pair in zip(operation.before, operands, strict=True)]
+    value, done = _emit_first(assembly, operation.pipeline, operands, TensorType(shape, operation.core.dtype))
+    return _emit_steps(assembly, operation.pipeline[done:], value)
 
 
-def _through(assembly: Assembly, value: Value, chain: Chain) -> Value:
-    return emit(assembly, [value], [()], chain, value.shape) if chain else value
+def _emit_steps(assembly: Assembly, steps: Pipeline, value: Value) -> Value:
+    if not steps:
+        return value
+    return emit(assembly, FusedOperation(((),), steps[0], steps[1:]), [value], value.shape)
 
 
 def _emit_first(
-    assembly: Assembly, chain: Chain, operands: Sequence[Value], result: TensorType
+    assembly: Assembly, chain: Pipeline, operands: Sequence[Value], result: TensorType
 ) -> tuple[Value, int]:
-    """The result of the first links of a chain, and how many they are."""
+    """Emit as many leading steps as one kernel fuses. Returns their result and their number."""
     operator, following = chain[0].operator, chain[1].operator if chain[1:] else None
     if type(operator) in _SUMMING:
         return _SUMMING[type(operator)](assembly, chain[0], operands[0], result), 1

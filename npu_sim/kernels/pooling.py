@@ -6,31 +6,32 @@ from typing import cast
 import numpy as np
 
 from npu_sim.fixedpoint.accumulator import bits_needed
-from npu_sim.ir import DType, TensorType, ops
+from npu_sim.ir import DType, Primitive, TensorType, ops
+from npu_sim.ir.fused import Step
 from npu_sim.kernels import pointwise
-from npu_sim.kernels.assembly import Assembly, Link, Value, bias_of, cover
+from npu_sim.kernels.assembly import Assembly, Value, bias_of, cover
 from npu_sim.kernels.movement import in_buffer, numbered, rearrange
 from npu_sim.kernels.scaling import IntegerScale
 from npu_sim.kernels.steps import Narrowing, Operation, Reduce
 from npu_sim.kernels.windows import cover_padded_work, padded_positions, window_offsets
 
 
-def _reduce_axis(assembly: Assembly, link: Link, data: Value, result: TensorType) -> Value:
-    operator = cast(ops.Reduction, link.operator)
+def _reduce_axis(assembly: Assembly, step: Step[Primitive], data: Value, result: TensorType) -> Value:
+    operator = cast(ops.Reduction, step.operator)
     sums, extent = isinstance(operator, ops.ReduceSum), data.shape[operator.axis]
     channels = int(np.prod(data.shape[operator.axis + 1 :]))
     rows = numbered((result.size // max(channels, 1),)) * extent
     reduced = _reduce(assembly, in_buffer(assembly, data), rows, numbered((extent,)), channels, result, sums)
-    return pointwise.accumulated(assembly, reduced, result.dtype, link.layer) if sums else reduced
+    return pointwise.accumulated(assembly, reduced, result.dtype, step.layer) if sums else reduced
 
 
-def _max_pool(assembly: Assembly, link: Link, data: Value, result: TensorType) -> Value:
+def _max_pool(assembly: Assembly, step: Step[Primitive], data: Value, result: TensorType) -> Value:
     cover(data.dtype.is_integer)
-    return _pool(assembly, cast(ops.Pool, link.operator), data, result, data.dtype.range[0], sums=False)
+    return _pool(assembly, cast(ops.Pool, step.operator), data, result, data.dtype.range[0], sums=False)
 
 
-def _average_pool(assembly: Assembly, link: Link, data: Value, result: TensorType) -> Value:
-    operator = cast(ops.AvgPool2d, link.operator)
+def _average_pool(assembly: Assembly, step: Step[Primitive], data: Value, result: TensorType) -> Value:
+    operator = cast(ops.AvgPool2d, step.operator)
     cover(data.dtype.is_integer)
     (low, high), taps = data.dtype.range, int(np.prod(operator.kernel))
     cover(low <= operator.input_zp <= high)

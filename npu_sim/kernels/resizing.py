@@ -2,22 +2,23 @@
 
 import numpy as np
 
-from npu_sim.ir import DType, TensorType, ops
+from npu_sim.ir import DType, Primitive, TensorType, ops
+from npu_sim.ir.fused import Step
 from npu_sim.kernels import pointwise
-from npu_sim.kernels.assembly import Assembly, Link, Value, cover
+from npu_sim.kernels.assembly import Assembly, Value, cover
 from npu_sim.kernels.movement import modest, move, numbered, rearrange
 from npu_sim.kernels.steps import Operation
 
 
-def resize(assembly: Assembly, link: Link, data: Value, result: TensorType) -> Value:
-    operator = link.operator
+def resize(assembly: Assembly, step: Step[Primitive], data: Value, result: TensorType) -> Value:
+    operator = step.operator
     assert isinstance(operator, ops.Resize)
     if not operator.bilinear:
         return move(assembly, operator, [data], result)
     cover(data.dtype.is_integer)
     for axis in range(2):
         data = _blend(assembly, operator, data, axis, result.shape[1 + axis])
-    return pointwise.accumulated(assembly, data, result.dtype, link.layer)
+    return pointwise.accumulated(assembly, data, result.dtype, step.layer)
 
 
 def _blend(assembly: Assembly, operator: ops.Resize, data: Value, axis: int, extent: int) -> Value:

@@ -1,6 +1,5 @@
 """A RESCALE as the constants that the kernels compute it from."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +7,8 @@ import numpy as np
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.rounding import Rounding, addend
 from npu_sim.ir import DType, ops
-from npu_sim.kernels.assembly import Link, bias_of, cover
+from npu_sim.ir.fused import Pipeline
+from npu_sim.kernels.assembly import bias_of, cover
 from npu_sim.kernels.steps import Factor, OutputStage, Scaling
 
 _BY_ADDEND = (Rounding.SINGLE, Rounding.DOUBLE, Rounding.DOUBLE_UP, Rounding.TRUNCATE, Rounding.HALF_AWAY)
@@ -70,8 +70,8 @@ class FusedStage(NamedTuple):
 
     stage: OutputStage
     dtype: DType
-    links: int
-    """How many links of the chain that covers."""
+    steps: int
+    """How many steps of the chain that covers."""
     scale: _UpperWordScale | np.ndarray | None
 
     def factors(self, channels: np.ndarray) -> np.ndarray:
@@ -97,7 +97,7 @@ class FusedStage(NamedTuple):
 RAW_SUMS = FusedStage(OutputStage(Scaling.NONE), DType.INT32, 0, None)
 
 
-def fuse_stage(chain: Sequence[Link], largest: np.ndarray, datapath: Datapath) -> FusedStage:
+def fuse_stage(chain: Pipeline, largest: np.ndarray, datapath: Datapath) -> FusedStage:
     """The rescale to bytes and the clamp that start a chain. No channel's sum exceeds `largest` in size."""
     rescale = chain[0].operator if chain else None
     if type(rescale) is not ops.Rescale:

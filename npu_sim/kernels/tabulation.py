@@ -1,4 +1,4 @@
-"""Any chain of elementwise operators on one or two bytes, as a table of every result.
+"""Turns an elementwise fused operation on one or two byte operands into a lookup table.
 
 The plain operators fill the table. That gives their bits for every rounding rule and datapath, and
 proves that no input can cause a hazard.
@@ -11,10 +11,11 @@ import numpy as np
 
 from npu_sim.errors import UnpredictableError
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.ir import Context, DType, Shape, TensorType, ops
+from npu_sim.ir import Context, DType, Shape, ops
+from npu_sim.ir.fused import FusedOperation
 from npu_sim.ir.ops.conversion import is_per_channel
 from npu_sim.kernels import formulas
-from npu_sim.kernels.assembly import Assembly, Chain, Link, NotCoveredError, Value, as_held, bias_of, cover
+from npu_sim.kernels.assembly import Assembly, NotCoveredError, Value, as_held, bias_of, cover
 from npu_sim.kernels.movement import broadcast
 from npu_sim.kernels.steps import Bilinear, Lookup
 
@@ -22,21 +23,19 @@ _Source = tuple[DType, bytes | None]
 """An operand's type, and its value if that is a single constant."""
 
 
-def tabulate(
-    assembly: Assembly, operands: Sequence[Value], before: Sequence[Chain], chain: Chain, shape: Shape
-) -> Value:
-    """Each operand goes through its chain in `before`; the first link of `chain` then takes them all."""
-    cover(all(_ignores_position(link) for links in (*before, chain) for link in links))
+def tabulate(assembly: Assembly, operation: FusedOperation, operands: Sequence[Value], shape: Shape) -> Value:
+    operators = [step.operator for steps in (*operation.before, operation.pipeline) for step in steps]
+    cover(all(isinstance(each, ops.Elementwise) and not is_per_channel(each) for each in operators))
     single = [operand.is_constant and operand.type.size == 1 for operand in operands]
     varying = [operand for operand, is_single in zip(operands, single, strict=True) if not is_single]
     cover(all(operand.dtype.bits == 8 and operand.dtype.is_integer for operand in varying))
-    output = assembly.new_value(shape, chain[-1].dtype)
+    output = assembly.new_value(shape, operation.pipeline[-1].dtype)
     cover((len(varying), output.itemsize) in ((1, 1), (1, 2), (1, 4), (2, 1)))
     sources = tuple(
         (operand.dtype, operand.constant.tobytes() if is_single else None)
         for operand, is_single in zip(operands, single, strict=True)
     )
-    table, formula = _every_result(sources, tuple(before), chain, assembly.datapath)
+    table, formula = _every_result(sources, operation, assembly.datapath)
     first, second = (*(broadcast(assembly, operand, shape).held for operand in varying), 0)[:2]
     arguments = first, second, table, output.held, output.type.size
     assembly.steps.append(
@@ -45,14 +44,9 @@ def tabulate(
     return output
 
 
-def _ignores_position(link: Link) -> bool:
-    operator = link.operator
-    return isinstance(operator, ops.Elementwise) and not is_per_channel(operator)
-
-
 @functools.lru_cache(maxsize=32)  # The tiles of a layer share a table.
 def _every_result(
-    sources: tuple[_Source, ...], before: tuple[Chain, ...], chain: Chain, datapath: Datapath
+    sources: tuple[_Source, ...], operation: FusedOperation, datapath: Datapath
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The table and, if there is one, a formula for it."""
     context, axes = Context(datapath), [(1, 256), (256, 1)]
@@ -62,20 +56,16 @@ def _every_result(
             return np.frombuffer(single, dtype.numpy).reshape(1, 1)
         return (np.arange(256) - bias_of(dtype)).astype(dtype.numpy).reshape(axes.pop())
 
-    def plainly(links: Chain, *values: np.ndarray) -> np.ndarray:
-        for link in links:
-            result = TensorType(np.broadcast_shapes(*(each.shape for each in values)), link.dtype)
-            values = (link.operator.compute(context, values, result),)
-        return values[0]
-
-    operands = [every_value(*source) for source in sources]
+    operands, dtype = [every_value(*source) for source in sources], operation.pipeline[-1].dtype
+    shape = np.broadcast_shapes(*(each.shape for each in operands))
     with np.errstate(all="ignore"):
         try:
-            table = as_held(plainly(chain, *map(plainly, before, operands)), chain[-1].dtype)
+            table = as_held(operation.execute(context, operands, shape), dtype)
         except UnpredictableError:
             raise NotCoveredError from None
         cover(not context.hazards)
         if axes:
             return table, None
-        corners = map(formulas.unrounded, before, (each[:2, :2].astype(np.float64) for each in operands))
-        return table, formulas.fit(formulas.unrounded(chain, *corners) + bias_of(chain[-1].dtype), table)
+        corners = [each[:2, :2].astype(np.float64) for each in operands]
+        exact = formulas.unrounded(operation.pipeline, *map(formulas.unrounded, operation.before, corners))
+        return table, formulas.fit(exact + bias_of(dtype), table)

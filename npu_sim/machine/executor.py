@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from npu_sim.errors import ProgramError
-from npu_sim.ir import Context, Primitive, TensorType
+from npu_sim.ir import Context, Primitive
+from npu_sim.ir.fused import FusedOperation, StepResult
 from npu_sim.ir.graph import outside_inputs
-from npu_sim.ir.ops import Accumulating
 from npu_sim.ir.ops.control_flow import run_loop
 from npu_sim.ir.ops.interpreter import run_node
-from npu_sim.kernels.assembly import Link
 from npu_sim.kernels.policy import Policy, plain_seconds
+from npu_sim.kernels.tuned import TunedOperations
 from npu_sim.machine.audit import audit
 from npu_sim.machine.memory import View
-from npu_sim.machine.operation import Decoded, Operation
+from npu_sim.machine.operation import BoundCompute
 from npu_sim.machine.program import (
     Branch,
     Call,
@@ -32,7 +32,6 @@ from npu_sim.machine.program import (
     Program,
 )
 from npu_sim.machine.storage import Storage
-from npu_sim.machine.tuned import TunedOperations
 
 
 @dataclass(frozen=True)
@@ -40,11 +39,24 @@ class Executed:
     """What one NPU operation saw and made. The arrays are valid only until the observer returns."""
 
     command: Compute
-    inputs: list[np.ndarray]
-    """The operator's inputs: the operands after their steps, then the weights and the bias."""
-    stages: list[tuple[Primitive, np.ndarray]]
-    """The operator and then each output step, with its result. Kept sums have no steps."""
+    operation: FusedOperation
+    operands: list[np.ndarray]
+    """The feature maps and scalars as they were read, then the weights and the bias."""
+    partial_sums: np.ndarray | None
+    """The sums that it resumed."""
+    results: list[StepResult]
     storage: Storage
+
+    @property
+    def inputs(self) -> list[np.ndarray]:
+        """The operands after their steps, as the operator takes them."""
+        last = {result.operand: result.values for result in self.results}
+        return [last.get(position, values) for position, values in enumerate(self.operands)]
+
+    @property
+    def stages(self) -> list[tuple[Primitive, np.ndarray]]:
+        """The operator and then each output step, with its result. Partial sums have no steps."""
+        return [(step.operator, values) for step, values, operand in self.results if operand is None]
 
 
 Observer = Callable[[Executed], None]
@@ -66,7 +78,7 @@ class Machine:
         self.program, self.storage = program, storage
         by_content: dict[Hashable, Any] = {}
         self._operations = {
-            command: Operation(command, storage, by_content)
+            command: BoundCompute(command, storage, by_content)
             for command in program.commands
             if isinstance(command, Compute)
         }
@@ -81,7 +93,7 @@ class Machine:
             if isinstance(command, Handover)
             for callee in command.programs
         }
-        self._kept_sums: np.ndarray | None = None
+        self._partial_sums: np.ndarray | None = None
         self._policy = Policy(sum(map(_plain_seconds, self._operations)), instruction_set)
         self._tuned: TunedOperations | None = None
 
@@ -108,12 +120,12 @@ class Machine:
     ) -> None:
         """One of the program's commands."""
         if isinstance(command, Compute):
-            operation = self._operations[command]
-            decoded = operation.decoded()
-            if not (tuned and tuned.run(operation, decoded, context)):
-                self._compute(operation, decoded, context, observer)
+            bound = self._operations[command]
+            bound.decode()
+            if not (tuned and bound.run_tuned(tuned, context)):
+                self._compute(bound, context, observer)
             if command.flag and not command.keeps:
-                self.storage.write(command.flag, operation.output.read().flat[-1:] & 1)
+                self.storage.write(command.flag, bound.output.read().flat[-1:] & 1)
         elif isinstance(command, IndexedDma):
             self._transfer_rows(command, context)
         elif isinstance(command, Dma):
@@ -144,36 +156,18 @@ class Machine:
             self._tuned = TunedOperations(isa)
         return self._tuned
 
-    def _compute(
-        self, operation: Operation, decoded: Decoded, context: Context, observer: Observer | None
-    ) -> None:
-        command, inputs = operation.command, operation.operands()
-        for position, links in enumerate(decoded.before):
-            for link in links:
-                inputs[position] = _apply(link, inputs[position], context)
-        inputs += decoded.constants
-        context.layer = command.layer
-        stages = [(command.operator, self._operate(command, inputs, context))]
-        for link in decoded.chain[1:]:
-            stages.append((link.operator, _apply(link, stages[-1][1], context)))
+    def _compute(self, bound: BoundCompute, context: Context, observer: Observer | None) -> None:
+        command, operands, results = bound.command, bound.operands(), list[StepResult]()
+        if command.resumes and self._partial_sums is None:
+            raise ProgramError(f"{command.layer}: resumes sums that were not kept")
+        resumed = self._partial_sums if command.resumes else None
+        values = bound.operation.execute(context, operands, command.output.shape, resumed, results.append)
+        if command.keeps or command.resumes:
+            self._partial_sums = values if command.keeps else None
         if observer:
-            observer(Executed(command, inputs, stages, self.storage))
+            observer(Executed(command, bound.operation, operands, resumed, results, self.storage))
         if not command.keeps:
-            operation.output.write(stages[-1][1])
-
-    def _operate(self, command: Compute, inputs: Sequence[np.ndarray], context: Context) -> np.ndarray:
-        operator, result = command.operator, TensorType(command.output.shape, command.dtype)
-        if not (command.keeps or command.resumes):
-            return np.asarray(operator.compute(context, inputs, result))
-        if not isinstance(operator, Accumulating):
-            raise ProgramError(f"{command.layer}: {operator.name} has no sums to keep or resume")
-        sums = operator.accumulate(inputs, result)
-        if command.resumes:
-            if self._kept_sums is None or self._kept_sums.shape != sums.shape:
-                raise ProgramError(f"{command.layer}: resumes sums that were not kept")
-            sums = sums + self._kept_sums
-        self._kept_sums = sums if command.keeps else None
-        return sums if command.keeps else operator.finish(context, sums, inputs, result)
+            bound.output.write(values)
 
     def _hand_over(
         self, command: Handover, values: list[np.ndarray], context: Context, observer: Observer | None
@@ -207,8 +201,3 @@ class Machine:
 
 def _plain_seconds(command: Compute) -> float:
     return plain_seconds(1 + len(command.steps), math.prod(command.output.shape), command.work.macs)
-
-
-def _apply(link: Link, values: np.ndarray, context: Context) -> np.ndarray:
-    context.layer = link.layer
-    return np.asarray(link.operator.compute(context, [values], TensorType(values.shape, link.dtype)))

@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from npu_sim.ir import DType, Layer, Node, Primitive, Shape
+from npu_sim.ir.fused import Step
 from npu_sim.ir.ops import Rescale
 from npu_sim.machine.encodings import Encoded, Records
 from npu_sim.machine.memory import Memory, Region, View
@@ -30,21 +31,15 @@ class ScaleByRecords:
     template: Rescale
 
 
-@dataclass(frozen=True)
-class Step:
-    """Something done to each element on its way into or out of the array, without touching memory."""
-
-    layer: Layer
-    action: Primitive | ScaleByRecords | Encoded[Primitive]
-    """An operator with one input; encoded if it is a table in table RAM."""
-    dtype: DType
+CommandStep = Step[Primitive | ScaleByRecords | Encoded[Primitive]]
+"""A step on an operand or a result, as a command holds it. An encoded operator is a table in table RAM."""
 
 
 @dataclass(frozen=True, eq=False)
 class Operand:
     source: View | np.ndarray
     """Memory, or a scalar held in the command."""
-    steps: tuple[Step, ...] = ()
+    steps: tuple[CommandStep, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -96,7 +91,7 @@ class Compute:
     operands: tuple[Operand, ...]
     dtype: DType
     """The type of the operator's result, before `steps`."""
-    steps: tuple[Step, ...]
+    steps: tuple[CommandStep, ...]
     output: View
     work: Work
     weights: Encoded[np.ndarray] | None = None
@@ -116,7 +111,7 @@ class Compute:
     @cached_property
     def reads(self) -> list[View]:
         steps = [*self.steps, *(step for operand in self.operands for step in operand.steps)]
-        encoded = (self.weights, self.records, *(step.action for step in steps))
+        encoded = (self.weights, self.records, *(step.operator for step in steps))
         return self.feature_maps + [
             view for each in encoded if isinstance(each, Encoded) for view in each.ranges
         ]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npu_sim import limits
-from npu_sim.check.computation import Computation, Recorder, of_unit
+from npu_sim.check.computation import Computation
 from npu_sim.emulator import Emulator
 from npu_sim.formats.datasets import Sample
 from npu_sim.formats.values import bind_inputs
@@ -78,7 +78,7 @@ class Recording(NamedTuple):
 
 
 def record(emulator: Emulator, sample: Sample) -> Recording:
-    recorder, cases, numbers = Recorder(), list[Case](), Counter[Layer]()
+    cases, numbers = list[Case](), Counter[Layer]()
     starts: dict[Storage, list[np.ndarray]] = {}
 
     def observe(executed: Executed) -> None:
@@ -86,7 +86,7 @@ def record(emulator: Emulator, sample: Sample) -> Recording:
         if executed.storage not in starts:
             starts[executed.storage] = [memory.copy() for memory in executed.storage.arrays.values()]
         layer = executed.command.layer
-        cases.append(Case(recorder.record(executed), (Tile(numbers[layer], executed.command),)))
+        cases.append(Case(Computation.of_executed(executed), (Tile(numbers[layer], executed.command),)))
         numbers[layer] += 1
 
     require_runnable(emulator.graph)
@@ -117,7 +117,7 @@ def whole_layers(
         key = (command.layer, command.tile_of.tensor) if command.tile_of and command in own else None
         groups.setdefault(units.get(key, case.computation) if key else case.computation, []).append(case)
     return [
-        Case(of_unit(unit, values), tuple(itertools.chain(*(case.tiles for case in group))))
+        Case(Computation.of_unit(unit, values), tuple(itertools.chain(*(case.tiles for case in group))))
         if isinstance(unit, Unit) and len(group) > 1
         else group[0]
         for unit, group in groups.items()

@@ -11,9 +11,9 @@ from npu_sim.ir import Context, DType, Layer, ops
 from npu_sim.machine.encodings import Encoded, PackedRecords, PackedWeights
 from npu_sim.machine.executor import Machine
 from npu_sim.machine.memory import Memory, Region, View
+from npu_sim.machine.operation import BoundCompute
 from npu_sim.machine.program import Compute, Operand, Program
 from npu_sim.machine.segment import Segment
-from npu_sim.machine.tuned import TunedOperations
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.model import Model
 from tests.kernels.cases import FASTEST, Case
@@ -24,9 +24,9 @@ from tests.support import package, shared
 @pytest.fixture
 def on_kernels(monkeypatch):
     """For each operation in turn, whether the kernels did it."""
-    outcomes, run = [], TunedOperations.run
+    outcomes, run = [], BoundCompute.run_tuned
     monkeypatch.setattr(
-        TunedOperations, "run", lambda *arguments: outcomes.append(run(*arguments)) or outcomes[-1]
+        BoundCompute, "run_tuned", lambda *arguments: outcomes.append(run(*arguments)) or outcomes[-1]
     )
     return outcomes
 

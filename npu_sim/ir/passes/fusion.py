@@ -5,9 +5,12 @@ and the fast path both start from these. Units hold the graph's own tensors, and
 """
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from npu_sim.ir import DType, Graph, Node, Primitive, Tensor, ops
+from npu_sim.ir.fused import FusedOperation, Pipeline, Step
 from npu_sim.ir.ops.conversion import is_per_channel
 from npu_sim.ir.passes.dead_code import remove_dead_code
 
@@ -20,8 +23,9 @@ _INPUT_STEPS = 2
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """`before` has a chain of nodes for each input of `core`; `after` is the chain from its result.
+    """The nodes of one fused operation.
 
+    `before` has a chain of nodes for each input of `core`; `after` is the chain from its result.
     A chain may hold RESHAPE nodes. They move nothing: every step in it is per-tensor, or keeps the
     last axis, so the whole unit can be computed in the core's shapes.
     """
@@ -45,6 +49,16 @@ class Unit:
     def outputs(self) -> tuple[Tensor, ...]:
         return self.nodes[-1].outputs
 
+    @property
+    def operation(self) -> FusedOperation:
+        """The arithmetic of the nodes, without their tensors. The core must be a `Primitive`."""
+        core, *after = _pipeline((self.core,)) + _pipeline(steps_of(self.after))
+        return FusedOperation(tuple(_pipeline(steps_of(chain)) for chain in self.before), core, tuple(after))
+
+
+def _pipeline(nodes: Sequence[Node]) -> Pipeline:
+    return tuple(Step(node.layer, cast(Primitive, node.operator), node.output.dtype) for node in nodes)
+
 
 def steps_of(chain: tuple[Node, ...]) -> list[Node]:
     """The nodes of a chain that change values."""
@@ -53,30 +67,30 @@ def steps_of(chain: tuple[Node, ...]) -> list[Node]:
 
 def fuse(graph: Graph) -> list[Unit]:
     """The units in an order in which they can run. Nodes that no result depends on are left out."""
-    links = _Links(_absorb_padding(graph))
-    before = {node: tuple(links.input_chain(node, tensor) for tensor in node.inputs) for node in links.nodes}
+    edges = _Edges(_absorb_padding(graph))
+    before = {node: tuple(edges.input_chain(node, tensor) for tensor in node.inputs) for node in edges.nodes}
     taken = {node for chains in before.values() for chain in chains for node in chain}
     units = []
-    for node in links.nodes:
+    for node in edges.nodes:
         if node not in taken:
-            after = links.output_chain(node, taken)
+            after = edges.output_chain(node, taken)
             taken.update(after)
             units.append(Unit(node, before[node], after))
     return units
 
 
-class _Links:
-    """The needed nodes, and the tensors that only pass from one of them to one other."""
+class _Edges:
+    """The live nodes, and the tensors that have a single consumer and so need never reach memory."""
 
     def __init__(self, graph: Graph) -> None:
         live, results = remove_dead_code(graph), set(graph.results)
         self.nodes = live.nodes
-        self.sole_reader = {
+        self.sole_consumer = {
             tensor: readers[0]
             for tensor, readers in live.consumers().items()
             if len(readers) == 1 and tensor not in results
         }
-        self.private_maker = {t: node for t, node in live.producers().items() if t in self.sole_reader}
+        self.producer = {t: node for t, node in live.producers().items() if t in self.sole_consumer}
 
     def input_chain(self, core: Node, tensor: Tensor) -> tuple[Node, ...]:
         widens_inputs = isinstance(core.operator, ops.Elementwise | ops.Reduction)
@@ -84,7 +98,7 @@ class _Links:
             return ()
         chain: tuple[Node, ...] = ()
         walked: tuple[Node, ...] = ()
-        while len(steps_of(chain)) < _INPUT_STEPS and (node := self.private_maker.get(tensor)):
+        while len(steps_of(chain)) < _INPUT_STEPS and (node := self.producer.get(tensor)):
             walked = (node, *walked)
             if _is_input_step(node):
                 chain = walked
@@ -100,7 +114,7 @@ class _Links:
         chain: tuple[Node, ...] = ()
         walked: tuple[Node, ...] = ()
         tensor = core.output
-        while (node := self.sole_reader.get(tensor)) and node not in taken:
+        while (node := self.sole_consumer.get(tensor)) and node not in taken:
             walked, tensor = (*walked, node), node.outputs[0]
             if isinstance(node.operator, ops.Reshape):
                 continue
@@ -131,19 +145,19 @@ def _is_output_step(node: Node, core: Node) -> bool:
 
 def _absorb_padding(graph: Graph) -> Graph:
     """A convolution pads with its zero point for free, so it can read past a PAD that does the same."""
-    makers = graph.producers()
+    producers = graph.producers()
 
     def absorbed(node: Node) -> Node:
         conv = node.operator
-        maker = makers.get(node.inputs[0]) if isinstance(conv, ops.Convolution) else None
-        if not (maker and isinstance(conv, ops.Convolution) and isinstance(maker.operator, ops.Pad)):
+        producer = producers.get(node.inputs[0]) if isinstance(conv, ops.Convolution) else None
+        if not (producer and isinstance(conv, ops.Convolution) and isinstance(producer.operator, ops.Pad)):
             return node
-        edges = maker.operator.padding
-        if maker.operator.value != conv.input_zp or any(edges[:2] + edges[-2:]):
+        edges = producer.operator.padding
+        if producer.operator.value != conv.input_zp or any(edges[:2] + edges[-2:]):
             return node
         pad = tuple(own + more for own, more in zip(conv.pad, edges[2:-2], strict=True))
         return Node(
-            dataclasses.replace(conv, pad=pad), (*maker.inputs, *node.inputs[1:]), node.outputs, node.layer
+            dataclasses.replace(conv, pad=pad), (*producer.inputs, *node.inputs[1:]), node.outputs, node.layer
         )
 
     return dataclasses.replace(graph, nodes=[absorbed(node) for node in graph.nodes])

@@ -8,9 +8,9 @@ from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Graph, Node, Primitive, Tensor, ops
 from npu_sim.ir.graph import outside_inputs
 from npu_sim.ir.passes.folding import constant_result
-from npu_sim.ir.passes.fusion import Unit, fuse, steps_of
+from npu_sim.ir.passes.fusion import Unit, fuse
 from npu_sim.kernels import fused
-from npu_sim.kernels.assembly import Assembly, Chain, Link, NotCoveredError, Value, cover
+from npu_sim.kernels.assembly import Assembly, NotCoveredError, Value, cover
 from npu_sim.kernels.isa import InstructionSet
 
 _GROUP_BYTES = 160 << 10
@@ -116,11 +116,5 @@ def _emit(assembly: Assembly, unit: Unit, values: Mapping[Tensor, Value]) -> Val
         (values[tensor] if tensor.data is None else Value(tensor.type, tensor.data)).reshaped(seen.shape)
         for tensor, seen in zip(unit.inputs, unit.core.inputs, strict=True)
     ]
-    before = [_links(steps_of(nodes)) for nodes in unit.before]
-    chain = _links([unit.core, *steps_of(unit.after)])
-    result = fused.emit(assembly, operands, before, chain, unit.core.output.shape)
+    result = fused.emit(assembly, unit.operation, operands, unit.core.output.shape)
     return result.reshaped(unit.outputs[0].shape)
-
-
-def _links(nodes: Sequence[Node]) -> Chain:
-    return tuple(map(Link.of, nodes))
