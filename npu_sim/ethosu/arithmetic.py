@@ -7,7 +7,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from npu_sim.fixedpoint.rounding import Rounding, scale
-from npu_sim.ir import Context, DType, Primitive, RuleError, Shape, TensorType, ops
+from npu_sim.ir import Context, DType, Primitive, RuleError, Shape, TensorType, WorkClass, ops
+from npu_sim.ir.access import AccessPattern
 from npu_sim.ir.ops import Accumulating, Rescale
 from npu_sim.ir.ops.elementwise import Elementwise
 from npu_sim.ir.ops.sums import widen
@@ -24,6 +25,9 @@ class Stage(Primitive):
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         raise RuleError(f"{self.name} exists only inside an Ethos-U program")
+
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        raise RuleError(f"{self.name} is part of a compiled command, which is not tiled again")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +71,7 @@ class Upscale(Stage):
     """Doubles height and width, up to `extents`. Elements are repeated, unless `fill` goes between them."""
 
     name = "UPSCALE"
+    work = WorkClass.NEAREST_RESIZE
 
     extents: Shape
     fill: int | None
@@ -90,6 +95,10 @@ class Pool(Stage, Accumulating):
     stride: Shape
     pad: Shape
     input_zp: int
+
+    @property
+    def work(self) -> WorkClass:
+        return {"MAX": WorkClass.MAX_POOL, "REDUCE_SUM": WorkClass.REDUCTION}.get(self.mode, WorkClass.POOL)
 
     def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         return _POOLS[self.mode](self, widen(inputs[0], self.input_zp))
@@ -139,6 +148,7 @@ class PassSums(Stage, Accumulating):
     """Adds nothing of its own: the result is what the accumulators were loaded with or have kept."""
 
     name = "PASS_SUMS"
+    work = WorkClass.POOL
 
     def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         return np.zeros(result.shape, np.int64)
@@ -157,6 +167,10 @@ class Preloaded(Stage, Accumulating):
 
     operator: Accumulating
     merge: str = "ADD"
+
+    @property
+    def work(self) -> WorkClass:
+        return self.operator.work
 
     def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         # An accumulator has 48 bits at most, so the top two bytes of a 64-bit element are not loaded.
@@ -203,6 +217,12 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "NOT": np.invert,
     "AND_NOT": lambda first, second: first & ~second,
 }
+_ARITHMETIC_WORK = {
+    "ADD": WorkClass.ADD,
+    "SUB": WorkClass.ADD,
+    "MUL": WorkClass.MULTIPLY,
+    "DIV": WorkClass.DIVIDE,
+}
 _EQUIVALENTS: dict[str, Primitive] = {
     "ADD": ops.Add(),
     "SUB": ops.Sub(),
@@ -221,6 +241,10 @@ class Combine(Stage):
 
     mode: str
 
+    @property
+    def work(self) -> WorkClass:
+        return _ARITHMETIC_WORK.get(self.mode, WorkClass.SIMPLE)
+
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         if self.mode == "DIV":
             context.require(inputs[1] != 0, inputs[1], "a divisor must not be zero")
@@ -233,6 +257,7 @@ class Combine(Stage):
 @dataclass(frozen=True)
 class ShiftRight(Stage):
     name = "SHIFT_RIGHT"
+    work = WorkClass.SIMPLE
 
     rounding: Rounding
     unsigned_bits: int | None = None
@@ -252,6 +277,7 @@ class ShiftRight(Stage):
 @dataclass(frozen=True)
 class LeakyRelu(Stage, Elementwise):
     name = "LEAKY_RELU"
+    work = WorkClass.SIMPLE
 
     positive: Scale
     negative: Scale

@@ -8,7 +8,7 @@ import numpy as np
 
 from npu_sim.ethosu.arithmetic import Stage
 from npu_sim.fixedpoint.activations import sigmoid_knots
-from npu_sim.ir import Context, DType, Primitive, TensorType
+from npu_sim.ir import Context, DType, Primitive, TensorType, WorkClass
 from npu_sim.ir.ops.elementwise import Elementwise
 
 SEGMENTS = 512
@@ -21,6 +21,7 @@ class Lookup(Stage, Elementwise):
     """256 entries, of which the first is for the input `lowest`."""
 
     name = "TABLE"
+    work = WorkClass.LOOKUP
 
     dtype: DType
     lowest: int
@@ -46,6 +47,7 @@ class Interpolation(Stage):
     """Straight segments over the int16 range. An int32 result keeps the 7 fraction bits."""
 
     name = "TABLE"
+    work = WorkClass.LOOKUP
     nbytes = INTERPOLATED_BYTES
 
     entries: bytes = field(default=b"", repr=False)

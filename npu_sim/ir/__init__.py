@@ -8,10 +8,12 @@ from npu_sim.ir.layer import Layer
 from npu_sim.ir.memory_plan import MemoryPlan
 from npu_sim.ir.operator import Operator, Primitive, RuleError, require
 from npu_sim.ir.tensor import Origin, Quantization, Shape, Tensor, TensorType
+from npu_sim.ir.work import EngineKind, WorkClass
 
 __all__ = [
     "Context",
     "DType",
+    "EngineKind",
     "Graph",
     "GraphBuilder",
     "Hazard",
@@ -27,5 +29,6 @@ __all__ = [
     "State",
     "Tensor",
     "TensorType",
+    "WorkClass",
     "require",
 ]

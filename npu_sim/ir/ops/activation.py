@@ -9,7 +9,7 @@ import numpy as np
 
 from npu_sim.fixedpoint import tables
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.ir import Context, DType, TensorType, require
+from npu_sim.ir import Context, DType, TensorType, WorkClass, require
 from npu_sim.ir.ops import rules
 from npu_sim.ir.ops.elementwise import Elementwise
 
@@ -17,6 +17,7 @@ from npu_sim.ir.ops.elementwise import Elementwise
 @dataclass(frozen=True)
 class Clamp(Elementwise):
     name = "CLAMP"
+    work = WorkClass.SIMPLE
     tosa_types = (*rules.NARROW_INTEGERS, *rules.FLOATS)
 
     low: float
@@ -44,6 +45,7 @@ class Table(Elementwise):
     """int8 gives int8, from 256 entries. int16 gives int32 with 7 fraction bits, from 513."""
 
     name = "TABLE"
+    work = WorkClass.LOOKUP
     tosa_types = rules.NARROW_INTEGERS
 
     entries: tuple[int, ...]

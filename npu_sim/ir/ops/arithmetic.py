@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from npu_sim.fixedpoint.rounding import Rounding, scale
-from npu_sim.ir import Context, DType, TensorType, require
+from npu_sim.ir import Context, DType, TensorType, WorkClass, require
 from npu_sim.ir.ops import rules
 from npu_sim.ir.ops.elementwise import Elementwise, Widened
 from npu_sim.ir.ops.sums import widen
@@ -17,6 +17,7 @@ _ARITHMETIC_TYPES = (DType.INT32, *rules.FLOATS)
 @dataclass(frozen=True)
 class Add(Widened):
     name = "ADD"
+    work = WorkClass.ADD
     arity = 2
     tosa_types = _ARITHMETIC_TYPES
     extra_types = (DType.INT64,)
@@ -26,6 +27,7 @@ class Add(Widened):
 @dataclass(frozen=True)
 class Sub(Widened):
     name = "SUB"
+    work = WorkClass.ADD
     arity = 2
     tosa_types = _ARITHMETIC_TYPES
     extra_types = (DType.INT64,)
@@ -35,6 +37,7 @@ class Sub(Widened):
 @dataclass(frozen=True)
 class Abs(Widened):
     name = "ABS"
+    work = WorkClass.SIMPLE
     tosa_types = _ARITHMETIC_TYPES
     extra_types = (DType.INT64,)
     function = np.abs
@@ -45,6 +48,7 @@ class Mul(Elementwise):
     """Integers give int32. With a shift the product is rounded, ties up; without, its low bits are kept."""
 
     name = "MUL"
+    work = WorkClass.MULTIPLY
     arity = 2
     tosa_types = (*rules.INTEGERS, *rules.FLOATS)
     extra_types = (DType.INT64,)
@@ -74,6 +78,7 @@ class IntDiv(Elementwise):
     """The quotient, truncated towards zero."""
 
     name = "INTDIV"
+    work = WorkClass.DIVIDE
     arity = 2
     tosa_types = (DType.INT32,)
     extra_types = (DType.INT64,)
@@ -88,6 +93,7 @@ class IntDiv(Elementwise):
 @dataclass(frozen=True)
 class Negate(Elementwise):
     name = "NEGATE"
+    work = WorkClass.SIMPLE
     tosa_types = (*rules.INTEGERS, *rules.FLOATS)
 
     input_zp: int = 0
@@ -107,6 +113,7 @@ class Negate(Elementwise):
 @dataclass(frozen=True)
 class Extremum(Elementwise):
     arity = 2
+    work = WorkClass.SIMPLE
     tosa_types = _ARITHMETIC_TYPES
     extra_types = (DType.INT64,)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npu_sim.ir import Context, DType, TensorType
+from npu_sim.ir import Context, DType, TensorType, WorkClass
 from npu_sim.ir.ops import rules
 from npu_sim.ir.ops.elementwise import Elementwise, Exact
 
@@ -49,6 +49,7 @@ class Clz(Exact):
 @dataclass(frozen=True)
 class Shift(Elementwise):
     arity = 2
+    work = WorkClass.SIMPLE
     tosa_types = rules.INTEGERS
     extra_types = (DType.INT64,)
 

@@ -1,16 +1,17 @@
 """Changes of element type: RESCALE and CAST."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeGuard
+from typing import Self, TypeGuard
 
 import numpy as np
 
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.multiplier import LONGEST_SHIFT
 from npu_sim.fixedpoint.rounding import Rounding, scale
-from npu_sim.ir import Context, DType, Operator, TensorType, require
+from npu_sim.ir import Context, DType, Operator, TensorType, WorkClass, require
+from npu_sim.ir.access import Axes, Box
 from npu_sim.ir.ops import rules
 from npu_sim.ir.ops.elementwise import Elementwise
 from npu_sim.ir.ops.sums import widen
@@ -27,6 +28,7 @@ class Rescale(Elementwise):
     """
 
     name = "RESCALE"
+    work = WorkClass.SIMPLE
     tosa_types = (*rules.INTEGERS, DType.INT48, DType.UINT8, DType.UINT16)
     extra_types = (DType.INT64,)
 
@@ -80,6 +82,12 @@ class Rescale(Elementwise):
         for unsigned, dtype in ((self.input_unsigned, data.dtype), (self.output_unsigned, self.dtype)):
             require(not unsigned or dtype.bits <= 16, f"{dtype} cannot be unsigned")
         return result
+
+    def for_tile(self, box: Box, source: Box, axes: Axes) -> Self:
+        if not self.per_channel:
+            return self
+        channels = slice(box[-1].start, box[-1].stop)
+        return replace(self, multiplier=self.multiplier[channels], shift=self.shift[channels])
 
     def check_tosa(self, inputs: Sequence[TensorType]) -> None:
         super().check_tosa(inputs)
@@ -148,6 +156,7 @@ class Cast(Elementwise):
     """Integers keep their low bits. Floats become integers by rounding, ties to even, and saturating."""
 
     name = "CAST"
+    work = WorkClass.SIMPLE
     tosa_types = (DType.BOOL, *rules.INTEGERS, *rules.FLOATS)
     extra_types = rules.ALL_TYPES
 

@@ -4,12 +4,24 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import numpy as np
 
-from npu_sim.ir import Context, DType, Node, Shape, TensorType, require
+from npu_sim.ir import (
+    Context,
+    DType,
+    EngineKind,
+    Node,
+    Primitive,
+    Shape,
+    TensorType,
+    WorkClass,
+    access,
+    require,
+)
+from npu_sim.ir.access import AccessPattern, Axes, AxisDependence, AxisKind, Box
 from npu_sim.ir.ops import rules
 from npu_sim.ir.ops.sums import Accumulating, dot, widen
 from npu_sim.ir.ops.windows import Window, strided_overlaps
@@ -33,6 +45,7 @@ class Weighted(Accumulating):
     """Takes an input, weights and a bias, which has one value or one for each output channel."""
 
     arity = 3
+    work = WorkClass.CONVOLUTION
     tosa_types = tuple(_RESULT_TYPES)
     rank: ClassVar[int] = 4
 
@@ -51,6 +64,23 @@ class Weighted(Accumulating):
         require(data.shape[-1] == taken, f"the input has {data.shape[-1]} channels, the weights take {taken}")
         require(bias.size in (1, made), f"the bias must have 1 or {made} values, not {bias.size}")
         return TensorType((data.shape[0], *self.output_extents(data.shape, weights.shape), made), dtype)
+
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        data, weights, *bias = inputs
+        channel = len(data) - 1
+        depth, of_weights = self.channel_access(weights)
+        of_bias = [
+            tuple(access.identical(n, channel) if n > 1 else access.whole(n) for n in shape) for shape in bias
+        ]
+        return [self.input_access(data, weights, depth), of_weights, *of_bias]
+
+    def channel_access(self, weights: Shape) -> tuple[AxisDependence, Axes]:
+        """How the input's channels are read, and how the weights are."""
+        depth, outputs = access.reduced(weights[-1]), access.identical(weights[0], self.rank - 1)
+        return depth, (outputs, *map(access.whole, weights[1:-1]), depth)
+
+    @abstractmethod
+    def input_access(self, data: Shape, weights: Shape, channels: AxisDependence) -> Axes: ...
 
     def check_tosa(self, inputs: Sequence[TensorType]) -> None:
         rules.require_tosa_zero_point("input_zp", self.input_zp, inputs[0].dtype)
@@ -87,6 +117,12 @@ class Convolution(Weighted):
 
     def output_extents(self, data: Shape, weights: Shape) -> Shape:
         return self.window(weights).output_extents(data[1:-1])
+
+    def input_access(self, data: Shape, weights: Shape, channels: AxisDependence) -> Axes:
+        return self.window(weights).axes(data, channels)
+
+    def for_tile(self, box: Box, source: Box, axes: Axes) -> Self:
+        return replace(self, pad=access.tile_padding(box, source, axes))
 
     def products(self, inputs: Sequence[TensorType], result: TensorType) -> int:
         """Padding is never multiplied, so the smaller of the input and the output counts."""
@@ -128,12 +164,17 @@ class DepthwiseConv2d(Convolution):
     """Weights are [height, width, input channel, multiplier]."""
 
     name = "DEPTHWISE_CONV2D"
+    work = WorkClass.DEPTHWISE
 
     def channels(self, weights: Shape) -> tuple[int, int]:
         return weights[2], weights[2] * weights[3]
 
     def kernel(self, weights: Shape) -> Shape:
         return weights[:2]
+
+    def channel_access(self, weights: Shape) -> tuple[AxisDependence, Axes]:
+        depth = access.identical(weights[2], 3, divisor=weights[3])
+        return depth, (*map(access.whole, weights[:2]), depth, access.whole(weights[3]))
 
     def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         data, weights = widen(inputs[0], self.input_zp), widen(inputs[1], self.weight_zp)
@@ -163,6 +204,23 @@ class TransposeConv2d(Weighted):
         )
         require(min(extents) >= 1, f"out_pad {list(self.out_pad)} crops the whole output")
         return extents
+
+    def input_access(self, data: Shape, weights: Shape, channels: AxisDependence) -> Axes:
+        """Output p takes tap t from input (p - out_pad - t) / stride."""
+        spatial = []
+        for axis, (stride, pad) in enumerate(zip(self.stride, self.out_pad[::2], strict=True), start=1):
+            taps = range(-pad, -pad - weights[axis], -1)
+            first = taps[-1] + stride - 1  # This rounds the division up.
+            spatial.append(AxisDependence(AxisKind.WINDOWED, data[axis], axis, 1, first, -pad, stride, taps))
+        return (access.identical(data[0], 0), *spatial, channels)
+
+    def for_tile(self, box: Box, source: Box, axes: Axes) -> Self:
+        edges: list[int] = []
+        for axis, stride in enumerate(self.stride, start=1):
+            before = source[axis].start * stride - axes[axis].last - box[axis].start
+            unpadded = (len(source[axis]) - 1) * stride + len(axes[axis].taps)
+            edges += [before, len(box[axis]) - unpadded - before]
+        return replace(self, out_pad=tuple(edges))
 
     def products(self, inputs: Sequence[TensorType], result: TensorType) -> int:
         return math.prod(inputs[0].shape[:-1]) * inputs[1].size
@@ -199,6 +257,7 @@ class MatMul(Accumulating):
     """[N, H, C] by [N, C, W]."""
 
     name = "MATMUL"
+    work = WorkClass.MATMUL
     arity = 2
     tosa_types = tuple(_RESULT_TYPES)
 
@@ -206,6 +265,11 @@ class MatMul(Accumulating):
     b_zp: int = 0
     widen_result: bool = False
     """fp16 operands give an fp32 result."""
+
+    @property
+    def weight_zp(self) -> int:
+        """The second operand takes the place of a convolution's weights."""
+        return self.b_zp
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         left, right = inputs
@@ -218,6 +282,10 @@ class MatMul(Accumulating):
         require(not self.widen_result or left.dtype is DType.FP16, f"{left.dtype} cannot give an fp32 result")
         dtype = DType.FP32 if self.widen_result else _RESULT_TYPES[left.dtype]
         return TensorType((*left.shape[:2], right.shape[2]), dtype)
+
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        depth = access.reduced(inputs[0][2])
+        return [access.aligned(inputs[0], {2: depth}), access.aligned(inputs[1], {1: depth})]
 
     def check_tosa(self, inputs: Sequence[TensorType]) -> None:
         rules.require_tosa_zero_point("a_zp", self.a_zp, inputs[0].dtype)
@@ -232,8 +300,9 @@ class MatMul(Accumulating):
 
 def macs_of(node: Node) -> int:
     """The products that a node sums, those with padding included."""
-    if isinstance(node.operator, MatMul):
-        return node.output.type.size * node.inputs[0].shape[-1]
-    if isinstance(node.operator, Weighted):
-        return node.output.type.size * node.inputs[1].type.size // max(node.output.shape[-1], 1)
-    return 0
+    operator = node.operator
+    if not (isinstance(operator, Primitive) and operator.work.engine is EngineKind.MAC_ARRAY):
+        return 0
+    axes = operator.access_pattern([tensor.shape for tensor in node.inputs])[0]
+    terms = (each.extent if each.kind is AxisKind.REDUCED else len(each.taps) for each in axes)
+    return node.output.type.size * math.prod(terms)

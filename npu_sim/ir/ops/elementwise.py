@@ -3,11 +3,12 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
-from npu_sim.ir import Context, TensorType
+from npu_sim.ir import Context, Shape, TensorType, WorkClass, access
+from npu_sim.ir.access import AccessPattern
 from npu_sim.ir.ops import rules
 from npu_sim.ir.ops.sums import widen
 
@@ -20,12 +21,19 @@ class Elementwise(rules.Typed):
         rules.require_same_type(inputs)
         return TensorType(rules.broadcast_shape(inputs), inputs[0].dtype)
 
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        return [access.aligned(shape) for shape in inputs]
+
+    def with_leading_axis(self, count: int) -> Self:
+        return self
+
 
 @dataclass(frozen=True)
 class Exact(Elementwise):
     """A function whose result always fits the operands' own type."""
 
     function: ClassVar[Callable[..., np.ndarray]]
+    work = WorkClass.SIMPLE
 
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         return type(self).function(*inputs)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from npu_sim.fixedpoint.floats import Ties, round_to_whole
-from npu_sim.ir import Context, DType, TensorType, require
+from npu_sim.ir import Context, DType, TensorType, WorkClass, require
 from npu_sim.ir.ops import rules
 from npu_sim.ir.ops.conversion import saturate_whole_floats
 from npu_sim.ir.ops.elementwise import Elementwise, Widened
@@ -17,6 +17,7 @@ class Divide(Widened):
     """True division. A reciprocal and a product would round twice."""
 
     name = "DIVIDE"
+    work = WorkClass.DIVIDE
     arity = 2
     tosa_types = ()
     extra_types = rules.FLOATS
@@ -26,6 +27,7 @@ class Divide(Widened):
 
 class Sqrt(Widened):
     name = "SQRT"
+    work = WorkClass.DIVIDE
     tosa_types = ()
     extra_types = rules.FLOATS
     function = np.sqrt
@@ -35,6 +37,7 @@ class Round(Elementwise):
     """The nearest whole number; the datapath's `round_ties` says where halves go."""
 
     name = "ROUND"
+    work = WorkClass.SIMPLE
     tosa_types = ()
     extra_types = rules.FLOATS
 
@@ -47,6 +50,7 @@ class Quantize(Elementwise):
     """round(value / scale) + zero_point, saturated. The quotient is a float32, as in the runtimes."""
 
     name = "QUANTIZE"
+    work = WorkClass.MULTIPLY
     tosa_types = ()
     extra_types = rules.FLOATS
 
@@ -70,6 +74,7 @@ class Dequantize(Elementwise):
     """(code - zero_point) * scale, rounded once."""
 
     name = "DEQUANTIZE"
+    work = WorkClass.MULTIPLY
     tosa_types = ()
     extra_types = (DType.INT4, *rules.INTEGERS, DType.UINT8, DType.UINT16, DType.INT48)
 

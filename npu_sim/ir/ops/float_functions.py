@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from npu_sim.ir import Context, DType, TensorType
+from npu_sim.ir import Context, DType, TensorType, WorkClass
 from npu_sim.ir.ops import rules
 from npu_sim.ir.ops.elementwise import Widened
 
@@ -15,15 +15,18 @@ from npu_sim.ir.ops.elementwise import Widened
 @dataclass(frozen=True)
 class FloatFunction(Widened):
     tosa_types: ClassVar[tuple[DType, ...]] = rules.FLOATS
+    work = WorkClass.TRANSCENDENTAL
 
 
 class Ceil(FloatFunction):
     name = "CEIL"
+    work = WorkClass.SIMPLE
     function = np.ceil
 
 
 class Floor(FloatFunction):
     name = "FLOOR"
+    work = WorkClass.SIMPLE
     function = np.floor
 
 
@@ -62,12 +65,14 @@ class Erf(FloatFunction):
 
 class Reciprocal(FloatFunction):
     name = "RECIPROCAL"
+    work = WorkClass.DIVIDE
     function = np.reciprocal
     divides = True
 
 
 class Pow(FloatFunction):
     name = "POW"
+    work = WorkClass.POWER
     arity = 2
     function = np.power
 
@@ -83,6 +88,7 @@ class Pow(FloatFunction):
 
 class Rsqrt(FloatFunction):
     name = "RSQRT"
+    work = WorkClass.DIVIDE
     divides = True
 
     @staticmethod

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npu_sim.ir import Context, DType, TensorType, require
+from npu_sim.ir import Context, DType, Shape, TensorType, WorkClass, access, require
+from npu_sim.ir.access import AccessPattern
 from npu_sim.ir.ops import rules
 from npu_sim.ir.ops.layout import Movement
 
@@ -13,6 +14,14 @@ class Indexed(Movement):
     """Takes values [N, K, C] and int32 indices [N, W] into K."""
 
     tosa_types = (*rules.INTEGERS, *rules.FLOATS)
+    work = WorkClass.COPY
+
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        """The indices may select any row. A scatter's result does not follow their order."""
+        (batches, count), scatters = inputs[1], len(inputs) > 2
+        values, *updates = (access.aligned(s, {1: access.whole(s[1])}) for s in (inputs[0], *inputs[2:]))
+        indices = access.whole(count) if scatters else access.identical(count, 1)
+        return [values, (access.identical(batches, 0), indices), *updates]
 
     @staticmethod
     def selected_type(values: TensorType, indices: TensorType) -> TensorType:

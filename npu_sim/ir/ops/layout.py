@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import numpy as np
 
-from npu_sim.ir import Context, DType, Shape, TensorType, require
+from npu_sim.ir import Context, DType, Shape, TensorType, WorkClass, access, require
+from npu_sim.ir.access import AccessPattern, Axes, AxisDependence, AxisKind, Box
 from npu_sim.ir.ops import rules
 
 
@@ -24,11 +25,18 @@ class Movement(rules.Typed):
 
 class Identity(Movement):
     name = "IDENTITY"
+    work = WorkClass.VIEW
     tosa_types = (*Movement.tosa_types, DType.INT4, DType.INT48)
     least_tosa_rank = 0
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         return inputs[0]
+
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        return [access.aligned(inputs[0])]
+
+    def with_leading_axis(self, count: int) -> Self:
+        return self
 
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         return inputs[0]
@@ -37,6 +45,7 @@ class Identity(Movement):
 @dataclass(frozen=True)
 class Reshape(Movement):
     name = "RESHAPE"
+    work = WorkClass.VIEW
     least_tosa_rank = 0
 
     shape: Shape
@@ -47,6 +56,12 @@ class Reshape(Movement):
         require(same_size, f"cannot reshape {list(data.shape)} to {list(self.shape)}")
         return TensorType(self.shape, data.dtype)
 
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        return [tuple(map(access.whole, inputs[0]))]
+
+    def with_leading_axis(self, count: int) -> Self:
+        return replace(self, shape=(count, *self.shape))
+
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         return inputs[0].reshape(self.shape)
 
@@ -54,6 +69,7 @@ class Reshape(Movement):
 @dataclass(frozen=True)
 class Transpose(Movement):
     name = "TRANSPOSE"
+    work = WorkClass.REORDER
 
     perms: tuple[int, ...]
 
@@ -63,6 +79,12 @@ class Transpose(Movement):
         require(is_permutation, f"perms {list(self.perms)} must name each of the {data.rank} axes once")
         return TensorType(tuple(data.shape[axis] for axis in self.perms), data.dtype)
 
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        return [tuple(access.identical(n, self.perms.index(axis)) for axis, n in enumerate(inputs[0]))]
+
+    def with_leading_axis(self, count: int) -> Self:
+        return replace(self, perms=(0, *(axis + 1 for axis in self.perms)))
+
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         return inputs[0].transpose(self.perms)
 
@@ -70,12 +92,24 @@ class Transpose(Movement):
 @dataclass(frozen=True)
 class Reverse(Movement):
     name = "REVERSE"
+    work = WorkClass.REORDER
 
     axis: int
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         rules.require_axis(inputs[0], self.axis)
         return inputs[0]
+
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        last = inputs[0][self.axis] - 1
+        flipped = AxisDependence(AxisKind.MAPPED, last + 1, self.axis, step=-1, first=last, last=last)
+        return [access.aligned(inputs[0], {self.axis: flipped})]
+
+    def for_tile(self, box: Box, source: Box, axes: Axes) -> Self:
+        return self
+
+    def with_leading_axis(self, count: int) -> Self:
+        return replace(self, axis=self.axis + 1)
 
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         return np.flip(inputs[0], self.axis)
@@ -84,6 +118,7 @@ class Reverse(Movement):
 @dataclass(frozen=True)
 class Slice(Movement):
     name = "SLICE"
+    work = WorkClass.VIEW
 
     start: tuple[int, ...]
     size: Shape
@@ -101,6 +136,12 @@ class Slice(Movement):
         )
         return TensorType(self.size, data.dtype)
 
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        return [tuple(map(access.whole, inputs[0]))]
+
+    def with_leading_axis(self, count: int) -> Self:
+        return replace(self, start=(0, *self.start), size=(count, *self.size))
+
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         return inputs[0][tuple(slice(at, at + size) for at, size in zip(self.start, self.size, strict=True))]
 
@@ -108,6 +149,7 @@ class Slice(Movement):
 @dataclass(frozen=True)
 class Pad(Movement):
     name = "PAD"
+    work = WorkClass.COPY
 
     padding: tuple[int, ...]
     """Before and after, for each axis in turn."""
@@ -122,6 +164,15 @@ class Pad(Movement):
         shape = (size + sum(self.padding[2 * axis : 2 * axis + 2]) for axis, size in enumerate(data.shape))
         return TensorType(tuple(shape), data.dtype)
 
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        return [access.shifted(inputs[0], self.padding[::2])]
+
+    def for_tile(self, box: Box, source: Box, axes: Axes) -> Self:
+        return replace(self, padding=access.tile_padding(box, source, axes))
+
+    def with_leading_axis(self, count: int) -> Self:
+        return replace(self, padding=(0, 0, *self.padding))
+
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         (data,) = inputs
         padded = np.full(result.shape, self.value, data.dtype)
@@ -134,6 +185,7 @@ class Pad(Movement):
 @dataclass(frozen=True)
 class Tile(Movement):
     name = "TILE"
+    work = WorkClass.COPY
 
     multiples: tuple[int, ...]
 
@@ -143,6 +195,12 @@ class Tile(Movement):
         shape = (size * times for size, times in zip(data.shape, self.multiples, strict=True))
         return TensorType(tuple(shape), data.dtype)
 
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        return [tuple(map(access.whole, inputs[0]))]
+
+    def with_leading_axis(self, count: int) -> Self:
+        return replace(self, multiples=(1, *self.multiples))
+
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         return np.tile(inputs[0], self.multiples)
 
@@ -150,6 +208,7 @@ class Tile(Movement):
 @dataclass(frozen=True)
 class Concat(Movement):
     name = "CONCAT"
+    work = WorkClass.COPY
     arity = None
 
     axis: int
@@ -164,6 +223,20 @@ class Concat(Movement):
         require(len(others) == 1, f"shapes {shapes} may differ only on axis {self.axis}")
         before, after = others.pop()
         return TensorType((*before, sum(shape[self.axis] for shape in shapes), *after), inputs[0].dtype)
+
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        pattern, offsets = [], [0] * len(inputs[0])
+        for shape in inputs:
+            pattern.append(access.shifted(shape, offsets))
+            offsets[self.axis] += shape[self.axis]
+        return pattern
+
+    def for_tile(self, box: Box, source: Box, axes: Axes) -> Self:
+        """An input that lies outside the tile is passed empty."""
+        return self
+
+    def with_leading_axis(self, count: int) -> Self:
+        return replace(self, axis=self.axis + 1)
 
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         return np.concatenate(inputs, self.axis)

@@ -1,12 +1,14 @@
 """Average and maximum over a sliding window. Padding is never counted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from npu_sim.fixedpoint.rounding import Rounding, scale
-from npu_sim.ir import Context, DType, Shape, TensorType, require
+from npu_sim.ir import Context, DType, Shape, TensorType, WorkClass, access, require
+from npu_sim.ir.access import AccessPattern, Axes, Box
 from npu_sim.ir.ops import rules
 from npu_sim.ir.ops.sums import widen
 from npu_sim.ir.ops.windows import Window
@@ -34,6 +36,12 @@ class Pool(rules.Typed):
         )
         return TensorType((data.shape[0], *extents, data.shape[3]), data.dtype)
 
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        return [self.window.axes(inputs[0], access.identical(inputs[0][3], 3))]
+
+    def for_tile(self, box: Box, source: Box, axes: Axes) -> Self:
+        return replace(self, pad=access.tile_padding(box, source, axes))
+
     def products(self, inputs: Sequence[TensorType], result: TensorType) -> int:
         return result.size * self.window.most_seen(inputs[0].shape[1:3])
 
@@ -55,6 +63,7 @@ def _fold(function: np.ufunc, start: float, values: np.ndarray, window: Window, 
 @dataclass(frozen=True, kw_only=True)
 class MaxPool2d(Pool):
     name = "MAX_POOL2D"
+    work = WorkClass.MAX_POOL
 
     ignore_nan: bool = False
 
@@ -69,6 +78,7 @@ class MaxPool2d(Pool):
 @dataclass(frozen=True, kw_only=True)
 class AvgPool2d(Pool):
     name = "AVG_POOL2D"
+    work = WorkClass.POOL
 
     input_zp: int = 0
     output_zp: int = 0

@@ -1,11 +1,13 @@
 """Reductions along one axis."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
-from npu_sim.ir import Context, DType, TensorType
+from npu_sim.ir import Context, DType, Shape, TensorType, WorkClass, access
+from npu_sim.ir.access import AccessPattern
 from npu_sim.ir.ops import rules
 from npu_sim.ir.ops.sums import Accumulating, sum_along, widen
 
@@ -14,12 +16,20 @@ from npu_sim.ir.ops.sums import Accumulating, sum_along, widen
 class Reduction(rules.Typed):
     """The axis stays, with an extent of 1."""
 
+    work = WorkClass.REDUCTION
+
     axis: int
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         (data,) = inputs
         rules.require_axis(data, self.axis)
         return TensorType((*data.shape[: self.axis], 1, *data.shape[self.axis + 1 :]), data.dtype)
+
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        return [access.aligned(inputs[0], {self.axis: access.reduced(inputs[0][self.axis])})]
+
+    def with_leading_axis(self, count: int) -> Self:
+        return replace(self, axis=self.axis + 1)
 
 
 class ReduceAll(Reduction):
@@ -86,6 +96,7 @@ class ArgMax(rules.Typed):
     """The first index of the largest value. The axis is removed."""
 
     name = "ARGMAX"
+    work = WorkClass.REDUCTION
     tosa_types = (*rules.NARROW_INTEGERS, *rules.FLOATS)
     extra_types = (DType.INT32,)
 
@@ -96,6 +107,14 @@ class ArgMax(rules.Typed):
         (data,) = inputs
         rules.require_axis(data, self.axis)
         return TensorType(data.shape[: self.axis] + data.shape[self.axis + 1 :], DType.INT32)
+
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        axes = [access.identical(n, at - (at > self.axis)) for at, n in enumerate(inputs[0])]
+        axes[self.axis] = access.reduced(inputs[0][self.axis])
+        return [tuple(axes)]
+
+    def with_leading_axis(self, count: int) -> Self:
+        return replace(self, axis=self.axis + 1)
 
     def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         (values,) = inputs

@@ -1,11 +1,13 @@
 """Nearest-neighbour and bilinear resizing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
-from npu_sim.ir import Context, DType, TensorType, require
+from npu_sim.ir import Context, DType, Shape, TensorType, WorkClass, access, require
+from npu_sim.ir.access import AccessPattern, Axes, AxisDependence, AxisKind, Box
 from npu_sim.ir.ops import rules
 from npu_sim.ir.ops.sums import widen
 
@@ -29,6 +31,10 @@ class Resize(rules.Typed):
     border: tuple[int, ...] = (0, 0)
     bilinear: bool = False
 
+    @property
+    def work(self) -> WorkClass:
+        return WorkClass.BILINEAR_RESIZE if self.bilinear else WorkClass.NEAREST_RESIZE
+
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         (data,) = inputs
         rules.require_rank(data, 4)
@@ -46,6 +52,21 @@ class Resize(rules.Typed):
             extents.append(span // denominator + 1)
         widened = {DType.INT8: DType.INT32, DType.INT16: DType.INT48} if self.bilinear else {}
         return TensorType((data.shape[0], *extents, data.shape[3]), widened.get(data.dtype, data.dtype))
+
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        (data,), spatial = inputs, []
+        for axis, offset in enumerate(self.offset, start=1):
+            numerator, denominator = self.ratio(axis - 1)
+            mapping = denominator, offset, offset + numerator, numerator
+            spatial.append(AxisDependence(AxisKind.MAPPED, data[axis], axis, *mapping, repeats_edge=True))
+        return [(access.identical(data[0], 0), *spatial, access.identical(data[3], 3))]
+
+    def for_tile(self, box: Box, source: Box, axes: Axes) -> Self:
+        offset = tuple(
+            axes[at].first + box[at].start * axes[at].step - source[at].start * axes[at].divisor
+            for at in (1, 2)
+        )
+        return replace(self, offset=offset)
 
     def check_tosa(self, inputs: Sequence[TensorType]) -> None:
         largest = max(*inputs[0].shape[1:3], *self.infer(inputs).shape[1:3])

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from npu_sim import limits
-from npu_sim.ir import Shape, require
+from npu_sim.ir import Shape, access, require
+from npu_sim.ir.access import Axes, AxisDependence, AxisKind
 from npu_sim.ir.ops.rules import require_values
 
 
@@ -55,6 +56,15 @@ class Window:
                 f"stride {stride} must divide the padded input's {extent} less the kernel's span of {reach}",
             )
         return tuple((e - r) // s + 1 for e, r, s in zip(padded, self.reach, self.stride, strict=True))
+
+    def axes(self, data: Shape, channels: AxisDependence) -> Axes:
+        """The access pattern of an input that this window slides over, given how its channels are read."""
+        spatial = []
+        for at, (before, reach) in enumerate(zip(self.pad[::2], self.reach, strict=True)):
+            taps = range(-before, reach - before, self.dilation[at])
+            step, ends = self.stride[at], (taps[0], taps[-1])
+            spatial.append(AxisDependence(AxisKind.WINDOWED, data[1 + at], 1 + at, step, *ends, taps=taps))
+        return (access.identical(data[0], 0), *spatial, channels)
 
     def taps(self, extents: Sequence[int]) -> Iterator[Tap]:
         """The kernel positions, in row-major order, that ever see the input.
