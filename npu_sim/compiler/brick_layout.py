@@ -1,4 +1,4 @@
-"""Lays inner feature maps out in bricks of 16 channels, for NPUs that move 16 channels at a time.
+"""Chooses the brick layout (NHCWB16) for intermediate feature maps, on NPUs that move 16 channels at once.
 
 In a brick, those channels of neighbouring pixels lie end to end, so one bus request covers many pixels.
 """
@@ -13,7 +13,7 @@ _MAX_PADDING = 1 / 3
 
 
 def with_bricks(workload: Workload) -> Workload:
-    """Only tensors that nothing but NPU operations see, always whole and in one shape, can change layout."""
+    """A tensor can change layout only if NPU operations alone read it, whole and in its own shape."""
     bricked = {
         task.output.buffer: task.output
         for task in workload.tasks

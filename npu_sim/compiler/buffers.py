@@ -1,19 +1,18 @@
-"""Storage before it has an address.
+"""Tensor buffers before address allocation, and the strided accesses that tasks make to them.
 
-Commands are first written against one small region for each buffer; `linker` then packs those into
-the target's memories.
+Commands are first emitted against one small region for each buffer. `allocation.linker` then packs those
+regions into the target's memories.
 """
 
 import math
 from dataclasses import dataclass, field
 
 from npu_sim.ir import DType, Shape, TensorType
+from npu_sim.ir.access import Box
 from npu_sim.ir.sizes import round_up
 from npu_sim.machine.memory import BRICK_CHANNELS, Memory, Region, View, Wrap, dense_strides
 
 ALIGNMENT = 16
-
-Box = tuple[range, ...]
 
 
 def aligned(size: int) -> int:
@@ -70,7 +69,7 @@ Resident = frozenset[TensorBuffer]
 
 @dataclass(frozen=True)
 class TensorAccess:
-    """A tensor as part of a buffer, so that a reshape or a slice moves nothing."""
+    """A tensor as a strided view of a buffer, so that a reshape or a slice moves no data."""
 
     buffer: TensorBuffer
     shape: Shape
@@ -107,12 +106,12 @@ class TensorAccess:
         return is_dense or self.brick_stride is not None
 
     def tile_bytes(self, shape: Shape | list[int]) -> int:
-        """The size of a copy of part of the tensor, in the same kind of layout."""
+        """The size of a tile's copy. It is padded to whole bricks if the tensor has the brick layout."""
         padded = (*shape[:-1], in_whole_bricks(shape[-1])) if self.brick_stride else shape
         return math.prod(padded) * self.dtype.itemsize
 
     def tile_view(self, region: Region, shape: Shape) -> View:
-        """Such a copy, at the start of `region`."""
+        """The view of a tile's copy at the start of `region`."""
         if self.brick_stride is None:
             return View.dense(region, 0, shape, self.dtype)
         return View(region, 0, shape, self.dtype, *brick_strides(shape, self.dtype.itemsize))

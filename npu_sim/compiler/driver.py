@@ -1,4 +1,4 @@
-"""Compiles a graph for a target: tasks, then the fastest plan that fits, then addresses."""
+"""The driver of our own compiler: builds the tasks, finds the fastest plan that fits, and links it."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -49,7 +49,7 @@ class Compilation:
         self._searches: dict[int, _PlanSearch] = {}
 
     def program(self, sram_bytes: int) -> Program:
-        """The fastest that fits. Raises DoesNotFitError, with the size that would do, if none does."""
+        """The fastest program that fits. If none does, DoesNotFitError gives a size that would do."""
         target, program = self._target, self._within(sram_bytes)
         if program is None:
             raise _does_not_fit(*self.min_sram(), f"{target.name} has {sram_bytes:,}")
@@ -68,7 +68,7 @@ class Compilation:
         return self._search(0).min_sram()
 
     def _within(self, sram_bytes: int) -> Program | None:
-        """Bodies of branches and loops take their SRAM from the rest, so several shares for them are tried.
+        """Branch and loop bodies compete with their caller for SRAM, so several shares for them are tried.
 
         The shares are powers of two, so a larger SRAM tries every share that a smaller one does.
         """
@@ -85,13 +85,13 @@ class Compilation:
             lower_bound = latency(unlimited)
             if not best or latency(best) > lower_bound:
                 best = min(filter(None, [best, search.within(sram_bytes)]), key=latency, default=None)
-            # Smaller shares only slow the bodies down, so they cannot beat this floor.
+            # Smaller shares only slow the bodies down, so they cannot beat this lower bound.
             if best and latency(best) <= lower_bound:
                 break
         return best
 
     def _searches_up_to(self, sram_bytes: int) -> Iterator["_PlanSearch | _FixedProgram"]:
-        """From the largest share down. A share is skipped if the bodies' programs for a larger one fit it."""
+        """One search for each share, largest first, skipping shares that give the same body programs."""
         share = 1 << (sram_bytes - 1).bit_length()
         while share >= _MIN_BODY_BYTES and share > min(body._min_bytes for body in self._bodies.values()):
             yield self._search(share)
@@ -120,7 +120,7 @@ class Compilation:
 
 
 class _FixedProgram:
-    """The one program of a graph that leaves nothing to plan."""
+    """Stands in for `_PlanSearch` when Vela or the host runs every layer, so there is one program."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -133,6 +133,8 @@ class _FixedProgram:
 
 
 class _PlanSearch:
+    """Plans and links one workload, for any size of SRAM."""
+
     def __init__(self, workload: Workload, generator: CandidateGenerator) -> None:
         self._workload, self._generator, self._planner = workload, generator, Planner(workload, generator)
 
@@ -153,7 +155,7 @@ class _PlanSearch:
                 return program
             budget = min(plan.peak_bytes - 1, sram_bytes - fixed)
             if self._workload.can_spill and fallback is None:
-                # Where no buffer outlives its stage, none leaves a gap.
+                # With every tensor spilled, no buffer outlives its stage, so SRAM cannot fragment.
                 spilled = self._planner.fastest(sram_bytes - fixed, spill_all=True)
                 fallback = self._link(spilled) if spilled else None
         if self._workload.can_spill:

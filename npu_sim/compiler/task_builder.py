@@ -1,4 +1,4 @@
-"""Turns a graph into tasks: fuses it, places each unit, and gives each tensor a buffer."""
+"""Lowers a graph to tasks: fuses it, places each operation on the NPU or the host, and creates buffers."""
 
 import dataclasses
 import itertools
@@ -7,15 +7,25 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, aligned
-from npu_sim.compiler.placement import FREE_OPERATORS, host_reason
+from npu_sim.compiler.placement import host_reason, is_view
 from npu_sim.compiler.tasks import NpuTask, Task, TaskInput, UntiledTask, Workload
 from npu_sim.compiler.weights import ConstantWeights
 from npu_sim.ir import DType, Graph, Layer, Node, Primitive, Shape, Tensor, TensorType, ops
+from npu_sim.ir.fused import Step
 from npu_sim.ir.graph import outside_inputs
 from npu_sim.ir.passes.fusion import Unit, fuse, steps_of
 from npu_sim.machine.encodings import Encoded, PackedRecords, PackedTable, Records
 from npu_sim.machine.memory import Memory, Region, View
-from npu_sim.machine.program import Branch, Dma, Handover, HostCall, Loop, Program, ScaleByRecords, Step
+from npu_sim.machine.program import (
+    Branch,
+    CommandStep,
+    Dma,
+    Handover,
+    HostCall,
+    Loop,
+    Program,
+    ScaleByRecords,
+)
 from npu_sim.target.schema import Target
 
 BodyCompiler = Callable[[Graph], Program]
@@ -26,6 +36,8 @@ def build_tasks(graph: Graph, target: Target, compile_body: BodyCompiler) -> Wor
 
 
 class TaskBuilder:
+    """Walks the fused operations in order. Reshapes and slices become aliases, and need no task."""
+
     def __init__(self, graph: Graph, target: Target, compile_body: BodyCompiler) -> None:
         self._graph, self._support, self._compile_body = graph, target.support, compile_body
         external = target.memory.external
@@ -57,7 +69,7 @@ class TaskBuilder:
         return fuse(self._graph)
 
     def _is_view(self, unit: Unit) -> bool:
-        return isinstance(unit.core.operator, FREE_OPERATORS)
+        return is_view(unit.core.operator)
 
     def _add(self, unit: Unit) -> None:
         operator, layer = unit.core.operator, unit.core.layer
@@ -118,7 +130,7 @@ class TaskBuilder:
             return TaskInput(self._values[tensor].reshape(shape), steps)
         return TaskInput(self._shaped(self._access(tensor), shape, unit.core.layer), steps)
 
-    def _step(self, node: Node, loads: list[Dma]) -> Step:
+    def _step(self, node: Node, loads: list[Dma]) -> CommandStep:
         """A table is read from table RAM, so its step adds the transfer that fills it to `loads`."""
         assert isinstance(node.operator, Primitive)
         if not isinstance(node.operator, ops.Table):
@@ -130,20 +142,20 @@ class TaskBuilder:
         loads.append(Dma(node.layer, View.of_bytes(stored, 0, len(entries)), slot))
         return Step(node.layer, Encoded((slot,), encoding), node.output.dtype)
 
-    def _constant_weights(self, unit: Unit, steps: list[Step]) -> ConstantWeights | None:
-        """Moves the multipliers and shifts of the first of `steps` into the records, where they fit."""
+    def _constant_weights(self, unit: Unit, steps: list[CommandStep]) -> ConstantWeights | None:
+        """None unless the weights and bias are constant. A leading rescale moves into the scale records."""
         operator = unit.core.operator
         if not isinstance(operator, ops.Weighted) or not all(t in self._values for t in unit.inputs[1:]):
             return None
         _, weights, bias = unit.inputs
         channels = unit.core.output.shape[-1]
         records = Records(np.broadcast_to(self._values[bias], channels))
-        rescale = steps[0].action if steps else None
+        rescale = steps[0].operator if steps else None
         if isinstance(rescale, ops.Rescale) and PackedRecords.can_hold(rescale):
             copies = channels // len(rescale.multiplier)
             records = Records(records.bias, rescale.multiplier * copies, rescale.shift * copies)
             template = dataclasses.replace(rescale, multiplier=(), shift=())
-            steps[0] = dataclasses.replace(steps[0], action=ScaleByRecords(template))
+            steps[0] = dataclasses.replace(steps[0], operator=ScaleByRecords(template))
         bias_bytes = bias.dtype.itemsize if bias.dtype.is_float else self._support.bias_bits // 8
         layout = PackedRecords(bias.dtype, bias_bytes, scaled=bool(records.multiplier))
         return ConstantWeights(
@@ -193,7 +205,7 @@ class TaskBuilder:
         return access.reshaped(shape) or self._shaped(self._copied(access, layer), shape, layer)
 
     def _apart_from_state(self, tensor: Tensor, layer: Layer) -> TensorAccess:
-        """A result must not share bytes with a state, which changes as the run ends."""
+        """Copy a result that aliases a state, because states are overwritten at the end of the run."""
         access = self._access(tensor)
         return self._copied(access, layer) if access.buffer.persistent else access
 
@@ -220,7 +232,7 @@ def _initialized(
 
 
 def _repeated(access: TensorAccess, multiples: Sequence[int]) -> TensorAccess:
-    """A TILE's result, as its input with an axis of stride 0 before each of its own."""
+    """TILE as a strided copy: each input axis gets an outer axis of stride 0, which repeats it."""
     shape = tuple(itertools.chain.from_iterable(zip(multiples, access.shape, strict=True)))
     strides = tuple(itertools.chain.from_iterable((0, stride) for stride in access.strides))
     return dataclasses.replace(access, shape=shape, strides=strides)

@@ -1,4 +1,4 @@
-"""The pieces of work that the planner orders in memory: one for each unit that moves or computes."""
+"""Tasks, which the planner schedules: one for each fused operation or copy, with the buffers that it uses."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,40 +7,40 @@ from functools import cached_property
 import numpy as np
 
 from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, aligned
-from npu_sim.compiler.tiling import splitting
 from npu_sim.compiler.weights import ConstantWeights
-from npu_sim.ir import DType, Layer, Primitive, Shape
+from npu_sim.ir import DType, Layer, Primitive, Shape, ops
+from npu_sim.ir.access import AccessPattern, granules, reduced_axes
 from npu_sim.machine.memory import Memory, Region, View
-from npu_sim.machine.program import Command, Dma, Step
+from npu_sim.machine.program import Command, CommandStep, Dma
 
 OUTPUT = -1
 WEIGHTS = -2
-"""With the inputs' positions, these name the streams of data that a task can pass through SRAM."""
+"""A stream is one operand of a task. Inputs are numbered by position, and these number the other two."""
 
 
 @dataclass(frozen=True, eq=False)
 class TaskInput:
     source: TensorAccess | np.ndarray
-    """A constant with one element travels in the command."""
-    steps: tuple[Step, ...] = ()
+    """A tensor in memory, or a scalar constant that is an immediate of the command."""
+    steps: tuple[CommandStep, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class NpuTask:
-    """A unit that the NPU runs, whole or in tiles."""
+    """A fused operation that the NPU runs, whole or in tiles."""
 
     layer: Layer
     operator: Primitive
     inputs: tuple[TaskInput, ...]
     weights: ConstantWeights | None
     dtype: DType
-    steps: tuple[Step, ...]
+    steps: tuple[CommandStep, ...]
     output: TensorAccess
     table_loads: tuple[Dma, ...]
 
     @cached_property
     def maps(self) -> dict[int, TensorAccess]:
-        """The inputs that are in memory, by position."""
+        """The input feature maps by position. Immediates and constant weights are left out."""
         return {
             at: each.source for at, each in enumerate(self.inputs) if isinstance(each.source, TensorAccess)
         }
@@ -59,28 +59,28 @@ class NpuTask:
 
     @cached_property
     def shapes(self) -> list[Shape]:
-        """Of all the operator's inputs, constant weights and bias included."""
+        """The shapes of all the operator's inputs, constant weights and bias included."""
         constants = [self.weights.shape, (self.weights.channels,)] if self.weights else []
         return [each.source.shape for each in self.inputs] + constants
 
     @cached_property
-    def links(self) -> list[splitting.Links]:
-        unsplit = [tuple(map(splitting.Link, shape)) for shape in self.shapes]
-        return splitting.links(self.operator, self.shapes) or unsplit
+    def access_pattern(self) -> AccessPattern:
+        return self.operator.access_pattern(self.shapes)
 
     @cached_property
     def granules(self) -> Shape:
-        return splitting.granules(self.operator, self.shapes, self.output.shape)
+        return granules(self.access_pattern, self.output.shape)
 
     @cached_property
-    def summed_axes(self) -> dict[int, int]:
-        """Empty for floats, whose sums are never split."""
-        return {} if self.dtype.is_float else splitting.summed_axes(self.operator, len(self.output.shape))
+    def reduction_axes(self) -> dict[int, int]:
+        """Each input's reduction axis. Float sums are never split, as that would change their rounding."""
+        can_split = isinstance(self.operator, ops.Accumulating) and not self.dtype.is_float
+        return reduced_axes(self.access_pattern) if can_split else {}
 
     @property
     def reduction_length(self) -> int:
-        """The extent of the axis along which sums are made in parts, for a task that has `summed_axes`."""
-        return self.shapes[0][self.summed_axes[0]]
+        """The extent of the reduction axis, for a task that has `reduction_axes`."""
+        return self.shapes[0][self.reduction_axes[0]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +92,7 @@ class UntiledTask:
     writes: tuple[TensorAccess, ...]
     command: Callable[[tuple[View, ...], tuple[View, ...]], Command]
     sram_bytes: int = 0
-    """What its sub-programs need."""
+    """The SRAM that its sub-programs need."""
 
     @cached_property
     def arena(self) -> Region | None:
@@ -106,7 +106,7 @@ Task = NpuTask | UntiledTask
 
 @dataclass(frozen=True)
 class Workload:
-    """A graph as tasks."""
+    """A graph's tasks in execution order. `can_spill` says that external memory is writable."""
 
     tasks: list[Task]
     inputs: list[TensorAccess]

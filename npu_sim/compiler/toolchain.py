@@ -1,4 +1,4 @@
-"""Chooses who compiles a model for a target, and builds the Program with that compiler."""
+"""Selects the compiler for a model and a target (Vela, ours or CPU only), and builds the Program with it."""
 
 import dataclasses
 from contextlib import suppress
@@ -22,7 +22,7 @@ _VELA_ARITHMETIC = "tflm"
 
 @dataclass(frozen=True)
 class ProgramBuild:
-    """A Program for one target, and who made it."""
+    """A Program for one target, with the compiler that made it."""
 
     target: Target
     compiler: str

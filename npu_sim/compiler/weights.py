@@ -1,4 +1,4 @@
-"""A convolution's constant weights and scale records, cut into the chunks that its tiles read."""
+"""Encodes a convolution's constant weights and scale records, in the chunks that its tiles read."""
 
 import itertools
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _PREFETCH_DIVISOR = 4
 
 @dataclass(frozen=True, eq=False)
 class WeightChunk:
-    """The weights of some channels, then their records."""
+    """The encoded weights of a range of output channels, followed by their scale records."""
 
     region: Region
     weights: PackedWeights
@@ -65,7 +65,7 @@ class ConstantWeights:
 
     @cached_property
     def prefetched(self) -> range:
-        """The first channels, which can be fetched while the layer before is still running."""
+        """The output channels whose weights may be prefetched while the previous layer is still running."""
         if self.size(range(self.channels)) <= _SMALL_WEIGHTS_BYTES:
             return range(self.channels)
         return range(min(ceil_div(self.channels, _PREFETCH_DIVISOR * self.group) * self.group, self.channels))

@@ -1,8 +1,8 @@
-"""The memory that a board needs for a graph of segments and host layers.
+"""The memory footprint, on a board, of a graph of compiled segments and host layers.
 
-A compiled file brings its own `MemoryPlan`, whose arena holds the tensors of its CPU operators too.
-Every other tensor that passes from one layer to another gets room by its lifetime, as does the arena of
-each plan. Values inside a layer need none, since a kernel keeps them in registers.
+A compiled file brings its own `MemoryPlan`, whose arena holds the tensors of its CPU operators too. Every
+other tensor that passes between layers is allocated by its live range, as is the arena of each plan. Values
+inside a layer need no memory, since a kernel keeps them in registers.
 """
 
 import dataclasses
@@ -40,7 +40,7 @@ class _Reservation(NamedTuple):
 def reserve_memory(program: Program, graph: Graph, target: Target) -> Program:
     """`program`, with regions and allocations for the target's memory that `graph` takes.
 
-    No command addresses these regions: they only hold the room.
+    No command addresses these regions: they only reserve the memory.
     """
     external, segments = target.memory.external, _segments(graph)
     # The host's tensors lie where the NPU's do. Without a segment that is DRAM, if the target has any.
@@ -65,10 +65,10 @@ def reserve_memory(program: Program, graph: Graph, target: Target) -> Program:
 
 
 def kernels(graph: Graph) -> list[Unit]:
-    """The units, fused as a runtime would: it calls one kernel for each layer.
+    """Fuse the graph as a runtime would, which calls one kernel for each layer.
 
-    Only accumulators pass within a kernel from one layer to the next, as from TOSA's CONV2D to its
-    RESCALE. Every operator of a compiled file runs, whether or not an output depends on it.
+    Only accumulators pass within a kernel from one layer to the next, as from TOSA's CONV2D to its RESCALE.
+    Every operator of a compiled file runs, whether or not an output depends on it.
     """
     producers = graph.producers()
     crossing = (t for node in graph.nodes for t in node.inputs if producers.get(t, node).layer != node.layer)
@@ -80,7 +80,7 @@ def kernels(graph: Graph) -> list[Unit]:
 
 
 def adapters(graph: Graph) -> set[Node]:
-    """The nodes that only give a file's tensor its name or shape outside. A board does nothing for them."""
+    """The nodes that only rename or reshape a tensor at a file's interface. A board does not run them."""
     states = {state.tensor for state in graph.states}
     views = (node for node in graph.nodes if isinstance(node.operator, ops.Reshape | ops.Identity))
     return {
@@ -112,7 +112,7 @@ def _steps(graph: Graph) -> list[_Step]:
 
 
 def _reservations(graph: Graph, steps: Sequence[_Step]) -> list[_Reservation]:
-    """Everything writable but the NPU's cache, with addresses. Lifetimes are in steps."""
+    """Allocate all writable memory except the NPU's cache. Live ranges are counted in steps."""
     throughout = range(max(len(steps), 1))
     spans: dict[MemoryPlan, range] = {}
     for moment, step in enumerate(steps):

@@ -1,4 +1,4 @@
-"""Packs a plan's many small regions into the target's memories, and points its commands there."""
+"""The linker: packs a plan's regions into one arena for each memory, and relocates the commands there."""
 
 import dataclasses
 import itertools
@@ -8,9 +8,20 @@ from typing import TypeVar
 
 from npu_sim.compiler.allocation.allocator import LiveRange, allocate
 from npu_sim.compiler.buffers import aligned
+from npu_sim.ir.fused import Step
 from npu_sim.machine.encodings import Encoded
 from npu_sim.machine.memory import Memory, Region, View, Wrap
-from npu_sim.machine.program import Allocation, Command, Compute, Dma, Handover, Operand, Program, Step, Wait
+from npu_sim.machine.program import (
+    Allocation,
+    Command,
+    CommandStep,
+    Compute,
+    Dma,
+    Handover,
+    Operand,
+    Program,
+    Wait,
+)
 
 Decoded = TypeVar("Decoded")
 
@@ -19,11 +30,13 @@ _ARENA_NAMES = {Memory.SRAM: "sram", Memory.EXTERNAL: "spill", Memory.TABLE: "ta
 
 @dataclass(frozen=True)
 class LinkStage:
+    """The commands of one stage of a plan, before their regions have addresses."""
+
     commands: list[Command]
     overwrites: Mapping[Region, Region] = field(default_factory=dict)
-    """Outputs that take the place of an input."""
+    """Maps each output that is computed in place to the input that it overwrites."""
     reserved: Region | None = None
-    """Room that no command addresses, for sub-programs."""
+    """SRAM that is set aside for sub-programs. No command addresses it."""
 
 
 def link(stages: Sequence[LinkStage], inputs: Sequence[View], outputs: Sequence[View]) -> Program:
@@ -65,7 +78,7 @@ def _room_for_callees(stages: Sequence[LinkStage]) -> list[Region]:
 def _lifetimes(
     stages: Sequence[LinkStage], inputs: Sequence[View], outputs: Sequence[View]
 ) -> dict[Region, range]:
-    """In stages, since the commands within one overlap."""
+    """Each region's live range. It is counted in stages, because the commands within one run concurrently."""
     lifetimes = {view.region: range(1) for view in inputs}
 
     def use(regions: Iterable[Region], moment: int) -> None:
@@ -82,7 +95,7 @@ def _lifetimes(
 
 
 def _pack_contents(regions: Sequence[Region]) -> dict[Region, tuple[Region, int]]:
-    """Constants end to end in each memory, and likewise state."""
+    """Pack the initialised regions end to end, with constants and state apart in each memory."""
     locations: dict[Region, tuple[Region, int]] = {}
     for memory, persistent in itertools.product(Memory, (False, True)):
         if members := [r for r in regions if (r.memory, r.persistent) == (memory, persistent)]:
@@ -137,16 +150,8 @@ class _Relocator:
     def _view(self, view: View) -> View:
         arena, base = self._locations[view.region]
         wraps = tuple(Wrap(wrap.start, wrap.shape, base + wrap.base) for wrap in view.wraps)
-        return View(
-            arena,
-            base + view.base,
-            view.shape,
-            view.dtype,
-            view.strides,
-            view.brick_stride,
-            wraps,
-            holds=view.region.name,
-        )
+        holds, strides = view.region.name, view.strides
+        return View(arena, base + view.base, view.shape, view.dtype, strides, view.brick_stride, wraps, holds)
 
     def _encoded(self, encoded: Encoded[Decoded]) -> Encoded[Decoded]:
         return Encoded(self.views(encoded.ranges), encoded.encoding)
@@ -156,7 +161,7 @@ class _Relocator:
             return operand
         return Operand(self._view(operand.source), operand.steps)
 
-    def _step(self, step: Step) -> Step:
-        if not isinstance(step.action, Encoded):
+    def _step(self, step: CommandStep) -> CommandStep:
+        if not isinstance(step.operator, Encoded):
             return step
-        return Step(step.layer, self._encoded(step.action), step.dtype)
+        return Step(step.layer, self._encoded(step.operator), step.dtype)

@@ -1,4 +1,4 @@
-"""Builds the program of a graph in which only the segments use the NPU, and the host does the rest."""
+"""Emits the program of a graph that the host drives: it calls compiled NPU segments, and runs the rest."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from npu_sim.compiler.allocation.footprint import adapters, kernels, reserve_memory
 from npu_sim.compiler.allocation.linker import LinkStage, link
 from npu_sim.compiler.buffers import TensorAccess, TensorBuffer
-from npu_sim.compiler.placement import FREE_OPERATORS
+from npu_sim.compiler.placement import is_view
 from npu_sim.compiler.task_builder import TaskBuilder
 from npu_sim.compiler.tasks import UntiledTask
 from npu_sim.ir import Graph, Layer, TensorType
@@ -27,7 +27,7 @@ def left_by_compiler(layer: Layer) -> str:
 
 
 def hosted_program(graph: Graph, target: Target, on_host: HostReason) -> Program:
-    """It is the same for every size of SRAM, and is not checked against the target's sizes."""
+    """The program does not depend on the SRAM's size, and is not checked against the target's sizes."""
     return reserve_memory(_commands(graph, target, on_host), graph, target)
 
 
@@ -51,7 +51,7 @@ class _HostTaskBuilder(TaskBuilder):
         self._on_host = on_host
         self._interface_memory = self._constant_memory = Memory.HOST
         self._adapters = adapters(graph)
-        working = [node for node in graph.nodes if not isinstance(node.operator, FREE_OPERATORS)]
+        working = [node for node in graph.nodes if not is_view(node.operator)]
         programs = [node.operator.program for node in working if isinstance(node.operator, Segment)]
         self._working_layers = {node.layer for node in working}
         self._working_layers |= {command.layer for program in programs for command in program.commands}
@@ -76,7 +76,7 @@ class _HostTaskBuilder(TaskBuilder):
         return self._on_host(unit.core.layer)
 
     def _copy(self, layer: Layer, source: TensorAccess, destination: TensorAccess) -> None:
-        """A board updates state in place, and has no such copy. So a call without commands makes it."""
+        """A board updates state in place, so this copy must cost no cycles: a call to an empty program."""
         region = Region("copy", Memory.HOST, source.type.nbytes)
         ends = (View.dense(region, 0, source.shape, source.dtype),)
         nothing = Program((region,), (), ends, ends)

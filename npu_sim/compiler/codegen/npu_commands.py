@@ -1,4 +1,4 @@
-"""Writes one task's tiles, with the transfers that pass them through SRAM."""
+"""Emits the DMA, compute and wait commands of one stage: a tiled task or a cascade."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from npu_sim.target.schema import Target
 
 
 class Slots:
-    """The SRAM buffers of one stream, used in turn."""
+    """The tile buffers of one stream in SRAM: one slot, or two that alternate for double buffering."""
 
     def __init__(self, task: NpuTask, stream: int, size: int, count: int = 1) -> None:
         name = stream_name(task, stream)
@@ -27,7 +27,7 @@ class Slots:
         return self._regions[self._turn]
 
     def take(self, content: Hashable) -> bool:
-        """Make `current` the slot for `content`. True if it is not there already."""
+        """Make `current` the slot for `content`. Returns True if the content must be loaded."""
         if content == self._holding:
             return False
         self._turn, self._holding = (self._turn + 1) % len(self._regions), content
@@ -48,7 +48,7 @@ def tile_commands(
     weights_in: Region | None = None,
     follows_own_task: bool = False,
 ) -> TileCommands:
-    """`homes` is where each of the tile's feature maps lies. Streams with `slots` go through them."""
+    """`homes` has each feature map's view in its own tensor. Streams with `slots` are copied through SRAM."""
     layer, loads, stores, views = tile.task.layer, [], [], dict(homes)
     for stream, home in homes.items():
         if stream in slots:
@@ -88,7 +88,7 @@ def write_tiles(scheme: BufferingScheme, resident: Resident, target: Target) -> 
 
 
 def interleave(task: NpuTask, tiles: list[TileCommands], double: bool, prefetch: Dma | None) -> list[Command]:
-    """With two slots, the transfers for a tile's neighbours run while it is computed."""
+    """Order the tiles' commands. Double buffering issues each store after the next tile's compute."""
 
     def in_order() -> Iterator[Dma | Compute]:
         yield from task.table_loads
@@ -111,7 +111,7 @@ def write_cascade(cascade: Cascade, resident: Resident, target: Target) -> list[
     made_rows = [0] * len(members)
 
     def make(level: int, wanted: range) -> Iterator[Dma | Compute]:
-        """Compute the wanted rows that are still missing, asking the member before for what they need."""
+        """Compute the wanted rows that are still missing, after pulling their inputs from the producer."""
         member = members[level]
         for rows in split_rows([wanted], member.rows, made_rows[level]):
             tile = stripe(member.task, rows)
@@ -132,7 +132,7 @@ def write_cascade(cascade: Cascade, resident: Resident, target: Target) -> list[
 
 
 def with_waits(commands: Iterable[Dma | Compute]) -> list[Command]:
-    """Add the waits that keep the two queues off each other's buffers, and drain both at the end."""
+    """Insert waits for the data hazards between the DMA and compute queues, and drain both at the end."""
     issued = dict.fromkeys(Queue, 0)
     finished = dict.fromkeys(Queue, 0)
     last_write: dict[Queue, dict[Region, int]] = {queue: {} for queue in Queue}

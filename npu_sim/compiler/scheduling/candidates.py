@@ -1,4 +1,4 @@
-"""The options for each stage: how its work could be cut up and passed through SRAM."""
+"""Generates the candidates for each stage (buffering schemes, stripe heights), and evaluates them lazily."""
 
 import itertools
 import math
@@ -25,7 +25,7 @@ _Chain = tuple[tuple[NpuTask, int | None, frozenset[int]], ...]
 
 @dataclass(eq=False, slots=True)
 class Candidate:
-    """One way to run a stage. Its commands are written only if it might be the fastest."""
+    """One way to run a stage. Its commands are emitted only if it might be the fastest."""
 
     scratch_bytes: int
     """SRAM for its own buffers, besides the resident tensors."""
@@ -33,16 +33,15 @@ class Candidate:
     """A lower bound, until `commands` is set and it is the timing model's figure."""
     write: Callable[[], list[Command]]
     tighter_bound: Callable[[], float] | None = None
-    """Those not yet tried, cheapest first. Each may rule the option out before it is written."""
+    """A costlier bound, or None once it is applied. It may rule the candidate out before it is emitted."""
     commands: list[Command] | None = None
 
 
 @dataclass(eq=False, slots=True)
 class CandidateGroup:
-    """Options of one kind, which are listed only if one of them might be on the fastest path."""
+    """Candidates that share a lower bound on their cycles. They are listed only if that is competitive."""
 
     lower_bound: float
-    """A lower bound on the cycles of each."""
     list_candidates: Callable[[], list[Candidate]]
     candidates: list[Candidate] | None = None
 
@@ -54,7 +53,7 @@ class CandidateGroup:
 
 @dataclass(eq=False, slots=True)
 class CandidateSet:
-    """All the options for one stage."""
+    """All the candidates for one stage."""
 
     groups: list[CandidateGroup]
 
@@ -71,14 +70,14 @@ class CandidateSet:
         return least
 
     def min_scratch_bytes(self) -> float:
-        """Zero until the options are listed."""
+        """The least scratch of any candidate, or the lower bound 0 while some group is unlisted."""
         if any(group.candidates is None for group in self.groups):
             return 0
         return min((each.scratch_bytes for group in self.groups for each in group.expand()), default=math.inf)
 
 
 class CandidateGenerator:
-    """Remembers what it has worked out, since many plans share each option."""
+    """Every result is memoised, since many edges of the search graph share each candidate."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -97,9 +96,9 @@ class CandidateGenerator:
         self._external_streams = cache(_external_streams)
 
     def resolve(self, choices: CandidateSet, free_bytes: int) -> Candidate | None:
-        """The first of the fastest options that fit in `free_bytes`, if its price is the stage's lower bound.
+        """The first candidate that fits and whose exact cycles equal the stage's lower bound.
 
-        Otherwise None, and that bound has risen.
+        Returns None if there is none, in which case evaluating the candidates has raised that bound.
         """
         bound = choices.cycles(free_bytes)
         for group in choices.groups:
@@ -134,7 +133,7 @@ class CandidateGenerator:
         if isinstance(command, Dma):
             candidate = Candidate(scratch_bytes=0, cycles=0, write=lambda: with_waits([command]))
         else:
-            # A handover costs the same in every plan, so it is never priced.
+            # A synchronous call costs the same in every plan, so it counts as zero here.
             candidate = Candidate(
                 aligned(task.sram_bytes), cycles=0, write=lambda: [command], commands=[command]
             )
@@ -182,7 +181,7 @@ class CandidateGenerator:
     def _buffered_streams(
         self, task: NpuTask, external: frozenset[int], prefetched: int
     ) -> list[frozenset[int]]:
-        """The sets of streams that may pass through slots. An NPU with direct access needs none to."""
+        """The sets of streams to buffer in SRAM. An NPU with direct external access may also buffer none."""
         if task.weights and prefetched == task.weights.channels:
             external -= {WEIGHTS}
         return list(
@@ -210,7 +209,7 @@ class CandidateGenerator:
         if tables > self.target.support.table_ram_bytes:
             return []
         height = max(task.output.shape[1] for task, _, _ in chain)
-        # Stripes that are taller than every tensor would only repeat an option.
+        # Stripes that are taller than every tensor would only repeat a candidate.
         heights = [rows for rows in STRIPE_ROWS if rows < 2 * height]
         return [
             Candidate(
@@ -224,7 +223,7 @@ class CandidateGenerator:
         ]
 
     def _cascade_of(self, chain: _Chain, rows: int, bufferable: frozenset[int] | None) -> Cascade:
-        """Of the streams in external memory, those in `bufferable` are staged, or all without it."""
+        """The external streams in `bufferable` are buffered in SRAM. None stands for all of them."""
         (task, source, external), rest = chain[0], chain[1:]
         buffered = external if bufferable is None else external & bufferable
         tail = self._cascade(rest, rows, bufferable) if rest else None

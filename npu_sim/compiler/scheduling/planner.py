@@ -1,7 +1,7 @@
 """Finds the fastest plan that fits, as a shortest path through the search graph.
 
-Evaluation is lazy. An edge starts with a lower bound on its cycles. Those on the shortest path get
-tighter bounds and are at last priced by the timing model, until that path has only priced edges.
+Evaluation is lazy. An edge starts with a lower bound on its cycles. Edges on the shortest path get tighter
+bounds and finally their exact cycles from the timing model, until every edge on that path is exact.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ class StagePlan(NamedTuple):
 
 @contextlib.contextmanager
 def _without_collection() -> Iterator[None]:
-    """A search keeps nearly all that it allocates, so the cycle collector would scan it again and again."""
+    """Pause the garbage collector, which would keep rescanning the many long-lived objects of a search."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -46,9 +46,10 @@ class Planner:
 
     @_without_collection()
     def fastest(self, budget: int, spill_all: bool = False) -> StagePlan | None:
-        """With `spill_all`, nothing stays in SRAM from one stage to the next.
+        """The fastest plan within `budget` bytes of SRAM. With `spill_all`, no tensor stays there between
+        stages.
 
-        Ties go by the order of edges and options, so every budget from the plan's peak up to `budget`
+        Ties go by the order of edges and candidates, so every budget from the plan's peak up to `budget`
         gives this same plan.
         """
         if budget < 0:

@@ -1,8 +1,8 @@
-"""The graph that the planner searches: every sequence of stages that it considers for a job.
+"""The graph that the planner searches: every sequence of stages that it considers for a workload.
 
-A state is a point between two stages, with the tensors that are in SRAM there. An edge leads from one
-state to another through a task or a cascade. The graph depends on neither the SRAM's size nor any
-speed, so a plan that is found in one SRAM is a candidate in every larger one.
+A search state is a point between two stages, with the tensors that are in SRAM there. An edge leads from one
+state to another through a task or a cascade. The graph depends on neither the SRAM's size nor any speed, so a
+plan that is found in one SRAM is a candidate in every larger one.
 """
 
 import itertools
@@ -27,7 +27,7 @@ class SearchState(NamedTuple):
     position: int
     resident: Resident
     has_prefetch: bool = False
-    """The next task's first weights are in SRAM too."""
+    """The next task's prefetched weights are in SRAM too."""
 
 
 @dataclass(eq=False, slots=True)
@@ -35,7 +35,7 @@ class Edge:
     start: SearchState
     end: SearchState
     resident: Resident
-    """While the stage runs."""
+    """The buffers in SRAM while the stage runs. They and any prefetched weights take `held_bytes`."""
     held_bytes: int
     candidates: CandidateSet
     overwrites: dict[TensorBuffer, TensorBuffer] = field(default_factory=dict)
@@ -149,7 +149,7 @@ def _prefetch_bytes(task: Task | None) -> int:
 
 
 def _overwrites(task: NpuTask, resident: Resident, survivors: Resident) -> dict[TensorBuffer, TensorBuffer]:
-    """An elementwise result can replace an input of the same layout that nothing reads later."""
+    """An elementwise result is computed in place over an input of the same layout that is then dead."""
     output = task.output
     if not isinstance(task.operator, ops.Elementwise | ops.Identity) or output.buffer not in resident:
         return {}

@@ -1,7 +1,7 @@
-"""Lower bounds on a stage's cycles, which spare the planner from writing out and pricing most options.
+"""Lower bounds on a whole stage's cycles, with which the planner prunes candidates without emitting them.
 
-Each follows from a rule of `timing/schedule.py`. One that is too low only costs time. One that is too
-high could hide the best plan at one size of SRAM and not at another, so none is a mere estimate.
+Each follows from a rule of `machine/timing/queues.py`. A bound that is too low only costs planning time. One
+that is too high could hide the best plan at some sizes of SRAM, so none may be a mere estimate.
 """
 
 from collections import Counter
@@ -27,7 +27,7 @@ _NO_TRANSFERS = TransferBound(0, 0, 0, 0, 0)
 
 
 class _ComputeBound(NamedTuple):
-    """Lower bounds on the steady runs of a tiling's operations."""
+    """Lower bounds on the steady-state cycles of all of a tiling's operations, and of the last one."""
 
     total: float
     last: float
@@ -38,13 +38,13 @@ class _MemberBound(NamedTuple):
 
     total: float
     longest: float
-    """Of one stripe, from its issue to its end."""
+    """The cycles of the longest stripe, from its issue to its end."""
     loading: float
-    """Of the weights into their slot."""
+    """The cycles to load the weights into their slot."""
 
 
 class StageBounds:
-    """`external` always names the streams that lie in external memory, staged or not."""
+    """In every method, `external` names the streams in external memory, whether or not they are buffered."""
 
     def __init__(self, target: Target) -> None:
         self._target, self._tiles = target, TileBounds(target)
@@ -74,14 +74,14 @@ class StageBounds:
         self._costed = cache(lambda cascade: self._member(cascade.member, cascade.stripes))
 
     def _of_traffic(self, task: NpuTask, external: Streams, prefetched: int, next_bytes: int) -> float:
-        """For every option of a task, during which `next_bytes` bytes of the next task's weights are fetched."""
+        """A bandwidth bound for all candidates of a task that prefetches `next_bytes` for the next one."""
         read, written = self._needed_bytes(task, external, prefetched)
         return self._bus_cycles(max(read + next_bytes, written))
 
     def _of_group(
         self, task: NpuTask, external: Streams, buffered: Streams, prefetched: int, double: bool
     ) -> float:
-        """For every tiling with these streams staged."""
+        """A bound for every tiling that buffers these streams."""
         loads_first = (WEIGHTS in buffered and not prefetched) or any(
             self._tiles.is_read_first(task, stream) for stream in buffered - {OUTPUT, WEIGHTS}
         )
@@ -90,7 +90,7 @@ class StageBounds:
         computing, loaded = self._whole(task), self._needed_bytes(task, buffered, prefetched)[0]
         cycles = max(before + computing, self._bus_cycles(loaded)) + after
         if not double:
-            # With one slot nothing overlaps the operations, but for the weights that follow prefetched ones.
+            # Single buffering overlaps no transfer with compute, except weights after prefetched ones.
             in_turn = self._needed_bytes(task, buffered - {WEIGHTS} if prefetched else buffered, prefetched)
             cycles = max(cycles, computing + self._bus_cycles(max(in_turn)))
         return cycles + self._operation_delay(task, external - buffered)
@@ -104,12 +104,12 @@ class StageBounds:
         return sum(nbytes.values()), written
 
     def of_scheme(self, scheme: BufferingScheme, external: Streams, next_bytes: int, costed: bool) -> float:
-        """If `costed`, sample tiles go through the timing model, which is tighter and takes longer."""
+        """One scheme's bound. If `costed`, sample tiles go through the timing model: tighter, but slower."""
         cycles, fetched = self._scheme(scheme, external - scheme.streams if costed else None)
         return max(cycles, self._bus_cycles(fetched + next_bytes))
 
     def _with_transfers(self, scheme: BufferingScheme, direct: Streams | None) -> tuple[float, float]:
-        """The bound, and the bytes that the stage reads from external memory."""
+        """A scheme's bound without the prefetch, and the bytes that it reads from external memory."""
         tiling, control = scheme.tiling, self._target.npu.control
         computing = self._computing(tiling, direct, None if direct is None else scheme.streams - {WEIGHTS})
         loads = {stream: self._tiles.transfers_of(tiling, stream) for stream in scheme.streams}
@@ -142,7 +142,7 @@ class StageBounds:
                 TransferBound(1, saves.last_bytes, 0, 0, 0), True
             )
         if count := sum(each.transfers for each in loads):
-            # The last tile is computed after all loads, of which only so many are under way at once.
+            # The last tile is computed after all loads, and at most `in_flight` loads overlap.
             in_flight = self._target.npu.control.dmas_in_flight
             steady = sum(self._transfer_cycles(each, False) for each in loads)
             arriving = max(
@@ -158,9 +158,9 @@ class StageBounds:
     def _through_slots(
         self, scheme: BufferingScheme, loads: dict[int, TransferBound], saves: TransferBound, operation: float
     ) -> float:
-        """A slot is filled, computed on and emptied in turn. This is the time besides the steady computing.
+        """The cycles besides compute that slot reuse serialises: a slot is loaded, used and stored in turn.
 
-        Two slots take alternate tiles, which at best halves it.
+        Double buffering alternates between two slots, which at best halves this.
         """
         if scheme.tiling.prefetched and (weights := loads.get(WEIGHTS, _NO_TRANSFERS)).transfers:
             # The slot is free while the prefetched weights are in use, so its first load may be hidden.
@@ -200,7 +200,7 @@ class StageBounds:
         return _ComputeBound(total, steady)
 
     def _steady_transfers(self, stream: TransferBound, writes: bool) -> float:
-        """The steady runs of a stream's transfers. Each is convex in its size, so equal sizes take least."""
+        """The steady-state cycles of a stream's DMAs. The cost is convex in size, so equal sizes bound it."""
         if not (stream.transfers and stream.nbytes):
             return 0
         spec, buffer_bytes = self._external, self._target.npu.bus.dma_buffer_bytes
@@ -231,7 +231,7 @@ class StageBounds:
         return nbytes / self._external.bytes_per_cycle
 
     def of_chain(self, finest: Cascade) -> float:
-        """For every cascade of the same tasks as `finest`, whose stripes of one row leave out most rows."""
+        """A bound for every cascade of these tasks. `finest` has one-row stripes, so it skips most rows."""
         computing, fetched, written = self._chain(finest)
         return max(computing, self._bus_cycles(max(fetched, written)))
 
@@ -257,7 +257,7 @@ class StageBounds:
         return own + (self.of_cascade(cascade.tail) if cascade.tail else 0)
 
     def of_costed_cascade(self, cascade: Cascade) -> float:
-        """The same from the timing model's costs, which is tighter and takes longer."""
+        """A tighter but slower bound than `of_cascade`, from the timing model's cost of each stripe."""
         total = longest = fetched = 0.0
         in_flight = self._target.npu.control.operations_in_flight
         for each in cascade:
@@ -279,9 +279,9 @@ class StageBounds:
         return _MemberBound(total, longest, loading)
 
     def _kinds_of_stripes(self, task: NpuTask, stripes: tuple[range, ...]) -> list[tuple[Tile, int]]:
-        """A stripe for each number of rows made and read, and how many are like it."""
-        links = [link for stream in task.maps for link in task.links[stream] if link.axis == 1]
-        kinds = [(len(rows), *[len(link.under(rows)) for link in links]) for rows in stripes]
+        """Group stripes by their numbers of output and input rows. Returns a sample and a count for each."""
+        deps = [dep for stream in task.maps for dep in task.access_pattern[stream] if dep.axis == 1]
+        kinds = [(len(rows), *[len(dep.under(rows)) for dep in deps]) for rows in stripes]
         for kind, rows in zip(kinds, stripes, strict=True):
             if (task, kind) not in self._stripes:
                 self._stripes[task, kind] = stripe(task, rows)

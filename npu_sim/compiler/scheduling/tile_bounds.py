@@ -1,4 +1,4 @@
-"""Lower bounds on the cycles of single tiles and transfers, from which `bounds` builds those of stages."""
+"""Lower bounds on single tiles' cycles and on streams' transfers, which `stage_bounds` combines."""
 
 import math
 from functools import cache
@@ -8,8 +8,8 @@ from typing import NamedTuple
 from npu_sim.compiler.buffers import extents
 from npu_sim.compiler.geometry import describe
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
-from npu_sim.compiler.tiling.splitting import Link
 from npu_sim.compiler.tiling.tiles import REDUCTION_AXIS, Tile, Tiling, cut_axis
+from npu_sim.ir.access import AxisDependence
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.timing.cost_cache import cost_model
 from npu_sim.machine.timing.mac_array import least_cycles, least_cycles_in_tiles
@@ -21,20 +21,19 @@ _ANYWHERE_IN = {memory: Region("", memory, 0) for memory in Memory}
 
 
 class TransferBound(NamedTuple):
-    """The least that a tiling moves of one stream."""
+    """Lower bounds on the DMA transfers that a tiling makes for one stream."""
 
     transfers: int
     nbytes: float
     runs: float
-    """Of consecutive bytes."""
+    """The number of contiguous runs of bytes."""
     first_bytes: float
-    """For the first tile."""
+    """The bytes of the first tile, as `last_bytes` has those of the last."""
     last_bytes: float
-    """For the last tile."""
 
 
 class _LoopReads(NamedTuple):
-    """What one loop of a tiling asks of an input: the sizes of the parts that differ from the one before."""
+    """The input spans that one loop reads, without repeats: their count, total size and first size."""
 
     parts: int
     total: int
@@ -55,7 +54,7 @@ class TileBounds:
         self._axis = cache(_input_axis)
 
     def least_for_any_tiling(self, tile: Tile) -> float:
-        """The steady runs of any tiles that cover this one add up to no less."""
+        """A bound on the total steady-state cycles of any tiles that cover this one."""
         return least_cycles_in_tiles(_work(tile), self._target.npu)
 
     def _samples(self, tiling: Tiling) -> list[tuple[Tile, int]]:
@@ -74,11 +73,11 @@ class TileBounds:
         ]
 
     def _least_steady(self, tile: Tile) -> float:
-        """The steady run with the best of blocks and ideal memories. It is cheaper to find than `cost`."""
+        """The steady-state cycles with the best block and ideal memories. This is quicker than `cost`."""
         return least_cycles(_work(tile), self._target.npu, finishes=not tile.is_partial)
 
     def _cost(self, tile: Tile, direct: frozenset[int], buffered: frozenset[int]) -> Cost:
-        """With the `direct` streams in external memory, the `buffered` in slots, and all of them aligned."""
+        """The tile's cost with `direct` streams in external memory, `buffered` ones in slots, all aligned."""
         views = {}
         for stream, access in tile.task.streams.items():
             region = _ANYWHERE_IN[Memory.EXTERNAL if stream in direct else Memory.SRAM]
@@ -101,22 +100,22 @@ class TileBounds:
             elements, depth = math.prod(access.shape), tiling.largest[-1:]
         else:
             transfers, elements, first = self._input_elements(tiling, stream)
-            last, depth = 0, tuple(link.widest(tiling.largest) for link in task.links[stream][-1:])
+            last, depth = 0, tuple(dep.widest(tiling.largest) for dep in task.access_pattern[stream][-1:])
         is_split = depth < access.shape[-1:] and access.brick_stride is None
         runs, size = elements / max(depth[0], 1) if is_split else 0, access.dtype.itemsize
         return TransferBound(transfers, elements * size, runs, first * size, last * size)
 
     def _input_elements(self, tiling: Tiling, stream: int) -> tuple[int, int, int]:
-        """The transfers of an input, their elements, and those of the first tile.
+        """The number of an input's transfers, their total elements, and the elements of the first.
 
-        A slot is filled again when a loop changes its part of the input, and so with each loop outside that.
+        A slot is reloaded on each iteration of a loop that changes its span, and of every loop outside that.
         """
-        task, links = tiling.task, tiling.task.links[stream]
-        summed = task.summed_axes.get(stream) if tiling.terms else None
+        task, deps = tiling.task, tiling.task.access_pattern[stream]
+        summed = task.reduction_axes.get(stream) if tiling.terms else None
         elements = first = math.prod(
-            link.extent for at, link in enumerate(links) if link.axis is None and at != summed
+            dep.extent for at, dep in enumerate(deps) if dep.axis is None and at != summed
         )
-        followed, transfers, changes = {link.axis for link in links}, 1, False
+        followed, transfers, changes = {dep.axis for dep in deps}, 1, False
         for loop, turns in reversed(tiling.loops.items()):
             if loop == REDUCTION_AXIS and summed is not None and tiling.terms:
                 axis = _LoopReads(turns, task.reduction_length, tiling.terms)
@@ -135,7 +134,7 @@ def _work(tile: Tile) -> Work:
 
 
 def _needed_bytes(task: NpuTask, stream: int) -> int:
-    """Every tiling moves this much of a stream. A stride may skip part of an input."""
+    """The compulsory traffic of a stream, whatever the tiling. A stride may skip part of an input."""
     if stream == WEIGHTS:
         assert task.weights is not None
         # Chunks are either compressed, or stored as they are.
@@ -145,30 +144,30 @@ def _needed_bytes(task: NpuTask, stream: int) -> int:
     if stream == OUTPUT:
         return access.type.nbytes
 
-    def positions(link: Link) -> int:
-        if link.axis is None:
-            return link.extent
-        outputs = range(task.output.shape[link.axis])
-        if abs(link.step) <= link.last - link.first + 1:
-            return len(link.under(outputs))
-        return len({at for output in outputs for at in link.under(range(output, output + 1))})
+    def positions(dep: AxisDependence) -> int:
+        if dep.axis is None:
+            return dep.extent
+        outputs = range(task.output.shape[dep.axis])
+        if abs(dep.step) <= dep.last - dep.first + 1:
+            return len(dep.under(outputs))
+        return len({at for output in outputs for at in dep.under(range(output, output + 1))})
 
-    return math.prod(map(positions, task.links[stream])) * access.dtype.itemsize
+    return math.prod(map(positions, task.access_pattern[stream])) * access.dtype.itemsize
 
 
 def _is_read_first(task: NpuTask, stream: int) -> bool:
     """Whether the first tile of every tiling needs this input, and not just padding or another input."""
-    return all(link.span((range(1),) * len(task.output.shape)) for link in task.links[stream])
+    return all(dep.span((range(1),) * len(task.output.shape)) for dep in task.access_pattern[stream])
 
 
 def _sample_spans(task: NpuTask, axis: int, step: int, prefetched: int) -> list[tuple[range, int]]:
     """For each length of span along an axis, the span that needs least, and how many have that length."""
     spans = cut_axis(task.output.shape[axis], step, prefetched)
-    links = [link for stream in task.maps for link in task.links[stream] if link.axis == axis]
+    deps = [dep for stream in task.maps for dep in task.access_pattern[stream] if dep.axis == axis]
     weights = task.weights if axis == len(task.output.shape) - 1 else None
 
     def needs(span: range) -> tuple[int, int]:
-        return sum(len(link.under(span)) for link in links), weights.size(span) if weights else 0
+        return sum(len(dep.under(span)) for dep in deps), weights.size(span) if weights else 0
 
     own = [(spans.pop(0), 1)] if prefetched else []
     by_length = (list(group) for _, group in groupby(spans, len))
@@ -176,9 +175,9 @@ def _sample_spans(task: NpuTask, axis: int, step: int, prefetched: int) -> list[
 
 
 def _input_axis(task: NpuTask, stream: int, axis: int, step: int, prefetched: int) -> _LoopReads:
-    links = [link for link in task.links[stream] if link.axis == axis]
+    deps = [dep for dep in task.access_pattern[stream] if dep.axis == axis]
     sources = (
-        [link.under(span) for link in links] for span in cut_axis(task.output.shape[axis], step, prefetched)
+        [dep.under(span) for dep in deps] for span in cut_axis(task.output.shape[axis], step, prefetched)
     )
     sizes = [math.prod(map(len, source)) for source, _ in groupby(sources)]
     return _LoopReads(sum(size > 0 for size in sizes), sum(sizes), sizes[0])
@@ -188,7 +187,7 @@ def _weight_transfers(tiling: Tiling) -> TransferBound:
     task, usage = tiling.task, tiling.usage(WEIGHTS)
     assert task.weights is not None
     sizes = task.weights.chunk_sizes(tiling.prefetched, tiling.shape[-1], tiling.terms)
-    # The last part of a sum may be shorter than the others, so only the full parts are counted.
+    # The last tile along the reduction axis may be shorter, so only the full ones are counted.
     full_parts = (
         task.reduction_length // tiling.terms * tiling.terms / task.reduction_length if tiling.terms else 1
     )

@@ -1,1 +1,1 @@
-"""Cuts a layer into tiles that fit the SRAM, and writes the commands that pass them through it."""
+"""Tiling: the ways to cut tasks into tiles or stripes, and the SRAM buffers that each way needs."""

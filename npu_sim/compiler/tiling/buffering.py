@@ -1,6 +1,6 @@
-"""The tilings of a task that are worth trying, each with the slots in SRAM that its streams pass through.
+"""Enumerates a task's buffering schemes: tilings, with single or double buffers in SRAM for its streams.
 
-The set depends on neither the SRAM's size nor any speed, so more of either loses no option.
+The set depends on neither the SRAM's size nor any speed, so more of either loses no candidate.
 """
 
 import itertools
@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiling.tiles import StreamUsage, Tiling
 from npu_sim.compiler.weights import GROUP_CHANNELS
-from npu_sim.ir import Shape, ops
+from npu_sim.ir import EngineKind, Shape
 from npu_sim.ir.sizes import ceil_div, round_up
 
-# A short run wastes about this much of a burst. It only ranks tilings; the timing model prices them.
+# A short run wastes about this much of a burst. It only ranks tilings; the timing model gives their cycles.
 _RUN_PENALTY_BYTES = 32
 _MANY_TILES = 32
 _MARGIN = 1.25
-"""Beyond that many tiles, a finer cut must need this much less SRAM or traffic than every coarser one."""
+"""Beyond `_MANY_TILES`, a tiling must need this much less SRAM or traffic than every coarser one."""
 _VERY_MANY_TILES = 512
-"""Beyond these, a cut must also need less SRAM than every cut with under a quarter of its tiles."""
+"""Beyond this many, a tiling must also need less SRAM than each one with under a quarter of its tiles."""
 _MAX_TILES = 1 << 15
 
 
@@ -44,14 +44,14 @@ def stream_name(task: NpuTask, stream: int) -> str:
 
 
 class SchemeSearch:
-    """For one task. `partial_sums` is how many unfinished sums the accumulators hold."""
+    """Lists the schemes of one task. `partial_sums` is how many partial sums the accumulators can hold."""
 
     def __init__(self, task: NpuTask, partial_sums: int) -> None:
         self._task, self._partial_sums = task, partial_sums
         self._known: dict[tuple[int, bool], list[Tiling]] = {}
 
     def schemes(self, streams: frozenset[int], prefetched: int, double: bool) -> list[BufferingScheme]:
-        """For each rough number of tiles, those that no other beats in both SRAM and traffic."""
+        """The Pareto front of SRAM against traffic, for each power of two of the tile count."""
         if not streams:
             uncut = Tiling(self._task, self._task.output.shape, prefetched=prefetched)
             return [] if double else [BufferingScheme(uncut, streams, double=False, scratch_bytes=0)]
@@ -88,12 +88,12 @@ class SchemeSearch:
         group = GROUP_CHANNELS * task.granules[-1]
         least_depth = task.granules[-1] if splits_maps and not prefetched else group
         depths = _depths(max(task.output.shape[-1] - prefetched, 1), group, least_depth)
-        reuses_inputs = isinstance(task.operator, ops.Weighted | ops.MatMul)
+        reuses_inputs = task.operator.work.engine is EngineKind.MAC_ARRAY
         for area, depth in itertools.product(areas if splits_maps else areas[:1], depths):
             yield Tiling(task, (*area, depth), prefetched=prefetched)
             if reuses_inputs and area != areas[0] and depth < task.output.shape[-1]:
                 yield Tiling(task, (*area, depth), channels_first=False, prefetched=prefetched)
-        if task.summed_axes and not prefetched:
+        if task.reduction_axes and not prefetched:
             for depth in {depths[-1], min(GROUP_CHANNELS, depths[0])}:
                 fitting = [area for area in areas if math.prod(area) * depth <= self._partial_sums]
                 largest_and_smallest = {*fitting[:1], *fitting[-1:]}
@@ -106,7 +106,7 @@ class SchemeSearch:
 def _is_dominated(
     tiling: Tiling, scratch: int, traffic: float, coarser: list[tuple[float, BufferingScheme]]
 ) -> bool:
-    """Finer cuts than SRAM or traffic call for only shorten a pipeline's ends, which soon stops paying."""
+    """A finer tiling that saves no SRAM or traffic only shortens fill and drain, which soon stops paying."""
     if tiling.count > _VERY_MANY_TILES and any(
         other.scratch_bytes <= scratch and 4 * other.tiling.count < tiling.count for _, other in coarser
     ):
@@ -118,7 +118,7 @@ def _is_dominated(
 
 
 def _areas(extents: Shape, granules: Shape) -> list[Shape]:
-    """Halve the outermost axis that can be, over and over. Extents stay even, as MAC arrays prefer."""
+    """Spatial tile shapes, by repeatedly halving the outermost axis. Extents stay even, for MAC arrays."""
     areas, area = [extents], list(extents)
     for axis, granule in enumerate(granules):
         while area[axis] > granule:
@@ -129,7 +129,7 @@ def _areas(extents: Shape, granules: Shape) -> list[Shape]:
 
 
 def _depths(channels: int, group: int, least: int) -> list[int]:
-    """All the channels, then about half as many each time: whole groups first, then less than one."""
+    """Channel tile sizes: all channels, then about half each time, in whole weight groups while possible."""
     depths = [channels]
     while depths[-1] > group:
         depths.append(ceil_div(depths[-1], 2 * group) * group)
@@ -139,5 +139,5 @@ def _depths(channels: int, group: int, least: int) -> list[int]:
 
 
 def _part_lengths(length: int) -> list[int]:
-    """How many terms of a sum a tile may add: 16, 64, 256 and so on."""
+    """Tile sizes along the reduction axis: 16, 64, 256 and so on."""
     return [terms for terms in (1 << power for power in range(4, length.bit_length(), 2)) if terms < length]

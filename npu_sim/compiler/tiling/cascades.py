@@ -1,6 +1,6 @@
-"""Cascades: a chain of tasks that take turns a few rows at a time.
+"""Cascades (depth-first scheduling): a chain of tasks that is computed one stripe of rows at a time.
 
-The tensors between them never exist whole. Each is a rolling buffer of as many rows as its reader
+The tensors between the tasks never exist whole. Each is a rolling buffer of as many rows as its consumer
 needs at once, which is what lets a network's wide first layers fit a small SRAM.
 """
 
@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from npu_sim.compiler.buffers import Box, TensorAccess, aligned, whole
+from npu_sim.compiler.buffers import TensorAccess, aligned, whole
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Workload
-from npu_sim.compiler.tiling.splitting import Link
 from npu_sim.compiler.tiling.tiles import Tile
+from npu_sim.ir.access import AxisDependence, Box
 from npu_sim.machine.memory import Memory, Region, View, Wrap
 
 STRIPE_ROWS = (1, 2, 4, 8, 16)
@@ -22,7 +22,7 @@ ROW_AXIS = 1
 
 
 def chained_inputs(workload: Workload) -> dict[int, int]:
-    """For each task that can take rows from the task before it: its position, and which input that is."""
+    """Maps the position of each task that can cascade with its predecessor to the input that joins them."""
     readers = Counter(access.buffer for task in workload.tasks for access in task.reads)
     readers.update(access.buffer for access in workload.outputs)
     chained = {}
@@ -33,7 +33,7 @@ def chained_inputs(workload: Workload) -> dict[int, int]:
             continue
         if _works_in_rows(producer) and _works_in_rows(task) and readers[producer.output.buffer] == 1:
             for stream, access in task.maps.items():
-                if access == producer.output and _reads_downwards(task.links[stream][ROW_AXIS]):
+                if access == producer.output and _reads_downwards(task.access_pattern[stream][ROW_AXIS]):
                     chained[position] = stream
     return chained
 
@@ -43,8 +43,8 @@ def _works_in_rows(task: NpuTask) -> bool:
     return len(shape) == 4 and shape[0] == 1 and shape[ROW_AXIS] > task.granules[ROW_AXIS] == 1
 
 
-def _reads_downwards(link: Link) -> bool:
-    return link.axis == ROW_AXIS and link.step > 0
+def _reads_downwards(dep: AxisDependence) -> bool:
+    return dep.axis == ROW_AXIS and dep.step > 0
 
 
 def stripe(task: NpuTask, rows: range) -> Tile:
@@ -64,7 +64,7 @@ def split_rows(wanted: Iterable[range], rows: int, made: int = 0) -> list[range]
 
 @dataclass(frozen=True)
 class RollingBuffer:
-    """A rolling buffer: row y of a tensor lies at row y modulo `rows`."""
+    """Row y of the tensor is stored at row y modulo `rows`."""
 
     tensor: TensorAccess
     rows: int
@@ -102,7 +102,7 @@ class CascadeMember:
     external: frozenset[int]
     """The streams that lie in external memory."""
     buffered: frozenset[int]
-    """Those of them that pass through a slot in SRAM. Weights that do are fetched once, whole."""
+    """The external streams that are copied through a slot in SRAM. Such weights are fetched once, whole."""
 
     @cached_property
     def rolling(self) -> RollingBuffer | None:
@@ -127,20 +127,24 @@ class CascadeMember:
     def _widest(self, stream: int) -> tuple[int, ...]:
         batch, height, *rest = self.task.output.shape
         tile = (batch, min(self.rows, height), *rest)
-        return tile if stream == OUTPUT else tuple(link.widest(tile) for link in self.task.links[stream])
+        return (
+            tile if stream == OUTPUT else tuple(dep.widest(tile) for dep in self.task.access_pattern[stream])
+        )
 
 
 class Cascade:
-    """A member and those after it. Cascades that end alike share their tails, and what is known of them."""
+    """A linked list of members. Cascades that end alike share their tails, and so their cached bounds."""
 
     def __init__(self, member: CascadeMember, tail: "Cascade | None") -> None:
         self.member, self.tail = member, tail
         self.scratch_bytes: int = member.scratch_bytes + (tail.scratch_bytes if tail else 0)
         wanted = [range(member.task.output.shape[ROW_AXIS])]
         if tail and tail.member.chained is not None:
-            wanted = list(map(tail.member.task.links[tail.member.chained][ROW_AXIS].under, tail.stripes))
+            wanted = list(
+                map(tail.member.task.access_pattern[tail.member.chained][ROW_AXIS].under, tail.stripes)
+            )
         self.stripes: tuple[range, ...] = tuple(split_rows(wanted, member.rows))
-        """The rows that the first member makes in each of its turns."""
+        """The output rows of each of the first member's stripes, in order."""
 
     def __iter__(self) -> Iterator["Cascade"]:
         """This and each of its tails."""

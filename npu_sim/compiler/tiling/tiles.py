@@ -1,4 +1,4 @@
-"""One tile of a task, and the operation that computes it."""
+"""A `Tile` is one box of a task's output. A `Tiling` is a loop nest of tiles, with the traffic it causes."""
 
 import dataclasses
 import itertools
@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_sim.compiler.buffers import Box, aligned, extents
+from npu_sim.compiler.buffers import aligned, extents
 from npu_sim.compiler.geometry import describe
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
-from npu_sim.compiler.tiling import splitting
 from npu_sim.compiler.weights import WeightChunk
 from npu_sim.ir import Primitive, Shape
+from npu_sim.ir.access import Box
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.machine.memory import Region, View
-from npu_sim.machine.program import Compute, Operand, Step, TileOf
+from npu_sim.machine.program import CommandStep, Compute, Operand, TileOf
 from npu_sim.machine.timing.block_config import with_best_block
 from npu_sim.target.schema import Target
 
@@ -32,14 +32,14 @@ class Tile:
     task: NpuTask
     box: Box
     part: range | None = None
-    """The terms of each sum that this tile adds, if not all."""
+    """The part of the reduction axis that this tile accumulates into partial sums, or None for all of it."""
 
     @cached_property
     def sources(self) -> list[Box]:
         """The box of each of the operator's inputs, halo included."""
-        boxes = [[link.span(self.box) for link in links] for links in self.task.links]
+        boxes = [[dep.span(self.box) for dep in deps] for deps in self.task.access_pattern]
         if self.part is not None:
-            for position, axis in self.task.summed_axes.items():
+            for position, axis in self.task.reduction_axes.items():
                 boxes[position][axis] = self.part
         return [tuple(box) for box in boxes]
 
@@ -58,7 +58,7 @@ class Tile:
         weights_in: Region | None,
         follows_own_task: bool = False,
     ) -> Compute:
-        """`views` has one for each of the task's streams; `weights_in` is where the chunk is read."""
+        """The tile's command. `views` has one for each stream; `weights_in` holds a copy of its weights."""
         task, chunk, output = self.task, self.chunk, views[OUTPUT]
         operands = []
         for position, each in enumerate(task.inputs):
@@ -70,7 +70,7 @@ class Tile:
         start = tuple(span.start for span in self.box)
         return Compute(
             task.layer,
-            splitting.narrowed(task.operator, self.box, self.sources[0], task.links[0]),
+            task.operator.for_tile(self.box, self.sources[0], task.access_pattern[0]),
             tuple(operands),
             task.dtype,
             tuple(map(self._for_channels, task.steps)),
@@ -83,15 +83,15 @@ class Tile:
             tile_of=TileOf(task.output.buffer.name, task.output.shape, start),
         )
 
-    def _for_channels(self, step: Step) -> Step:
-        if not isinstance(step.action, Primitive):
+    def _for_channels(self, step: CommandStep) -> CommandStep:
+        if not isinstance(step.operator, Primitive):
             return step
-        action = splitting.for_channels(step.action, self.box)
-        return step if action is step.action else dataclasses.replace(step, action=action)
+        operator = step.operator.for_tile(self.box, self.box, ())
+        return step if operator is step.operator else dataclasses.replace(step, operator=operator)
 
 
 class StreamUsage(NamedTuple):
-    """What a tiling asks of one stream."""
+    """The slot size and the DMA traffic of one stream. `runs` counts contiguous runs of bytes."""
 
     slot_bytes: int
     transfers: int
@@ -104,11 +104,11 @@ class Tiling:
     task: NpuTask
     shape: Shape
     channels_first: bool = True
-    """Finish each group of channels before the next, so that its weights are fetched once."""
+    """The channel loop is outermost, so that each chunk of weights is fetched once."""
     terms: int | None = None
-    """How many terms of each sum a tile adds, if not all."""
+    """The tile size along the reduction axis, or None if that axis is not split."""
     prefetched: int = 0
-    """The first tile has this many channels, whose weights are already in SRAM."""
+    """The first tile has this many channels, whose weights were prefetched into SRAM."""
 
     @cached_property
     def cuts(self) -> list[list[range]]:
@@ -118,7 +118,7 @@ class Tiling:
 
     @cached_property
     def loops(self) -> dict[int, int]:
-        """The number of turns of each loop, outermost first, by axis."""
+        """The trip count of each loop by axis, outermost first."""
         output = self.task.output.shape
         counts = list(map(ceil_div, output, self.shape))
         if self.prefetched:
@@ -160,11 +160,11 @@ class Tiling:
         if stream == OUTPUT:
             access, box, follows = task.output, list(largest), set(range(len(largest)))
         else:
-            access, links = task.maps[stream], task.links[stream]
-            box = [link.widest(largest) for link in links]
-            follows = {link.axis for link in links if link.axis is not None}
-            if self.terms and stream in task.summed_axes:
-                box[task.summed_axes[stream]] = self.terms
+            access, deps = task.maps[stream], task.access_pattern[stream]
+            box = [dep.widest(largest) for dep in deps]
+            follows = {dep.axis for dep in deps if dep.axis is not None}
+            if self.terms and stream in task.reduction_axes:
+                box[task.reduction_axes[stream]] = self.terms
                 follows.add(REDUCTION_AXIS)
         size, transfers = access.tile_bytes(box), self._transfers(follows)
         # Tiles at the far edges are smaller than the slot.
@@ -192,7 +192,7 @@ class Tiling:
         return StreamUsage(max(sizes, default=0), transfers, total, transfers)
 
     def _transfers(self, follows: set[int]) -> int:
-        """A stream moves whenever a loop that it follows turns, and so with every loop outside that one."""
+        """A stream is reloaded on each iteration of the innermost loop that indexes it."""
         transfers = turns_so_far = 1
         for axis, turns in self.loops.items():
             turns_so_far *= turns

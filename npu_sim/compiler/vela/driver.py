@@ -1,4 +1,4 @@
-"""Chooses how a model is given to Vela, and places the result in the target's memories."""
+"""The Vela driver: passes a model as TFLite or as TOSA, and places the result in the target's memories."""
 
 import dataclasses
 from pathlib import Path
@@ -20,7 +20,7 @@ def is_given_whole(model: Model) -> bool:
 
 
 def is_velas_file(model: Model) -> bool:
-    """Other tools plan a file's memory too, but Vela also signs its description."""
+    """Other tools write a memory plan too, so this checks for Vela's name in the file's description."""
     return model.path is not None and _file_at(model.path).description.startswith("Vela")
 
 

@@ -62,6 +62,8 @@ class VelaOutput:
 
 @dataclass(frozen=True)
 class VelaGraph:
+    """The graph that Vela compiled from a model, with its reason for each CPU fallback."""
+
     graph: Graph
     """Segments and host nodes, with the model's own inputs, outputs and layers."""
     host_reasons: Mapping[Layer, str]
@@ -172,7 +174,7 @@ def _run(
 
 
 def _complaint(done: subprocess.CompletedProcess[str]) -> str:
-    """Vela's own last words. Of a traceback only the last line is about the model."""
+    """The end of Vela's output, as an error message. Of a traceback, only the last line is kept."""
     if done.returncode < 0:
         return f"it was ended by {signal.Signals(-done.returncode).name}"
     lines = done.stdout.strip().splitlines()

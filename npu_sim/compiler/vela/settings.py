@@ -1,4 +1,4 @@
-"""Describes an Ethos-U target to Vela."""
+"""Translates an Ethos-U target into Vela's command-line arguments and .ini file."""
 
 import math
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Gives Vela a TFLite file whole. Vela itself leaves to the CPU the operators that the NPU lacks."""
+"""Compiles a TFLite file with Vela in one piece. Vela itself chooses what falls back to the CPU."""
 
 import dataclasses
 import re

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from npu_sim.compiler.placement import FREE_OPERATORS
+from npu_sim.compiler.placement import is_view
 from npu_sim.compiler.vela.debug_database import Position, with_source_layers
 from npu_sim.compiler.vela.process import VelaGraph, VelaRefusalError, accepts, compile_file
 from npu_sim.compiler.vela.settings import VelaSettings
@@ -48,7 +48,7 @@ def _partitioned(
 
 
 def _obstacle(node: Node) -> str | None:
-    """What rules a node out before Vela is asked."""
+    """The reason, if any, for which a node must run on the host without asking Vela."""
     if node.bodies:
         return "the host steers branches and loops"
     for tensor in (*node.inputs, *node.outputs):
@@ -99,7 +99,7 @@ class _Partitioner:
 
     def compiled(self, nodes: Sequence[Node]) -> list[Node]:
         """The nodes of Vela's program for `nodes`. Raises UnsupportedError if it has none."""
-        if all(isinstance(node.operator, FREE_OPERATORS) for node in nodes):
+        if all(is_view(node.operator) for node in nodes):
             return list(nodes)
         part = self._part(nodes)
         legal, holders = legalize(part)
@@ -119,7 +119,7 @@ class _Partitioner:
                 yield node.with_bodies([_partitioned(b, self._settings, self._reasons) for b in node.bodies])
 
     def _offered(self, units: Sequence[Unit]) -> Iterator[Node]:
-        """Offer the units together. If Vela refuses, find those at fault, or else offer each half."""
+        """Compile the units together. If Vela refuses, probe for the culprits, or else bisect."""
         with suppress(UnsupportedError):
             return iter(self.compiled(_nodes_of(units)))
         if len(units) == 1:

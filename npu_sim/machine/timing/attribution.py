@@ -1,7 +1,7 @@
-"""Charges each cycle of a schedule to one layer and one cause.
+"""Attributes each simulated cycle to exactly one layer and one cause.
 
-Where several things overlap, the cycle goes to the first of: an operation's steady run, the drain of
-the one before, a DMA that holds up the next, the reading of commands, and the next one's fill.
+Where activities overlap, the cycle goes to the first of: an operation's steady state, the drain of the one
+before, a DMA that stalls the next, command fetch, and the next operation's pipeline fill.
 """
 
 from collections import Counter, deque
@@ -16,7 +16,7 @@ Charge = tuple[Layer, Cause, int]
 
 
 def attribute_cycles(timings: Sequence[CommandTiming], now: int) -> Iterator[Charge]:
-    """For commands that start from empty queues at `now`, with no handover among them."""
+    """The commands must start from empty queues at `now`, with no synchronous call among them."""
     dmas = deque(timing for timing in timings if isinstance(timing.command, Dma))
     previous: CommandTiming | None = None
     for chain in _chains(timings):
@@ -45,7 +45,7 @@ def _chains(timings: Sequence[CommandTiming]) -> list[list[CommandTiming]]:
 
 
 def _waits(dmas: deque[CommandTiming], now: int, until: int, waiter: Layer) -> Iterator[Charge]:
-    """A DMA that outlasts the wait was not what held it up."""
+    """Attribute a stall to the DMAs that end during it, and what remains to command fetch."""
     while dmas and dmas[0].end <= until:
         dma = dmas.popleft()
         if dma.end > now:
@@ -57,7 +57,7 @@ def _waits(dmas: deque[CommandTiming], now: int, until: int, waiter: Layer) -> I
 
 
 def _split_over_chain(chain: list[CommandTiming], fill: int) -> Iterator[Charge]:
-    """The array's cycles are those of a chain's first operation. The rest are shared equally."""
+    """A chain's MAC array cycles go to its first operation. The other cycles are shared equally."""
     timing = chain[0]
     assert timing.cost
     causes = Counter(timing.cost.causes)

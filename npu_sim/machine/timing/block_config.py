@@ -1,7 +1,7 @@
-"""Chooses the block in which an operation accumulates its output.
+"""Chooses an operation's block configuration: the block of outputs that is accumulated at a time.
 
-The choice looks at the NPU alone. Were it to depend on a memory's speed, a faster memory could lead to
-a worse choice.
+The choice depends on the NPU alone. If it depended on a memory's speed, a faster memory could lead to a worse
+choice.
 """
 
 import dataclasses
@@ -34,7 +34,7 @@ def _search_for(npu: Npu) -> Callable[[Work], Work]:
 
 
 class _BlockSearch:
-    """Prices blocks with a cheaper likeness of the cycle model."""
+    """Ranks block shapes with a simplified, faster version of the timing model."""
 
     def __init__(self, work: Work, npu: Npu) -> None:
         self._npu = npu

@@ -1,4 +1,4 @@
-"""How an operation's output falls into blocks, and what each block needs of its input."""
+"""Block geometry: how an output divides into blocks, and their input into slices and sub-kernels."""
 
 import functools
 import math
@@ -35,7 +35,7 @@ def sub_kernels(work: Work, axis: int, buffers: Buffers) -> Parts:
 
 
 def max_taps(work: Work, axis: int, buffers: Buffers) -> int:
-    """Of the largest sub-kernel along an axis."""
+    """The taps of the largest sub-kernel along an axis."""
     return sub_kernels(work, axis, buffers)[0][0]
 
 
@@ -60,7 +60,7 @@ def slices_per_block(work: Work, buffers: Buffers) -> int:
 
 
 def slice_bytes(work: Work, buffers: Buffers) -> int:
-    """The room that one slice takes in the input buffer."""
+    """The bytes that one slice takes in the input buffer."""
     height, width = (
         input_extent(work, axis, min(work.block[axis], work.output[axis]), max_taps(work, axis, buffers))
         for axis in (0, 1)
@@ -69,5 +69,5 @@ def slice_bytes(work: Work, buffers: Buffers) -> int:
 
 
 def pixel_bytes(work: Work, channels: int) -> int:
-    """The room for that many channels of one pixel in the input buffer, whose words have 8 bytes."""
+    """The bytes of that many channels of one pixel in the input buffer, whose words have 8 bytes."""
     return round_up(ceil_div(channels * work.input_bits, 8), 8)

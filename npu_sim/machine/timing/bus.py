@@ -1,4 +1,4 @@
-"""How long traffic takes: by a memory's rate, and by its latency where little may be in flight."""
+"""The cycles of memory traffic, limited by bandwidth, outstanding requests and the reader's buffer size."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -9,12 +9,12 @@ from npu_sim.target.schema import Store, Target
 
 
 class BusResource(NamedTuple):
-    """What commands compete for at a memory: its rate, or its places for pending reads or writes."""
+    """What commands contend for at a memory: its bandwidth, or its outstanding read or write requests."""
 
     memory: Memory
     name: str
     burst_credit: int = 0
-    """A cap holds over a window. On average half has passed, perhaps unused, when a command starts."""
+    """Bandwidth is capped per window, and a command may use half a window's allowance at once."""
 
 
 def memory_spec(memory: Memory, target: Target) -> Store:
@@ -23,18 +23,19 @@ def memory_spec(memory: Memory, target: Target) -> Store:
 
 
 def latency(memory: Memory, target: Target, writes: bool = False) -> float:
-    """From a request until its first beat is in use. Table RAM lies inside the NPU."""
+    """The cycles from a request until its first beat is in use. Table RAM lies inside the NPU."""
     if memory is Memory.TABLE:
         return 0
     return _own_latency(memory_spec(memory, target), writes) + target.npu.bus.latency_cycles
 
 
 def _own_latency(spec: Store, writes: bool) -> float:
+    """A port that is open for only part of the time stretches the latency by its duty cycle."""
     return (spec.write_latency_cycles if writes else spec.read_latency_cycles) / spec.open_share
 
 
 class MemoryDemand:
-    """Gathers what one command asks of the memories."""
+    """Accumulates one command's bytes, and the cycles for which it occupies each bus resource."""
 
     def __init__(self, target: Target) -> None:
         self.busy: dict[BusResource, float] = defaultdict(float)

@@ -1,4 +1,4 @@
-"""What one command costs when it has the NPU to itself, remembered by its geometry."""
+"""Caches each command's stand-alone cost from `pipeline`, keyed by its geometry and not its addresses."""
 
 import functools
 import math
@@ -32,7 +32,7 @@ class CostModel:
 
 
 def _gathered_rows(table: Layout, moved: tuple[int, ...]) -> Layout:
-    """The rows of a table that indices choose. Each is a run of its own, wherever it lies.
+    """The layout of gathered or scattered rows, each of which is a separate run on the bus.
 
     An odd multiple of the table's row stride keeps the rows from merging, and keeps their alignment.
     """

@@ -1,19 +1,22 @@
-"""A program's latency and memory, by layer."""
+"""`Estimate`, the timing model's result: a program's latency, traffic and memory, in total and by layer."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated
+
+from pydantic import Field
 
 from npu_sim.ir import Layer
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Program
 from npu_sim.machine.timing.ledger import Interval, LayerTotals, Ledger, TimedAllocation
+from npu_sim.serialization import Serializable
 from npu_sim.target.schema import Target
 from npu_sim.target.validation import describe_validation
 
 FORMAT_VERSION = 1
+_NOT_IN_JSON = Field(exclude=True)
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,8 @@ class LayerEstimate:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Estimate(Serializable):
+    version: int = field(default=FORMAT_VERSION, init=False, repr=False)
     target: str
     compiler: str
     """Who made the program: "vela", "npu-sim" or "cpu"."""
@@ -73,27 +77,15 @@ class Estimate:
     """How far this target's timing was compared with measurements, as a sentence."""
     notes: tuple[str, ...]
     unbounded_loops: tuple[str, ...]
-    """The loops whose number of turns is not known. With any, a run may take longer than the latency."""
+    """The loops whose trip count is not known. With any, a run may take longer than the latency."""
     layers: tuple[LayerEstimate, ...] = field(repr=False)
-    timeline: tuple[Interval, ...] = field(repr=False)
+    timeline: Annotated[tuple[Interval, ...], _NOT_IN_JSON] = field(repr=False)
     """In cycles of the NPU's clock since the start, host time included."""
-    allocations: tuple[TimedAllocation, ...] = field(repr=False)
+    allocations: Annotated[tuple[TimedAllocation, ...], _NOT_IN_JSON] = field(repr=False)
 
     @property
     def cycles_per_ms(self) -> float:
         return 1000 * self.clock_mhz
-
-    def to_dict(self) -> dict[str, Any]:
-        """Everything but the timeline and the allocations, as JSON holds it."""
-        fields = dataclasses.asdict(dataclasses.replace(self, timeline=(), allocations=()))
-        del fields["timeline"], fields["allocations"]
-        return {
-            "version": FORMAT_VERSION,
-            **fields,
-            "notes": list(self.notes),
-            "unbounded_loops": list(self.unbounded_loops),
-            "layers": list(fields["layers"]),
-        }
 
 
 def estimate_program(

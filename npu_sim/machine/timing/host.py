@@ -1,4 +1,4 @@
-"""A rough cost for what runs on the host CPU. It is never zero."""
+"""A rough cycle model of the operators that run on the host CPU. Their cost is never zero."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Walks a program and its sub-programs, and keeps what each layer used and when."""
+"""Accounts for a whole program, sub-programs included: totals for each layer, and a timeline."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -21,7 +21,7 @@ _DECIDES = "the host tests the condition"
 
 
 class Interval(NamedTuple):
-    """Those of one engine do not overlap."""
+    """A span of the timeline in which an engine works for a layer. Those of one engine do not overlap."""
 
     engine: str
     """One of "compute", "dma" and "host"."""
@@ -58,7 +58,7 @@ class LayerTotals:
 
 
 class Ledger:
-    """A sub-program is walked once, and charged as often as it runs. The timeline draws its first run."""
+    """A sub-program is simulated once and multiplied by its run count. The timeline shows its first run."""
 
     def __init__(self, program: Program, target: Target, loop_count: int | None = None) -> None:
         self.by_layer: dict[Layer, LayerTotals] = defaultdict(LayerTotals)
@@ -147,7 +147,7 @@ class Ledger:
         self._later_cycles["compute"] += (self._executions - 1) * cycles
 
     def _totals_in_order(self, command: Compute | Dma | HostCall) -> LayerTotals:
-        """A layer's place is that of its first operation, since its weights may be fetched much earlier."""
+        """Layers are ordered by their first operation, since their weights may be prefetched much earlier."""
         totals = self.by_layer[command.layer]
         if not (totals.has_begun or isinstance(command, Dma)):
             totals.has_begun = True
@@ -194,7 +194,7 @@ class Ledger:
 
 
 def _sram_in_use(program: Program) -> list[int]:
-    """For each command. Without allocations nothing is known but the whole program's need."""
+    """The live SRAM bytes at each command. Without allocations, that is the whole program's need."""
     count = len(program.commands)
     if not program.allocations:
         return [program.sram_bytes] * count

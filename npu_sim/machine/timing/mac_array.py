@@ -1,4 +1,4 @@
-"""The cycles of the MAC array, of its weight feed, and of the output stage."""
+"""The cycles of the MAC array, of its weight decoder and feed, and of the output stage."""
 
 import dataclasses
 import itertools
@@ -20,7 +20,7 @@ _MIN_DECODE_FRACTION = 0.25
 class ArrayTime(NamedTuple):
     active: float
     stalled: float
-    """Waiting for weights."""
+    """The cycles in which the array waits for weights."""
 
 
 def array_time(work: Work, npu: Npu, weight_bytes: int = 0) -> ArrayTime:
@@ -69,7 +69,7 @@ def output_cycles(work: Work, npu: Npu) -> float:
 
 
 def least_cycles(work: Work, npu: Npu, finishes: bool = True) -> float:
-    """A lower bound on an operation's steady run, whatever its block, order of weights and memories."""
+    """A lower bound on an operation's steady-state cycles, whatever its block, weight order and memories."""
     active = 0.0
     if work.kind not in BYPASSES_ARRAY and npu.array.dataflow is Dataflow.BLOCKS:
         active = work.repeats * min(
@@ -82,7 +82,7 @@ def least_cycles(work: Work, npu: Npu, finishes: bool = True) -> float:
 
 
 def least_cycles_in_tiles(work: Work, npu: Npu) -> float:
-    """The same for all the tiles of an operation together, each of which may choose its own micro-block."""
+    """Like `least_cycles`, for any tiling of the operation. Each tile may choose its own micro-block."""
     array, active = npu.array, 0.0
     if work.kind not in BYPASSES_ARRAY and array.dataflow is Dataflow.BLOCKS:
         one_row = dataclasses.replace(work, output=(1, 2, work.output[2]))
@@ -130,7 +130,7 @@ def _micro_block_cycles(work: Work, lanes: int, npu: Npu) -> float:
     step, passes = npu.array.step_cycles, _passes(work)
     if work.kind in SUMS_CHANNELS and not work.part_kernel:
         return math.prod(work.kernel) * round_up(ceil_div(work.input_depth * passes, lanes), step)
-    # Here a step covers several taps.
+    # In part-kernel and depthwise order, one step covers several kernel taps.
     pieces = itertools.product(*(sub_kernels(work, axis, npu.buffers) for axis in (0, 1)))
     padded = round_up if npu.array.pads_taps and work.kind is not WorkKind.POOL else max
     cycles = sum(

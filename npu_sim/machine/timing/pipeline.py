@@ -1,4 +1,4 @@
-"""A command as a pipeline: it fills, runs at the pace of its slowest stage, and drains.
+"""The cost of one command as a pipeline: fill, a steady state at its slowest stage's pace, and drain.
 
 The stages fetch a slice of input, run the MAC array over it, and finish and write a block.
 """
@@ -37,20 +37,20 @@ class Cause(StrEnum):
 
 
 class Cost(NamedTuple):
-    """Of one command that has the NPU to itself, in cycles."""
+    """The cost of one command without contention. Every figure is in cycles unless it says otherwise."""
 
     issue: int
-    """To read the command and the register writes before it."""
+    """The time to fetch the command and the register writes before it."""
     fill: int
-    """Before the steady run."""
+    """The pipeline's fill, before the steady state."""
     refill: int
     """The part of `fill` that needs the previous operation's results."""
     steady: int
-    """The steady run, at the pace of the slowest stage."""
+    """The steady state, at the pace of the slowest stage."""
     causes: dict[Cause, int]
-    """They add up to `steady`."""
+    """The causes of the `steady` cycles, which add up to it."""
     drain: int
-    """After the steady run, until everything is written."""
+    """The pipeline's drain, until everything is written."""
     slices: int
     """A count of the input's slices, not of cycles."""
     array: int
@@ -97,7 +97,7 @@ def command_memory(target: Target) -> Memory:
 
 
 def issue_cycles(target: Target, nbytes: float) -> float:
-    """To read a command of that many bytes."""
+    """The cycles to fetch a command of that many bytes."""
     buffer_bytes = target.npu.bus.command_buffer_bytes
     refills = nbytes / buffer_bytes if buffer_bytes else 0
     return nbytes / _COMMAND_BYTES_PER_CYCLE + refills * latency(command_memory(target), target)

@@ -1,7 +1,7 @@
-"""Plays commands through the two queues, without values.
+"""Simulates the DMA and compute queues, to find when each command starts and ends.
 
-Every time here is a sum or a maximum of whole costs and earlier times, and no order depends on a time.
-That is why a cheaper command never makes a program slower, and why cycles add up across empty queues.
+Every time here is a sum or a maximum of whole costs and earlier times, and no order depends on a time. That
+is why a cheaper command never makes a program slower, and why cycles add up across empty queues.
 """
 
 from collections import deque
@@ -17,7 +17,7 @@ from npu_sim.target.schema import Target
 
 
 class CommandTiming(NamedTuple):
-    """When a command was issued, began and finished its steady run, and had written everything."""
+    """When a command was issued, entered and left its steady state, and had written everything."""
 
     command: Command
     issued: int
@@ -25,19 +25,19 @@ class CommandTiming(NamedTuple):
     done: int
     end: int
     cost: Cost | None = None
-    """None for a wait, a handover, and all of a chain but its first operation."""
+    """None for a wait, a synchronous call, and all of a chain but its first operation."""
 
 
 def count_cycles(commands: Sequence[Command], target: Target) -> int:
     """The NPU's cycles from empty queues until both drain. Host operators take none of them.
 
-    A loop stands for one turn here, which is enough to compare plans. An estimate counts all of them.
+    A loop counts as one iteration here, which is enough to compare plans. An estimate counts all of them.
     """
     return max((timing.end for timing in simulate_queues(commands, target)), default=0)
 
 
 def simulate_queues(commands: Sequence[Command], target: Target) -> list[CommandTiming]:
-    """One slot for each command, in order."""
+    """The timing of each command, in order."""
     simulator = _QueueSimulator(target)
     chain: list[Compute] = []
     for command in commands:
@@ -60,7 +60,7 @@ def simulate_queues(commands: Sequence[Command], target: Target) -> list[Command
 
 
 def own_cycles(program: Program, target: Target) -> int:
-    """Of one run, with the host's and without those of sub-programs."""
+    """The cycles of one run, including the host's but not those of sub-programs."""
     timings = simulate_queues(program.commands, target)
     in_calls = sum(timing.end - timing.start for timing in timings if isinstance(timing.command, Handover))
     on_host = sum(host_cycles(each.nodes, target) for each in program.commands if isinstance(each, HostCall))
@@ -71,11 +71,11 @@ class _Queue:
     def __init__(self, depth: int) -> None:
         self.depth = depth
         self.ends: list[int] = []
-        """Of the commands that no wait has yet seen finish."""
+        """The end times of the commands that no wait has retired yet."""
         self.steady_until = 0
 
     def drain_to(self, outstanding: int) -> int:
-        """When at most that many commands are unfinished."""
+        """Retire all but `outstanding` commands, and return when the last retired one ends."""
         finished = len(self.ends) - outstanding
         if finished <= 0:
             return 0
@@ -135,7 +135,7 @@ class _QueueSimulator:
             )
 
     def _issue(self, cost: Cost, queue: _Queue, outstanding: int) -> int:
-        """Returns the earliest start of the steady run. A command that follows a drain was read during it."""
+        """Returns the earliest start of the steady state. After a drain, the command is already fetched."""
         read = 0 if self._last_issue is None else self._last_issue + cost.issue
         self._now = self._last_issue = max(self._now, read, queue.drain_to(outstanding))
         return max(self._now + cost.fill, queue.steady_until)

@@ -1,4 +1,4 @@
-"""What an operation or a DMA asks of the bus: how many bytes, in how many requests."""
+"""The bus traffic of an operation or a DMA: its bytes and requests, from the tensors' layouts."""
 
 import math
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _ALIGNMENT = 16
 
 
 class Layout(NamedTuple):
-    """All that timing knows of a view. Of its address only the alignment counts."""
+    """A view without its address, of which only the alignment affects timing."""
 
     memory: Memory
     shape: tuple[int, ...]
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
 
 class Traffic(NamedTuple):
     nbytes: float
-    """In whole beats."""
+    """The bytes on the bus, rounded up to whole beats."""
     requests: float
 
     def times(self, count: float) -> "Traffic":
@@ -45,7 +45,7 @@ class Traffic(NamedTuple):
 
 
 def runs(count: float, length: float, alignment: int, spec: Store) -> Traffic:
-    """Runs of consecutive bytes. Those that may start inside a beat take part of one more, on average."""
+    """The traffic of contiguous runs. One that may start inside a beat takes part of one more, on average."""
     if not length:
         return Traffic(0, 0)
     slack = max(min(spec.beat_bytes, _ALIGNMENT) - alignment, 0)
@@ -98,7 +98,7 @@ def in_blocks(layout: Layout, spec: Store, across: int, channels: int, overlap: 
 
 
 def windowed(layout: Layout, spec: Store, work: Work, buffers: Buffers) -> Traffic:
-    """The array's input. Neighbouring blocks read their common border again, and deeper ones all of it."""
+    """A windowed input's traffic. Neighbouring blocks read their halo again, and deeper ones all of it."""
     (_, rows), (across, columns) = (_halo_reads(work, axis, buffers) for axis in (0, 1))
     height = layout.shape[-3] if len(layout.shape) > 2 else 1
     once = in_blocks(layout, spec, across, block_geometry.slice_channels(work, buffers), columns)
@@ -108,7 +108,7 @@ def windowed(layout: Layout, spec: Store, work: Work, buffers: Buffers) -> Traff
 
 
 def input_passes(work: Work, buffers: Buffers) -> float:
-    """Each block of output channels needs the same slices, but some may still be in the input buffer."""
+    """How often the input is read: once for each block of output channels, less the slices still buffered."""
     if work.kind is not WorkKind.CONVOLUTION:
         return 1
     slices, kept = block_geometry.slices_per_block(work, buffers), buffers.input_slices_kept

@@ -1,4 +1,4 @@
-"""How often each sub-program is charged for, where branches and loops leave a choice."""
+"""Resolves how many times each sub-program counts in an estimate: loop trip counts, and branches taken."""
 
 import functools
 from collections import Counter
@@ -13,13 +13,15 @@ from npu_sim.target.schema import Target
 
 
 class TripCounts:
-    """`loop_count` is the number of turns of each loop whose count depends on the data."""
+    """`loop_count` is the trip count of each loop that depends on data. Of such a branch, the slower side
+    counts.
+    """
 
     def __init__(self, program: Program, target: Target, loop_count: int | None = None) -> None:
         if loop_count is not None and loop_count < 0:
             raise InputError(f"the loop count must be 0 or more, not {loop_count}")
         self.unbounded: dict[Loop, str] = {}
-        """Each loop whose turns are not all counted, and why."""
+        """Each loop whose iterations are not all counted, and why."""
         self._loop_count = loop_count
         self._open: set[Handover] = set()
         self._cycles = functools.cache(lambda each: own_cycles(each, target))
