@@ -1,1 +1,1 @@
-"""Oracles, comparison, diagnosis and test vectors."""
+"""Comparison with runtimes, dumps and boards: the shared result and diagnosis, and the oracles."""

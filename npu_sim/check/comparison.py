@@ -10,18 +10,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu_sim.check.compiled import StreamLayers, like_source, zero_point_of
-from npu_sim.check.diagnosis import Evidence, explain, rule_of
+from npu_sim.check.layer_causes import DifferingStep, explain_layers, rule_of
 from npu_sim.check.oracles.base import Oracle, OracleInfo
 from npu_sim.check.oracles.choice import choose_oracle
 from npu_sim.check.oracles.registry import open_oracle
 from npu_sim.check.results import CheckResult, LayerCheck, OutputCheck, TensorCheck, Tolerance
-from npu_sim.check.statistics import top_class
-from npu_sim.check.stepping import Seen, Stepper, key_of
+from npu_sim.check.stepping import FileValues, Stepper, key_of
 from npu_sim.compiler.driver import compiled_for
 from npu_sim.emulator import Emulator, TargetLike
 from npu_sim.errors import HazardWarning, InputError, UnavailableError, UnpredictableError
 from npu_sim.ethosu.departures.departure import Departure
-from npu_sim.ethosu.departures.locator import Findings
+from npu_sim.ethosu.departures.locator import SampleDepartures
+from npu_sim.fixedpoint.difference import top_class
 from npu_sim.formats.datasets import Dataset, Progress, Sample, dataset_for
 from npu_sim.ir import DType, Tensor, ops
 from npu_sim.ir.context import host_datapath
@@ -30,7 +30,7 @@ from npu_sim.model import Model
 from npu_sim.runs import measure_accuracy
 
 DEFAULT_SAMPLES = 10
-_EVIDENCE_KEPT = 3
+_STEPS_KEPT = 3
 """Steps kept for diagnosis, besides each that shows a layer to differ for the first time."""
 
 
@@ -75,7 +75,7 @@ def check_model(
             against, notes = stack.enter_context(choice.open()), list(choice.notes)
         elif not isinstance(against, Oracle):
             against = stack.enter_context(open_oracle(against, original, python))
-        comparison = _Comparison(emulator, original)
+        comparison = _OracleComparison(emulator, original)
         for sample in dataset:
             if labels is not None and not sequence and original.graph.states:
                 against.reset()
@@ -96,23 +96,23 @@ def check_model(
         accuracy = measure_accuracy(emulator, dataset, labels, sequence=sequence)
         accuracy[against.info.name] = float(np.mean(np.asarray(labels) == comparison.their_classes))
     return CheckResult(
-        model.name,
-        emulator.target.name,
         model.arithmetic,
         against.info,
         len(dataset),
         tolerance,
         layers,
         outputs,
-        notes + comparison.notes(),
         accuracy,
-        emulator.compiler,
-        emulator.vela_version,
         comparison.departures(),
+        model=model.name,
+        target=emulator.target.name,
+        compiler=emulator.compiler,
+        vela_version=emulator.vela_version,
+        notes=notes + comparison.notes(),
     )
 
 
-class _Comparison:
+class _OracleComparison:
     """Outputs come from the emulator, and inner tensors from the plain operators on its datapath.
 
     For a command stream the inner tensors are the stream's own. A layer's own error then has two parts:
@@ -127,8 +127,8 @@ class _Comparison:
         on_host -= {each.layer for each in commands if isinstance(each, Compute)}
         self._stepper = Stepper(graph, emulator.target.datapath, on_host)
         self._keys = {tensor.name: key_of(tensor) for tensor in graph.tensors()}
-        # Without its source, a compiled file has no layers to speak of.
-        self._tensors = {} if compiled_for(graph) else {k: t for k, (_, t) in self._stepper.watched.items()}
+        # Without its source, a compiled file has no layers to compare, only outputs.
+        self._tensors = {} if compiled_for(graph) else self._stepper.watched
         has_stream = compiled_for(emulator.graph) and not compiled_for(graph)
         self._stream = StreamLayers(emulator.graph, graph, self._tensors) if has_stream else None
         # The stream is read with the model's own arithmetic, which is not what an altered datapath gives.
@@ -136,26 +136,26 @@ class _Comparison:
         self._is_plain = datapath == dataclasses.replace(
             host_datapath(datapath), accumulator_bits=datapath.accumulator_bits, overflow=datapath.overflow
         )
-        self._makers = graph.producers()
+        self._producers = graph.producers()
         self.layers = {
             key: LayerCheck(
-                self._makers[t].layer, t.origin.name if t.origin else t.name, (t.origin or t).dtype
+                self._producers[t].layer, t.origin.name if t.origin else t.name, (t.origin or t).dtype
             )
             for key, t in self._tensors.items()
         }
         self.outputs = {
-            t: OutputCheck(self._makers[t].layer if t in self._makers else None, t.name, t.dtype)
+            t: OutputCheck(self._producers[t].layer if t in self._producers else None, t.name, t.dtype)
             for t in graph.outputs
         }
         self.their_classes: list[int] = []
-        self._free_state: dict[str, np.ndarray] = {}
-        self._led_state: dict[str, np.ndarray] = {}
-        self._evidence: list[Evidence] = []
+        self._own_state: dict[str, np.ndarray] = {}
+        self._forced_state: dict[str, np.ndarray] = {}
+        self._differing_steps: list[DifferingStep] = []
         self._hazards: dict[tuple[object, str], str] = {}
 
     def reset(self) -> None:
         self._emulator.reset()
-        self._free_state, self._led_state = {}, {}
+        self._own_state, self._forced_state = {}, {}
         if self._stream:
             self._stream.locator.reset()
 
@@ -177,12 +177,12 @@ class _Comparison:
             by_key = {self._keys[name]: value for name, value in shown.items()}
             self._add_layers(sample, by_key, streamed if self._is_plain else None)
 
-    def _run(self, sample: Sample, findings: Findings | None) -> Mapping[str, np.ndarray]:
+    def _run(self, sample: Sample, findings: SampleDepartures | None) -> Mapping[str, np.ndarray]:
         try:
             with warnings.catch_warnings(action="ignore", category=HazardWarning):
                 ours = self._emulator.run(sample)
         except UnpredictableError:
-            # The source ran, so a miscompiled layer broke the rule. The trace went on past it.
+            # The source ran, so a miscompiled layer raised this. The trace ignores it, and has the outputs.
             if not (findings and any(each.is_miscompiled for each in findings.departures.values())):
                 raise
             return self._original.named_outputs(findings.outputs)
@@ -203,21 +203,30 @@ class _Comparison:
             row.agreeing_rankings += int(agree.sum())
         row.total.add(ours, theirs, zero_point_of(tensor))
 
-    def _add_layers(self, sample: Sample, shown: Seen, streamed: Seen | None) -> None:
-        free = self._stepper.step(sample, self._free_state)
+    def _add_layers(self, sample: Sample, shown: FileValues, streamed: FileValues | None) -> None:
+        """Run twice: on our own values for `total`, and with the oracle's forced in for `own`."""
+        unforced = self._stepper.step(sample, self._own_state)
         theirs = {
-            k: shown[k].reshape(v.shape) for k, v in free.items() if k in shown and shown[k].size == v.size
+            k: shown[k].reshape(v.shape)
+            for k, v in unforced.items()
+            if k in shown and shown[k].size == v.size
         }
         zero_points = {key: zero_point_of(self._tensors[key]) for key in theirs}
         for key in theirs:
-            self.layers[key].total.add((streamed or free)[key], theirs[key], zero_points[key])
-        differing = not all(np.array_equal(free[key], theirs[key]) for key in theirs)
-        state_before = dict(self._led_state)
-        led = self._stepper.step(sample, self._led_state, theirs) if differing or self._free_state else free
+            self.layers[key].total.add((streamed or unforced)[key], theirs[key], zero_points[key])
+        differing = not all(np.array_equal(unforced[key], theirs[key]) for key in theirs)
+        state_before = dict(self._forced_state)
+        forced = (
+            self._stepper.step(sample, self._forced_state, theirs)
+            if differing or self._own_state
+            else unforced
+        )
         known = {key for key in theirs if self.layers[key].own.differing}
-        wrong = {key for key in theirs if self.layers[key].own.add(led[key], theirs[key], zero_points[key])}
-        if wrong - known or (wrong and len(self._evidence) < _EVIDENCE_KEPT):
-            self._evidence.append(Evidence(sample, state_before, theirs))
+        wrong = {
+            key for key in theirs if self.layers[key].own.add(forced[key], theirs[key], zero_points[key])
+        }
+        if wrong - known or (wrong and len(self._differing_steps) < _STEPS_KEPT):
+            self._differing_steps.append(DifferingStep(sample, state_before, theirs))
 
     def judge(self, tolerance: Tolerance, oracle: OracleInfo) -> None:
         """Set what each row may differ by, and look for the cause of each difference."""
@@ -235,16 +244,18 @@ class _Comparison:
         for row in self.layers.values():
             if row.own.differing and row.layer and model.arithmetic and not row.dtype.is_float:
                 row.rule = rule_of(model, model.arithmetic, row.layer)
-        explain(model, self._emulator.target.datapath, self.layers, self._evidence, oracle)
+        explain_layers(model, self._emulator.target.datapath, self.layers, self._differing_steps, oracle)
         if self._stream:
-            self._stream.charge(self.layers, any(row.total.differing for row in self.outputs.values()))
+            self._stream.attribute_errors(
+                self.layers, any(row.total.differing for row in self.outputs.values())
+            )
 
     def _step_size(self, tensor: Tensor) -> float:
         """The distance between the values of a float tensor that holds dequantised integers; otherwise 0."""
-        maker = self._makers.get(tensor)
-        if maker and isinstance(maker.operator, ops.Movement):
-            return self._step_size(maker.inputs[0])
-        return maker.operator.scale if maker and isinstance(maker.operator, ops.Dequantize) else 0
+        producer = self._producers.get(tensor)
+        if producer and isinstance(producer.operator, ops.Movement):
+            return self._step_size(producer.inputs[0])
+        return producer.operator.scale if producer and isinstance(producer.operator, ops.Dequantize) else 0
 
     def compared_layers(self) -> list[LayerCheck]:
         """A result that a command stream does not store is listed only if an error starts there."""

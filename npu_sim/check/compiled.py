@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu_sim.check.results import LayerCheck
-from npu_sim.check.statistics import Difference
-from npu_sim.check.stepping import Key, Seen
+from npu_sim.check.stepping import FileValues, Key, as_in_file
 from npu_sim.errors import InputError
 from npu_sim.ethosu.departures.departure import Departure
-from npu_sim.ethosu.departures.locator import Findings, Locator
+from npu_sim.ethosu.departures.locator import Locator, SampleDepartures
 from npu_sim.ethosu.interface import with_interface
 from npu_sim.ethosu.segment import segments_of
+from npu_sim.fixedpoint.difference import Difference
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Graph, Tensor
 from npu_sim.ir.ops.interpreter import run_graph
@@ -66,18 +66,18 @@ class StreamLayers:
         self.read: set[Key] = set()
         """The results that were found in the stream. Vela fuses the others away."""
 
-    def step(self, sample: Mapping[str, np.ndarray]) -> tuple[Findings, Seen]:
-        """What the locator found, and each row's values. One that was not read follows from those before."""
+    def step(self, sample: Mapping[str, np.ndarray]) -> tuple[SampleDepartures, FileValues]:
+        """The departures and each row's values. A fused-away result is computed from the stream's inputs."""
         findings = self.locator.step(bind_inputs(self._source, sample))
-        seen = {key: _as_in_file(tensor, findings.values[tensor]) for key, tensor in self._tensors.items()}
+        seen = {key: as_in_file(tensor, findings.values[tensor]) for key, tensor in self._tensors.items()}
         for key, tensor in self._tensors.items():
             reading = findings.readings.get(tensor)
-            expected = _as_in_file(tensor, reading.expected) if reading else seen[key]
+            expected = as_in_file(tensor, reading.expected) if reading else seen[key]
             self._own[key].add(seen[key], expected, zero_point_of(tensor))
             self.read |= {key} if reading else set()
         return findings, seen
 
-    def charge(self, rows: Mapping[Key, LayerCheck], outputs_differ: bool) -> None:
+    def attribute_errors(self, rows: Mapping[Key, LayerCheck], outputs_differ: bool) -> None:
         """Add Vela's departures to rows whose `own` error so far is the source model's against the oracle.
 
         A row that equals the oracle has no error: a board's dump shows the departure too, for example.
@@ -97,10 +97,6 @@ class StreamLayers:
 
 
 def zero_point_of(tensor: Tensor) -> int:
-    """In the file's type."""
+    """The zero point as the file states it, which for a uint8 tensor is 128 higher than the graph's."""
     held = tensor.quantization.zero_point if tensor.quantization else 0
     return held + (tensor.origin.offset if tensor.origin else 0)
-
-
-def _as_in_file(tensor: Tensor, value: np.ndarray) -> np.ndarray:
-    return tensor.origin.to_file(value) if tensor.origin else value

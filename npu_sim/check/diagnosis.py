@@ -1,131 +1,77 @@
-"""Finds the rule that explains a difference, by trying each on the oracle's own inputs to the layer."""
+"""Finds the arithmetic or datapath setting under which npu-sim reproduces values that differ from its own.
 
+A runtime, an RTL dump and a board share one list of candidates. Each supplies only the replay that says
+whether a candidate gives its values. To try another setting, add it to `_SETTINGS`.
+"""
+
+import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
-
-from npu_sim.check import gaps
-from npu_sim.check.oracles.base import OracleInfo
-from npu_sim.check.results import Explanation, LayerCheck
-from npu_sim.check.stepping import Key, Seen, Stepper
 from npu_sim.errors import ModelError, UnpredictableError
 from npu_sim.fixedpoint.accumulator import Overflow
-from npu_sim.fixedpoint.arithmetic import ARITHMETICS
 from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.ir import DType, Layer, ops
 from npu_sim.model import Model
 
+_SETTINGS: tuple[dict[str, Any], ...] = (
+    *({"rounding": rule} for rule in Rounding),
+    *({"multiplier_bits": bits} for bits in (8, 16, 24)),
+    {"overflow": Overflow.SATURATE},
+    *({"accumulator_bits": bits, "overflow": rule} for bits in (16, 20, 24, 32, 40) for rule in Overflow),
+    *({"table_entries": entries} for entries in (33, 65, 129, 257)),
+    *({"float_ties": rule} for rule in Ties),
+)
 
-class Evidence(NamedTuple):
-    """A step in which some layer differed."""
 
-    sample: Mapping[str, np.ndarray]
-    state: Mapping[str, np.ndarray]
-    theirs: Seen
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """One hypothesis: the model under a named arithmetic, or changed settings of the datapath."""
 
-
-class _Suspect(NamedTuple):
     name: str
-    stepper: Stepper
-    rule_for: Callable[[Layer], str]
+    model: Model | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def option(self) -> str:
+        """The command-line options that select it."""
+        return f"--arithmetic {self.name}" if self.model else set_options(self.settings)
+
+    def applied_to(self, datapath: Datapath) -> Datapath:
+        return dataclasses.replace(datapath, **self.settings)
 
 
-def rule_of(model: Model, arithmetic: str, layer: Layer) -> str:
-    """In words, how an arithmetic computes a layer."""
-    nodes = [node for node in model.graph.nodes if node.layer == layer]
-    if nodes and all(isinstance(node.operator, ops.Movement) for node in nodes):
-        return "the values are moved, and not rounded"
-    inputs = (tensor for node in nodes for tensor in node.inputs)
-    bits = next((tensor.dtype.bits for tensor in inputs if not tensor.is_constant), 8)
-    return ARITHMETICS[arithmetic].describe(layer.kind, bits)
+def set_options(settings: Mapping[str, object]) -> str:
+    return " ".join(f"--set datapath.{name}={value}" for name, value in settings.items())
 
 
-def explain(
-    model: Model,
-    datapath: Datapath,
-    rows: Mapping[Key, LayerCheck],
-    evidence: Sequence[Evidence],
-    oracle: OracleInfo | None = None,
-) -> None:
-    """Give each differing row the arithmetics with the oracle's bits or, failing those, the datapaths.
-
-    Failing those too, a row gets its known difference from `oracle`, if it has one.
-    """
-    _try_rules(model, datapath, rows, evidence)
-    for key, row in rows.items():
-        differs = not row.passed if row.dtype.is_float else row.own.differing
-        if oracle is None or row.explanations or not differs:
-            continue
-        if oracle.name == "tflite-micro" and _differs_in_padding_alone(model, row, key, evidence):
-            row.explanations.append(gaps.UNSET_PADDING)
-        elif gap := gaps.known_gap(model, oracle, row):
-            row.explanations.append(gap)
-
-
-def _differs_in_padding_alone(model: Model, row: LayerCheck, key: Key, evidence: Sequence[Evidence]) -> bool:
-    """Whether a SPACE_TO_BATCH_ND differs only where we give the zero point."""
-    if not row.layer or row.layer.kind != "SPACE_TO_BATCH_ND" or row.dtype is not DType.INT8:
-        return False
-    stepper = Stepper(model.graph, Datapath())
-    quantization = stepper.watched[key][1].quantization
-    pairs = [(stepper.step(sample, dict(state), seen)[key], seen[key]) for sample, state, seen in evidence]
-    return quantization is not None and all(
-        (ours[ours != theirs] == quantization.zero_point).all() for ours, theirs in pairs
-    )
-
-
-def _try_rules(
-    model: Model, datapath: Datapath, rows: Mapping[Key, LayerCheck], evidence: Sequence[Evidence]
-) -> None:
-    for suspects in (_arithmetics(model), _datapaths(model, datapath)):
-        open_keys = [
-            k for k, row in rows.items() if row.own.differing and not (row.explanations or row.dtype.is_float)
-        ]
-        if not open_keys:
-            return
-        for suspect in suspects:
-            wrong = _wrong_under(
-                suspect.stepper, evidence, [k for k, r in rows.items() if not r.dtype.is_float]
-            )
-            for key in open_keys:
-                if key not in wrong and (layer := rows[key].layer):
-                    rows[key].explanations.append(
-                        Explanation(suspect.name, suspect.rule_for(layer), not wrong)
-                    )
-
-
-def _wrong_under(stepper: Stepper, evidence: Sequence[Evidence], keys: Sequence[Key]) -> set[Key]:
-    wrong: set[Key] = set()
-    for sample, state, theirs in evidence:
-        try:
-            ours = stepper.step(sample, dict(state), theirs)
-        except UnpredictableError:
-            return set(keys)
-        wrong |= {key for key in keys if key in theirs and not np.array_equal(ours.get(key, ()), theirs[key])}
-    return wrong
-
-
-def _arithmetics(model: Model) -> Iterator[_Suspect]:
+def arithmetic_candidates(model: Model) -> list[Candidate]:
+    """Each named arithmetic that can express the model."""
+    found = []
     for name in model.arithmetics:
-        try:
-            graph = model.with_arithmetic(name).graph
-        except ModelError:
-            continue
-        yield _Suspect(name, Stepper(graph, Datapath()), functools.partial(rule_of, model, name))
+        with contextlib.suppress(ModelError):
+            found.append(Candidate(name, model.with_arithmetic(name)))
+    return found
 
 
-def _datapaths(model: Model, own: Datapath) -> Iterator[_Suspect]:
-    changes: list[tuple[str, Any]] = [("rounding", rounding) for rounding in Rounding]
-    changes += [("multiplier_bits", 16), ("overflow", Overflow.SATURATE)]
-    changes += [(name, value) for name, value in vars(Datapath()).items() if value != getattr(own, name)]
-    for name, value in changes:
-        stepper = Stepper(model.graph, dataclasses.replace(own, **{name: value}))
-        yield _Suspect(f"datapath.{name}={value}", stepper, functools.partial(_datapath_rule, name, value))
+def datapath_candidates(own: Datapath) -> list[Candidate]:
+    """The usual hardware choices, then each of `own`'s settings put back to its default."""
+    resets = [{name: value} for name, value in vars(Datapath()).items()]
+    named = {set_options(each).replace("--set ", ""): each for each in (*_SETTINGS, *resets)}
+    candidates = (Candidate(name, settings=settings) for name, settings in named.items())
+    return [each for each in candidates if each.applied_to(own) != own]
 
 
-def _datapath_rule(name: str, value: object, layer: Layer) -> str:
-    return f"the model's own steps, on a datapath with {name.replace('_', ' ')} '{value}'"
+def diagnose(candidates: Sequence[Candidate], reproduces: Callable[[Candidate], bool]) -> list[Candidate]:
+    """The arithmetics that reproduce the values or, if none does, the datapath settings that do."""
+
+    def holds(candidate: Candidate) -> bool:
+        with contextlib.suppress(UnpredictableError):
+            return reproduces(candidate)
+        return False
+
+    arithmetics = [each for each in candidates if each.model and holds(each)]
+    return arithmetics or [each for each in candidates if not each.model and holds(each)]

@@ -30,20 +30,20 @@ _OPTIMISED = ("optimised", *_XNNPACK)
 _ALL = ("reference", *_OPTIMISED)
 _UINT8, _INT16 = (DType.UINT8,), (DType.INT16,)
 _BYTES = (DType.INT8, DType.UINT8)
-_CODES = (*_BYTES, *_INT16)
+_QUANTIZED = (*_BYTES, *_INT16)
 _SOME_SHAPES = "in some shapes, this kernel takes a path that rounds otherwise"
 
 _LITERT_GAPS = (
     _Gap(
         _ALL,
         ("UNIDIRECTIONAL_SEQUENCE_LSTM",),
-        _CODES,
+        _QUANTIZED,
         "its integer LSTM is another algorithm than tflite-micro's",
         math.inf,
     ),
     _Gap(_ALL, ("SVDF",), _BYTES, "its kernel takes an int8 state for int16", math.inf),
     _Gap(_ALL, ("RESIZE_BILINEAR",), _UINT8, "uint8 is interpolated in float32, which moves ties"),
-    _Gap(_OPTIMISED, ("SUM", "MEAN"), _CODES, "its optimised reduction rounds otherwise"),
+    _Gap(_OPTIMISED, ("SUM", "MEAN"), _QUANTIZED, "its optimised reduction rounds otherwise"),
     _Gap(_OPTIMISED, ("DEPTHWISE_CONV_2D",), _UINT8, _SOME_SHAPES),
     _Gap(_OPTIMISED, ("CONV_2D", "TRANSPOSE_CONV"), _BYTES, _SOME_SHAPES),
     _Gap(_OPTIMISED, ("FULLY_CONNECTED",), _INT16, "its optimised int16 kernel rounds otherwise"),

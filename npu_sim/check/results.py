@@ -1,17 +1,20 @@
-"""What a comparison with an oracle found."""
+"""The result that every comparison shares, and its per-layer form for an oracle."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, PlainSerializer, SerializerFunctionWrapHandler, computed_field, model_serializer
 
 from npu_sim.check.oracles.base import OracleInfo
-from npu_sim.check.statistics import Difference
 from npu_sim.errors import InputError
 from npu_sim.ethosu.departures.departure import Departure
+from npu_sim.fixedpoint.difference import Difference
 from npu_sim.ir import DType, Layer
+from npu_sim.serialization import Serializable
 
 FORMAT_VERSION = 1
 
-# Runtimes add floats in orders of their own. These leave room for that, and little more.
+# Runtimes add floats in different orders. These relative tolerances cover the rounding error of that.
 _FLOAT_SHARES = {DType.FP32: 1e-4, DType.FP16: 1e-2}
 
 
@@ -34,20 +37,51 @@ class Tolerance:
         return _FLOAT_SHARES[narrowest] if self.float_share is None else self.float_share
 
 
+@dataclass(kw_only=True)
+class ComparisonResult(Serializable):
+    """What a comparison with any source of tensors gives. A subclass adds the rows of its source."""
+
+    version: int = FORMAT_VERSION
+    model: str
+    target: str
+    compiler: str
+    vela_version: str | None
+    notes: list[str] = field(default_factory=list)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def status(self) -> str:
+        return self._status()
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        """Whether values were compared, and all are within the tolerance."""
+        return self.status == "match"
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def _status(self) -> str:
+        raise NotImplementedError
+
+
 @dataclass
-class TensorCheck:
+class TensorCheck(Serializable):
     """One tensor of the file, over all samples."""
 
     layer: Layer | None
     tensor: str
-    dtype: DType
+    dtype: Annotated[DType, PlainSerializer(str, str)]
     total: Difference = field(default_factory=Difference)
     """From running the whole model, so with the error inherited from earlier layers."""
-    allowed_error: float = 0
+    allowed_error: int | float = 0
 
-    def to_dict(self) -> dict[str, Any]:
-        place = vars(self.layer) if self.layer else {}
-        return {**place, "tensor": self.tensor, "dtype": str(self.dtype), "allowed_error": self.allowed_error}
+    @model_serializer(mode="wrap")
+    def _with_layer_inline(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = serialize(self)
+        return (fields.pop("layer") or {}) | fields
 
 
 @dataclass(frozen=True)
@@ -59,6 +93,8 @@ class Explanation:
     rule: str
     explains_all: bool
     """Whether it does so for every other layer too."""
+    option: Annotated[str | None, Field(exclude=True)] = None
+    """The command-line options that select it. A known gap has none."""
 
 
 @dataclass
@@ -71,6 +107,7 @@ class LayerCheck(TensorCheck):
     departure: Departure | None = None
     """Set if the error is Vela's. `own` is then the stream against the source, on the stream's inputs."""
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
         return self.own.largest_error <= self.allowed_error
@@ -83,103 +120,59 @@ class LayerCheck(TensorCheck):
             return "Vela, cause unknown"
         return "Vela's miscompilation" if self.departure.is_miscompiled else "Vela's rounding"
 
-    def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {
-            "passed": self.passed,
-            "total": self.total.to_dict(),
-            "own": self.own.to_dict(),
-            "rule": self.rule,
-            "explanations": [vars(each) for each in self.explanations],
-            "departure": self.departure and self.departure.to_dict(),
-        }
-
 
 @dataclass
 class OutputCheck(TensorCheck):
     """An output, as `Emulator.run` gives it."""
 
-    rankings: int = 0
-    agreeing_rankings: int = 0
+    rankings: Annotated[int, Field(exclude=True)] = 0
+    agreeing_rankings: Annotated[int, Field(exclude=True)] = 0
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
         return self.total.largest_error <= self.allowed_error
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def top1_agreement(self) -> float:
         return self.agreeing_rankings / self.rankings if self.rankings else 1.0
 
-    def to_dict(self) -> dict[str, Any]:
-        figures = {
-            "passed": self.passed,
-            "total": self.total.to_dict(),
-            "top1_agreement": self.top1_agreement,
-        }
-        return super().to_dict() | figures
 
+@dataclass
+class CheckResult(ComparisonResult):
+    """A comparison with an oracle, layer by layer and at the outputs."""
 
-@dataclass(frozen=True)
-class CheckResult:
-    model: str
-    target: str
     arithmetic: str | None
     oracle: OracleInfo
     samples: int
     tolerance: Tolerance
     layers: list[LayerCheck]
     outputs: list[OutputCheck]
-    notes: list[str]
     accuracy: dict[str, float] = field(default_factory=dict)
     """With labels: ours as "model", the oracle's, and each arithmetic's."""
-    compiler: str = "npu-sim"
-    vela_version: str | None = None
     departures: list[Departure] = field(default_factory=list)
     """The layers in which Vela's program differs from the source model, whatever the oracle gives."""
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def first_miscompiled(self) -> Departure | None:
         """The first layer in which Vela's program is off by more than 1 LSB."""
         return next((each for each in self.departures if each.is_miscompiled), None)
 
-    @property
-    def passed(self) -> bool:
-        if not (self.layers or self.outputs):
-            return False
-        outputs_excused = self.tolerance.layers_only and bool(self.layers)
-        return all(row.passed for row in self.layers) and (
-            outputs_excused or all(o.passed for o in self.outputs)
-        )
+    def _status(self) -> str:
+        outputs = [] if self.tolerance.layers_only and self.layers else self.outputs
+        passes = [row.passed for row in self.layers] + [row.passed for row in outputs]
+        return "match" if passes and all(passes) else "mismatch"
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def is_exact(self) -> bool:
         return not any(row.total.differing for row in [*self.layers, *self.outputs])
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def first_difference(self) -> LayerCheck | None:
         """The first layer that fails or, if none does, the first whose integers differ at all."""
         differing = [row for row in self.layers if row.own.differing and not row.dtype.is_float]
         return next(iter([row for row in self.layers if not row.passed] or differing), None)
-
-    def to_dict(self) -> dict[str, Any]:
-        first, miscompiled = self.first_difference, self.first_miscompiled
-        return {
-            "version": FORMAT_VERSION,
-            "status": "match" if self.passed else "mismatch",
-            "passed": self.passed,
-            "is_exact": self.is_exact,
-            "model": self.model,
-            "target": self.target,
-            "compiler": self.compiler,
-            "vela_version": self.vela_version,
-            "arithmetic": self.arithmetic,
-            "oracle": vars(self.oracle) | {"settings": dict(self.oracle.settings)},
-            "samples": self.samples,
-            "tolerance": vars(self.tolerance),
-            "first_difference": first.to_dict() if first else None,
-            "first_miscompiled": miscompiled.to_dict() if miscompiled else None,
-            "departures": [each.to_dict() for each in self.departures],
-            "layers": [row.to_dict() for row in self.layers],
-            "outputs": [row.to_dict() for row in self.outputs],
-            "accuracy": self.accuracy,
-            "notes": self.notes,
-        }

@@ -12,7 +12,7 @@ from npu_sim.ir.ops.interpreter import run_graph
 
 Key = Hashable
 """Names a tensor of the file, in any graph that was read from that file."""
-Seen = dict[Key, np.ndarray]
+FileValues = dict[Key, np.ndarray]
 """Values in the file's layouts and types."""
 
 
@@ -20,31 +20,36 @@ def key_of(tensor: Tensor) -> Key:
     return (tensor.origin.name, tensor.origin.index) if tensor.origin else tensor.name
 
 
+def as_in_file(tensor: Tensor, value: np.ndarray) -> np.ndarray:
+    return tensor.origin.to_file(value) if tensor.origin else value
+
+
 class Stepper:
+    """Evaluates a graph one sample at a time. Layers in `on_host` ignore the NPU's datapath."""
+
     def __init__(self, graph: Graph, datapath: Datapath, on_host: Collection[Layer] = ()) -> None:
         self.graph, self._datapath, self._on_host = graph, datapath, on_host
-        self._outputs = set(graph.outputs)
-        self.watched: dict[Key, tuple[Node, Tensor]] = {}
-        """The first tensor that stands for each of the file's, with the node that makes it."""
+        self.watched: dict[Key, Tensor] = {}
+        """For each tensor of the file, the first tensor of the graph that holds its values."""
         for node in graph.nodes:
             for tensor in node.outputs:
-                if tensor.origin or tensor in self._outputs:
-                    self.watched.setdefault(key_of(tensor), (node, tensor))
+                if tensor.origin or tensor in graph.outputs:
+                    self.watched.setdefault(key_of(tensor), tensor)
 
     def step(
         self,
         sample: Mapping[str, np.ndarray],
         state: MutableMapping[str, np.ndarray],
-        replacements: Seen | None = None,
-    ) -> Seen:
-        """What each layer gives. With `replacements`, later layers go on from those values instead."""
-        seen: Seen = {}
+        replacements: FileValues | None = None,
+    ) -> FileValues:
+        """Each layer's result. With `replacements`, later layers read those values in its place."""
+        seen: FileValues = {}
 
         def watch(node: Node, tensor: Tensor, value: np.ndarray) -> np.ndarray:
             key = key_of(tensor)
-            if key not in self.watched or self.watched[key][1] is not tensor:
+            if self.watched.get(key) is not tensor:
                 return value
-            seen[key] = tensor.origin.to_file(value) if tensor.origin else value
+            seen[key] = as_in_file(tensor, value)
             if replacements is None or key not in replacements:
                 return value
             return (

@@ -174,7 +174,7 @@ def ports(as_json: options.AsJson = False) -> None:
 def _conclude(compare: Callable[[], "BoardReport"], as_json: bool, counters_suffice: bool = False) -> None:
     """An unfinished comparison still shows its report. Given inputs, outputs must be compared."""
     from npu_sim.check.board.results import UnfinishedError
-    from npu_sim.report import boards
+    from npu_sim.report.comparison import on_terminal
 
     failure = {}
     try:
@@ -184,7 +184,7 @@ def _conclude(compare: Callable[[], "BoardReport"], as_json: bool, counters_suff
     if as_json:
         print_json(report.to_dict() | failure)
     else:
-        show(*boards.comparison(report))
+        show(*on_terminal(report))
     if report.message:
         print_error(report.message)
     if is_void := not (report.samples or report.message or counters_suffice):

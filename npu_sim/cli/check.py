@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -7,10 +7,6 @@ import npu_sim
 from npu_sim import files
 from npu_sim.cli import options
 from npu_sim.cli.output import print_json, progress_bar, show
-
-if TYPE_CHECKING:
-    from npu_sim.check.results import CheckResult
-    from npu_sim.vectors.results import VectorCheck
 
 _SEEDED_SAMPLES = 10
 
@@ -74,9 +70,10 @@ def check(
 
     Exits 1 on a mismatch, and 2 if the oracle is unavailable.
     """
-    from npu_sim.check.dumps import vectors_target
     from npu_sim.check.oracles.registry import NAMES
     from npu_sim.formats.labels import read_labels
+    from npu_sim.report.comparison import on_terminal
+    from npu_sim.vectors.dumps import vectors_target
 
     if sequence is False and not labels:
         raise npu_sim.InputError("without --labels, check takes the samples as one sequence")
@@ -115,18 +112,11 @@ def check(
                 python=python,
                 progress=advance,
             )
-    _report(result, html, as_json)
-    if not result.passed:
-        raise typer.Exit(1)
-
-
-def _report(result: "CheckResult | VectorCheck", html: Path | None, as_json: bool) -> None:
-    from npu_sim.check.results import CheckResult
-    from npu_sim.report import checks, vectors
-
     if html:
         npu_sim.write_check_page(result, html)
     if as_json:
         print_json(result.to_dict())
     else:
-        show(*(checks.on_terminal(result) if isinstance(result, CheckResult) else vectors.checked(result)))
+        show(*on_terminal(result))
+    if not result.passed:
+        raise typer.Exit(1)

@@ -1,18 +1,17 @@
 """Comparisons with boards on the terminal."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
+from npu_sim.check.board.link import SerialPort
+from npu_sim.check.board.readings import TensorComparison
+from npu_sim.check.board.results import BoardReport
+from npu_sim.check.diagnosis import set_options
+from npu_sim.report.differences import Sections, explained_by, verdict
 from npu_sim.report.programs import program_of
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted, format_ms
-
-if TYPE_CHECKING:
-    from npu_sim.check.board.link import Port
-    from npu_sim.check.board.readings import Comparison
-    from npu_sim.check.board.results import BoardReport
 
 _SOURCES = {
     "mlperf-tiny": "the MLPerf Tiny protocol",
@@ -23,52 +22,50 @@ _SOURCES = {
 _MOST_ROWS = 10
 
 
-def comparison(report: "BoardReport") -> list[RenderableType]:
+def sections(report: BoardReport) -> Sections:
     identity = " ".join(
         str(report.board[key]) for key in ("vendor", "name", "model_id") if key in report.board
     )
     heading = (
         f"Model    {report.model}\n"
         f"Program  {program_of(report.compiler, report.vela_version)}\n"
-        f"Board    {identity + ', through' if identity else 'from'} {_SOURCES[report.source]}\n"
-        f"Outputs  {_verdict(report)}"
+        f"Board    {identity + ', through' if identity else 'from'} {_SOURCES[report.source]}"
     )
-    sections = ([heading], _differences(report), [_times(report)], _counters(report), _remarks(report))
-    return [part for section in sections if section for part in ("", *section)][1:]
+    tables = [heading, *_wrong_outputs(report), _times(report), *_counters(report)]
+    return Sections(tables, [*_findings(report), *_remarks(report)], _verdict(report))
 
 
-def ports(found: Sequence["Port"]) -> RenderableType:
+def ports(found: Sequence[SerialPort]) -> RenderableType:
     if not found:
         return "No serial port was found. --port also takes a pseudo-terminal, or a URL such as socket://HOST:PORT."
     headers = ("Port", "Description", "Hardware")
     return table(headers, [(port.device, port.description, port.hardware) for port in found], headers)
 
 
-def _verdict(report: "BoardReport") -> str:
+def _verdict(report: BoardReport) -> str:
     samples = counted(len(report.samples), "finished sample" if report.message else "sample")
-    if report.mismatches:
-        return f"MISMATCH in {report.mismatches} of {samples}"
-    if not report.samples:
-        return "not compared"
-    exact = all(each.compared_as == "exact" for sample in report.samples for each in sample.outputs)
-    return f"equal to the emulator's in {samples}{', bit for bit' if exact else ', within tolerance'}"
+    scope = f"{samples}, with {report.mismatches} wrong" if report.mismatches else samples
+    is_exact = all(each.compared_as == "exact" for sample in report.samples for each in sample.outputs)
+    return verdict(report, "the board", scope, is_exact)
 
 
-def _differences(report: "BoardReport") -> list[RenderableType]:
+def _wrong_outputs(report: BoardReport) -> list[RenderableType]:
     rows = [
         (sample.index, short_name(each.tensor), f"{each.differing:,} of {each.elements:,}", *_first(each))
         for sample in report.samples
         for each in sample.outputs
         if each.differing
     ]
-    if not rows:
-        return []
     headers = ("Sample", "Output", "Differing", "Largest error", "First at", "Board", "Emulator")
-    parts: list[RenderableType] = [table(headers, rows[:_MOST_ROWS], ("Output", "First at")), ""]
+    return [table(headers, rows[:_MOST_ROWS], ("Output", "First at"))] if rows else []
+
+
+def _findings(report: BoardReport) -> list[str]:
+    lines = []
     for sample in report.samples:
         if inner := sample.first_wrong_tensor:
             _, position, board, ours = _first(inner)
-            parts.append(
+            lines.append(
                 f"The first inner tensor that differs in sample {sample.index} is '{inner.tensor}': "
                 f"{inner.differing:,} of {inner.elements:,} elements, "
                 f"and at {position} it holds {board} instead of {ours}."
@@ -77,13 +74,15 @@ def _differences(report: "BoardReport") -> list[RenderableType]:
         names = report.matching_arithmetics
         # Vela's program has one arithmetic, so a board with another ran the model on its CPU.
         advice = "--compiler cpu " * (report.compiler == "vela") + f"--arithmetic {names[0]}"
-        parts.append(f"Arithmetics that match the board: {', '.join(names)}. Try {advice}.")
-    elif report.matching_arithmetics is not None:
-        parts.append("No named arithmetic gives these outputs: suspect the weights, the kernels or memory.")
-    return parts if parts[-1] else parts[:-1]
+        lines.append(f"Arithmetics that match the board: {', '.join(names)}. Try {advice}.")
+    elif report.matching_datapaths is not None:
+        options = list(map(set_options, report.matching_datapaths))
+        suspects = "" if options else " Suspect the weights, the kernels or memory."
+        lines.append(explained_by(options, "the board's outputs for every sample") + suspects)
+    return lines
 
 
-def _first(compared: "Comparison") -> tuple[str, str, str, str]:
+def _first(compared: TensorComparison) -> tuple[str, str, str, str]:
     position = str(list(compared.first_position or ()))
     return (
         f"{compared.largest_error:g}",
@@ -93,7 +92,7 @@ def _first(compared: "Comparison") -> tuple[str, str, str, str]:
     )
 
 
-def _times(report: "BoardReport") -> RenderableType:
+def _times(report: BoardReport) -> RenderableType:
     figures = {
         "Latency": (report.latency_ms, report.estimated_latency_ms, format_ms),
         "NPU cycles": (report.npu_cycles, report.estimated_npu_cycles, "{:,}".format),
@@ -110,12 +109,12 @@ def _times(report: "BoardReport") -> RenderableType:
     return table(("", "Measured", f"Estimated for {report.target}", "Estimated / measured"), rows, ("",))
 
 
-def _counters(report: "BoardReport") -> list[RenderableType]:
+def _counters(report: BoardReport) -> list[RenderableType]:
     rows = [(name, f"{value:,.12g}") for name, value in report.counters.items()]
     return [table(("Counter", "Per inference"), rows, ("Counter",))] if rows else []
 
 
-def _remarks(report: "BoardReport") -> list[RenderableType]:
+def _remarks(report: BoardReport) -> list[str]:
     faults = [f"Link fault in {fault}" for fault in dict.fromkeys(report.faults)]
     if len(faults) > _MOST_ROWS:
         faults[_MOST_ROWS:] = [f"There were {len(report.faults)} link faults in all."]

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from rich.console import RenderableType
 
-from npu_sim.check.results import CheckResult, Explanation, LayerCheck, TensorCheck
-from npu_sim.check.statistics import Difference
-from npu_sim.ethosu.departures.departure import Departure
+from npu_sim.check.results import CheckResult, LayerCheck, TensorCheck
+from npu_sim.fixedpoint.difference import Difference
+from npu_sim.report import differences
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted, format_sqnr
 
@@ -14,11 +14,7 @@ from npu_sim.report.text import counted, format_sqnr
 def verdict(result: CheckResult) -> str:
     oracle = f"{result.oracle.name} ({result.oracle.version})"
     inner, samples = counted(len(result.layers), "layer result"), counted(result.samples, "sample")
-    scope = f"the outputs and {inner} on {samples}"
-    if not result.passed:
-        return f"MISMATCH: {result.model} differs from {oracle}; compared {scope}."
-    how = "bit for bit" if result.is_exact else "within the tolerance"
-    return f"MATCH: {result.model} equals {oracle} {how}; compared {scope}."
+    return differences.verdict(result, oracle, f"the outputs and {inner} on {samples}", result.is_exact)
 
 
 def findings(result: CheckResult) -> list[str]:
@@ -26,12 +22,15 @@ def findings(result: CheckResult) -> list[str]:
     lines, first = [], result.first_difference
     wrong = result.first_miscompiled
     if wrong:
-        lines += [f"First wrong layer: Vela miscompiled {wrong.layer}: {wrong.extent}.", *_vela_cause(wrong)]
+        lines += [
+            f"First wrong layer: Vela miscompiled {wrong.layer}: {wrong.extent}.",
+            f"  Cause: {wrong.explanation}.",
+        ]
     if first and first.departure:
         if first.departure != wrong:
             lines += [
                 f"First difference: {first.layer}: {first.departure.extent}.",
-                *_vela_cause(first.departure),
+                f"  Cause: {first.departure.explanation}.",
             ]
         lines += _place(first.own, "the source gives", "the stream")
     elif first:
@@ -54,11 +53,7 @@ def settings(result: CheckResult) -> str:
     return f"Oracle: {oracle}. Target: {result.target}. Compiler: {compiler}."
 
 
-def best_explanation(row: LayerCheck) -> Explanation | None:
-    return max(row.explanations, key=lambda each: each.explains_all, default=None)
-
-
-def on_terminal(result: CheckResult) -> list[RenderableType]:
+def sections(result: CheckResult) -> differences.Sections:
     rows = [
         (
             row.layer.index if row.layer else "",
@@ -70,20 +65,11 @@ def on_terminal(result: CheckResult) -> list[RenderableType]:
         )
         for row in result.layers
     ]
-    headers = (
-        "#",
-        "Tensor",
-        "Kind",
-        "Differ",
-        "Largest",
-        "SQNR",
-        "Own: differ",
-        "Own: largest",
-        "Explained by",
-    )
+    figures = ("Differ", "Largest", "SQNR", "Own: differ", "Own: largest")
+    headers = ("#", "Tensor", "Kind", *figures, "Explained by")
     tables: list[RenderableType] = [table(headers, rows, ("Tensor", "Kind", "Explained by"))] if rows else []
     tables += [accuracy_table(result.accuracy)] if result.accuracy else []
-    return [*tables, "", settings(result), *findings(result), verdict(result)]
+    return differences.Sections(tables, [settings(result), *findings(result)], verdict(result))
 
 
 def accuracy_table(accuracy: Mapping[str, float]) -> RenderableType:
@@ -94,19 +80,14 @@ def accuracy_table(accuracy: Mapping[str, float]) -> RenderableType:
     return table(("Computed by", "Top-1 accuracy"), rows, ("Computed by",))
 
 
-def _vela_cause(departure: Departure) -> list[str]:
-    return [f"  Cause: {departure.explanation}."]
-
-
 def _causes(row: LayerCheck) -> list[str]:
-    best = best_explanation(row)
+    best = max(row.explanations, key=lambda each: each.explains_all, default=None)
     if best is None:
-        return ["  No named arithmetic or rounding rule gives the oracle's values here."]
+        return ["  " + differences.explained_by([], "the oracle's values here")]
     names = ", ".join(each.name for each in row.explanations)
     lines = [f"  The oracle's rule, as in {names}: {best.rule}."]
     if best.explains_all:
-        option = "--set" if "=" in best.name else "--arithmetic"
-        lines.append(f"  With {option} {best.name}, every layer matches on the samples examined.")
+        lines.append(f"  With {best.option}, every layer matches on the samples examined.")
     return lines
 
 

@@ -2,24 +2,26 @@
 
 from rich.console import RenderableType
 
+from npu_sim.check.diagnosis import set_options
+from npu_sim.report.differences import Sections, explained_by, verdict
 from npu_sim.report.programs import program_of
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted
 from npu_sim.vectors.hits import Hits
 from npu_sim.vectors.results import VectorCheck, WrongFile
-from npu_sim.vectors.writer import Vectors
+from npu_sim.vectors.writer import WrittenVectors
 
 _ROWS_SHOWN = 12
 
 
-def written(vectors: Vectors) -> list[RenderableType]:
+def written(vectors: WrittenVectors) -> list[RenderableType]:
     recipe, total = vectors.manifest.recipe, vectors.hits
     rows = [
-        (layer.index, short_name(layer.name), layer.kind, len(cases), *_figures(sum(cases, Hits())))
-        for layer, cases in vectors.layers.items()
+        (layer.index, short_name(layer.name), layer.kind, layer.cases, *_figures(layer.hits))
+        for layer in vectors.layers
     ]
     headers = ("#", "Layer", "Kind", "Cases", "Ties", "Saturated", "Extreme sums", "Sum bits")
-    cases = counted(sum(map(len, vectors.layers.values())), "case")
+    cases = counted(sum(layer.cases for layer in vectors.layers), "case")
     lines = [
         f"Stimulus '{recipe.stimulus}' hit {counted(total.ties, 'tie')}, "
         f"{counted(total.saturated, 'saturated value')} and {counted(total.extreme_sums, 'extreme sum')}.",
@@ -34,22 +36,21 @@ def written(vectors: Vectors) -> list[RenderableType]:
     return [table(headers, rows, ("Layer", "Kind")), "", *lines]
 
 
-def checked(result: VectorCheck) -> list[RenderableType]:
+def sections(result: VectorCheck) -> Sections:
     rows = [
         (each.file, f"{each.differing:,} of {each.elements:,}", each.largest_error, each.place.coordinate)
         for each in result.wrong[:_ROWS_SHOWN]
     ]
-    parts: list[RenderableType] = []
-    if rows:
-        parts.append(table(("File", "Differ", "Largest", "First at"), rows, ("File",)))
+    tables = [table(("File", "Differ", "Largest", "First at"), rows, ("File",))] if rows else []
+    lines = []
     if len(result.wrong) > _ROWS_SHOWN:
-        parts.append(f"... and {counted(len(result.wrong) - _ROWS_SHOWN, 'more file')}; --json lists all.")
+        lines.append(f"... and {counted(len(result.wrong) - _ROWS_SHOWN, 'more file')}; --json lists all.")
     if first := result.first_difference:
-        parts += ["", *_first_difference(first), *_causes(result)]
+        lines += [*_first_difference(first), *_causes(result)]
     if result.ignored:
         count = counted(len(result.ignored), "file")
-        parts.append(f"Not compared: {count} named after no tensor, such as {result.ignored[0]}.")
-    return [*parts, *result.notes, _coverage(result), _verdict(result)]
+        lines.append(f"Not compared: {count} named after no tensor, such as {result.ignored[0]}.")
+    return Sections(tables, [*lines, *result.notes, _coverage(result)], _verdict(result))
 
 
 def _figures(hits: Hits) -> tuple[str, ...]:
@@ -77,9 +78,9 @@ def _causes(result: VectorCheck) -> list[str]:
     if not best and result.stored_files:
         return []
     if not best:
-        return ["  No other rounding rule or register width gives that file's values."]
+        return ["  " + explained_by([], "that file's values", "other rounding rule or register width")]
     share = f"{best[0].explained_files:,} of {counted(len(result.wrong), 'wrong file')}"
-    return [f"  Explained by {' or '.join(map(str, best))}, which gives the values of {share}."]
+    return ["  " + explained_by([set_options(each.settings) for each in best], f"the values of {share}")]
 
 
 def _coverage(result: VectorCheck) -> str:
@@ -90,9 +91,10 @@ def _coverage(result: VectorCheck) -> str:
 
 
 def _verdict(result: VectorCheck) -> str:
-    reference = "the vectors of " * bool(result.stored_files) + f"{result.model} on {result.target}"
-    if not result.passed:
-        scope = counted(result.files - result.untouched_files, "dump")
-        return f"MISMATCH with {reference}: {len(result.wrong):,} of {scope} in {result.folder}."
-    share = f", for only {result.dumped_cases:,} of {counted(result.cases, 'case')}" * bool(result.undumped)
-    return f"MATCH with {reference}: {counted(result.dumped_files, 'dump')} in {result.folder}{share}."
+    dumps = counted(result.dumped_files if result.passed else result.files - result.untouched_files, "dump")
+    scope = f"{dumps} on {result.target}" + f", with {len(result.wrong):,} wrong" * (not result.passed)
+    if result.passed and result.undumped:
+        scope += f", for only {result.dumped_cases:,} of {counted(result.cases, 'case')}"
+    if result.stored_files:
+        scope += ", some against the vectors' own files"
+    return verdict(result, f"the dumps in {result.folder}", scope)

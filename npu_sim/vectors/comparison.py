@@ -1,6 +1,7 @@
 """Compares a testbench's dumps in a folder of vectors with the values that they should hold."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
@@ -9,19 +10,20 @@ import numpy as np
 
 from npu_sim import files
 from npu_sim.check.computation import Computation, Typed
+from npu_sim.check.diagnosis import Candidate, datapath_candidates, diagnose
+from npu_sim.check.dump_files import DUMP_SUFFIXES, Dump, read_dump
 from npu_sim.check.results import Tolerance
 from npu_sim.emulator import Emulator
 from npu_sim.errors import InputError
 from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.fixedpoint.difference import Difference
 from npu_sim.formats.datasets import Sample, open_dataset
 from npu_sim.ir import Context, Layer, ops
 from npu_sim.model import Model
-from npu_sim.vectors.causes import explains, suspects
-from npu_sim.vectors.encodings import DUMP_SUFFIXES, Dump, read_dump
 from npu_sim.vectors.groups import Group, folder_of, make_groups
 from npu_sim.vectors.manifest import NAME, GroupEntry, Manifest, checksum, describe_tiles
-from npu_sim.vectors.places import Place, locate, locate_stored
-from npu_sim.vectors.results import VectorCheck, WrongFile
+from npu_sim.vectors.places import Location, locate, locate_stored
+from npu_sim.vectors.results import DumpCause, VectorCheck, WrongFile
 from npu_sim.vectors.stored import emulator_of, is_untouched, stored_tensor
 
 _NAMES_SHOWN = 6
@@ -38,7 +40,7 @@ def check_vectors(
     recipe = manifest.recipe
     emulator = emulator_of(model, recipe)
     changed = None if datapath == recipe.target.datapath else datapath
-    comparison = _Comparison(emulator, folder, manifest, tolerance, changed)
+    comparison = _DumpComparison(emulator, folder, manifest, tolerance, changed)
     entries, is_replanned = {entry.folder: entry for entry in manifest.groups}, False
     for group in make_groups(emulator, recipe, _saved_inputs(emulator.model, folder, manifest)):
         entry = entries.get(group.folder)
@@ -100,7 +102,7 @@ def _other_vela(emulator: Emulator, manifest: Manifest) -> str | None:
     return f"Vela {then} compiled it then, but Vela {now} does now" if then and now and then != now else None
 
 
-class _Comparison:
+class _DumpComparison:
     def __init__(
         self,
         emulator: Emulator,
@@ -112,18 +114,19 @@ class _Comparison:
         self._emulator, self._folder, self._manifest, self._tolerance = emulator, folder, manifest, tolerance
         self._datapath, self._is_changed = changed or emulator.target.datapath, changed is not None
         self._result = VectorCheck(
-            emulator.model.name,
-            emulator.target.name,
             str(folder),
-            emulator.compiler,
-            manifest.recipe.vela_version,
+            model=emulator.model.name,
+            target=emulator.target.name,
+            compiler=emulator.compiler,
+            vela_version=manifest.recipe.vela_version,
         )
         self._unknown_files = 0
         self._clipped: Layer | None = None
         self._diagnosed: WrongFile | None = None
+        self._explained: Counter[Candidate] = Counter()
 
     def add(self, group: Group, entry: GroupEntry, is_replanned: bool) -> None:
-        """A group that was made again. After another plan, its outputs lie elsewhere than they did."""
+        """Compare a regenerated group. If the plan has changed, only the manifest has its addresses."""
         if self._is_changed and group.run:
             return
         tensors, computation = group.tensors, group.case.computation if group.case else None
@@ -142,7 +145,7 @@ class _Comparison:
                 self._diagnose(computation, name, dump)
 
     def add_stored(self, entry: GroupEntry) -> None:
-        """A group that the compiler no longer makes."""
+        """Compare a group that the compiler no longer makes, against the folder's own expected files."""
         if self._is_changed and not entry.operation:
             return
         found = self._files(entry)
@@ -175,9 +178,8 @@ class _Comparison:
         order = {entry.folder: at for at, entry in enumerate(self._manifest.groups)}
         result.wrong.sort(key=lambda each: order[each.file.rpartition("/")[0]])
         result.undumped.sort(key=order.__getitem__)
-        result.causes.sort(key=lambda cause: -cause.explained_files)
-        if result.wrong and self._diagnosed is not result.wrong[0]:
-            result.causes.clear()
+        if result.first_difference is self._diagnosed:
+            result.causes = [DumpCause(dict(c.settings), files) for c, files in self._explained.most_common()]
         return result
 
     def _notes(self) -> Iterator[str]:
@@ -211,9 +213,9 @@ class _Comparison:
             return False
         datapath = self._manifest.recipe.target.datapath
         return any(
-            (datapath.factors_for(*link.operator.factors, link.operator.rounding)[1] < 0).any()
-            for link in computation.named_steps().values()
-            if isinstance(link.operator, ops.Rescale)
+            (datapath.factors_for(*step.operator.factors, step.operator.rounding)[1] < 0).any()
+            for step in computation.named_steps().values()
+            if isinstance(step.operator, ops.Rescale)
         )
 
     def _nothing_dumped(self) -> InputError:
@@ -252,30 +254,30 @@ class _Comparison:
         return dumps
 
     def _compare(
-        self, entry: GroupEntry, name: str, tensor: Typed, path: Path, place: Callable[[str, int], Place]
+        self, entry: GroupEntry, name: str, tensor: Typed, path: Path, place: Callable[[str, int], Location]
     ) -> Dump | None:
         """Returns the dump if it is wrong."""
         expected, is_result = tensor.values.ravel(), entry.tensors[name].is_result
         dump = read_dump(path, tensor.dtype, expected.size)
-        errors = np.where(dump.unknown, 0, _errors(expected, dump.values))
-        wrong = dump.unknown | (errors > (self._allowed(tensor) if is_result else 0))
-        if not wrong.any():
+        allowed = self._allowed(tensor) if is_result else 0
+        difference = Difference.between(expected, dump.values, allowed, dump.unknown)
+        if (first := difference.first) is None:
             return None
         self._unknown_files += is_result and bool(dump.unknown.all())
-        index, largest = int(wrong.argmax()), errors.max().item()
+        (index,) = first.coordinate
         self._result.wrong.append(
             WrongFile(
                 f"{entry.folder}/{path.name}",
                 entry.sample,
                 name,
                 expected.size,
-                int(wrong.sum()),
+                difference.differing,
                 int(dump.unknown.sum()),
-                largest if tensor.dtype.is_float else int(largest),
+                difference.largest_error,
                 index,
                 place(name, index),
-                expected[index].item(),
-                None if dump.unknown[index] else dump.values[index].item(),
+                first.ours,
+                None if dump.unknown[index] else first.theirs,
             )
         )
         return dump
@@ -287,15 +289,20 @@ class _Comparison:
         return (self._tolerance.float_share or 0) * float(peak)
 
     def _diagnose(self, computation: Computation, name: str, dump: Dump) -> None:
-        """The first wrong file picks the causes, and each later one counts for those that explain it too."""
-        result, is_first = self._result, len(self._result.wrong) == 1
-        if is_first:
-            self._diagnosed = result.wrong[0]
-        for cause in list(suspects(self._datapath) if is_first else result.causes):
-            if explains(cause, self._datapath, computation, name, dump):
-                cause.explained_files += 1
-                if is_first:
-                    result.causes.append(cause)
+        """The first wrong file selects the candidates, and each later one counts for those that give it.
+
+        Named arithmetics are not tried, because the vectors give the design its multipliers and tables.
+        """
+
+        def reproduces(candidate: Candidate) -> bool:
+            made = computation.results(Context(candidate.applied_to(self._datapath))).get(name)
+            return bool(made and np.array_equal(made.values.ravel(), dump.values, equal_nan=True))
+
+        candidates = list(self._explained)
+        if len(self._result.wrong) == 1:
+            self._diagnosed, candidates = self._result.wrong[0], datapath_candidates(self._datapath)
+        if not dump.unknown.any():
+            self._explained.update(diagnose(candidates, reproduces))
 
 
 def _dump_files(folder: Path) -> list[Path]:
@@ -307,14 +314,3 @@ def _tensor_named_by(stem: str, names: Collection[str]) -> str | None:
     """`output`, or `output` and a label, as in `output.dut` and `output_rtl`."""
     labelled = (name for name in names if re.fullmatch(rf"{re.escape(name)}([._-].*)?", stem))
     return max(labelled, key=len, default=None)
-
-
-def _errors(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
-    """As floats. NaN equals NaN, and is infinitely far from anything else."""
-    is_equal = (expected == found) | ((expected != expected) & (found != found))
-    with np.errstate(invalid="ignore", over="ignore"):
-        distance = np.nan_to_num(
-            np.abs(expected.astype(float) - found.astype(float)), nan=np.inf, posinf=np.inf
-        )
-    # Two int64 values can differ and still be the same float.
-    return np.where(is_equal, 0, distance if expected.dtype.kind == "f" else np.maximum(distance, 1))

@@ -1,6 +1,5 @@
 """Compares a model with a folder: test vectors with a testbench's dumps, or tensors saved on a board."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -36,7 +35,7 @@ def check_dumps(
     target: TargetLike | None = None,
     compiler: str | None = None,
 ) -> CheckResult | VectorCheck:
-    """Either result has `passed`, `first_difference` and `to_dict`. Nothing to compare is an InputError.
+    """Compare the model with the files in `folder`. Raises InputError if there is nothing to compare.
 
     Vectors bring their own inputs, target and compiler; of a `target` given here, only the datapath counts.
     Saved tensors are named after the model's, and need `inputs` unless those are saved beside them.
@@ -60,8 +59,5 @@ def check_dumps(
         )
     chosen = dataset.first(samples or len(dataset))
     found = check_model(model, saved, chosen, tolerance=tolerance, target=target, compiler=compiler)
-    if not (found.layers or found.outputs):
-        raise InputError(
-            f"{path} holds no output, and a compiled program has none of the inner tensors there"
-        )
-    return dataclasses.replace(found, notes=found.notes + saved.notes({row.tensor for row in found.layers}))
+    found.notes += saved.notes({row.tensor for row in found.layers})
+    return found

@@ -1,43 +1,25 @@
-"""A tensor as `$readmemh` text, a NumPy file or a C header, and such files read back."""
+"""Writes a tensor as `$readmemh` text, a NumPy file or a C header."""
 
 import io
 import re
 from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from npu_sim import files
 from npu_sim.check.computation import Typed
-from npu_sim.errors import InputError
-from npu_sim.formats.tensors.opening import SUFFIXES, open_array
+from npu_sim.check.dump_files import BIT_PATTERNS
 from npu_sim.ir import DType
 
-HEX_SUFFIXES = (".hex", ".mem", ".memh")
-DUMP_SUFFIXES = (*HEX_SUFFIXES, *SUFFIXES)
-
 _DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_WORD = re.compile(r"@[0-9a-f]{1,16}|(?:0x(?=[0-9a-f]))?([0-9a-fxz?]{1,32})")
 _C_COLUMNS = 16
-# Hex and C hold a float's bits, so that no digit is lost in printing.
-_CODES = {DType.FP16: DType.INT16, DType.FP32: DType.INT32, DType.BOOL: DType.UINT8}
-
-
-class Dump(NamedTuple):
-    values: np.ndarray
-    """Flat. Integers are int64, so that one outside its type is seen as it was written."""
-    unknown: np.ndarray
-    """True where a word had an x or z digit."""
 
 
 def to_hex(name: str, tensor: Typed) -> bytes:
-    codes, dtype = _codes(tensor)
-    digits = _digit_count(dtype)
-    lines = np.full((codes.size, digits + 1), ord("\n"), np.uint8)
+    values, dtype = _words(tensor)
+    digits = dtype.bits // 4
+    lines = np.full((values.size, digits + 1), ord("\n"), np.uint8)
     for digit in range(digits):
-        lines[:, digits - 1 - digit] = _DIGITS[(codes >> 4 * digit) & 15]
+        lines[:, digits - 1 - digit] = _DIGITS[(values >> 4 * digit) & 15]
     return f"// {_title(name, tensor)}\n".encode() + lines.tobytes()
 
 
@@ -48,13 +30,13 @@ def to_npy(name: str, tensor: Typed) -> bytes:
 
 
 def to_c(name: str, tensor: Typed) -> bytes:
-    codes, dtype = _codes(tensor)
-    words = list(map(str, codes.tolist()))
+    values, dtype = _words(tensor)
+    words = list(map(str, values.tolist()))
     rows = (", ".join(words[at : at + _C_COLUMNS]) for at in range(0, len(words), _C_COLUMNS))
     identifier = re.sub(r"\W", "_", name, flags=re.ASCII)
     return (
         f"// {_title(name, tensor)}\n#pragma once\n#include <stdint.h>\n\n"
-        f"static const {dtype.numpy.name}_t {identifier}[{codes.size}] = {{\n    "
+        f"static const {dtype.numpy.name}_t {identifier}[{values.size}] = {{\n    "
         + ",\n    ".join(rows)
         + "\n};\n"
     ).encode()
@@ -68,82 +50,9 @@ FORMATS: dict[str, tuple[str, Callable[[str, Typed], bytes]]] = {
 """Each format's suffix and writer. The name that a writer is given must come from `files.file_stems`."""
 
 
-def read_dump(path: Path, dtype: DType, size: int) -> Dump:
-    """Exactly `size` values. More or fewer are a damaged dump, and say nothing about the design."""
-    suffix = path.suffix.lower()
-    holds_codes = suffix in (*HEX_SUFFIXES, ".h")
-    held = _CODES.get(dtype, dtype) if holds_codes else dtype
-    values, unknown = _read_hex(path, held, size) if suffix in HEX_SUFFIXES else _read_array(path, held, size)
-    if dtype.is_float and holds_codes:
-        values = values.astype(held.numpy).view(dtype.numpy)
-    return Dump(values, unknown)
-
-
-def _read_array(path: Path, dtype: DType, size: int) -> Dump:
-    stored = open_array(path, path.stem, dtype)
-    _require_count(path, stored.size, size)
-    values = next(stored.pieces(size))
-    if dtype.is_float:
-        return Dump(values, np.zeros(size, bool))
-    if values.dtype.kind == "f":
-        raise InputError(f"{path} must hold {dtype} codes, not {values.dtype} values")
-    if values.dtype.kind == "u" and values.itemsize == dtype.numpy.itemsize and dtype.is_integer:
-        values = values.astype(dtype.numpy)
-    return Dump(values.astype(np.int64), np.zeros(size, bool))
-
-
-def _read_hex(path: Path, dtype: DType, size: int) -> Dump:
-    words = _hex_words(path)
-    _require_count(path, len(words), size)
-    first = min(words)
-    if gaps := [at for at in range(first, first + size) if at not in words]:
-        raise InputError(f"{path} has no word at @{gaps[0]:x}")
-    ordered = [words[at] for at in range(first, first + size)]
-    # A simulator pads each word to its register, which may be narrower or wider than the tensor's type.
-    is_padded = len(set(map(len, ordered))) == 1 and any(len(w) > 1 and w[0] == "0" for w in ordered)
-    bits = min(4 * len(ordered[0]), dtype.bits) if is_padded else dtype.bits
-    unknown = [bool(word.strip("0123456789abcdef")) for word in ordered]
-    numbers = [0 if bad else _number(word, bits, dtype) for word, bad in zip(ordered, unknown, strict=True)]
-    return Dump(np.array(numbers, np.int64), np.array(unknown))
-
-
-def _hex_words(path: Path) -> dict[int, str]:
-    """By address, as `$readmemh` would place them."""
-    text = _COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), files.read_text(path))
-    words: dict[int, str] = {}
-    address = 0
-    for number, line in enumerate(text.lower().replace("_", "").splitlines(), start=1):
-        for word in line.split():
-            if not (match := _WORD.fullmatch(word)):
-                raise InputError(f"{path}, line {number}: '{word[:40]}' is not a hexadecimal word")
-            if match[1]:
-                words[address] = match[1]
-            address = address + 1 if match[1] else int(word[1:], 16)
-    return words
-
-
-def _number(word: str, bits: int, dtype: DType) -> int:
-    """Two's complement in `bits` or, if it has more, in the word's own width."""
-    value = int(word, 16)
-    width = 4 * len(word) if value >> bits else bits
-    if value >> (width - 1) and not dtype.is_unsigned:
-        value -= 1 << width
-    return min(max(value, -(1 << 63)), (1 << 63) - 1)
-
-
-def _require_count(path: Path, found: int, size: int) -> None:
-    if found != size:
-        advice = "; did the simulation stop early?" if found < size else ""
-        raise InputError(f"{path} must hold {size:,} values, but has {found:,}{advice}")
-
-
-def _codes(tensor: Typed) -> tuple[np.ndarray, DType]:
-    dtype = _CODES.get(tensor.dtype, tensor.dtype)
+def _words(tensor: Typed) -> tuple[np.ndarray, DType]:
+    dtype = BIT_PATTERNS.get(tensor.dtype, tensor.dtype)
     return tensor.values.ravel().view(dtype.numpy).astype(np.int64), dtype
-
-
-def _digit_count(dtype: DType) -> int:
-    return dtype.bits // 4
 
 
 def _title(name: str, tensor: Typed) -> str:

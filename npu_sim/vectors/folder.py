@@ -1,4 +1,4 @@
-"""Puts a folder of vectors in place whole, and takes away only what an earlier one put there."""
+"""Writes a folder of vectors through a staging folder, and deletes only an earlier manifest's files."""
 
 import contextlib
 import os
@@ -38,7 +38,7 @@ def staging(folder: Path, sources: Sequence[Path]) -> Iterator[Path]:
 
 
 def _merge(stage: Path, folder: Path, earlier: list[str]) -> None:
-    """The manifest goes first and comes last, so a folder that has one is always whole."""
+    """The old manifest is deleted first and the new one moved last, so a folder with one is complete."""
     new = [path.relative_to(stage) for path in stage.rglob("*") if path.is_file()]
     new.sort(key=lambda path: path == Path(manifest.NAME))
     old = list(map(Path, earlier))

@@ -1,16 +1,16 @@
-"""Counts the corners that a computation's values reach."""
+"""Coverage: counts the ties, saturated values and extreme sums that an operation's stimulus reaches."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from npu_sim.check.bounds import sum_bounds
-from npu_sim.check.computation import Computation, through
+from npu_sim.check.computation import Computation
 from npu_sim.check.meter import Meter
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.ir import Context, ops
-from npu_sim.kernels.assembly import Chain
+from npu_sim.ir.fused import Pipeline, run_steps
 
 # Each gives the nearest integer, so they differ only at a tie of their first or second rounding.
 _NEAREST = (Rounding.SINGLE, Rounding.DOUBLE, Rounding.DOUBLE_UP, Rounding.HALF_AWAY, Rounding.HALF_EVEN)
@@ -35,7 +35,7 @@ class Hits:
 def count_hits(computation: Computation, datapath: Datapath) -> Hits:
     meter = Meter(datapath)
     sums = computation.accumulator(meter)
-    through(computation.steps, sums, meter)
+    run_steps(computation.operation.after, sums, meter)
     reading, extreme = meter.take(), 0
     if bounds := sum_bounds(computation):
         extreme = np.count_nonzero(((sums == bounds[0]) | (sums == bounds[1])) & (bounds[0] != bounds[1]))
@@ -43,15 +43,15 @@ def count_hits(computation: Computation, datapath: Datapath) -> Hits:
 
 
 def ties_of(computation: Computation, datapath: Datapath) -> np.ndarray:
-    if not any(isinstance(link.operator, ops.Rescale) for link in computation.named_steps().values()):
+    if not any(isinstance(step.operator, ops.Rescale) for step in computation.named_steps().values()):
         return np.zeros(computation.shape, bool)
-    if any(each.steps for each in computation.inputs):
+    if any(computation.operation.before):
         return _disagree([computation.output(context) for context in _contexts(datapath)])
-    return ties_after(computation.steps, computation.accumulator(Context(datapath)), datapath)
+    return ties_after(computation.operation.after, computation.accumulator(Context(datapath)), datapath)
 
 
-def ties_after(steps: Chain, accumulators: np.ndarray, datapath: Datapath) -> np.ndarray:
-    return _disagree([through(steps, accumulators, context)[-1] for context in _contexts(datapath)])
+def ties_after(steps: Pipeline, accumulators: np.ndarray, datapath: Datapath) -> np.ndarray:
+    return _disagree([run_steps(steps, accumulators, context) for context in _contexts(datapath)])
 
 
 def _contexts(datapath: Datapath) -> list[Context]:

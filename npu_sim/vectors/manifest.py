@@ -14,8 +14,8 @@ from npu_sim import files
 from npu_sim.check.computation import Typed
 from npu_sim.errors import InputError
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.ir import ops
-from npu_sim.kernels.assembly import Link
+from npu_sim.ir import Primitive, ops
+from npu_sim.ir.fused import Step
 from npu_sim.machine.memory import View
 from npu_sim.target.schema import Target
 from npu_sim.vectors.hits import Hits
@@ -126,9 +126,9 @@ def describe_case(case: Case, datapath: Datapath) -> dict[str, Any]:
     return {
         "layer": vars(case.layer),
         "tensor": first.tile_of.tensor if first.tile_of else None,
-        "operator": _describe_link(computation.core, datapath),
-        "steps": {name: _describe_link(link, datapath) for name, link in computation.named_steps().items()},
-        "keeps_sums": computation.keeps,
+        "operator": _describe_step(computation.operation.core, datapath),
+        "steps": {name: _describe_step(step, datapath) for name, step in computation.named_steps().items()},
+        "keeps_sums": computation.operation.keeps_sums,
         "inputs": {name: _describe_view(view) for name, view in case.views.items()},
         "encoded": {name: list(map(_describe_view, each.ranges)) for name, each in encoded.items() if each},
         "tiles": describe_tiles(case),
@@ -142,21 +142,21 @@ def describe_tiles(case: Case) -> list[dict[str, Any]]:
     ]
 
 
-def _describe_link(link: Link, datapath: Datapath) -> dict[str, Any]:
-    fields = _plain(link.operator, datapath)
+def _describe_step(step: Step[Primitive], datapath: Datapath) -> dict[str, Any]:
+    fields = _as_json(step.operator, datapath)
     attributes = {name: value for name, value in fields.items() if name not in _IN_FILES}
-    return attributes | {"name": link.operator.name, "dtype": str(link.dtype)}
+    return attributes | {"name": step.operator.name, "dtype": str(step.dtype)}
 
 
 def _describe_view(view: View) -> dict[str, Any]:
     place = {"region": view.region.name, "address": view.base}
     return place | {
-        name: _plain(getattr(view, name), Datapath())
+        name: _as_json(getattr(view, name), Datapath())
         for name in ("shape", "strides", "brick_stride", "wraps")
     }
 
 
-def _plain(value: Any, datapath: Datapath) -> Any:
+def _as_json(value: Any, datapath: Datapath) -> Any:
     """As JSON. A rescale, which may lie inside another operator, is given as `datapath` computes it."""
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -164,9 +164,9 @@ def _plain(value: Any, datapath: Datapath) -> Any:
             multipliers, shifts = map(np.atleast_1d, datapath.factors_for(*value.factors, value.rounding))
             fields |= {"multiplier": tuple(multipliers), "shift": tuple(shifts)}
             fields["rounding"] = datapath.rounding_for(value.rounding)
-        return {name: _plain(each, datapath) for name, each in fields.items()}
+        return {name: _as_json(each, datapath) for name, each in fields.items()}
     if isinstance(value, tuple):
-        return [_plain(each, datapath) for each in value]
+        return [_as_json(each, datapath) for each in value]
     value = value.item() if hasattr(value, "item") else value
     is_json = value is None or (isinstance(value, int | float) and math.isfinite(value))
     return value if is_json else str(value)

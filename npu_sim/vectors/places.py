@@ -1,9 +1,8 @@
-"""From an element of a file to its layer, tile, coordinate and address."""
+"""Maps an element of a vector file to its layer, tile, coordinate and address."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from npu_sim.vectors.recording import Case, Recording, Tile
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """What does not apply is None: weights have no address once decoded, and an input has no layer."""
 
     coordinate: list[int]
@@ -29,11 +28,8 @@ class Place:
     address: int | None = None
     """For an accumulator, that of the output which it becomes."""
 
-    def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"layer": vars(self.layer) if self.layer else None}
 
-
-def locate(emulator: Emulator, group: Group, name: str, index: int) -> Place:
+def locate(emulator: Emulator, group: Group, name: str, index: int) -> Location:
     coordinate = _coordinate(index, group.tensors[name].values.shape)
     if group.case:
         return _in_case(group.case, name, coordinate)
@@ -43,18 +39,20 @@ def locate(emulator: Emulator, group: Group, name: str, index: int) -> Place:
     tensors, views = (graph.outputs, program.outputs) if group.run else (graph.inputs, program.inputs)
     stems = files.file_stems(tensor.name for tensor in tensors)
     tensor, view = next(pair for pair in zip(tensors, views, strict=True) if stems[pair[0].name] == name)
-    layer, tile = _maker(emulator, group.run, tensor, index) if group.run else (None, None)
-    return Place(coordinate, layer, tile, view.region.name, view.address_of(_coordinate(index, view.shape)))
+    layer, tile = _producing_tile(emulator, group.run, tensor, index) if group.run else (None, None)
+    return Location(
+        coordinate, layer, tile, view.region.name, view.address_of(_coordinate(index, view.shape))
+    )
 
 
-def locate_stored(group: GroupEntry, name: str, index: int) -> Place:
-    """From the manifest alone."""
+def locate_stored(group: GroupEntry, name: str, index: int) -> Location:
+    """As `locate`, but from the manifest alone, for an operation that the compiler no longer makes."""
     coordinate = _coordinate(index, tuple(group.tensors[name].shape))
     if not group.operation:
-        return Place(coordinate)
+        return Location(coordinate)
     layer, tiles = Layer(**group.operation["layer"]), group.operation["tiles"]
-    if not _lies_like_output(name):
-        return Place(coordinate, layer, tiles[0]["number"] if len(tiles) == 1 else None)
+    if not _has_output_layout(name):
+        return Location(coordinate, layer, tiles[0]["number"] if len(tiles) == 1 else None)
     whole = np.add(coordinate, tiles[0]["start"] if len(tiles) == 1 else 0)
     for tile in reversed(tiles):  # Where a sum is split, the last of its tiles writes it.
         stored, inside = tile["output"], whole - tile["start"]
@@ -62,28 +60,30 @@ def locate_stored(group: GroupEntry, name: str, index: int) -> Place:
             region = Region(stored["region"], Memory.SRAM, 0)
             layout = stored["strides"], stored["brick_stride"], tuple(Wrap(**box) for box in stored["wraps"])
             view = View(region, stored["address"], stored["shape"], DType.UINT8, *layout)
-            return Place(whole.tolist(), layer, tile["number"], region.name, view.address_of(inside.tolist()))
-    return Place(whole.tolist(), layer)
+            return Location(
+                whole.tolist(), layer, tile["number"], region.name, view.address_of(inside.tolist())
+            )
+    return Location(whole.tolist(), layer)
 
 
-def _lies_like_output(name: str) -> bool:
+def _has_output_layout(name: str) -> bool:
     return name in ("accumulator", "output", "carried") or name.removeprefix("step").isdigit()
 
 
-def _in_case(case: Case, name: str, coordinate: list[int]) -> Place:
+def _in_case(case: Case, name: str, coordinate: list[int]) -> Location:
     only = case.tiles[0].number if len(case.tiles) == 1 else None
-    if _lies_like_output(name):
+    if _has_output_layout(name):
         whole = [at + first for at, first in zip(coordinate, case.start, strict=True)]
         for tile in case.tiles:
             if (inside := tile.inside(whole)) is not None:
                 return _written_by(tile, inside)
-        return Place(whole, case.layer, only)
+        return Location(whole, case.layer, only)
     if view := case.views.get(name):
-        return Place(coordinate, case.layer, only, view.region.name, view.address_of(coordinate))
-    return Place(coordinate, case.layer, only)
+        return Location(coordinate, case.layer, only, view.region.name, view.address_of(coordinate))
+    return Location(coordinate, case.layer, only)
 
 
-def _in_memory(run: Recording, name: str, address: int) -> Place:
+def _in_memory(run: Recording, name: str, address: int) -> Location:
     stem, _, moment = name.rpartition("_")
     region = run.images[image_names(run).index(stem)].region
     for case in reversed(run.cases if moment == "end" else []):
@@ -91,13 +91,15 @@ def _in_memory(run: Recording, name: str, address: int) -> Place:
         for view in tile.command.writes:
             if view.region is region and (inside := _element_at(view, address)) is not None:
                 return _written_by(tile, inside)
-    return Place([address], region=region.name, address=address)
+    return Location([address], region=region.name, address=address)
 
 
-def _maker(emulator: Emulator, run: Recording, tensor: Tensor, index: int) -> tuple[Layer | None, int | None]:
+def _producing_tile(
+    emulator: Emulator, run: Recording, tensor: Tensor, index: int
+) -> tuple[Layer | None, int | None]:
     """The layer and tile that computed an element of an output, looking through reshapes."""
-    makers, tiles = emulator.graph.producers(), [case.tiles[0] for case in run.cases]
-    while (node := makers.get(tensor)) is not None:
+    producers, tiles = emulator.graph.producers(), [case.tiles[0] for case in run.cases]
+    while (node := producers.get(tensor)) is not None:
         for tile in reversed(tiles):
             known, view = tile.command.tile_of, tile.command.output
             if known and known.tensor == tensor.name and math.prod(known.shape) == tensor.type.size:
@@ -114,10 +116,10 @@ def _maker(emulator: Emulator, run: Recording, tensor: Tensor, index: int) -> tu
     return None, None
 
 
-def _written_by(tile: Tile, inside: Sequence[int]) -> Place:
+def _written_by(tile: Tile, inside: Sequence[int]) -> Location:
     view = tile.command.output
     whole = [at + first for at, first in zip(inside, tile.start, strict=True)]
-    return Place(whole, tile.command.layer, tile.number, view.region.name, view.address_of(inside))
+    return Location(whole, tile.command.layer, tile.number, view.region.name, view.address_of(inside))
 
 
 def _element_at(view: View, address: int) -> list[int] | None:

@@ -14,7 +14,7 @@ _PASSES = 12
 
 
 class Solver:
-    """Sets one sum after another. The inputs of a sum that has been set stay as they are."""
+    """Sets one accumulator after another, and freezes the inputs of each so that later ones keep it."""
 
     def __init__(self, computation: Computation, datapath: Datapath, rng: np.random.Generator) -> None:
         self.datapath, self.rng = datapath, rng
@@ -73,7 +73,7 @@ class Solver:
         return False
 
     def _close_gap(self, values: np.ndarray, weights: np.ndarray, gap: int) -> bool:
-        """Large weights go first, as in giving change. A remainder is shaken loose by one random step."""
+        """Adjust the inputs greedily, largest weight first, with a random step after each failed pass."""
         order = np.argsort(-np.abs(weights)).tolist()
         for _ in range(_PASSES):
             for at in order:

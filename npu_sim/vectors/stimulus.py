@@ -22,7 +22,7 @@ from npu_sim.vectors.terms import is_linear
 
 Stimulus = Literal["random", "ties", "saturation", "accumulator"]
 
-_CODES_TRIED = 256
+_OUTPUTS_TRIED = 256
 _TIES_TRIED = 8
 _SEARCH_ELEMENTS = 1 << 18
 _SEARCH_ROUNDS = (4, 256)
@@ -43,8 +43,8 @@ def aimed(
         return computation
 
 
-class _Scale:
-    """The first output step, if that is a rescale, run backwards."""
+class _InverseRescale:
+    """Inverts the first output step, if that is a rescale: from output values to accumulators."""
 
     def __init__(self, rescale: ops.Rescale, source: DType, channels: int, datapath: Datapath) -> None:
         multipliers, shifts = rescale.factors_on(datapath)
@@ -53,13 +53,13 @@ class _Scale:
         self.low, self.high = (end - rescale.output_zp for end in rescale.meant_types(source)[1].range)
 
     @classmethod
-    def of(cls, computation: Computation, datapath: Datapath) -> "_Scale | None":
-        first = computation.steps[0].operator if computation.steps else None
+    def of(cls, computation: Computation, datapath: Datapath) -> "_InverseRescale | None":
+        first = computation.operation.after[0].operator if computation.operation.after else None
         if not (isinstance(first, ops.Rescale) and computation.shape):
             return None
-        return cls(first, computation.core.dtype, computation.shape[-1], datapath)
+        return cls(first, computation.operation.core.dtype, computation.shape[-1], datapath)
 
-    def codes(self, sums: np.ndarray) -> np.ndarray:
+    def outputs(self, sums: np.ndarray) -> np.ndarray:
         return np.clip(np.floor((sums - self._zero_point) * self._real), self.low, self.high - 1)
 
     def sums_around(self, scaled: np.ndarray) -> np.ndarray:
@@ -71,14 +71,16 @@ class _Scale:
 
 def _at_ties(solver: Solver) -> Computation:
     computation, datapath, rng = solver.computation, solver.datapath, solver.rng
-    if not (scale := _Scale.of(computation, datapath)):
+    if not (scale := _InverseRescale.of(computation, datapath)):
         return computation
     coordinates, channels = solver.coordinates(), computation.shape[-1]
     anchor = coordinates[0][:-1]
     sums = computation.accumulator(Context())[anchor].astype(np.int64)
-    codes = scale.codes(sums) + np.arange(-_CODES_TRIED, _CODES_TRIED)[:, None]
-    candidates = scale.sums_around(np.clip(codes, scale.low, scale.high - 1) + 0.5)
-    is_tie = ties_after(computation.steps, candidates.astype(computation.core.dtype.numpy), datapath)
+    outputs = scale.outputs(sums) + np.arange(-_OUTPUTS_TRIED, _OUTPUTS_TRIED)[:, None]
+    candidates = scale.sums_around(np.clip(outputs, scale.low, scale.high - 1) + 0.5)
+    is_tie = ties_after(
+        computation.operation.after, candidates.astype(computation.operation.core.dtype.numpy), datapath
+    )
     # Where a multiplier allows no tie, the sums on either side of a step are the next best thing.
     ties = [np.unique(candidates[is_tie[:, c] | ~is_tie[:, c].any(), c]) for c in range(channels)]
 
@@ -102,7 +104,7 @@ def _at_saturation(solver: Solver) -> Computation:
     computation = solver.computation
     shape = computation.inputs[0].values.shape
     solver.start_from(computation.with_values({0: solver.rng.choice([solver.low, solver.high], shape)}))
-    scale, edges = _Scale.of(computation, solver.datapath), np.zeros((0, 0))
+    scale, edges = _InverseRescale.of(computation, solver.datapath), np.zeros((0, 0))
     if scale:
         edges = scale.sums_around(np.array([[scale.high + 0.5], [scale.low - 0.5]]))[:4]
     for turn, coordinate in enumerate(solver.coordinates()):
@@ -113,7 +115,7 @@ def _at_saturation(solver: Solver) -> Computation:
 
 
 def _at_largest_sum(solver: Solver) -> Computation:
-    """The sum that can grow the largest gets there, and then others as far as their inputs are free."""
+    """Drive the sum with the widest bound to that bound, then the others as far as free inputs allow."""
     computation = solver.computation
     coordinates = solver.coordinates()
     if bounds := sum_bounds(computation):
@@ -137,7 +139,7 @@ _LINEAR: dict[Stimulus, Callable[[Solver], Computation]] = {
 def _searched(
     computation: Computation, stimulus: Stimulus, datapath: Datapath, rng: np.random.Generator
 ) -> Computation:
-    """Wider inputs than 16 bits are left alone: they hold the inner values of something like a softmax."""
+    """Random search, for a nonlinear operator. Inputs above 16 bits are intermediates, and are kept."""
     ranges = {
         at: each.dtype.range
         for at, each in enumerate(computation.inputs)

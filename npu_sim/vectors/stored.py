@@ -1,4 +1,4 @@
-"""What a folder of vectors means where today's npu-sim or Vela would write another one."""
+"""Reads a folder of vectors that another version of npu-sim or Vela wrote."""
 
 import dataclasses
 import zlib
@@ -8,6 +8,7 @@ import numpy as np
 
 from npu_sim import files
 from npu_sim.check.computation import Typed
+from npu_sim.check.dump_files import read_dump
 from npu_sim.compiler.driver import compiled_for
 from npu_sim.emulator import Emulator
 from npu_sim.errors import InputError
@@ -16,7 +17,6 @@ from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.fixedpoint.tables import INT16_ENTRIES
 from npu_sim.ir import DType
 from npu_sim.model import Model
-from npu_sim.vectors.encodings import read_dump
 from npu_sim.vectors.manifest import GroupEntry, Recipe, TensorEntry, checksum
 
 

@@ -5,9 +5,10 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
 from numpy.typing import ArrayLike
+from pydantic import Field, SerializerFunctionWrapHandler, computed_field, model_serializer
 
 from npu_sim.emulator import Emulator, TargetLike
 from npu_sim.errors import InputError
@@ -16,6 +17,7 @@ from npu_sim.formats.datasets import Dataset, Progress, dataset_for
 from npu_sim.ir import Layer
 from npu_sim.machine.program import HostCall
 from npu_sim.model import Model, PathLike
+from npu_sim.serialization import Serializable
 from npu_sim.vectors import manifest
 from npu_sim.vectors.encodings import FORMATS
 from npu_sim.vectors.folder import staging
@@ -26,41 +28,42 @@ from npu_sim.vectors.stimulus import Stimulus
 
 
 @dataclass(frozen=True)
-class Vectors:
+class LayerHits(Layer):
+    cases: int
+    hits: Hits
+
+
+@dataclass(frozen=True)
+class WrittenVectors(Serializable):
     folder: Path
-    manifest: Manifest
+    manifest: Annotated[Manifest, Field(exclude=True)]
     host_layers: list[Layer]
     """These run on the CPU, and have no vectors."""
     other_files: int
     """Files that were already among the vectors, such as a testbench's earlier dumps."""
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
-    def layers(self) -> dict[Layer, list[Hits]]:
-        """The hits of each of a layer's cases."""
+    def layers(self) -> list[LayerHits]:
         found: dict[Layer, list[Hits]] = {}
         for group in self.manifest.groups:
             if group.operation and group.hits:
                 found.setdefault(Layer(**group.operation["layer"]), []).append(group.hits)
-        return found
+        return [LayerHits(**vars(at), cases=len(hits), hits=sum(hits, Hits())) for at, hits in found.items()]
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def hits(self) -> Hits:
-        return sum((hits for cases in self.layers.values() for hits in cases), Hits())
+        return sum((layer.hits for layer in self.layers), Hits())
 
-    def to_dict(self) -> dict[str, Any]:
+    @model_serializer(mode="wrap")
+    def _with_recipe_inline(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         return self.manifest.recipe.model_dump(exclude={"target"}) | {
             "version": manifest.VERSION,
             "target": self.manifest.recipe.target.name,
-            "folder": str(self.folder),
             "manifest": str(self.folder / manifest.NAME),
             "files": len(self.manifest.paths),
-            "other_files": self.other_files,
-            "hits": vars(self.hits),
-            "layers": [
-                vars(layer) | {"cases": len(cases), "hits": vars(sum(cases, Hits()))}
-                for layer, cases in self.layers.items()
-            ],
-            "host_layers": [vars(layer) for layer in self.host_layers],
+            **serialize(self),
         }
 
 
@@ -78,7 +81,7 @@ def write_vectors(
     target: TargetLike | None = None,
     compiler: str | None = None,
     progress: Progress | None = None,
-) -> Vectors:
+) -> WrittenVectors:
     """Run `inputs`, or `samples` seeded ones, and write what each NPU operation takes and makes.
 
     `formats` are "hex", "npy" and "c". `layers` are names or numbers; by default all. A `stimulus` other
@@ -115,7 +118,7 @@ def write_vectors(
         (stage / manifest.NAME).write_text(json.dumps(written.model_dump(mode="json"), indent=1) + "\n")
     present = sum(1 for entry in entries for _ in (destination / entry.folder).glob("*"))
     on_host = [each.layer for each in emulator.program.all_commands() if isinstance(each, HostCall)]
-    return Vectors(destination, written, list(dict.fromkeys(on_host)), present - len(written.paths))
+    return WrittenVectors(destination, written, list(dict.fromkeys(on_host)), present - len(written.paths))
 
 
 def _write_group(stage: Path, group: Group, formats: Sequence[str], datapath: Datapath) -> GroupEntry:

@@ -1,11 +1,9 @@
 import sys
 
-import numpy as np
 import pytest
 
 import npu_sim
 from npu_sim.check.oracles.base import Oracle, OracleInfo
-from npu_sim.check.statistics import Difference
 from npu_sim.ir import ops
 from tests.cli.running import cli
 from tests.support import MODELS, package, shared, shared_names
@@ -73,6 +71,15 @@ def test_a_tosa_model_is_explained_by_a_datapath():
     assert result.to_dict()["status"] == "mismatch"
 
 
+@pytest.mark.filterwarnings("ignore::npu_sim.HazardWarning")
+def test_a_narrow_accumulator_is_named_with_the_options_that_select_it():
+    model = npu_sim.load(MODELS / "ds_cnn.tosa")
+    result = npu_sim.check_model(model, OtherDatapath(model, accumulator_bits=16), samples=2)
+    assert [each.option for each in result.first_difference.explanations if each.explains_all] == [
+        "--set datapath.accumulator_bits=16 --set datapath.overflow=wrap"
+    ]
+
+
 def test_an_oracle_that_cannot_run_the_model_is_unavailable(tmp_path):
     for arguments in (("--against", "litert"), ("--against", "tflite-runtime", "--python", sys.executable)):
         model = MODELS / ("ds_cnn.tosa" if "litert" in arguments else "tiny_cnn_int8.tflite")
@@ -93,13 +100,3 @@ def test_the_tolerance_of_a_dequantised_output_is_in_its_own_steps(name):
         npu_sim.load(shared(name)), samples=2, tolerance=npu_sim.Tolerance(1, layers_only=True)
     )
     assert result.passed
-
-
-def test_difference_figures():
-    difference = Difference()
-    assert difference.add(np.int8([-128, 4, 5]), np.int8([127, 4, 5]), zero_point=4) == 1
-    assert (difference.elements, difference.largest_error) == (3, 255)
-    assert difference.sqnr_db == pytest.approx(10 * np.log10((123**2 + 1) / 255**2))
-    floats = Difference()
-    assert floats.add(np.float16([np.nan, np.inf, 1]), np.float16([np.nan, np.inf, np.nan])) == 1
-    assert floats.to_dict()["largest_error"] is None

@@ -5,8 +5,9 @@ import pytest
 
 import npu_sim
 from npu_sim.check.computation import Typed
+from npu_sim.check.dump_files import read_dump
 from npu_sim.ir import DType
-from npu_sim.vectors.encodings import FORMATS, read_dump
+from npu_sim.vectors.encodings import FORMATS
 from tests.cli.running import cli
 from tests.support import package
 from tests.vectors.support import CNN, DENSE, cases, flip, product, tensor

@@ -11,7 +11,7 @@ from unittest import mock
 
 import npu_sim
 from npu_sim.check.board.check import check_board
-from npu_sim.report import boards
+from npu_sim.report.comparison import on_terminal
 from tests.check.board import mocks
 from tests.support import ROOT
 
@@ -71,4 +71,4 @@ def _replies_of(model: npu_sim.Model, receive: Callable[[bytes], bytes]) -> byte
 
 def _check(model: npu_sim.Model, answer: Callable[[bytes], bytes]) -> None:
     with mock.patch("serial.serial_for_url", return_value=_Port(answer)):
-        boards.comparison(check_board(model, "recording", samples=1, timeout=0.1, infer_timeout=0.1))
+        on_terminal(check_board(model, "recording", samples=1, timeout=0.1, infer_timeout=0.1))

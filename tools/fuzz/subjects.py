@@ -105,7 +105,7 @@ def _targets(folder: Path) -> Iterator[Sample]:
 
 def _logs(folder: Path) -> Iterator[Sample]:
     from npu_sim.check.board.importer import import_log
-    from npu_sim.report import boards
+    from npu_sim.report.comparison import on_terminal
     from tests.check.board.logs.samples import dequantised, executorch_log, kit_log, one_run
 
     model = npu_sim.load(MODELS / "fully_connected.tosa")
@@ -113,7 +113,7 @@ def _logs(folder: Path) -> Iterator[Sample]:
     real = dequantised(model.inputs, inputs), dequantised(model.outputs, outputs)
     for name, log in {"kit": kit_log(model, inputs, outputs), "executorch": executorch_log(*real)}.items():
         (folder / f"{name}.log").write_text(log)
-        yield Sample(folder / f"{name}.log", lambda path: boards.comparison(import_log(path, model)))
+        yield Sample(folder / f"{name}.log", lambda path: on_terminal(import_log(path, model)))
 
 
 def _serial_replies(folder: Path) -> Iterator[Sample]:

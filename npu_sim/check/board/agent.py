@@ -9,8 +9,8 @@ from functools import partial
 
 from npu_sim import files
 from npu_sim.check.board.client import Client
-from npu_sim.check.board.link import Fault, Link, abbreviated
-from npu_sim.check.board.readings import Reading, Tensors, byte_count, from_bytes, to_bytes
+from npu_sim.check.board.link import Fault, SerialLink, abbreviated
+from npu_sim.check.board.readings import BoardReading, Tensors, byte_count, from_bytes, to_bytes
 from npu_sim.check.board.results import BoardReport, medians
 from npu_sim.errors import InputError, LinkError, ModelError
 from npu_sim.limits import OPERATORS
@@ -48,7 +48,7 @@ def model_hash(model: Model) -> str:
     return digest.hexdigest()
 
 
-def has_agent(link: Link) -> bool:
+def has_agent(link: SerialLink) -> bool:
     """Stock firmware answers with an error. So does an agent to a damaged word, but not twice alike."""
 
     def probe() -> bool:
@@ -69,7 +69,7 @@ class AgentClient(Client):
 
     source = "npu-sim-agent"
 
-    def __init__(self, link: Link, model: Model, report: BoardReport) -> None:
+    def __init__(self, link: SerialLink, model: Model, report: BoardReport) -> None:
         super().__init__(link, model, report)
         self._runs: list[dict[str, float]] = []
         self._hash = model_hash(model)
@@ -81,10 +81,10 @@ class AgentClient(Client):
         self._outputs = self._interface(slots, "output", model.outputs)
         self._inner = self._inner_slots(slots)
 
-    def run(self, inputs: Tensors, what: str, verify: bool) -> Sequence[Reading]:
+    def run(self, inputs: Tensors, what: str, verify: bool) -> Sequence[BoardReading]:
         return self._infer(inputs, what, self._outputs)
 
-    def inner_tensors(self, inputs: Tensors, what: str) -> Sequence[Reading]:
+    def inner_tensors(self, inputs: Tensors, what: str) -> Sequence[BoardReading]:
         return self._infer(inputs, what, self._inner) if self._inner else ()
 
     def measure(self, inputs: Tensors) -> None:
@@ -95,12 +95,14 @@ class AgentClient(Client):
             self.report.npu_cycles = round(counters[_NPU_ACTIVE])
         self.report.counters = counters
 
-    def _infer(self, inputs: Tensors, what: str, wanted: Sequence[tuple[_Slot, TensorInfo]]) -> list[Reading]:
+    def _infer(
+        self, inputs: Tensors, what: str, wanted: Sequence[tuple[_Slot, TensorInfo]]
+    ) -> list[BoardReading]:
         """A restart makes the board refuse `run` or `get`, which starts the whole sample again."""
         data = [(slot, to_bytes(inputs[tensor.name])) for slot, tensor in self._inputs]
         checksum = zlib.crc32(b"".join(content for _, content in data))
 
-        def attempt() -> list[Reading]:
+        def attempt() -> list[BoardReading]:
             self._info()
             for slot, content in data:
                 for at in range(0, len(content), self._put_bytes):
@@ -114,7 +116,7 @@ class AgentClient(Client):
 
         return self.link.retrying(what, attempt)
 
-    def _get(self, slot: _Slot, tensor: TensorInfo, what: str) -> Reading:
+    def _get(self, slot: _Slot, tensor: TensorInfo, what: str) -> BoardReading:
         data = bytearray()
         for at in range(0, slot.size, _GET_BYTES):
             size = min(_GET_BYTES, slot.size - at)
@@ -123,7 +125,7 @@ class AgentClient(Client):
             if line.startswith("refused"):
                 raise Fault(f"the board {abbreviated(line, 80)}")
             data += bytes.fromhex(line.split()[-1])
-        return Reading(tensor, from_bytes([tensor], bytes(data))[tensor.name])
+        return BoardReading(tensor, from_bytes([tensor], bytes(data))[tensor.name])
 
     def _info(self) -> tuple[int, int]:
         """The number of tensors, and the longest command."""

@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike
 from npu_sim import files, limits
 from npu_sim.check.board.agent import AgentClient, has_agent
 from npu_sim.check.board.client import Client
-from npu_sim.check.board.encodings import Encoding
-from npu_sim.check.board.expectation import Evidence, Expectation
-from npu_sim.check.board.link import Link
-from npu_sim.check.board.mlperf_tiny import StockClient, identify
-from npu_sim.check.board.readings import Comparison, Reading, Tensors, same
+from npu_sim.check.board.encodings import InputEncoding
+from npu_sim.check.board.expectation import BoardAnswer, Expectation
+from npu_sim.check.board.link import SerialLink
+from npu_sim.check.board.mlperf_tiny import MlperfTinyClient, identify
+from npu_sim.check.board.readings import BoardReading, TensorComparison, Tensors, same
 from npu_sim.check.board.results import BoardLostError, BoardReport
-from npu_sim.check.board.stimulus import telling_inputs
+from npu_sim.check.board.stimulus import sensitive_inputs
 from npu_sim.emulator import TargetLike
 from npu_sim.errors import InputError, LinkError
 from npu_sim.formats.datasets import Dataset, Progress, array_dataset
@@ -46,30 +46,30 @@ def check_board(
 ) -> BoardReport:
     """Compare the board on `port`, a device's name or one of pyserial's URLs, with the emulator.
 
-    Without `inputs`, the emulator picks `samples` telling ones. A mismatch is reported, not raised. A failed
+    Without `inputs`, `samples` sensitive ones are picked. A mismatch is reported, not raised. A failed
     link raises LinkError; once samples are under way it is a BoardLostError, whose `report` keeps those that
     were finished. docs/boards.md explains the other arguments.
     """
     require_runnable(model.graph)
     given = _given_inputs(model, inputs, samples)
-    if encoding not in (None, *Encoding):
-        raise InputError(f"the encoding must be one of {', '.join(Encoding)}, not '{encoding}'")
+    if encoding not in (None, *InputEncoding):
+        raise InputError(f"the encoding must be one of {', '.join(InputEncoding)}, not '{encoding}'")
     if output_dir:
         count = len(given) if given else samples or DEFAULT_SAMPLES
         paths = _saved_paths(Path(output_dir), model, count)
         files.reserve_outputs(paths, [*model.sources, *(given.sources if given else ())])
     expectation = Expectation(model, target, compiler, float_tolerance)
-    report = BoardReport.start(expectation, StockClient.source, platform)
-    with Link(port, baud, timeout, infer_timeout) as link:
+    report = BoardReport.start(expectation, MlperfTinyClient.source, platform)
+    with SerialLink(port, baud, timeout, infer_timeout) as link:
         link.synchronise()
         report.board, report.faults = identify(link), link.faults
         client = (
             AgentClient(link, model, report)
             if has_agent(link)
-            else StockClient(link, model, report, Encoding(encoding) if encoding else None)
+            else MlperfTinyClient(link, model, report, InputEncoding(encoding) if encoding else None)
         )
-        chosen = telling_inputs(expectation, samples or DEFAULT_SAMPLES, seed) if given is None else given
-        check = _Check(client, expectation, Path(output_dir) if output_dir else None)
+        chosen = sensitive_inputs(expectation, samples or DEFAULT_SAMPLES, seed) if given is None else given
+        check = _BoardComparison(client, expectation, Path(output_dir) if output_dir else None)
         try:
             check.run(chosen, progress)
         except LinkError as error:
@@ -94,42 +94,41 @@ def _given_inputs(
     return dataset.first(samples or len(dataset))
 
 
-class _Check:
+class _BoardComparison:
     def __init__(self, client: Client, expectation: Expectation, output_dir: Path | None) -> None:
         self._client, self._expectation, self._output_dir = client, expectation, output_dir
         self._report = client.report
-        self._evidence: list[Evidence] = []
+        self._answers: list[BoardAnswer] = []
 
     def run(self, samples: Iterable[Tensors], progress: Progress | None) -> None:
         for index, inputs in enumerate(samples):
             self._sample(index, inputs)
             if progress:
                 progress(1)
-        self._client.measure(self._evidence[0][0])
+        self._client.measure(self._answers[0][0])
 
     def conclude(self) -> None:
-        if self._report.mismatches and self._expectation.variants:
-            self._report.explain(self._expectation, self._evidence)
+        self._report.explain(self._expectation, self._answers)
 
     def _sample(self, index: int, inputs: Tensors) -> None:
         what, expectation = f"sample {index}", self._expectation
         expected = expectation.tensors(inputs)
-        readings = self._settled(inputs, expected, what)
+        readings = self._repeatable_answer(inputs, expected, what)
         if not expectation.agrees(readings, expected) and self._converts_otherwise(inputs, readings):
             self._client.adopt_other_input()
-            readings = self._settled(inputs, expected, what)
+            readings = self._repeatable_answer(inputs, expected, what)
         located = None
         if not (expectation.agrees(readings, expected) or self._report.mismatches):
             located = self._first_wrong_tensor(inputs, what)
         self._report.add_sample(index, expectation.compare(readings, expected), located)
-        self._evidence.append((inputs, readings))
+        self._answers.append((inputs, readings))
         if self._output_dir:
             _save(self._output_dir / f"input-{index}", inputs)
             _save(self._output_dir / f"board-{index}", {each.tensor.name: each.values for each in readings})
 
-    def _settled(self, inputs: Tensors, expected: Tensors, what: str) -> Sequence[Reading]:
+    def _repeatable_answer(self, inputs: Tensors, expected: Tensors, what: str) -> Sequence[BoardReading]:
         """The board is blamed only for an answer that it repeats, on an input known to have arrived."""
-        answers: list[Sequence[Reading]] = []
+        answers: list[Sequence[BoardReading]] = []
         for _ in range(1 + _REPEATS):
             readings = self._client.run(inputs, what, verify=bool(answers))
             if self._expectation.agrees(readings, expected):
@@ -144,18 +143,19 @@ class _Check:
             "uninitialised or overwritten, a cache that is not flushed, or state that is kept between runs"
         )
 
-    def _converts_otherwise(self, inputs: Tensors, readings: Sequence[Reading]) -> bool:
+    def _converts_otherwise(self, inputs: Tensors, readings: Sequence[BoardReading]) -> bool:
+        """Whether the firmware must have converted the input: only the converted one gives its answer."""
         other = self._client.other_input(inputs)
         if other is None or self._report.mismatches:
             return False
         expectation = self._expectation
-        if expectation.matching_arithmetics([(inputs, readings)]):
+        if expectation.diagnose([(inputs, readings)], datapaths=False):
             return False
         return expectation.agrees(readings, expectation.tensors(other)) or bool(
-            expectation.matching_arithmetics([(other, readings)])
+            expectation.diagnose([(other, readings)], datapaths=False)
         )
 
-    def _first_wrong_tensor(self, inputs: Tensors, what: str) -> Comparison | None:
+    def _first_wrong_tensor(self, inputs: Tensors, what: str) -> TensorComparison | None:
         readings = self._client.inner_tensors(inputs, what)
         if not readings:
             return None

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from npu_sim.check.board.link import Link
-from npu_sim.check.board.readings import Reading, Tensors
+from npu_sim.check.board.link import SerialLink
+from npu_sim.check.board.readings import BoardReading, Tensors
 from npu_sim.check.board.results import BoardReport
 from npu_sim.model import Model
 
@@ -15,19 +15,19 @@ class Client(ABC):
 
     source: ClassVar[str]
 
-    def __init__(self, link: Link, model: Model, report: BoardReport) -> None:
+    def __init__(self, link: SerialLink, model: Model, report: BoardReport) -> None:
         self.link, self.model, self.report = link, model, report
         report.source = self.source
 
     @abstractmethod
-    def run(self, inputs: Tensors, what: str, verify: bool) -> Sequence[Reading]:
+    def run(self, inputs: Tensors, what: str, verify: bool) -> Sequence[BoardReading]:
         """The outputs of one inference. With `verify`, the board is known to have had these very inputs."""
 
     @abstractmethod
     def measure(self, inputs: Tensors) -> None:
         """Put the time and the counters in the report."""
 
-    def inner_tensors(self, inputs: Tensors, what: str) -> Sequence[Reading]:
+    def inner_tensors(self, inputs: Tensors, what: str) -> Sequence[BoardReading]:
         """Those that the board shows, in the order of the model's layers."""
         return ()
 

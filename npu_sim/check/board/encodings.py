@@ -11,7 +11,7 @@ from npu_sim.errors import LinkError
 from npu_sim.model import Model
 
 
-class Encoding(StrEnum):
+class InputEncoding(StrEnum):
     RAW = "raw"
     """The tensor's own bytes."""
     UNSIGNED = "unsigned"
@@ -22,20 +22,20 @@ class Encoding(StrEnum):
 
 @dataclass(frozen=True)
 class _Benchmark:
-    encoding: Encoding
+    encoding: InputEncoding
     input_bytes: int
     output_values: int
 
 
 _BENCHMARKS = {
-    "kws01": _Benchmark(Encoding.RAW, 490, 12),
-    "ic01": _Benchmark(Encoding.UNSIGNED, 3072, 10),
-    "vww01": _Benchmark(Encoding.UNSIGNED, 27648, 2),
-    "ad01": _Benchmark(Encoding.FLOAT32, 2560, 640),
+    "kws01": _Benchmark(InputEncoding.RAW, 490, 12),
+    "ic01": _Benchmark(InputEncoding.UNSIGNED, 3072, 10),
+    "vww01": _Benchmark(InputEncoding.UNSIGNED, 27648, 2),
+    "ad01": _Benchmark(InputEncoding.FLOAT32, 2560, 640),
 }
 
 
-def encoding_for(model: Model, model_id: str) -> Encoding | None:
+def encoding_for(model: Model, model_id: str) -> InputEncoding | None:
     """That of the benchmark which the board names, if it names one. Refuses a model that cannot be it."""
     benchmark = _BENCHMARKS.get(model_id)
     if benchmark is None:
@@ -54,15 +54,15 @@ def encoding_for(model: Model, model_id: str) -> Encoding | None:
     return benchmark.encoding
 
 
-def encode(model: Model, inputs: Tensors, encoding: Encoding) -> bytes:
+def encode(model: Model, inputs: Tensors, encoding: InputEncoding) -> bytes:
     """The inputs, one after another."""
     parts = []
     for tensor in model.inputs:
         value = inputs[tensor.name]
-        if encoding is Encoding.FLOAT32:
-            # These lie on the codes' own grid, so every way of rounding gives the codes back.
+        if encoding is InputEncoding.FLOAT32:
+            # These are exact multiples of the scale, so any rounding rule gives the same integers back.
             value = real_values(tensor, value).astype(np.float32)
-        elif encoding is Encoding.UNSIGNED and tensor.dtype == np.int8:
+        elif encoding is InputEncoding.UNSIGNED and tensor.dtype == np.int8:
             value = flipped(value)
         parts.append(to_bytes(value))
     return b"".join(parts)

@@ -1,23 +1,24 @@
-"""What a board should give: the emulator's values and time, and the values of the other arithmetics."""
+"""What a board should give: the emulator's values and time, and each diagnosis candidate's values."""
 
-import contextlib
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
-from npu_sim.check.board.readings import Comparison, Reading, Tensors
+from npu_sim.check.board.readings import BoardReading, TensorComparison, Tensors
+from npu_sim.check.diagnosis import Candidate, arithmetic_candidates, datapath_candidates, diagnose
 from npu_sim.check.results import Tolerance
 from npu_sim.emulator import Emulator, TargetLike, compiler_for, default_target
-from npu_sim.errors import DoesNotFitError, HazardWarning, ModelError
-from npu_sim.ir import Layer, Node
+from npu_sim.errors import DoesNotFitError, HazardWarning
+from npu_sim.formats.values import bind_inputs
+from npu_sim.ir import Context, Layer, Node
 from npu_sim.ir.graph import outside_inputs
 from npu_sim.model import Model, evaluate_layers
 from npu_sim.target.loader import load_target
 
-Evidence = tuple[Tensors, Sequence[Reading]]
-"""A sample's inputs, and what the board made of them."""
+BoardAnswer = tuple[Tensors, Sequence[BoardReading]]
+"""A sample's inputs, and the outputs that the board gave."""
 
 
 class Expectation:
@@ -44,39 +45,46 @@ class Expectation:
 
     def tensors(self, inputs: Tensors, inner: bool = False) -> dict[str, np.ndarray]:
         """The inputs and the emulator's outputs; with `inner`, the file's other tensors too."""
-        values = self.plainly(self.model, inputs) if inner or not self._emulator else dict(inputs)
+        values = self.evaluated(inputs) if inner or not self._emulator else dict(inputs)
         if self._emulator:
             self._emulator.reset()
             values |= self._emulator.run(inputs)
         return values
 
-    def plainly(self, model: Model, inputs: Tensors) -> dict[str, np.ndarray]:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", HazardWarning)
-            return {**inputs, **evaluate_layers(model, inputs, self.target.datapath)}
+    def evaluated(self, inputs: Tensors, candidate: Candidate | None = None) -> dict[str, np.ndarray]:
+        """The inputs and every tensor of the file, from the reference operators and not the program."""
+        model = candidate.model if candidate and candidate.model else self.model
+        datapath = candidate.applied_to(self.target.datapath) if candidate else self.target.datapath
+        with warnings.catch_warnings(action="ignore", category=HazardWarning):
+            return {**inputs, **evaluate_layers(model, inputs, datapath)}
 
-    def compare(self, readings: Sequence[Reading], tensors: Tensors) -> list[Comparison]:
+    def compare(self, readings: Sequence[BoardReading], tensors: Tensors) -> list[TensorComparison]:
         return [each.compare(tensors, self._tolerances.get(each.tensor.name, 0)) for each in readings]
 
-    def agrees(self, readings: Sequence[Reading], tensors: Tensors) -> bool:
+    def agrees(self, readings: Sequence[BoardReading], tensors: Tensors) -> bool:
         return not any(each.differing for each in self.compare(readings, tensors))
 
-    def matching_arithmetics(self, evidence: Sequence[Evidence]) -> list[str]:
-        """Those that give the board's outputs for every sample."""
-        return [
-            name
-            for name, model in self.variants.items()
-            if all(self.agrees(readings, self.plainly(model, inputs)) for inputs, readings in evidence)
-        ]
-
     @cached_property
-    def variants(self) -> dict[str, Model]:
-        """The model under each named arithmetic that can express it."""
-        found = {}
-        for name in self.model.arithmetics:
-            with contextlib.suppress(ModelError):
-                found[name] = self.model.with_arithmetic(name)
-        return found
+    def arithmetics(self) -> list[Candidate]:
+        return arithmetic_candidates(self.model)
+
+    def diagnose(self, answers: Sequence[BoardAnswer], datapaths: bool = True) -> list[Candidate]:
+        """The candidates that give the board's outputs for every sample."""
+
+        def reproduces(candidate: Candidate) -> bool:
+            return all(self.agrees(readings, self._replay(inputs, candidate)) for inputs, readings in answers)
+
+        settings = datapath_candidates(self.target.datapath) if datapaths else []
+        return diagnose([*self.arithmetics, *settings], reproduces)
+
+    def _replay(self, inputs: Tensors, candidate: Candidate) -> Tensors:
+        """Another datapath runs the same program, so host layers and Vela's constants stay as flashed."""
+        if candidate.model or not (emulator := self._emulator):
+            return self.evaluated(inputs, candidate)
+        emulator.reset()
+        context = Context(candidate.applied_to(self.target.datapath))
+        outputs = emulator.machine.run(bind_inputs(emulator.graph, inputs), context)
+        return {**inputs, **self.model.named_outputs(outputs)}
 
 
 def _float_tolerances(model: Model, tolerance: Tolerance) -> dict[str, float]:

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu_sim import files
-from npu_sim.check.board.expectation import Evidence, Expectation
+from npu_sim.check.board.expectation import BoardAnswer, Expectation
 from npu_sim.check.board.logs import evaluation_kit, executorch
 from npu_sim.check.board.logs.capture import Capture, Run, read_lines
-from npu_sim.check.board.readings import Comparison, Reading, Tensors, byte_count, from_bytes
+from npu_sim.check.board.readings import BoardReading, TensorComparison, Tensors, byte_count, from_bytes
 from npu_sim.check.board.results import BoardReport, DamagedCaptureError, medians
 from npu_sim.emulator import TargetLike
 from npu_sim.errors import InputError
@@ -99,7 +99,7 @@ def _with_given_tensors(
         raise InputError(f"raw files hold one run's tensors, but the log has {len(runs)} runs")
     if raw_outputs:
         values = _raw(raw_outputs, model.outputs, "outputs")
-        readings = [Reading(tensor, values[tensor.name]) for tensor in model.outputs]
+        readings = [BoardReading(tensor, values[tensor.name]) for tensor in model.outputs]
         runs = [Run(1, runs[0].inputs if runs else None, readings)]
     if raw_inputs and runs:
         runs[0].inputs = _raw(raw_inputs, model.inputs, "inputs")
@@ -121,7 +121,7 @@ def _raw(paths: Sequence[PathLike], tensors: Sequence[TensorInfo], role: str) ->
 
 
 def _compare(runs: Sequence[Run], capture: Capture, expectation: Expectation, report: BoardReport) -> None:
-    evidence: list[Evidence] = []
+    answers: list[BoardAnswer] = []
     for index, run in enumerate(runs):
         if run.damage or not run.outputs:
             continue
@@ -134,7 +134,7 @@ def _compare(runs: Sequence[Run], capture: Capture, expectation: Expectation, re
             run.damage = run.doubt
             continue
         report.add_sample(index, compared)
-        evidence.append((inputs, readings))
+        answers.append((inputs, readings))
         for note in notes:
             report.note(note)
     _note_gaps(runs, expectation.model, report)
@@ -142,8 +142,7 @@ def _compare(runs: Sequence[Run], capture: Capture, expectation: Expectation, re
         report.note(
             "A log has no checksum, so a digit that the link changed looks the same: capture it twice."
         )
-        if expectation.variants:
-            report.explain(expectation, evidence)
+        report.explain(expectation, answers)
 
 
 def _note_gaps(runs: Sequence[Run], model: Model, report: BoardReport) -> None:
@@ -154,11 +153,13 @@ def _note_gaps(runs: Sequence[Run], model: Model, report: BoardReport) -> None:
             report.note(f"Not compared in every run, since the log lacks it: output '{output.name}'.")
 
 
-def _differing(compared: Sequence[Comparison]) -> int:
+def _differing(compared: Sequence[TensorComparison]) -> int:
     return sum(each.differing for each in compared)
 
 
-def _interpretations(run: Run, capture: Capture) -> Iterator[tuple[Tensors, Sequence[Reading], list[str]]]:
+def _interpretations(
+    run: Run, capture: Capture
+) -> Iterator[tuple[Tensors, Sequence[BoardReading], list[str]]]:
     """What the log leaves open, the likeliest first: the input where it shows none, and the layout."""
     if run.inputs is None and not capture.default_inputs:
         raise InputError(f"the run from line {run.line} does not show its input; give it with --input")

@@ -39,18 +39,18 @@ class Fault(Exception):
 
 
 @dataclass(frozen=True)
-class Port:
+class SerialPort:
     device: str
     description: str
     hardware: str
 
 
-def list_ports() -> list[Port]:
+def list_ports() -> list[SerialPort]:
     """The serial ports that the operating system knows. Pseudo-terminals are not among them."""
-    return [Port(port.device, port.description, port.hwid) for port in sorted(enumeration.comports())]
+    return [SerialPort(port.device, port.description, port.hwid) for port in sorted(enumeration.comports())]
 
 
-class Link:
+class SerialLink:
     """`port` is a device's name or one of pyserial's URLs. Without `baud`, the usual rates are tried."""
 
     def __init__(self, port: str, baud: int | None, timeout: float, infer_timeout: float) -> None:
@@ -158,7 +158,7 @@ class Link:
         return f"it sends {self._heard[-60:].decode()!r}; is its firmware MLPerf Tiny's or npu-sim's agent?"
 
     def _messages(self, command: str, seconds: float, reply_bytes: int = 0) -> Iterator[str]:
-        """Each message as it arrives. A long reply earns time as it comes; endless chatter does not."""
+        """Each message as it arrives. Received bytes extend the deadline, but only up to a limit."""
         start = last = time.monotonic()
         received = 0
         while True:
@@ -187,7 +187,7 @@ class Link:
         self._pending = b""
 
     def _read(self, seconds: float) -> bytes:
-        """Whatever has come, once something has. Polling is the one way that every pyserial port offers."""
+        """Wait for a byte, and return all that arrived. It polls, which every pyserial port allows."""
         end, pause = time.monotonic() + seconds, 1e-5
         with self._failing("lost"):
             while not (data := self._serial.read(4096)) and time.monotonic() < end:
@@ -214,7 +214,7 @@ def abbreviated(text: str, length: int = 24) -> str:
 
 
 def twice(ask: Callable[[], list[str]]) -> list[str]:
-    """A reply that has no checksum, once the board has given it twice."""
+    """Ask twice, since the reply has no checksum. Raises Fault if the two replies differ."""
     first, second = ask(), ask()
     if first != second:
         raise Fault("two replies to the same question differ")

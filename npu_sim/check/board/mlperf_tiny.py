@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from npu_sim.check.board.client import Client
-from npu_sim.check.board.encodings import Encoding, encode, encoding_for, flipped
-from npu_sim.check.board.link import Fault, Link, abbreviated, twice
-from npu_sim.check.board.readings import NUMBER, Printed, Reading, Score, Tensors, printing_step
+from npu_sim.check.board.encodings import InputEncoding, encode, encoding_for, flipped
+from npu_sim.check.board.link import Fault, SerialLink, abbreviated, twice
+from npu_sim.check.board.readings import NUMBER, BoardReading, Printed, Score, Tensors, printing_step
 from npu_sim.check.board.results import BoardReport
 from npu_sim.errors import LinkError, UnsupportedError
 from npu_sim.model import Model
@@ -26,12 +26,14 @@ _MOST_TIMED_RUNS = 100
 _RESULTS = re.compile(rf"m-results-\[\s*({NUMBER}(?:\s*,\s*{NUMBER})*)[\s,]*\]")
 
 
-class StockClient(Client):
+class MlperfTinyClient(Client):
     """Nothing here has a checksum, so what matters is asked twice or read back."""
 
     source = "mlperf-tiny"
 
-    def __init__(self, link: Link, model: Model, report: BoardReport, encoding: Encoding | None) -> None:
+    def __init__(
+        self, link: SerialLink, model: Model, report: BoardReport, encoding: InputEncoding | None
+    ) -> None:
         super().__init__(link, model, report)
         if model.graph.states:
             raise UnsupportedError(
@@ -41,13 +43,13 @@ class StockClient(Client):
         if not model.inputs:
             raise UnsupportedError(f"{model.name} has no input, and MLPerf Tiny firmware needs one")
         known = encoding or encoding_for(model, str(report.board.get("model_id")))
-        self._use(known or Encoding.RAW)
+        self._use(known or InputEncoding.RAW)
         self._may_flip = known is None and all(each.dtype == np.int8 for each in model.inputs)
 
-    def run(self, inputs: Tensors, what: str, verify: bool) -> Sequence[Reading]:
+    def run(self, inputs: Tensors, what: str, verify: bool) -> Sequence[BoardReading]:
         data = encode(self.model, inputs, self._encoding)
 
-        def attempt() -> Sequence[Reading]:
+        def attempt() -> Sequence[BoardReading]:
             self._load(data)
             if verify:
                 self._read_back(data)
@@ -80,11 +82,11 @@ class StockClient(Client):
         return {name: flipped(value) for name, value in inputs.items()} if self._may_flip else None
 
     def adopt_other_input(self) -> None:
-        self._use(Encoding.UNSIGNED)
+        self._use(InputEncoding.UNSIGNED)
         self._may_flip = False
         self.report.note("The firmware subtracts 128 from each input byte, so inputs were sent unsigned.")
 
-    def _use(self, encoding: Encoding) -> None:
+    def _use(self, encoding: InputEncoding) -> None:
         self._encoding = encoding
         self.report.board["encoding"] = str(encoding)
 
@@ -147,7 +149,7 @@ class StockClient(Client):
     def _results_bytes(self) -> int:
         return _PRINTED_BYTES_PER_VALUE * sum(math.prod(each.shape) for each in self.model.outputs)
 
-    def _readings(self, texts: list[str]) -> list[Reading]:
+    def _readings(self, texts: list[str]) -> list[BoardReading]:
         outputs, source = self.model.outputs, self.model.inputs[0]
         ends = np.cumsum([math.prod(each.shape) for each in outputs]).tolist()
         if len(texts) == 1 < ends[0] == math.prod(source.shape):
@@ -167,8 +169,8 @@ class StockClient(Client):
             self._recover(Printed.of(each, texts[at:end])) for each, at, end in spans if end <= len(texts)
         ]
 
-    def _recover(self, printed: Printed) -> Reading:
-        if not printed.fits_codes():
+    def _recover(self, printed: Printed) -> BoardReading:
+        if not printed.is_representable():
             raise Fault(
                 f"the board's results are not values that '{printed.tensor.name}' can hold at its scale of "
                 f"{printed.tensor.scale or 1:g}; it seems to hold another model"
@@ -181,7 +183,7 @@ class StockClient(Client):
         return reading
 
 
-def identify(link: Link) -> dict[str, object]:
+def identify(link: SerialLink) -> dict[str, object]:
     """What name% and profile% say."""
     reply = link.retrying(
         "identifying the board", lambda: twice(lambda: link.ask("name") + link.ask("profile"))

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from npu_sim.check.statistics import Difference
+from npu_sim.fixedpoint.difference import Difference
 from npu_sim.model import TensorInfo
 
 Tensors = Mapping[str, np.ndarray]
@@ -19,7 +19,7 @@ _PRINTED_SHARE = 2.0**-22 + 5e-6
 
 
 @dataclass(frozen=True)
-class Comparison:
+class TensorComparison:
     """One tensor of one sample. `first_*` describe the first element that differs."""
 
     tensor: str
@@ -27,37 +27,30 @@ class Comparison:
     """"exact", "printed" (real values, to the digits shown) or "score" (one mean squared error)."""
     elements: int
     differing: int
-    largest_error: float
+    largest_error: int | float
     first_position: tuple[int, ...] | None = None
-    first_board: float | None = None
-    first_emulator: float | None = None
+    first_board: bool | int | float | None = None
+    first_emulator: bool | int | float | None = None
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
-    """The tensor's own values."""
+class BoardReading:
+    """A tensor that the board gave exactly, in the tensor's own type."""
 
     kind: ClassVar[str] = "exact"
 
     tensor: TensorInfo
     values: np.ndarray
 
-    def compare(self, tensors: Tensors, tolerance: float = 0) -> Comparison:
+    def compare(self, tensors: Tensors, tolerance: float = 0) -> TensorComparison:
         """`tolerance` is a share of the emulator's largest value, for what is computed in floats."""
-        ours = self._ours(tensors)
-        board = self.values
-        if board.dtype.kind == "f":
+        ours, allowed = self._ours(tensors), np.zeros(())
+        if self.values.dtype.kind == "f":
             allowed = self._margin() + tolerance * np.abs(ours[np.isfinite(ours)]).max(initial=0)
-            close = np.isclose(board.astype(np.float64), ours, rtol=0, atol=allowed, equal_nan=True)
-        else:
-            close = board == ours
-        difference = Difference()
-        difference.add(ours[~close], board[~close])
-        figures = (self.tensor.name, self.kind, board.size, difference.differing, difference.largest_error)
-        if not difference.differing:
-            return Comparison(*figures)
-        first = tuple(map(int, np.unravel_index(np.argmin(close), board.shape)))
-        return Comparison(*figures, first, board[first].item(), ours[first].item())
+        found = Difference.between(ours, self.values, allowed)
+        first = (found.first.coordinate, found.first.theirs, found.first.ours) if found.first else ()
+        figures = found.elements, found.differing, found.largest_error
+        return TensorComparison(self.tensor.name, self.kind, *figures, *first)
 
     def _ours(self, tensors: Tensors) -> np.ndarray:
         return tensors[self.tensor.name].reshape(self.values.shape)
@@ -67,7 +60,7 @@ class Reading:
 
 
 @dataclass(frozen=True, eq=False)
-class Printed(Reading):
+class Printed(BoardReading):
     """Real values, rounded or truncated to multiples of `step`."""
 
     kind = "printed"
@@ -78,7 +71,7 @@ class Printed(Reading):
     def of(cls, tensor: TensorInfo, texts: Sequence[str]) -> "Printed":
         return cls(tensor, np.array(texts, np.float64).reshape(tensor.shape), printing_step(texts))
 
-    def compare(self, tensors: Tensors, tolerance: float = 0) -> Comparison:
+    def compare(self, tensors: Tensors, tolerance: float = 0) -> TensorComparison:
         """No element counts as compared if one last digit spans the type's range, as 0 or 1 for a softmax."""
         found = super().compare(tensors, tolerance)
         if found.differing or self.kind != Printed.kind or self.tensor.dtype.kind not in "iu":
@@ -87,22 +80,24 @@ class Printed(Reading):
         is_blind = self.step >= (bounds.max - bounds.min) * (self.tensor.scale or 1)
         return replace(found, elements=0) if is_blind else found
 
-    def fits_codes(self) -> bool:
+    def is_representable(self) -> bool:
         """Whether every value stands for one that the tensor can hold."""
         if self.tensor.dtype.kind not in "iu":
             return True
-        error = np.abs(real_values(self.tensor, self._codes()) - self.values)
+        error = np.abs(real_values(self.tensor, self._quantized()) - self.values)
         return bool(np.isfinite(self.values).all() and (error <= self._margin()).all())
 
-    def recovered(self) -> Reading:
+    def recovered(self) -> BoardReading:
         """The tensor's own integers, if the digits leave no doubt about them."""
         distinct = self.tensor.dtype.kind in "iu" and (self.tensor.scale or 1) > 2 * np.max(self._margin())
-        return Reading(self.tensor, self._codes()) if distinct and self.fits_codes() else self
+        return BoardReading(self.tensor, self._quantized()) if distinct and self.is_representable() else self
 
-    def _codes(self) -> np.ndarray:
-        codes = np.rint(np.nan_to_num(self.values / (self.tensor.scale or 1))) + (self.tensor.zero_point or 0)
+    def _quantized(self) -> np.ndarray:
+        values = np.rint(np.nan_to_num(self.values / (self.tensor.scale or 1))) + (
+            self.tensor.zero_point or 0
+        )
         bounds = np.iinfo(self.tensor.dtype)
-        return np.clip(codes, bounds.min, bounds.max).astype(self.tensor.dtype)
+        return np.clip(values, bounds.min, bounds.max).astype(self.tensor.dtype)
 
     def _ours(self, tensors: Tensors) -> np.ndarray:
         return real_values(self.tensor, super()._ours(tensors))
@@ -129,15 +124,15 @@ class Score(Printed):
 
 
 def printing_step(texts: Sequence[str]) -> float:
-    """The worth of the last digit. The finest counts, since some formats leave out trailing zeros."""
+    """The place value of the last printed digit. The finest is used, as some formats drop trailing zeros."""
     exponents = [Decimal(text).as_tuple().exponent for text in set(texts)]
     return 10.0 ** min((exponent for exponent in exponents if isinstance(exponent, int)), default=0)
 
 
-def real_values(tensor: TensorInfo, codes: np.ndarray) -> np.ndarray:
+def real_values(tensor: TensorInfo, values: np.ndarray) -> np.ndarray:
     if tensor.scale is None or tensor.dtype.kind == "f":
-        return codes.astype(np.float64)
-    return (codes.astype(np.float64) - (tensor.zero_point or 0)) * tensor.scale
+        return values.astype(np.float64)
+    return (values.astype(np.float64) - (tensor.zero_point or 0)) * tensor.scale
 
 
 def byte_count(tensor: TensorInfo) -> int:
@@ -160,5 +155,5 @@ def from_bytes(tensors: Sequence[TensorInfo], data: bytes) -> dict[str, np.ndarr
     return values
 
 
-def same(first: Sequence[Reading], second: Sequence[Reading]) -> bool:
+def same(first: Sequence[BoardReading], second: Sequence[BoardReading]) -> bool:
     return [each.values.tobytes() for each in first] == [each.values.tobytes() for each in second]

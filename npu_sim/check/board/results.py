@@ -1,16 +1,17 @@
 """The outcome of a comparison with a board, live or from its log."""
 
-import dataclasses
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from npu_sim.check.board.expectation import Evidence, Expectation
-from npu_sim.check.board.readings import Comparison
+from pydantic import SerializerFunctionWrapHandler, computed_field, model_serializer
+
+from npu_sim.check.board.expectation import BoardAnswer, Expectation
+from npu_sim.check.board.readings import TensorComparison
+from npu_sim.check.results import ComparisonResult
 from npu_sim.errors import Error, InputError, LinkError
 
-FORMAT_VERSION = 1
 PLATFORMS = ("fvp", "fpga", "silicon")
 
 
@@ -18,35 +19,32 @@ PLATFORMS = ("fvp", "fpga", "silicon")
 class SampleResult:
     index: int
     matches: bool
-    outputs: list[Comparison]
-    first_wrong_tensor: Comparison | None = None
+    outputs: list[TensorComparison]
+    first_wrong_tensor: TensorComparison | None = None
     """The earliest inner tensor that differs, where the board shows any."""
 
 
 @dataclass
-class BoardReport:
+class BoardReport(ComparisonResult):
     """Measured figures are for one inference, and None where the board gives none."""
 
-    model: str
     source: str
     """One of "mlperf-tiny", "npu-sim-agent", "evaluation-kit" and "executorch"."""
-    target: str
-    compiler: str
-    vela_version: str | None
     platform: str | None
     estimated_npu_cycles: int | None
     estimated_latency_ms: float | None
     npu_cycles: int | None = None
     latency_ms: float | None = None
-    counters: dict[str, float] = field(default_factory=dict)
+    counters: dict[str, int | float] = field(default_factory=dict)
     board: dict[str, object] = field(default_factory=dict)
     """What the board says of itself."""
     samples: list[SampleResult] = field(default_factory=list)
     matching_arithmetics: list[str] | None = None
     """After a mismatch: those that give the board's outputs for every sample."""
+    matching_datapaths: list[dict[str, object]] | None = None
+    """Likewise the changes to the datapath, which are tried if no arithmetic matches."""
     faults: list[str] = field(default_factory=list)
     """What went wrong on the link. None of it counts as a mismatch."""
-    notes: list[str] = field(default_factory=list)
     message: str | None = None
     """Why the comparison is unfinished."""
 
@@ -67,26 +65,25 @@ class BoardReport:
             notes=list(expectation.notes),
         )
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def mismatches(self) -> int:
         return sum(not sample.matches for sample in self.samples)
 
-    @property
-    def status(self) -> str:
+    def _status(self) -> str:
         if self.message:
             return "unfinished"
         return "mismatch" if self.mismatches else "match" if self.samples else "not compared"
 
     @property
-    def passed(self) -> bool:
-        """Whether outputs were compared, and all agree."""
-        return self.status == "match"
+    def first_difference(self) -> TensorComparison | None:
+        """In the first wrong sample, the earliest inner tensor that differs, or else the first output."""
+        tensors = (each for sample in self.samples for each in (sample.first_wrong_tensor, *sample.outputs))
+        return next((each for each in tensors if each and each.differing), None)
 
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
-
-    def add_sample(self, index: int, outputs: Sequence[Comparison], inner: Comparison | None = None) -> None:
+    def add_sample(
+        self, index: int, outputs: Sequence[TensorComparison], inner: TensorComparison | None = None
+    ) -> None:
         for name in (each.tensor for each in outputs if not each.elements):
             self.note(f"Not compared, since the board shows no telling digit of it: output '{name}'.")
         if not any(each.elements for each in outputs):
@@ -94,18 +91,27 @@ class BoardReport:
         matches = not any(each.differing for each in outputs)
         self.samples.append(SampleResult(index, matches, list(outputs), inner))
 
-    def explain(self, expectation: Expectation, evidence: Sequence[Evidence]) -> None:
-        """After a mismatch, look for an arithmetic that gives the board's outputs."""
-        self.matching_arithmetics = expectation.matching_arithmetics(evidence)
-        if self.compiler == "vela" and not self.matching_arithmetics:
+    def explain(self, expectation: Expectation, answers: Sequence[BoardAnswer]) -> None:
+        """After a mismatch, look for an arithmetic or a datapath that gives the board's outputs."""
+        if not self.mismatches:
+            return
+        found = expectation.diagnose(answers)
+        self.matching_datapaths = [dict(each.settings) for each in found if each.settings]
+        if not expectation.arithmetics:
+            return
+        self.matching_arithmetics = [each.name for each in found if each.model]
+        if self.compiler == "vela" and not found:
             self.note(
                 "The model was compiled here, and Vela's program depends on its version and settings: "
                 "give the file that was flashed."
             )
 
-    def to_dict(self) -> dict[str, Any]:
-        verdict = {"status": self.status, "passed": self.passed, "mismatches": self.mismatches}
-        return {"version": FORMAT_VERSION, **verdict, **dataclasses.asdict(self)}
+    @model_serializer(mode="wrap")
+    def _without_untried_datapaths(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = serialize(self)
+        if self.matching_datapaths is None:
+            del fields["matching_datapaths"]
+        return fields
 
 
 class UnfinishedError(Error):

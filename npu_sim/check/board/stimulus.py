@@ -1,4 +1,4 @@
-"""Inputs on which a board's errors show.
+"""Picks inputs on which a board's errors reach its outputs.
 
 Noise drives a classifier to one saturated answer, which any arithmetic gets right. So many seeded
 candidates are tried on the emulator, and those are kept whose outputs are furthest from saturation and
@@ -22,14 +22,14 @@ _SEARCH_MACS = 1 << 30
 """The search shrinks for a model that would need more than this, to stay within seconds."""
 
 
-def telling_inputs(expectation: Expectation, count: int, seed: int) -> list[Tensors]:
-    """The most telling first."""
+def sensitive_inputs(expectation: Expectation, count: int, seed: int) -> list[Tensors]:
+    """`count` seeded inputs, with the most sensitive to an error first."""
     model = expectation.model
     runs = _SEARCH_MACS // max(expectation.estimate.macs if expectation.estimate else _SEARCH_MACS, 1)
     rng = np.random.default_rng(seed)
     patterns = itertools.islice(itertools.cycle(_PATTERNS), count + min(_SPARE_CANDIDATES, runs // 2))
     candidates = [_candidate(model.graph, rng, *pattern) for pattern in patterns]
-    ranked = sorted(candidates, key=lambda inputs: -_liveliness(expectation, inputs))
+    ranked = sorted(candidates, key=lambda inputs: -_saturation_margin(expectation, inputs))
     # A compiled file's rounding is fixed in its command stream.
     finalists = 0 if expectation.compiler == "vela" else min(_FINALISTS, runs // 12)
     return [*_by_pairs_told_apart(expectation, ranked[:finalists]), *ranked[finalists:]][:count]
@@ -44,9 +44,9 @@ def _candidate(graph: Graph, rng: np.random.Generator, spread: float, side: int)
     return inputs
 
 
-def _liveliness(expectation: Expectation, inputs: Tensors) -> float:
+def _saturation_margin(expectation: Expectation, inputs: Tensors) -> float:
     """How far the outputs are from saturation. Beyond an eighth of their range, further is no better."""
-    tensors = expectation.plainly(expectation.model, inputs)
+    tensors = expectation.evaluated(inputs)
     total = 0.0
     for output in expectation.model.outputs:
         values = tensors[output.name].astype(np.float64)
@@ -59,23 +59,23 @@ def _liveliness(expectation: Expectation, inputs: Tensors) -> float:
 
 
 def _by_pairs_told_apart(expectation: Expectation, candidates: list[Tensors]) -> list[Tensors]:
-    """Each next input is the best at the pairs of arithmetics that earlier ones told apart least."""
+    """Greedy set cover: each input in turn separates the pairs of arithmetics least separated so far."""
     waiting = {position: _pairs_told_apart(expectation, each) for position, each in enumerate(candidates)}
-    worth = dict.fromkeys(itertools.chain(*waiting.values()), 1.0)
+    weights = dict.fromkeys(itertools.chain(*waiting.values()), 1.0)
     order = []
     while waiting:
-        best = max(waiting, key=lambda position: sum(worth[pair] for pair in waiting[position]))
+        best = max(waiting, key=lambda position: sum(weights[pair] for pair in waiting[position]))
         for pair in waiting.pop(best):
-            worth[pair] /= 4
+            weights[pair] /= 4
         order.append(candidates[best])
     return order
 
 
 def _pairs_told_apart(expectation: Expectation, inputs: Tensors) -> list[tuple[str, str]]:
     outputs = {}
-    for name, model in expectation.variants.items():
-        tensors = expectation.plainly(model, inputs)
-        outputs[name] = [tensors[output.name].tobytes() for output in model.outputs]
+    for arithmetic in expectation.arithmetics:
+        tensors = expectation.evaluated(inputs, arithmetic)
+        outputs[arithmetic.name] = [tensors[output.name].tobytes() for output in expectation.model.outputs]
     return [
         (one, other) for one, other in itertools.combinations(outputs, 2) if outputs[one] != outputs[other]
     ]

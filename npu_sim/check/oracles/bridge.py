@@ -13,7 +13,7 @@ from npu_sim.model import Model
 
 
 class BridgedLiteRT(Oracle):
-    """LiteRT's reference kernels, less the difference that their rounding rules make.
+    """LiteRT's reference kernels, corrected for the difference between their rounding and the model's.
 
     The source graph is evaluated twice, in LiteRT's arithmetic and in the model's own. A value moves from
     the first to the second only where LiteRT confirms the first, so every disagreement with LiteRT stays.

@@ -17,7 +17,7 @@ _LITERT_ARITHMETICS = ("litert-reference", "litert-optimised", "xnnpack")
 _EXPORT = "onnxruntime ran npu-sim's export of the graph, which checks the arithmetic but not the reading"
 
 
-class Choice(NamedTuple):
+class OracleChoice(NamedTuple):
     open: Callable[[], Oracle]
     model: Model
     """The model to compare. It was read again if the oracle needs another arithmetic."""
@@ -25,7 +25,7 @@ class Choice(NamedTuple):
     """Why this is not the format's own oracle, and what the check then shows."""
 
 
-def choose_oracle(model: Model, *, is_compiled: bool = False) -> Choice:
+def choose_oracle(model: Model, *, is_compiled: bool = False) -> OracleChoice:
     """`is_compiled` says that the program under test is Vela's, whose rounding cannot be changed."""
     if model.format == "tflite":
         lack = _without_tflite_micro(model)
@@ -51,7 +51,7 @@ def _without_tflite_micro(model: Model) -> str | None:
     return "tflite-micro runs only the shapes that the file states" if is_resized(model) else None
 
 
-def _in_place_of_tflite_micro(model: Model, lack: str, is_compiled: bool) -> Choice:
+def _in_place_of_tflite_micro(model: Model, lack: str, is_compiled: bool) -> OracleChoice:
     from npu_sim.check.gaps import departs_from_litert_reference
     from npu_sim.check.oracles.bridge import BridgedLiteRT
 
@@ -67,7 +67,7 @@ def _in_place_of_tflite_micro(model: Model, lack: str, is_compiled: bool) -> Cho
             f"{lack}, so the oracle is LiteRT's reference kernels. Where they confirm npu-sim's values for "
             f"their own rounding, npu-sim's values for {model.arithmetic} rounding stand in for them."
         )
-        return Choice(lambda: BridgedLiteRT(model), model, (note,))
+        return OracleChoice(lambda: BridgedLiteRT(model), model, (note,))
     note = (
         f"{lack}, so the oracle is LiteRT's reference kernels, and the model was run with their rounding "
         "(--arithmetic litert-reference)."
@@ -85,15 +85,15 @@ def _litert_runs(model: Model) -> bool:
     return True
 
 
-def _exported(model: Model, lack: str) -> Choice:
+def _exported(model: Model, lack: str) -> OracleChoice:
     def open_export() -> Oracle:
         try:
             return open_oracle("onnxruntime", model)
         except UnavailableError as cause:
             raise UnavailableError(f"{lack}, and {cause}") from cause
 
-    return Choice(open_export, model, (f"{lack}, so {_EXPORT} of the file.",))
+    return OracleChoice(open_export, model, (f"{lack}, so {_EXPORT} of the file.",))
 
 
-def _named(name: str, model: Model, *notes: str) -> Choice:
-    return Choice(lambda: open_oracle(name, model), model, notes)
+def _named(name: str, model: Model, *notes: str) -> OracleChoice:
+    return OracleChoice(lambda: open_oracle(name, model), model, notes)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from npu_sim import files
+from npu_sim.check.dump_files import DUMP_SUFFIXES, HEX_SUFFIXES, read_dump
 from npu_sim.check.oracles.base import Oracle, OracleInfo
 from npu_sim.errors import InputError
 from npu_sim.formats.datasets import Dataset, Sample, visible_entries
@@ -18,7 +19,6 @@ from npu_sim.formats.tensors.stored import StoredArray, in_memory
 from npu_sim.formats.values import convert
 from npu_sim.ir import Graph, Tensor, TensorType
 from npu_sim.model import Model
-from npu_sim.vectors.encodings import DUMP_SUFFIXES, HEX_SUFFIXES, read_dump
 
 _NAMES_SHOWN = 6
 

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from npu_sim.ir import Layer
+from npu_sim.serialization import Serializable
 
 ROUNDING_LSB = 1
 """Vela rounds a few constants and results in its own way, which moves a value by this much."""
 
 
 @dataclass(frozen=True)
-class Departure:
+class Departure(Serializable):
     """`count` of a layer's `elements` values differ from what the source makes of the same inputs."""
 
     layer: Layer
@@ -17,7 +18,7 @@ class Departure:
     """None if it is none of Vela's known departures."""
     count: int
     elements: int
-    largest_error: float
+    largest_error: int | float
     """In LSB."""
     is_miscompiled: bool
     """Whether that is more than rounding explains."""
@@ -34,10 +35,6 @@ class Departure:
     @property
     def explanation(self) -> str:
         return self.cause or "none of Vela's known departures explains it"
-
-    def to_dict(self) -> dict[str, object]:
-        layers = {"layer": vars(self.layer), "measured_at": self.measured_at and vars(self.measured_at)}
-        return vars(self) | layers
 
     def __str__(self) -> str:
         return f"{self.layer}: {self.extent}; {self.explanation}"

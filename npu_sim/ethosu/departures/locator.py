@@ -1,6 +1,6 @@
-"""Holds a compiled graph against its source, and names the layers in which they part.
+"""Compares a compiled graph with its source, and names the layers in which they differ.
 
-Both run with the model's own arithmetic, so that a target's datapath is never held against the compiler.
+Both run with the model's own arithmetic, so that a target's datapath is never blamed on the compiler.
 The stream's labels are not used: a file that was compiled elsewhere has none.
 """
 
@@ -14,10 +14,10 @@ import numpy as np
 from npu_sim.ethosu.configuration import CONFIGURATIONS
 from npu_sim.ethosu.departures.causes import LOST_STATE
 from npu_sim.ethosu.departures.departure import Departure
-from npu_sim.ethosu.departures.matching import Assembly
+from npu_sim.ethosu.departures.matching import AssembledTensor
 from npu_sim.ethosu.departures.source import Source
 from npu_sim.ethosu.departures.trace import Trace, Tracer, value_of
-from npu_sim.ethosu.departures.walk import Blame, Reading, Values, Walk
+from npu_sim.ethosu.departures.walk import Blame, LayerReading, Values, Walk
 from npu_sim.ethosu.segment import segments_of
 from npu_sim.ir import Context, Graph, Tensor
 from npu_sim.ir.ops.interpreter import run_graph
@@ -27,13 +27,13 @@ _WRONG_LAYERS_FOLLOWED = 4
 
 
 @dataclass(frozen=True)
-class Findings:
-    """One sample. The tensors are the source's."""
+class SampleDepartures:
+    """What one sample showed, keyed by the source graph's tensors."""
 
     outputs: list[np.ndarray]
     values: Values
     """Every tensor: as the stream has it where it was read, and otherwise as it follows from those."""
-    readings: dict[Tensor, Reading]
+    readings: dict[Tensor, LayerReading]
     """The results that were read from the stream and can be judged."""
     departures: dict[Tensor, Departure]
     """In the order of the layers."""
@@ -66,7 +66,7 @@ class Locator:
         self._tracer = Tracer(compiled, keeps_wide=has_wide)
         families = (CONFIGURATIONS[segment.configuration].family for segment in segments_of(compiled))
         self._family = next(families, None)
-        self._namesakes = _namesakes(compiled, self._source)
+        self._same_named = _same_named(compiled, self._source)
         self._totals: dict[Tensor, Departure] = {}
         self._elements: Counter[Tensor] = Counter()
         self.reset()
@@ -88,10 +88,10 @@ class Locator:
         self._state = {state.tensor: state.initial for state in self._source.graph.states}
         self._is_fresh = True
 
-    def step(self, inputs: Sequence[np.ndarray]) -> Findings:
+    def step(self, inputs: Sequence[np.ndarray]) -> SampleDepartures:
         graph, trace = self._source.graph, self._tracer.run(inputs)
         walk, unplaced = self._follow(trace, dict(zip(graph.inputs, inputs, strict=True)) | self._state)
-        # A reading that comes after a wrong result, without that result's values, has inherited its error.
+        # Drop readings downstream of a wrong result whose values are unknown: they inherit its error.
         readings = {
             tensor: reading
             for tensor, reading in walk.readings.items()
@@ -108,12 +108,12 @@ class Locator:
         self._is_fresh = not graph.states
         self._add(found, readings)
         ordered = {tensor: found[tensor] for tensor in self._source.results if tensor in found}
-        return Findings(trace.outputs, walk.values, readings, ordered)
+        return SampleDepartures(trace.outputs, walk.values, readings, ordered)
 
     def _follow(self, trace: Trace, start: Values) -> tuple[Walk, dict[Tensor, Blame]]:
-        """The last walk, and the wrong results whose values it does not have."""
+        """Repeat the walk with each wrong result's tiles substituted. Also gives those with no tiles."""
         named = dict(self._named(trace))
-        assigned: dict[Tensor, Assembly] = {}
+        assigned: dict[Tensor, AssembledTensor] = {}
         while True:
             walk = Walk(self._source, trace, self._family, start, named, assigned)
             blames = {blame.tensor: blame for blame in reversed(list(walk.blames()))}
@@ -126,7 +126,7 @@ class Locator:
             assigned |= placed
 
     def _named(self, trace: Trace) -> Iterator[tuple[Tensor, np.ndarray]]:
-        for ours, theirs in self._namesakes.items():
+        for ours, theirs in self._same_named.items():
             yield ours, trace.tensors[theirs].reshape(ours.shape)
         for ours, value in zip(self._source.graph.outputs, trace.outputs, strict=True):
             yield ours, value.reshape(ours.shape)
@@ -134,7 +134,7 @@ class Locator:
     def _departure(self, walk: Walk, tensor: Tensor, shown: Tensor) -> Departure:
         reading, layers = walk.readings[shown], self._source.results
         later = None if shown is tensor else layers[shown]
-        figures = reading.count, shown.type.size, reading.largest_error, reading.is_wrong
+        figures = reading.count, shown.type.size, float(reading.difference.largest_error), reading.is_wrong
         return Departure(layers[tensor], walk.cause_of(tensor), *figures, later)
 
     def _add(self, found: dict[Tensor, Departure], read: Iterable[Tensor]) -> None:
@@ -153,8 +153,8 @@ class Locator:
                 )
 
 
-def _namesakes(compiled: Graph, source: Source) -> dict[Tensor, Tensor]:
-    """Vela keeps the names of the tensors that pass between the NPU and the CPU."""
+def _same_named(compiled: Graph, source: Source) -> dict[Tensor, Tensor]:
+    """Pairs tensors by name, which Vela keeps for those that pass between the NPU and the CPU."""
 
     def key(tensor: Tensor) -> tuple[object, ...]:
         return (tensor.origin or tensor).name, tensor.type

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from npu_sim.ethosu.departures.departure import ROUNDING_LSB
-from npu_sim.ethosu.departures.trace import Tile
+from npu_sim.ethosu.departures.trace import TracedTile
 from npu_sim.ir import Shape
 
 DISTINCTIVE_SIZE = 16
@@ -26,7 +26,7 @@ _COMPUTED_SHARE = 0.75
 Strides = tuple[int, ...]
 
 
-class _Layout(Enum):
+class _TileLayout(Enum):
     """How a tile may lie in a tensor."""
 
     BOX = auto()
@@ -40,18 +40,18 @@ class _Layout(Enum):
 
 
 # The values of a wrong tile cannot tell its layout, so each of these is tried.
-_LAYOUT_ORDERS = (tuple(_Layout), tuple(reversed(_Layout)))
+_LAYOUT_ORDERS = (tuple(_TileLayout), tuple(reversed(_TileLayout)))
 
 
 @dataclass(frozen=True)
-class Assembly:
+class AssembledTensor:
     values: np.ndarray
     """Flat. Elements that the stream never computes are the expected ones."""
-    tiles: tuple[Tile, ...]
+    tiles: tuple[TracedTile, ...]
 
 
 class _Piece(NamedTuple):
-    tile: Tile
+    tile: TracedTile
     values: np.ndarray
 
 
@@ -62,7 +62,7 @@ class _Placed(NamedTuple):
 
 
 class Matcher:
-    def __init__(self, tiles: Sequence[Tile]) -> None:
+    def __init__(self, tiles: Sequence[TracedTile]) -> None:
         self._pieces = [piece for piece in _pieces(tiles) if piece.values.size]
         self._firsts = np.array([piece.values[0, 0, 0] for piece in self._pieces], np.int64)
         self._series: dict[Hashable, list[_Piece]] = {}
@@ -70,12 +70,12 @@ class Matcher:
             self._series.setdefault(piece.tile.series, []).append(piece)
         self._claimed_stage: dict[int, int] = {}
 
-    def claim(self, assembly: Assembly) -> None:
-        """These results are one tensor's, so no later tensor comes from them or from earlier stages."""
+    def claim(self, assembly: AssembledTensor) -> None:
+        """Reserve these tiles, and their operations' earlier stages, so that no later tensor matches them."""
         for tile in filter(self._is_free, assembly.tiles):
             self._claimed_stage[tile.time] = tile.stage
 
-    def find(self, expected: np.ndarray, is_moved: bool) -> Assembly | None:
+    def find(self, expected: np.ndarray, is_moved: bool) -> AssembledTensor | None:
         """The stream's version of a tensor, if it has one within the rounding error.
 
         A tensor whose values are only moved equals any tiles exactly. One that is computed needs results
@@ -87,8 +87,8 @@ class Matcher:
         is_found = canvas.is_full or (not is_moved and self._skips_the_rest(canvas))
         return canvas.assembly() if is_found else None
 
-    def candidates(self, expected: np.ndarray, since: int) -> Iterator[Assembly]:
-        """What a wrong tensor may be: the tiles that match, with the gaps filled from one series.
+    def candidates(self, expected: np.ndarray, since: int) -> Iterator[AssembledTensor]:
+        """Guesses at a wrong tensor: the tiles that match, with the gaps filled from one layer's tiles.
 
         Results come first, then what operations read, each in the order of the stream from time `since`.
         """
@@ -110,7 +110,7 @@ class Matcher:
                     seen.append(assembly.values)
                     yield assembly
 
-    def _fill_gaps(self, canvas: "_Canvas", series: list[_Piece]) -> Assembly | None:
+    def _fill_gaps(self, canvas: "_Canvas", series: list[_Piece]) -> AssembledTensor | None:
         while not canvas.is_full:
             near = self._near(canvas, ROUNDING_LSB) if series[0].tile.is_result else []
             others = [p for p in near if self._is_free(p.tile) and p.values.size >= DISTINCTIVE_SIZE]
@@ -133,7 +133,7 @@ class Matcher:
             canvas.place(placed.piece, placed.strides)
         return canvas
 
-    def _is_free(self, tile: Tile) -> bool:
+    def _is_free(self, tile: TracedTile) -> bool:
         return tile.is_result and tile.stage < self._claimed_stage.get(tile.time, math.inf)
 
     def _skips_the_rest(self, canvas: "_Canvas") -> bool:
@@ -146,12 +146,12 @@ class Matcher:
 class _Canvas:
     """A tensor that is being filled in, from its first element on."""
 
-    def __init__(self, expected: np.ndarray, layouts: Sequence[_Layout] = _LAYOUT_ORDERS[0]) -> None:
+    def __init__(self, expected: np.ndarray, layouts: Sequence[_TileLayout] = _LAYOUT_ORDERS[0]) -> None:
         self._layouts = layouts
         self._shape, self._expected = expected.shape, expected.astype(np.int64).ravel()
         self._values, self._missing = self._expected.copy(), np.ones(expected.size, bool)
         self._next = 0
-        self.tiles: dict[Tile, None] = {}
+        self.tiles: dict[TracedTile, None] = {}
 
     @property
     def is_full(self) -> bool:
@@ -196,8 +196,8 @@ class _Canvas:
         rest = self._missing[self._next :]
         self._next += int(rest.argmax()) if rest.any() else len(rest)
 
-    def assembly(self) -> Assembly:
-        return Assembly(self._values, tuple(self.tiles))
+    def assembly(self) -> AssembledTensor:
+        return AssembledTensor(self._values, tuple(self.tiles))
 
     def _fits(self, piece: _Piece) -> Iterator[Strides]:
         if piece.tile not in self.tiles:
@@ -216,8 +216,8 @@ class _Canvas:
         return as_strided(flat[self._next :], shape, [stride * flat.itemsize for stride in strides])
 
 
-def _pieces(tiles: Sequence[Tile]) -> Iterator[_Piece]:
-    """Depth slices read the same stripe again, and a stripe starts with the last rows of the one before."""
+def _pieces(tiles: Sequence[TracedTile]) -> Iterator[_Piece]:
+    """The tiles without overlap: drops a stripe that a depth slice reads again, and each stripe's halo."""
     last_read: dict[Hashable, np.ndarray] = {}
     for tile in tiles:
         before = None if tile.is_result else last_read.get(tile.series)
@@ -231,19 +231,19 @@ def _pieces(tiles: Sequence[Tile]) -> Iterator[_Piece]:
             yield _Piece(tile, values[halo:] if overlaps else values)
 
 
-def _strides(layout: _Layout, piece: _Piece, shape: Shape) -> Strides | None:
+def _strides(layout: _TileLayout, piece: _Piece, shape: Shape) -> Strides | None:
     """In elements of a tensor of this shape, or None if the piece cannot lie in it that way."""
     _, width, depth = piece.values.shape
     *_, columns, channels = (1, 1, *shape)
     view = piece.tile.view
     match layout:
-        case _Layout.BOX if width <= columns and depth <= channels:
+        case _TileLayout.BOX if width <= columns and depth <= channels:
             return columns * channels, channels, 1
-        case _Layout.PIXELS if depth <= channels:
+        case _TileLayout.PIXELS if depth <= channels:
             return width * channels, channels, 1
-        case _Layout.RUN:
+        case _TileLayout.RUN:
             return width * depth, depth, 1
-        case _Layout.STORED if view.brick_stride is None and min(view.strides) >= 0:
+        case _TileLayout.STORED if view.brick_stride is None and min(view.strides) >= 0:
             return tuple(stride // view.dtype.itemsize for stride in view.strides[1:])
     return None
 

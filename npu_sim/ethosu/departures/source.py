@@ -16,16 +16,16 @@ class Source:
         """In the order in which they are made."""
         self.order = {tensor: position for position, tensor in enumerate(self.results)}
         positions = {node: position for position, node in enumerate(graph.nodes)}
-        self.makers = {
+        self.layer_nodes = {
             tensor: sorted(self._nodes_behind(tensor), key=positions.__getitem__) for tensor in self.results
         }
         """The nodes that make each result from earlier ones."""
 
     def only_moves(self, tensor: Tensor) -> bool:
-        return all(isinstance(node.operator, ops.Movement) for node in self.makers[tensor])
+        return all(isinstance(node.operator, ops.Movement) for node in self.layer_nodes[tensor])
 
     def accumulates(self, tensor: Tensor) -> bool:
-        return any(isinstance(node.operator, ops.Accumulating) for node in self.makers[tensor])
+        return any(isinstance(node.operator, ops.Accumulating) for node in self.layer_nodes[tensor])
 
     def is_stored(self, tensor: Tensor) -> bool:
         """Whether the NPU is sure to make it. Vela may fold away movement, floats and int32 steps."""

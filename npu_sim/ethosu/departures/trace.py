@@ -11,11 +11,11 @@ from npu_sim.ir import Context, Graph, Node, Operator, Tensor
 from npu_sim.ir.ops.interpreter import require_runnable, run_node
 from npu_sim.machine.executor import Executed, Machine
 from npu_sim.machine.memory import View
-from npu_sim.machine.program import Compute, Step
+from npu_sim.machine.program import CommandStep, Compute
 
 
 @dataclass(frozen=True, eq=False)
-class Tile:
+class TracedTile:
     """Values [height, width, depth] that may be part of a tensor of the source model."""
 
     values: np.ndarray
@@ -33,9 +33,9 @@ class Tile:
 
 @dataclass
 class Trace:
-    """One run."""
+    """The tiles, operators and tensors of one run of a compiled graph."""
 
-    tiles: list[Tile] = field(default_factory=list)
+    tiles: list[TracedTile] = field(default_factory=list)
     operators: dict[Compute, list[Operator]] = field(default_factory=dict)
     """Each stage of each operation, with the scales and tables that were in memory when it ran."""
     tensors: dict[Tensor, np.ndarray] = field(default_factory=dict)
@@ -77,16 +77,12 @@ class Tracer:
 
     def _record(self, trace: Trace, executed: Executed) -> None:
         command = executed.command
-        before = [step.action for operand in command.operands for step in operand.steps]
-        trace.operators[command] = [
-            *(action for action in before if isinstance(action, Operator)),
-            *(operator for operator, _ in executed.stages),
-        ]
+        trace.operators[command] = [result.step.operator for result in executed.results]
         series, time = _series(command), len(trace.operators) - 1
         for stage, (values, view, is_result) in enumerate(_blocks(executed)):
             if values.ndim == 4 and len(values) == 1 and (self._keeps_wide or values.dtype.itemsize <= 2):
                 role = stage if is_result else (stage, values.shape[2:])
-                tile = Tile(as_signed(values[0]), command, time, stage, view, is_result, (series, role))
+                tile = TracedTile(as_signed(values[0]), command, time, stage, view, is_result, (series, role))
                 trace.tiles.append(tile)
 
 
@@ -121,12 +117,12 @@ def _blocks(executed: Executed) -> Iterator[tuple[np.ndarray, View, bool]]:
 
 
 def _series(command: Compute) -> Hashable:
-    """What stays the same from tile to tile. Padding, addresses and per-channel constants do not."""
+    """A key that is equal for all tiles of a layer, so without padding, addresses or channel constants."""
     work = command.work
     zero_points = getattr(command.operator, "input_zp", None), *map(_output_zero_point, command.steps)
     mode = getattr(command.operator, "mode", None)
     return work.kind, mode, work.kernel, work.stride, work.dilation, zero_points
 
 
-def _output_zero_point(step: Step) -> int | None:
-    return getattr(getattr(step.action, "template", step.action), "output_zp", None)
+def _output_zero_point(step: CommandStep) -> int | None:
+    return getattr(getattr(step.operator, "template", step.operator), "output_zp", None)

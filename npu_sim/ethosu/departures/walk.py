@@ -1,7 +1,7 @@
 """Runs the source model beside a trace of its compiled form, layer by layer.
 
 Each layer's result is looked for in the trace, and the source goes on from the stream's values. So a layer
-is judged on its own error, and a rounding difference that grows in later layers is charged only once.
+is judged on its own error, and a rounding difference that grows in later layers is counted only once.
 
 A result that is not found is either fused away or wrong. It is wrong if the difference shows in a later
 result that is known for certain: an output, or a tensor that the compiled graph names.
@@ -20,9 +20,10 @@ from npu_sim.ethosu.configuration import Family
 from npu_sim.ethosu.departures.causes import Suspect, has_same_zero_point, kernel_of, known_cause
 from npu_sim.ethosu.departures.constants import StreamConstants
 from npu_sim.ethosu.departures.departure import ROUNDING_LSB
-from npu_sim.ethosu.departures.matching import DISTINCTIVE_SIZE, Assembly, Matcher
+from npu_sim.ethosu.departures.matching import DISTINCTIVE_SIZE, AssembledTensor, Matcher
 from npu_sim.ethosu.departures.source import Source, is_narrow
-from npu_sim.ethosu.departures.trace import Tile, Trace, as_signed, value_of
+from npu_sim.ethosu.departures.trace import Trace, TracedTile, as_signed, value_of
+from npu_sim.fixedpoint.difference import Difference
 from npu_sim.ir import Context, Node, Tensor, ops
 from npu_sim.ir.ops.interpreter import run_node
 
@@ -34,42 +35,38 @@ Values = dict[Tensor, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Reading:
+class LayerReading:
     """A layer's result in the stream, beside what the source makes of the stream's inputs to that layer."""
 
     actual: np.ndarray
     expected: np.ndarray
 
     @cached_property
-    def errors(self) -> np.ndarray:
-        """In LSB."""
-        actual, expected = self.actual.astype(np.float64), self.expected.astype(np.float64)
+    def difference(self) -> Difference:
+        """In LSB, which for a float are whole multiples of `_FLOAT_STEP`."""
         if self.actual.dtype.kind != "f":
-            return np.abs(actual - expected)
-        actual, expected = (np.nan_to_num(each, posinf=1e39, neginf=-1e39) for each in (actual, expected))
+            return Difference.between(self.actual, self.expected)
+        pair = (each.astype(np.float64) for each in (self.actual, self.expected))
+        actual, expected = (np.nan_to_num(each, posinf=1e39, neginf=-1e39) for each in pair)
         step = _FLOAT_STEP * max(np.abs(actual).max(), np.abs(expected).max()) or 1
-        return np.floor(np.abs(actual - expected) / step)
-
-    @cached_property
-    def count(self) -> int:
-        return 0 if np.array_equal(self.actual, self.expected) else int(np.count_nonzero(self.errors))
+        return Difference.between(np.trunc((actual - expected) / step), np.zeros_like(actual))
 
     @property
-    def largest_error(self) -> float:
-        return float(self.errors.max()) if self.count else 0
+    def count(self) -> int:
+        return self.difference.differing
 
     @property
     def is_wrong(self) -> bool:
-        """No rounding explains a truth value that is flipped."""
-        return self.largest_error > (0 if self.actual.dtype == np.bool_ else ROUNDING_LSB)
+        """Whether the error exceeds Vela's rounding. Any flipped boolean does."""
+        return self.difference.largest_error > (0 if self.actual.dtype == np.bool_ else ROUNDING_LSB)
 
 
 class Blame(NamedTuple):
-    """A wrong result that is not known for certain."""
+    """An inner result that is inferred to be wrong, because of an error in the later one, `shows_in`."""
 
     tensor: Tensor
-    actual: Assembly | None
-    """Its tiles, if they could be told."""
+    actual: AssembledTensor | None
+    """Its values in the stream, if its tiles could be identified."""
     shows_in: Tensor
 
 
@@ -83,18 +80,18 @@ class Walk:
         family: Family | None,
         start: Values,
         named: Values,
-        assigned: Mapping[Tensor, Assembly],
+        assigned: Mapping[Tensor, AssembledTensor],
     ) -> None:
         self._source, self._trace, self._family, self._named = source, trace, family, named
         self._assigned, self._matcher = assigned, Matcher(trace.tiles)
         self.values = dict(start)
-        self.readings: dict[Tensor, Reading] = {}
-        self._found: dict[Tensor, Assembly] = {}
+        self.readings: dict[Tensor, LayerReading] = {}
+        self._found: dict[Tensor, AssembledTensor] = {}
         """The tiles of each computed result."""
         self._suspects: dict[Tensor, frozenset[Tensor]] = {}
-        """For each tensor, the results before it, back to and with the last that were read."""
+        """For each tensor, the upstream results that could have caused an error in it."""
         self._since: dict[Tensor, int] = {}
-        """For each tensor, a time before which the stream cannot have begun to make it."""
+        """For each tensor, the index of the earliest command that could compute it."""
         for node in source.graph.nodes:
             suspects = frozenset[Tensor]().union(*map(self._suspects_after, node.inputs))
             since = max(map(self._begun, node.inputs), default=0)
@@ -117,7 +114,7 @@ class Walk:
         return proven or known_cause(self._suspect(tensor))
 
     def _is_certain(self, tensor: Tensor) -> bool:
-        """A result that was matched by value may still be spoilt by a later stage, or by a copy."""
+        """Whether it was identified without value matching. A later stage or copy may corrupt a match."""
         return tensor in self._named or tensor in self._assigned
 
     def _suspects_after(self, tensor: Tensor) -> frozenset[Tensor]:
@@ -140,17 +137,17 @@ class Walk:
             self._matcher.claim(found)
             self._found[tensor] = found
         elif not (found or is_moved or tensor.dtype.is_float):
-            # Its parts may be interleaved as no layout says, and whole only where the next layer reads them.
+            # Its tiles may be interleaved in an unknown layout, so look among what the next layer reads.
             found = self._matcher.find(as_signed(expected), is_moved=True)
         actual = self._named.get(tensor, _as_tensor(found, tensor) if found else None)
         if actual is None and any(np.array_equal(expected, made) for made in self._trace.tensors.values()):
             actual = expected  # A CPU operator made it, under a name that is not unique.
         if actual is not None:
-            self.readings[tensor], self.values[tensor] = Reading(actual, expected), actual
+            self.readings[tensor], self.values[tensor] = LayerReading(actual, expected), actual
 
     def _repeats_its_input(self, tensor: Tensor) -> bool:
-        """A reshape does, and so does a clamp or a rescale that changes nothing. Vela may drop those."""
-        inputs = self._source.makers[tensor][0].inputs
+        """Whether the layer is a no-op here, like a reshape or an idle clamp. Vela may drop such a layer."""
+        inputs = self._source.layer_nodes[tensor][0].inputs
         value = self.values[tensor].ravel()
         return bool(inputs) and np.array_equal(value_of(inputs[0], self.values).ravel(), value)
 
@@ -181,7 +178,7 @@ class Walk:
                 return Blame(suspect, None, shown)
         return None
 
-    def _candidates(self, tensor: Tensor) -> list[Assembly]:
+    def _candidates(self, tensor: Tensor) -> list[AssembledTensor]:
         found = self._found.get(tensor)
         if tensor.dtype.is_float or (found and not any(tile.stage for tile in found.tiles)):
             return []
@@ -192,17 +189,19 @@ class Walk:
             candidates = (c for c in candidates if all(t.is_result and t.time in times for t in c.tiles))
         elif self._source.only_moves(tensor):
             candidates = (c for c in candidates if all(not t.is_result or _is_copy(t) for t in c.tiles))
-        made: list[Assembly] = []
-        read: list[Assembly] = []
+        made: list[AssembledTensor] = []
+        read: list[AssembledTensor] = []
         for candidate in candidates:
             (made if candidate.tiles[0].is_result else read).append(candidate)
         # A slice that is not copied is only an offset, which belongs to the layer that reads it.
-        if all(isinstance(node.operator, ops.Slice) for node in self._source.makers[tensor]):
+        if all(isinstance(node.operator, ops.Slice) for node in self._source.layer_nodes[tensor]):
             read = []
         return made[:_CANDIDATES_TRIED] + read[:_CANDIDATES_TRIED]
 
-    def _explains_next_layer(self, suspect: Tensor, candidate: Assembly, must_improve: bool = True) -> bool:
-        """Whether the source, going on from these values, gives a result of the stream that it did not."""
+    def _explains_next_layer(
+        self, suspect: Tensor, candidate: AssembledTensor, must_improve: bool = True
+    ) -> bool:
+        """Whether substituting these values makes a later layer of the source match the stream."""
         source, values = self._source, self.values | {suspect: _as_tensor(candidate, suspect)}
         changed = {suspect}
         for node in source.graph.nodes:
@@ -216,7 +215,7 @@ class Walk:
                 value = values[tensor]
                 if self._is_certain(tensor) or tensor in self._found:
                     before = self.readings[tensor]
-                    now = Reading(before.actual, value)
+                    now = LayerReading(before.actual, value)
                     is_better = 2 * now.count < before.count if must_improve else now.count <= before.count
                     if is_better and not now.is_wrong:
                         return True
@@ -228,9 +227,9 @@ class Walk:
                     changed.add(tensor)
         return False
 
-    def _by_kind(self, suspect: Tensor, candidates: Sequence[Assembly]) -> Assembly | None:
-        """Where the next layer is wrong too, a convolution is still known by its kernel and zero point."""
-        nodes = self._source.makers[suspect]
+    def _by_kind(self, suspect: Tensor, candidates: Sequence[AssembledTensor]) -> AssembledTensor | None:
+        """Identify a convolution's tiles by kernel size and zero point, if the next layer is wrong too."""
+        nodes = self._source.layer_nodes[suspect]
         weighted = [node for node in nodes if isinstance(node.operator, ops.Conv2d | ops.DepthwiseConv2d)]
         if len(weighted) != 1:
             return None
@@ -240,7 +239,7 @@ class Walk:
 
     def _suspect(self, tensor: Tensor) -> Suspect:
         source = self._source
-        nodes = source.makers[tensor]
+        nodes = source.layer_nodes[tensor]
         settled = {
             tile.time for other, found in self._found.items() if other is not tensor for tile in found.tiles
         }
@@ -261,7 +260,7 @@ class Walk:
         )
 
     def _changed_constants(self, tensor: Tensor, actual: np.ndarray) -> str | None:
-        nodes = self._source.makers[tensor]
+        nodes = self._source.layer_nodes[tensor]
         for changes in self._constants.variants(nodes):
             values, causes = dict(self.values), []
             for node in nodes:
@@ -283,16 +282,16 @@ def _run(node: Node, values: Values) -> tuple[np.ndarray, ...]:
     return run_node(node, [value_of(tensor, values) for tensor in node.inputs], Context())
 
 
-def _is_copy(tile: Tile) -> bool:
+def _is_copy(tile: TracedTile) -> bool:
     return tile.command.weights is None and tile.command.work.kernel == (1, 1)
 
 
-def _is_made_by(tile: Tile, convolution: Node) -> bool:
+def _is_made_by(tile: TracedTile, convolution: Node) -> bool:
     ours, command = convolution.operator, tile.command
     is_alike = type(command.operator) is type(ours) and command.work.kernel == kernel_of(convolution)
     return is_alike and tile.view is command.output and has_same_zero_point(command.operator, ours)
 
 
-def _as_tensor(assembly: Assembly, tensor: Tensor) -> np.ndarray:
+def _as_tensor(assembly: AssembledTensor, tensor: Tensor) -> np.ndarray:
     values = assembly.values + 128 if tensor.dtype.numpy == np.uint8 else assembly.values
     return values.reshape(tensor.shape).astype(tensor.dtype.numpy)

@@ -3,18 +3,17 @@
 import math
 from collections.abc import Sequence
 
-from npu_sim.check.results import CheckResult
+from npu_sim.check.results import CheckResult, ComparisonResult
 from npu_sim.errors import DoesNotFitError
 from npu_sim.explore.advice import Study
 from npu_sim.explore.sweep.results import SweepResult, SweepRow
 from npu_sim.model import PathLike
-from npu_sim.report import checks, estimates, sweeps, vectors
+from npu_sim.report import checks, comparison, estimates, sweeps
 from npu_sim.report.html import estimate_charts
 from npu_sim.report.html.page import PALETTE, Figure, figure, label, logarithmic, titled, write_page
 from npu_sim.report.programs import program_of
 from npu_sim.report.tables import as_text, short_name
 from npu_sim.report.text import KIB
-from npu_sim.vectors.results import VectorCheck
 
 
 def write_estimate_page(studies: Sequence[Study], path: PathLike) -> None:
@@ -38,15 +37,10 @@ def write_refusal_page(model_name: str, refusal: DoesNotFitError, path: PathLike
     write_page(path, "refusal.html", title=model_name, refusal=refusal)
 
 
-def write_check_page(result: CheckResult | VectorCheck, path: PathLike) -> None:
-    if isinstance(result, VectorCheck):
-        write_page(
-            path,
-            "text.html",
-            title="Test vectors",
-            passed=result.passed,
-            text=as_text(vectors.checked(result)),
-        )
+def write_check_page(result: ComparisonResult, path: PathLike) -> None:
+    if not isinstance(result, CheckResult):  # Only an oracle's result has layers to chart.
+        text = as_text(comparison.on_terminal(result))
+        write_page(path, "text.html", title=result.model, result=result, text=text)
         return
     write_page(
         path,

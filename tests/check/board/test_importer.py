@@ -11,7 +11,7 @@ from npu_sim.check.board.expectation import Expectation
 from npu_sim.check.board.importer import import_log
 from npu_sim.check.board.readings import Printed
 from npu_sim.check.board.results import BoardReport
-from npu_sim.report import boards
+from npu_sim.report.comparison import on_terminal
 from tests.check.board.logs.samples import dequantised, executorch_log, kit_log, one_run
 from tests.cli.running import cli
 from tests.support import MODELS
@@ -36,7 +36,7 @@ def test_any_damage_gives_a_report_or_an_error_of_ours(small, tmp_path, writer, 
     with contextlib.suppress(npu_sim.InputError):
         report = import_log(tmp_path / "log", small)
         assert report.status in ("match", "mismatch", "not compared")
-        assert boards.comparison(report)
+        assert on_terminal(report)
 
 
 def test_a_log_of_counters_alone_fails_only_when_outputs_were_expected(tmp_path):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from npu_sim import files
-from npu_sim.check.board.readings import Reading, Tensors
+from npu_sim.check.board.readings import BoardReading, Tensors
 
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|\0")
 
@@ -20,7 +20,7 @@ class Run:
 
     line: int
     inputs: Tensors | None = None
-    outputs: list[Reading] = field(default_factory=list)
+    outputs: list[BoardReading] = field(default_factory=list)
     damage: str | None = None
     doubt: str | None = None
     """Why outputs that differ could be the capture's fault."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from npu_sim.check.board.logs.capture import Capture, Damage, Run
-from npu_sim.check.board.readings import Reading, Tensors, byte_count, from_bytes
+from npu_sim.check.board.readings import BoardReading, Tensors, byte_count, from_bytes
 from npu_sim.errors import InputError
 from npu_sim.model import Model, TensorInfo
 
@@ -184,7 +184,7 @@ def _run(line: int, dumps: dict[str, bytearray], model: Model) -> Run:
         outputs = _tensors(dumps, _OUTPUT, model.outputs)
     except Damage as damage:
         return Run(line, damage=str(damage))
-    return Run(line, inputs, [Reading(tensor, outputs[tensor.name]) for tensor in model.outputs])
+    return Run(line, inputs, [BoardReading(tensor, outputs[tensor.name]) for tensor in model.outputs])
 
 
 def _tensors(dumps: dict[str, bytearray], heading: str, tensors: Sequence[TensorInfo]) -> Tensors:

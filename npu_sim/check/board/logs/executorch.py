@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from npu_sim.check.board.logs.capture import Capture, Damage, Run
-from npu_sim.check.board.readings import NUMBER, Printed, Reading, Tensors, printing_step
+from npu_sim.check.board.readings import NUMBER, BoardReading, Printed, Tensors, printing_step
 from npu_sim.errors import InputError
 from npu_sim.formats.values import convert, quantize_values
 from npu_sim.ir import Tensor
@@ -166,7 +166,7 @@ def _inputs(printed: dict[int, list[re.Match[str]]], model: Model, capture: Capt
     return inputs
 
 
-def _outputs(printout: _Printout, model: Model, capture: Capture) -> list[Reading]:
+def _outputs(printout: _Printout, model: Model, capture: Capture) -> list[BoardReading]:
     printed = printout.sides.get("Output", {})
     if not printed and printout.ended:
         return []
@@ -185,7 +185,7 @@ def _outputs(printout: _Printout, model: Model, capture: Capture) -> list[Readin
         elif _is_real(elements):
             readings.append(Printed.of(info, _values(elements, place, info)).recovered())
         else:
-            readings.append(Reading(info, _integers(_values(elements, place, info), tensor, place)))
+            readings.append(BoardReading(info, _integers(_values(elements, place, info), tensor, place)))
     return readings
 
 

@@ -54,7 +54,7 @@ def test_without_an_input_every_element_is_one(imported, small, is_real):
 
 def test_an_input_from_a_file_must_be_given(imported, small):
     inputs, outputs = one_run(small)
-    log = executorch_log({}, outputs, ["Reading input tensor 1 from file i0.bin"])
+    log = executorch_log({}, outputs, ["BoardReading input tensor 1 from file i0.bin"])
     with pytest.raises(npu_sim.InputError, match="give it with --input"):
         imported(log, small)
     assert imported(log, small, inputs=inputs).passed
