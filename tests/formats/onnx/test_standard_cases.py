@@ -1,6 +1,10 @@
-"""The cases that the onnx package ships for each operator: each matches, or is refused as unsupported."""
+"""The cases that the onnx package ships for each operator: each matches, or is refused as unsupported.
+
+standard_cases.txt names those that match, so that an operator which stops loading fails the test.
+"""
 
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +16,7 @@ from npu_sim.model import evaluate, load
 
 # The first expect a wrap where the standard saturates; the second is not what onnxruntime computes.
 DISPUTED = ("D_int8_float", "resize_downsample_scales_linear_align_corners")
+PINNED = Path(__file__).with_name("standard_cases.txt")
 
 
 def outputs_of(case, inputs, path):
@@ -30,7 +35,7 @@ def test_standard_cases(tmp_path):
         from onnx.backend.test.case.node import collect_testcases
 
         cases = collect_testcases(None)
-    matched = 0
+    matched = set()
     for case in cases:
         inputs, expected = case.data_sets[0]
         is_plain = all(isinstance(value, np.ndarray | np.generic) for value in (*inputs, *expected))
@@ -46,6 +51,13 @@ def test_standard_cases(tmp_path):
             np.testing.assert_allclose(
                 ours.astype(float), theirs.astype(float), err_msg=case.name, **tolerance
             )
-        matched += 1
-    print(f"{matched} of {len(cases)} cases match")
-    assert matched > len(cases) // 3
+        matched.add(case.name)
+    found = tmp_path / PINNED.name
+    found.write_text("".join(f"{name}\n" for name in sorted(matched)))
+    pinned = set(PINNED.read_text().split())
+    # Another release of onnx may lack a pinned case, which is no loss of ours.
+    shipped = pinned & {case.name for case in cases}
+    assert len(shipped) > 0.9 * len(pinned), f"onnx {onnx.__version__} has renamed its cases; see {found}"
+    assert sorted(shipped - matched) == [], "these cases matched before, and are now refused"
+    if gained := sorted(matched - pinned):
+        print(f"{len(gained)} more cases match; copy {found} to {PINNED} to pin them: {gained}")
