@@ -8,7 +8,7 @@ import numpy as np
 
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Context, DType, Primitive, Shape, Tensor, ops
-from npu_sim.ir.fused import FusedOperation, Step, StepHook, StepResult, run_steps
+from npu_sim.ir.fused import FusedOperation, Step, StepHook, StepResult
 from npu_sim.ir.passes.fusion import Unit
 from npu_sim.machine.executor import Executed
 from npu_sim.machine.memory import View
@@ -46,10 +46,6 @@ class Computation:
     shape: Shape
     partial_sums: np.ndarray | None = None
     """The sums that the operation before kept, to which this one adds."""
-
-    core = property(lambda self: self.operation.core)  # TRANSITION
-    steps = property(lambda self: self.operation.after)  # TRANSITION
-    keeps = property(lambda self: self.operation.keeps_sums)  # TRANSITION
 
     def __post_init__(self):  # TRANSITION
         for each, steps in zip(self.inputs, self.operation.before):  # TRANSITION
@@ -128,10 +124,6 @@ class Computation:
         prefixes = [*(f"{each.name}_step" for each in self.inputs), "step"]
         pipelines = zip(prefixes, (*self.operation.before, self.operation.after), strict=True)
         return {f"{prefix}{at}": step for prefix, steps in pipelines for at, step in enumerate(steps)}
-
-
-def through(steps, values, context):  # TRANSITION
-    return [run_steps(steps, values, context)]  # TRANSITION
 
 
 def _with_core(operation: FusedOperation, source: DType) -> FusedOperation:

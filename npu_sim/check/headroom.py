@@ -3,19 +3,20 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pydantic import Field, SerializerFunctionWrapHandler, computed_field, model_serializer
 
 from npu_sim.check.bounds import Bounds, sum_bounds, worst_range
 from npu_sim.check.computation import Computation
-from npu_sim.check.meter import Meter, Reading
-from npu_sim.check.statistics import Difference, top_class
+from npu_sim.check.meter import Meter, MeterReading
 from npu_sim.emulator import Emulator, TargetLike
 from npu_sim.errors import UnpredictableError
 from npu_sim.fixedpoint.accumulator import bits_needed
 from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.fixedpoint.difference import Difference, top_class
 from npu_sim.formats.datasets import Dataset, Progress, Sample, dataset_for
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Layer
@@ -23,13 +24,14 @@ from npu_sim.ir.ops.interpreter import require_runnable
 from npu_sim.machine.executor import Executed, Machine
 from npu_sim.machine.program import Compute, HostCall
 from npu_sim.model import Model
+from npu_sim.serialization import Serializable
 
 FORMAT_VERSION = 1
 DEFAULT_SAMPLES = 10
 
 
 @dataclass(frozen=True)
-class LayerHeadroom:
+class LayerHeadroom(Serializable):
     layer: Layer
     used_bits: int | None
     """For the widest sum of these samples, in the model's own arithmetic. None without integer sums."""
@@ -43,24 +45,27 @@ class LayerHeadroom:
     saturated_high: int
     narrowed: int
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def saturated(self) -> int:
         return self.saturated_low + self.saturated_high
 
-    def to_dict(self) -> dict[str, Any]:
-        figures = {name: value for name, value in vars(self).items() if name != "layer"}
-        return vars(self.layer) | figures | {"saturated": self.saturated}
+    @model_serializer(mode="wrap")
+    def _with_layer_inline(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = serialize(self)
+        return fields.pop("layer") | fields
 
 
 @dataclass
-class OutputCost:
+class OutputCost(Serializable):
     """An output on the target's datapath, against the model's own arithmetic."""
 
     name: str
     difference: Difference = field(default_factory=Difference)
-    rankings: int = 0
-    agreeing_rankings: int = 0
+    rankings: Annotated[int, Field(exclude=True)] = 0
+    agreeing_rankings: Annotated[int, Field(exclude=True)] = 0
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def top1_agreement(self) -> float:
         return self.agreeing_rankings / self.rankings if self.rankings else 1.0
@@ -72,12 +77,15 @@ class OutputCost:
             self.rankings += agree.size
             self.agreeing_rankings += int(agree.sum())
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"name": self.name, **self.difference.to_dict(), "top1_agreement": self.top1_agreement}
+    @model_serializer(mode="wrap")
+    def _with_difference_inline(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = serialize(self)
+        return {"name": self.name} | fields.pop("difference") | fields
 
 
 @dataclass(frozen=True)
-class Headroom:
+class Headroom(Serializable):
+    version: int = field(default=FORMAT_VERSION, init=False)
     model: str
     target: str
     compiler: str
@@ -91,32 +99,17 @@ class Headroom:
     failures: list[str]
     """For each sample that has no result on the target's datapath, the rule that it broke there."""
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def used_bits(self) -> int | None:
         return max((row.used_bits for row in self.layers if row.used_bits), default=None)
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def worst_case_bits(self) -> int | None:
         """None if it is unknown for any layer that has sums."""
         widths = [row.worst_case_bits for row in self.layers if row.used_bits]
         return None if None in widths else max(filter(None, widths), default=None)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "version": FORMAT_VERSION,
-            "model": self.model,
-            "target": self.target,
-            "compiler": self.compiler,
-            "vela_version": self.vela_version,
-            "datapath": vars(self.datapath),
-            "samples": self.samples,
-            "used_bits": self.used_bits,
-            "worst_case_bits": self.worst_case_bits,
-            "layers": [row.to_dict() for row in self.layers],
-            "outputs": [row.to_dict() for row in self.outputs],
-            "host_layers": [vars(layer) for layer in self.host_layers],
-            "failures": self.failures,
-        }
 
 
 def measure_headroom(
@@ -161,16 +154,18 @@ def measure_headroom(
     return Headroom(*subject, datapath, len(dataset), rows, costs, on_host, failures)
 
 
-def _row(layer: Layer, own: Reading, found: Reading, worst: int | None) -> LayerHeadroom:
+def _row(layer: Layer, own: MeterReading, found: MeterReading, worst: int | None) -> LayerHeadroom:
     counts = (found.overflows, found.saturated_low, found.saturated_high, found.narrowed)
     return LayerHeadroom(layer, own.bits or None, worst, own.lowest, own.highest, *counts)
 
 
 class _WorstCases:
+    """Finds the accumulator width that any input could need in each layer, visiting each command once."""
+
     def __init__(self) -> None:
         self.bits: dict[Layer, int | None] = {}
         self._seen: set[Compute] = set()
-        self._kept: Bounds | None = None
+        self._partial_bounds: Bounds | None = None
 
     def add(self, executed: Executed, has_sums: bool) -> None:
         command = executed.command
@@ -178,10 +173,10 @@ class _WorstCases:
             return
         self._seen.add(command)
         computation = Computation.of_executed(executed)
-        self._kept = sum_bounds(computation, self._kept)
+        self._partial_bounds = sum_bounds(computation, self._partial_bounds)
         if not command.keeps:
-            span, known = worst_range(computation, self._kept), self.bits.get(command.layer, 1)
-            self.bits[command.layer] = max(known, bits_needed(*span)) if span and known else None
+            sums, known = worst_range(computation, self._partial_bounds), self.bits.get(command.layer, 1)
+            self.bits[command.layer] = max(known, bits_needed(*sums)) if sums and known else None
 
 
 class _MeteredRuns:
@@ -189,7 +184,7 @@ class _MeteredRuns:
 
     def __init__(self, emulator: Emulator, datapath: Datapath) -> None:
         self._graph, self._machine, self._meter = emulator.graph, Machine(emulator.program), Meter(datapath)
-        self.readings: dict[Layer, Reading] = defaultdict(Reading)
+        self.readings: dict[Layer, MeterReading] = defaultdict(MeterReading)
 
     def run(self, sample: Sample, worst: _WorstCases | None = None) -> list[np.ndarray]:
         def observe(executed: Executed) -> None:
@@ -198,5 +193,5 @@ class _MeteredRuns:
             if worst:
                 worst.add(executed, has_sums=bool(reading.sums))
 
-        self._meter.take()  # What an operation that failed has left.
+        self._meter.take()  # Discard the counts of an operation that failed in the previous run.
         return self._machine.run(bind_inputs(self._graph, sample), self._meter, observe)

@@ -10,7 +10,7 @@ from npu_sim.ir import Context, DType
 
 
 @dataclass(frozen=True)
-class Reading:
+class MeterReading:
     sums: int = 0
     lowest: int = 0
     highest: int = 0
@@ -29,29 +29,29 @@ class Reading:
     def saturated(self) -> int:
         return self.saturated_low + self.saturated_high
 
-    def __add__(self, other: "Reading") -> "Reading":
+    def __add__(self, other: "MeterReading") -> "MeterReading":
         totals = {name: value + getattr(other, name) for name, value in vars(self).items()}
-        span = {"lowest": min(self.lowest, other.lowest), "highest": max(self.highest, other.highest)}
-        return Reading(**totals | span)
+        extremes = {"lowest": min(self.lowest, other.lowest), "highest": max(self.highest, other.highest)}
+        return MeterReading(**totals | extremes)
 
 
 class Meter(Context):
-    """It reads the NPU alone: the host has arithmetic of its own."""
+    """It counts only on the NPU's datapath, and ignores the layers that run on the host."""
 
     def __init__(self, datapath: Datapath | None = None) -> None:
         super().__init__(datapath)
-        self._npu, self._reading = self.datapath, Reading()
+        self._npu, self._reading = self.datapath, MeterReading()
 
-    def take(self) -> Reading:
+    def take(self) -> MeterReading:
         """What has happened since the last call."""
-        reading, self._reading = self._reading, Reading()
+        reading, self._reading = self._reading, MeterReading()
         return reading
 
     def accumulated(self, exact: np.ndarray, dtype: DType) -> np.ndarray:
         if self.datapath is self._npu and not dtype.is_float:
             low, high = signed_range(min(dtype.bits, self.datapath.accumulator_bits))
             overflows = int(np.count_nonzero((exact < low) | (exact > high)))
-            self._reading += Reading(
+            self._reading += MeterReading(
                 exact.size, int(exact.min(initial=0)), int(exact.max(initial=0)), overflows
             )
         return super().accumulated(exact, dtype)
@@ -61,5 +61,5 @@ class Meter(Context):
             below, above = (
                 int(np.count_nonzero(out)) for out in (exact < dtype.range[0], exact > dtype.range[1])
             )
-            self._reading += Reading(narrowed=exact.size, saturated_low=below, saturated_high=above)
+            self._reading += MeterReading(narrowed=exact.size, saturated_low=below, saturated_high=above)
         return super().saturated(exact, dtype)

@@ -1,1 +1,1 @@
-"""Tuned loops over arrays. They know nothing of graphs."""
+"""Native kernels that compute fused operations quickly on this CPU. They know nothing of programs."""

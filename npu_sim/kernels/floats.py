@@ -7,32 +7,34 @@ import numpy as np
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.ir import DType, Primitive, TensorType, ops
 from npu_sim.ir.sizes import round_up
-from npu_sim.kernels.assembly import Assembly, Value, aligned_bytes, cover
+from npu_sim.kernels.builder import RoutineBuilder, Value, aligned_bytes, require_supported
+from npu_sim.kernels.calls import FLOAT_ROWS, ConvertCall, FloatGemmCall
 from npu_sim.kernels.movement import in_buffer, rearrange
-from npu_sim.kernels.steps import FLOAT_ROWS, Convert, FloatGemm
 from npu_sim.kernels.windows import padded_positions, row_table, window_offsets
 
 
-def convolve(assembly: Assembly, operator: Primitive, operands: Sequence[Value], result: TensorType) -> Value:
-    cover(assembly.datapath.float_ties == Ties.EVEN and operands[1].type.size)
+def convolve(
+    builder: RoutineBuilder, operator: Primitive, operands: Sequence[Value], result: TensorType
+) -> Value:
+    require_supported(builder.datapath.float_ties == Ties.EVEN and operands[1].type.size)
     data, weights, depth = operands[0], operands[1].constant, operands[0].shape[-1]
     if isinstance(operator, ops.MatMul):
-        cover(len(weights) == 1 and operator.a_zp == operator.b_zp == 0)
-        source, bias = _as_single(assembly, data), np.zeros(1)
+        require_supported(len(weights) == 1 and operator.a_zp == operator.b_zp == 0)
+        source, bias = _as_single(builder, data), np.zeros(1)
         rows, taps, weights = np.arange(data.shape[1]), np.zeros(1), weights[0].T
     else:
-        cover(isinstance(operator, ops.Conv2d | ops.Conv3d))
+        require_supported(isinstance(operator, ops.Conv2d | ops.Conv3d))
         assert isinstance(operator, ops.Convolution)
-        cover(operator.input_zp == operator.weight_zp == 0)
+        require_supported(operator.input_zp == operator.weight_zp == 0)
         positions, bias = padded_positions(data.shape, operator.pad), operands[2].constant
-        source = rearrange(assembly, _as_single(assembly, data), positions, (depth,))
+        source = rearrange(builder, _as_single(builder, data), positions, (depth,))
         rows, taps = window_offsets(positions.shape, operator.window(weights.shape))
-    panels, channels = _panels(weights, bias, assembly.isa.lanes), result.shape[-1]
-    sums = assembly.new_value(result.shape, DType.INT64, FLOAT_ROWS * channels)  # It holds float64.
-    table, offsets = row_table(assembly, source, rows * depth * 4, FLOAT_ROWS), taps.ravel() * depth * 4
+    panels, channels = _panels(weights, bias, builder.isa.lanes), result.shape[-1]
+    sums = builder.new_value(result.shape, DType.INT64, FLOAT_ROWS * channels)  # It holds float64.
+    table, offsets = row_table(builder, source, rows * depth * 4, FLOAT_ROWS), taps.ravel() * depth * 4
     reading = source.held, table, rows.size, offsets.astype(np.int32), taps.size, depth
-    assembly.steps.append(FloatGemm(*reading, panels, panels.shape[1], len(panels), sums.held, channels))
-    return _convert(assembly, sums, result.dtype)
+    builder.calls.append(FloatGemmCall(*reading, panels, panels.shape[1], len(panels), sums.held, channels))
+    return _convert(builder, sums, result.dtype)
 
 
 def _panels(weights: np.ndarray, bias: np.ndarray, lanes: int) -> np.ndarray:
@@ -43,12 +45,14 @@ def _panels(weights: np.ndarray, bias: np.ndarray, lanes: int) -> np.ndarray:
     return panels
 
 
-def _as_single(assembly: Assembly, value: Value) -> Value:
-    value = in_buffer(assembly, value)
-    return value if value.dtype is DType.FP32 else _convert(assembly, value, DType.FP32)
+def _as_single(builder: RoutineBuilder, value: Value) -> Value:
+    value = in_buffer(builder, value)
+    return value if value.dtype is DType.FP32 else _convert(builder, value, DType.FP32)
 
 
-def _convert(assembly: Assembly, value: Value, dtype: DType) -> Value:
-    output = assembly.new_value(value.shape, dtype)
-    assembly.steps.append(Convert(value.held, value.itemsize, output.held, output.itemsize, value.type.size))
+def _convert(builder: RoutineBuilder, value: Value, dtype: DType) -> Value:
+    output = builder.new_value(value.shape, dtype)
+    builder.calls.append(
+        ConvertCall(value.held, value.itemsize, output.held, output.itemsize, value.type.size)
+    )
     return output

@@ -30,7 +30,7 @@ def unrounded(steps: Pipeline, *values: np.ndarray) -> np.ndarray:
 
 
 def fit(corners: np.ndarray, table: np.ndarray) -> np.ndarray | None:
-    """The terms of a `Bilinear` step, from the unrounded results for bytes of 0 and 1."""
+    """The terms of a `BilinearCall`, from the unrounded results for bytes of 0 and 1."""
     (origin, after_b), (after_a, after_both) = np.broadcast_to(corners, (2, 2))
     slopes = after_a - origin, after_b - origin, after_both - after_a - after_b + origin
     terms = np.array([origin, *slopes, table.min(), table.max(), 0], np.float32)

@@ -1,4 +1,4 @@
-"""Gives the kernels' machine code: from the cache on disk, or by compiling it.
+"""Loads the kernels' machine code: from the cache on disk, or by compiling it.
 
 The cache holds plain object files, so a warm start loads LLVM but not Numba. A file's name is a digest
 of the kernel's source and of the instruction set that it may use, so machines can share a folder.
@@ -15,14 +15,14 @@ from typing import Any, NamedTuple, get_args
 
 from npu_sim import files
 from npu_sim.errors import Error
+from npu_sim.kernels.calls import KernelCall, kernel_name
 from npu_sim.kernels.isa import InstructionSet
-from npu_sim.kernels.steps import Step
 
 _FORMAT_VERSION = 1
-_KERNELS = ("sequence", *(step.__name__.lower() for step in get_args(Step)))
+_KERNELS = ("sequence", *(kernel_name(call) for call in get_args(KernelCall)))
 _SHARED_SOURCES = (
     "isa",
-    "steps",
+    "calls",
     "native/compiler",
     "native/memory",
     "native/vectors",
@@ -37,7 +37,7 @@ _loaded: dict[InstructionSet, "Library"] = {}
 class Library(NamedTuple):
     addresses: dict[str, int]
     sequence: Callable[[int, int, int], int]
-    """Runs a table of steps, without the interpreter's lock."""
+    """Runs a table of calls, without the interpreter's lock."""
     engine: Any
     """Owns the code."""
 

@@ -1,4 +1,4 @@
-"""Data movement. The plain operator moves the elements' numbers once, which says what to copy where."""
+"""Data movement as copy calls. The plain operator is run once on indices, which gives the copy plan."""
 
 import dataclasses
 import math
@@ -7,89 +7,96 @@ from collections.abc import Sequence
 import numpy as np
 
 from npu_sim.ir import Context, DType, Primitive, Shape, TensorType, ops
-from npu_sim.kernels.assembly import Assembly, Value, as_held, cover
-from npu_sim.kernels.steps import Address, Copy
+from npu_sim.kernels.builder import RoutineBuilder, Value, as_held, require_supported
+from npu_sim.kernels.calls import Address, CopyCall
 
 OPERATORS = (ops.Concat, ops.Identity, ops.Pad, ops.Reshape, ops.Reverse, ops.Slice, ops.Tile, ops.Transpose)
 FILL = -1
-"""The number of an element that comes from no input."""
+"""The index of an element that comes from no input, such as padding."""
 _MOST_NUMBERED_ELEMENTS = 1 << 24
 
 
-def modest(shape: Shape) -> Shape:
-    """A shape whose elements can be numbered without taking much memory."""
-    cover(0 < math.prod(shape) <= _MOST_NUMBERED_ELEMENTS)
+def checked_shape(shape: Shape) -> Shape:
+    """The shape, provided that an array of its indices is small enough to build."""
+    require_supported(0 < math.prod(shape) <= _MOST_NUMBERED_ELEMENTS)
     return shape
 
 
 def numbered(shape: Shape, first: int = 0) -> np.ndarray:
-    return np.arange(first, first + math.prod(modest(shape)), dtype=np.int32).reshape(shape)
+    return np.arange(first, first + math.prod(checked_shape(shape)), dtype=np.int32).reshape(shape)
 
 
-def move(assembly: Assembly, operator: Primitive, operands: Sequence[Value], result: TensorType) -> Value:
+def move(
+    builder: RoutineBuilder, operator: Primitive, operands: Sequence[Value], result: TensorType
+) -> Value:
     if isinstance(operator, ops.Reshape | ops.Identity):
-        return in_buffer(assembly, operands[0]).reshaped(result.shape)
+        return in_buffer(builder, operands[0]).reshaped(result.shape)
     firsts = np.cumsum([0, *(operand.type.size for operand in operands)]).tolist()
     numbers = [numbered(operand.shape, first) for operand, first in zip(operands, firsts, strict=False)]
     fill = operator.value if isinstance(operator, ops.Pad) else 0
     on_numbers = dataclasses.replace(operator, value=FILL) if isinstance(operator, ops.Pad) else operator
-    moved = on_numbers.compute(Context(), numbers, TensorType(modest(result.shape), DType.INT32))
+    moved = on_numbers.compute(Context(), numbers, TensorType(checked_shape(result.shape), DType.INT32))
     if len(operands) == 1:
-        return rearrange(assembly, operands[0], np.asarray(moved), fill=fill)
-    output = assembly.new_value(result.shape, result.dtype)
+        return rearrange(builder, operands[0], np.asarray(moved), fill=fill)
+    output = builder.new_value(result.shape, result.dtype)
     for operand, first, end in zip(operands, firsts, firsts[1:], strict=False):
         (places,) = np.nonzero(((moved >= first) & (moved < end)).ravel())
-        _copy_from(assembly, operand, output, moved.ravel()[places] - first, places, output.itemsize)
+        _copy_from(builder, operand, output, moved.ravel()[places] - first, places, output.itemsize)
     return output
 
 
-def broadcast(assembly: Assembly, value: Value, shape: Shape) -> Value:
+def broadcast(builder: RoutineBuilder, value: Value, shape: Shape) -> Value:
     """The value in a buffer, at full size."""
     if value.shape == shape and not value.is_constant:
         return value
-    return rearrange(assembly, value, np.broadcast_to(numbered(value.shape), modest(shape)))
+    return rearrange(builder, value, np.broadcast_to(numbered(value.shape), checked_shape(shape)))
 
 
-def in_buffer(assembly: Assembly, value: Value) -> Value:
-    return broadcast(assembly, value, value.shape)
+def in_buffer(builder: RoutineBuilder, value: Value) -> Value:
+    return broadcast(builder, value, value.shape)
 
 
 def rearrange(
-    assembly: Assembly, value: Value, numbers: np.ndarray, unit: Shape = (), fill: float = 0
+    builder: RoutineBuilder, value: Value, numbers: np.ndarray, unit: Shape = (), fill: float = 0
 ) -> Value:
     """The items of `value` that `numbers` names, each of shape `unit`, with `fill` where it names none."""
     shape, flat = (*numbers.shape, *unit), numbers.ravel()
     unit_bytes = math.prod(unit) * value.itemsize
     if not value.is_constant and math.prod(shape) == value.type.size and (flat == np.arange(flat.size)).all():
         return value.reshaped(shape)
-    output = assembly.new_value(shape, value.dtype)
+    output = builder.new_value(shape, value.dtype)
     (gaps,), (places,) = np.nonzero(flat == FILL), np.nonzero(flat != FILL)
     for length, runs in _runs(gaps, gaps, unit_bytes).items():
         runs[:, 0] = 0
         filler = as_held(np.full(length // value.itemsize, fill, value.dtype.numpy), value.dtype)
-        _add_copy(assembly, filler, 0, output, runs, length)
-    _copy_from(assembly, value, output, flat[places], places, unit_bytes)
+        _add_copy(builder, filler, 0, output, runs, length)
+    _copy_from(builder, value, output, flat[places], places, unit_bytes)
     return output
 
 
 def _copy_from(
-    assembly: Assembly, value: Value, output: Value, sources: np.ndarray, places: np.ndarray, unit_bytes: int
+    builder: RoutineBuilder,
+    value: Value,
+    output: Value,
+    sources: np.ndarray,
+    places: np.ndarray,
+    unit_bytes: int,
 ) -> None:
     source = as_held(value.constant, value.dtype) if value.is_constant else value.held
     stride = 0 if value.is_constant else value.type.size * value.itemsize
     for length, runs in _runs(sources, places, unit_bytes).items():
-        _add_copy(assembly, source, stride, output, runs, length)
+        _add_copy(builder, source, stride, output, runs, length)
 
 
 def _add_copy(
-    assembly: Assembly, source: Address, stride: int, output: Value, runs: np.ndarray, length: int
+    builder: RoutineBuilder, source: Address, stride: int, output: Value, runs: np.ndarray, length: int
 ) -> None:
     output_stride = output.type.size * output.itemsize
-    assembly.steps.append(Copy(source, stride, output.held, output_stride, runs, len(runs), length))
+    builder.calls.append(CopyCall(source, stride, output.held, output_stride, runs, len(runs), length))
 
 
 def _runs(sources: np.ndarray, places: np.ndarray, unit_bytes: int) -> dict[int, np.ndarray]:
-    """Joins items that are neighbours on both sides. Gives the byte offsets of the runs of each length."""
+    """Coalesce items that are adjacent in both source and output. Returns the runs' offsets by length."""
     if not places.size:
         return {}
     (starts,) = np.nonzero(np.append(True, (np.diff(sources) != 1) | (np.diff(places) != 1)))

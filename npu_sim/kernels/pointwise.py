@@ -1,4 +1,4 @@
-"""Integer operators that work on each element alone, as steps of the elementwise kernel."""
+"""Integer operators that work on each element alone, as calls of the elementwise kernel."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,9 +13,9 @@ from npu_sim.fixedpoint.tables import INT16_ENTRIES
 from npu_sim.ir import Context, DType, Layer, Shape, TensorType, ops
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.kernels import scaling
-from npu_sim.kernels.assembly import Assembly, Tally, Value, bias_of, cover
+from npu_sim.kernels.builder import HazardCounter, RoutineBuilder, Value, bias_of, require_supported
+from npu_sim.kernels.calls import Address, ElementwiseCall, IntegerArray, Narrowing, Opcode, QuantizeCall
 from npu_sim.kernels.movement import broadcast, in_buffer
-from npu_sim.kernels.steps import Address, Elementwise, Narrowing, Operation, Quantize, Stream
 
 _SHORTEST_PERIOD = 512
 
@@ -26,8 +26,8 @@ def constant(values: Any) -> Value:
 
 
 def operate(
-    assembly: Assembly,
-    operation: Operation,
+    builder: RoutineBuilder,
+    operation: Opcode,
     operands: Sequence[Value],
     result: TensorType,
     narrowing: Narrowing = Narrowing.TRUNCATE,
@@ -38,9 +38,9 @@ def operate(
     table: Address = 0,
     factors: Sequence[np.ndarray] = (),
 ) -> Value:
-    """One step. `factors` broadcast like constant operands, and become the rows of its table."""
-    cover(not (result.dtype.is_float or any(operand.dtype.is_float for operand in operands)))
-    output = assembly.new_value(result.shape, result.dtype)
+    """One call. `factors` broadcast like constant operands, and become the rows of its table."""
+    require_supported(not (result.dtype.is_float or any(operand.dtype.is_float for operand in operands)))
+    output = builder.new_value(result.shape, result.dtype)
     patterns = [*factors, *(operand.constant for operand in operands if operand.is_constant)]
     axes = max((_varying_axes(pattern.shape) for pattern in patterns), default=0)
     tail = result.shape[result.rank - axes :]
@@ -50,19 +50,19 @@ def operate(
         trailing = pattern.reshape(pattern.shape[max(pattern.ndim - axes, 0) :])
         return np.broadcast_to(trailing, (repeats, *tail)).ravel()
 
-    def stream(value: Value, zero_point: int) -> Stream:
+    def stream(value: Value, zero_point: int) -> IntegerArray:
         if value.is_constant:
-            return Stream(one_period(value.constant).astype(np.int64), 8, zero_point, repeats=True)
-        held = broadcast(assembly, value, result.shape).held
-        return Stream(held, value.itemsize, bias_of(value.dtype) + zero_point)
+            return IntegerArray(one_period(value.constant).astype(np.int64), 8, zero_point, repeats=True)
+        held = broadcast(builder, value, result.shape).held
+        return IntegerArray(held, value.itemsize, bias_of(value.dtype) + zero_point)
 
     streams = [stream(operand, zero_points[0]) for operand in operands]
-    first, second, third = streams + [Stream()] * (3 - len(streams))
+    first, second, third = streams + [IntegerArray()] * (3 - len(streams))
     low, high = (bound - zero_points[1] for bound in bounds or result.dtype.range)
     if factors:
         table = np.stack([one_period(row) for row in factors])
-    assembly.steps.append(
-        Elementwise(
+    builder.calls.append(
+        ElementwiseCall(
             operation,
             first,
             second,
@@ -85,53 +85,55 @@ def _varying_axes(shape: Shape) -> int:
     return next((len(shape) - axis for axis, extent in enumerate(shape) if extent > 1), 0)
 
 
-def accumulated(assembly: Assembly, exact: Value, dtype: DType, layer: Layer, zero_point: int = 0) -> Value:
+def accumulated(
+    builder: RoutineBuilder, exact: Value, dtype: DType, layer: Layer, zero_point: int = 0
+) -> Value:
     """What the accumulator holds of exact sums, as `Context.accumulated` gives and reports it."""
-    bits = min(dtype.bits, assembly.datapath.accumulator_bits)
-    wraps = assembly.datapath.overflow == Overflow.WRAP
-    cover(bits < 64)
-    witness = Context(assembly.datapath)
-    witness.accumulated(np.array([1 << (bits - 1)]), dtype)
-    tally = Tally(assembly.new_slot(), layer, witness.hazards[0].rule)
-    assembly.tallies.append(tally)
+    bits = min(dtype.bits, builder.datapath.accumulator_bits)
+    wraps = builder.datapath.overflow == Overflow.WRAP
+    require_supported(bits < 64)
+    probe = Context(builder.datapath)
+    probe.accumulated(np.array([1 << (bits - 1)]), dtype)
+    counter = HazardCounter(builder.new_slot(), layer, probe.hazards[0].rule)
+    builder.counters.append(counter)
     return operate(
-        assembly,
-        Operation.ACCUMULATE,
+        builder,
+        Opcode.ACCUMULATE,
         [exact],
         TensorType(exact.shape, dtype),
         Narrowing.SATURATE,
         bounds=signed_range(bits),
         zero_points=(zero_point, 0),
         parameter=bits if wraps else 64,
-        table=tally.slot,
+        table=counter.slot,
     )
 
 
-def _direct(operation: Operation, narrowing: Narrowing = Narrowing.TRUNCATE) -> Callable[..., Value]:
-    def emit(assembly: Assembly, operator: Any, operands: Sequence[Value], result: TensorType) -> Value:
-        return operate(assembly, operation, operands, result, narrowing, parameter=result.dtype.bits)
+def _direct(operation: Opcode, narrowing: Narrowing = Narrowing.TRUNCATE) -> Callable[..., Value]:
+    def emit(builder: RoutineBuilder, operator: Any, operands: Sequence[Value], result: TensorType) -> Value:
+        return operate(builder, operation, operands, result, narrowing, parameter=result.dtype.bits)
 
     return emit
 
 
 def rescale(
-    assembly: Assembly,
+    builder: RoutineBuilder,
     operator: ops.Rescale,
     operands: Sequence[Value],
     result: TensorType,
     clamp: ops.Clamp | None = None,
 ) -> Value:
-    cover(not (operator.input_unsigned or operator.output_unsigned))
-    datapath, factors = assembly.datapath, list[np.ndarray]()
+    require_supported(not (operator.input_unsigned or operator.output_unsigned))
+    datapath, factors = builder.datapath, list[np.ndarray]()
     rounding = datapath.rounding_for(operator.rounding)
     if rounding.uses_floats:
-        operation = Operation.SCALE_FLOAT32 if rounding is Rounding.FLOAT32_EVEN else Operation.SCALE_FLOAT64
+        operation = Opcode.SCALE_FLOAT32 if rounding is Rounding.FLOAT32_EVEN else Opcode.SCALE_FLOAT64
         factors.append(scaling.real_scale(operator, datapath))
     else:
-        operation = Operation.SCALE
+        operation = Opcode.SCALE
         factors += scaling.integer_scale(operator, operands[0].dtype, datapath)
     return operate(
-        assembly,
+        builder,
         operation,
         operands,
         result,
@@ -142,67 +144,75 @@ def rescale(
     )
 
 
-def _multiply(assembly: Assembly, mul: ops.Mul, operands: Sequence[Value], result: TensorType) -> Value:
-    cover(mul.shift < 63)
+def _multiply(builder: RoutineBuilder, mul: ops.Mul, operands: Sequence[Value], result: TensorType) -> Value:
+    require_supported(mul.shift < 63)
     narrowing = Narrowing.GIVE_UP if mul.shift else Narrowing.TRUNCATE
-    return operate(assembly, Operation.MULTIPLY, operands, result, narrowing, parameter=mul.shift)
+    return operate(builder, Opcode.MULTIPLY, operands, result, narrowing, parameter=mul.shift)
 
 
-def _divide(assembly: Assembly, operator: ops.IntDiv, operands: Sequence[Value], result: TensorType) -> Value:
-    cover(result.dtype is DType.INT32)
-    return operate(assembly, Operation.DIVIDE, operands, result, Narrowing.GIVE_UP)
+def _divide(
+    builder: RoutineBuilder, operator: ops.IntDiv, operands: Sequence[Value], result: TensorType
+) -> Value:
+    require_supported(result.dtype is DType.INT32)
+    return operate(builder, Opcode.DIVIDE, operands, result, Narrowing.GIVE_UP)
 
 
 def _shift_right(
-    assembly: Assembly, shift: ops.ArithmeticRightShift, operands: Sequence[Value], result: TensorType
+    builder: RoutineBuilder, shift: ops.ArithmeticRightShift, operands: Sequence[Value], result: TensorType
 ) -> Value:
-    operation = Operation.SHIFT_RIGHT_ROUNDING if shift.round else Operation.SHIFT_RIGHT
-    return operate(assembly, operation, operands, result, parameter=result.dtype.bits)
+    operation = Opcode.SHIFT_RIGHT_ROUNDING if shift.round else Opcode.SHIFT_RIGHT
+    return operate(builder, operation, operands, result, parameter=result.dtype.bits)
 
 
-def _cast(assembly: Assembly, cast: ops.Cast, operands: Sequence[Value], result: TensorType) -> Value:
-    cover(result.dtype.is_integer)
+def _cast(builder: RoutineBuilder, cast: ops.Cast, operands: Sequence[Value], result: TensorType) -> Value:
+    require_supported(result.dtype.is_integer)
     narrowing = Narrowing.GIVE_UP if result.dtype is DType.INT48 else Narrowing.TRUNCATE
-    return operate(assembly, Operation.COPY, operands, result, narrowing)
+    return operate(builder, Opcode.COPY, operands, result, narrowing)
 
 
-def _clamp(assembly: Assembly, clamp: ops.Clamp, operands: Sequence[Value], result: TensorType) -> Value:
-    cover(result.dtype.is_integer)
+def _clamp(builder: RoutineBuilder, clamp: ops.Clamp, operands: Sequence[Value], result: TensorType) -> Value:
+    require_supported(result.dtype.is_integer)
     bounds = int(clamp.low), int(clamp.high)
-    return operate(assembly, Operation.COPY, operands, result, Narrowing.SATURATE, bounds=bounds)
+    return operate(builder, Opcode.COPY, operands, result, Narrowing.SATURATE, bounds=bounds)
 
 
-def _negate(assembly: Assembly, negate: ops.Negate, operands: Sequence[Value], result: TensorType) -> Value:
+def _negate(
+    builder: RoutineBuilder, negate: ops.Negate, operands: Sequence[Value], result: TensorType
+) -> Value:
     narrowing = Narrowing.GIVE_UP if result.dtype is DType.INT32 else Narrowing.SATURATE
     both = constant(negate.input_zp + negate.output_zp)
-    return operate(assembly, Operation.SUBTRACT, [both, *operands], result, narrowing)
+    return operate(builder, Opcode.SUBTRACT, [both, *operands], result, narrowing)
 
 
-def _absolute(assembly: Assembly, operator: ops.Abs, operands: Sequence[Value], result: TensorType) -> Value:
-    negated = operate(assembly, Operation.SUBTRACT, [constant(0), *operands], result, Narrowing.GIVE_UP)
-    return operate(assembly, Operation.MAXIMUM, [negated, *operands], result)
+def _absolute(
+    builder: RoutineBuilder, operator: ops.Abs, operands: Sequence[Value], result: TensorType
+) -> Value:
+    negated = operate(builder, Opcode.SUBTRACT, [constant(0), *operands], result, Narrowing.GIVE_UP)
+    return operate(builder, Opcode.MAXIMUM, [negated, *operands], result)
 
 
-def _invert(assembly: Assembly, operator: Any, operands: Sequence[Value], result: TensorType) -> Value:
-    return operate(assembly, Operation.XOR, [*operands, constant(-1)], result)
+def _invert(builder: RoutineBuilder, operator: Any, operands: Sequence[Value], result: TensorType) -> Value:
+    return operate(builder, Opcode.XOR, [*operands, constant(-1)], result)
 
 
 def _interpolate(
-    assembly: Assembly, table: ops.Table, operands: Sequence[Value], result: TensorType
+    builder: RoutineBuilder, table: ops.Table, operands: Sequence[Value], result: TensorType
 ) -> Value:
-    cover(operands[0].dtype is DType.INT16)
-    cover(len(table.entries) == assembly.datapath.table_entries == INT16_ENTRIES)
-    return operate(assembly, Operation.INTERPOLATE, operands, result, table=table.array.astype(np.int64))
+    require_supported(operands[0].dtype is DType.INT16)
+    require_supported(len(table.entries) == builder.datapath.table_entries == INT16_ENTRIES)
+    return operate(builder, Opcode.INTERPOLATE, operands, result, table=table.array.astype(np.int64))
 
 
-def _gather(assembly: Assembly, operator: ops.Gather, operands: Sequence[Value], result: TensorType) -> Value:
+def _gather(
+    builder: RoutineBuilder, operator: ops.Gather, operands: Sequence[Value], result: TensorType
+) -> Value:
     """From one constant table of single values."""
     values, indices = operands
-    cover(values.shape[::2] == (1, 1) and not values.dtype.is_float)
+    require_supported(values.shape[::2] == (1, 1) and not values.dtype.is_float)
     table = values.constant.ravel().astype(np.int64)
     return operate(
-        assembly,
-        Operation.GATHER,
+        builder,
+        Opcode.GATHER,
         [indices.reshaped(result.shape)],
         result,
         parameter=len(table),
@@ -211,47 +221,47 @@ def _gather(assembly: Assembly, operator: ops.Gather, operands: Sequence[Value],
 
 
 def _quantize(
-    assembly: Assembly, quantize: ops.Quantize, operands: Sequence[Value], result: TensorType
+    builder: RoutineBuilder, quantize: ops.Quantize, operands: Sequence[Value], result: TensorType
 ) -> Value:
     zero_point = quantize.zero_point + bias_of(result.dtype)
-    cover(operands[0].dtype is DType.FP32 and result.dtype.bits == 8)
-    cover(0 <= zero_point <= 255)
-    source, output = in_buffer(assembly, operands[0]), assembly.new_value(result.shape, result.dtype)
+    require_supported(operands[0].dtype is DType.FP32 and result.dtype.bits == 8)
+    require_supported(0 <= zero_point <= 255)
+    source, output = in_buffer(builder, operands[0]), builder.new_value(result.shape, result.dtype)
     scale = np.array([quantize.scale], np.float32)
-    assembly.steps.append(
-        Quantize(source.held, output.held, result.size, scale, zero_point, quantize.ties == Ties.AWAY)
+    builder.calls.append(
+        QuantizeCall(source.held, output.held, result.size, scale, zero_point, quantize.ties == Ties.AWAY)
     )
     return output
 
 
 EMITTERS: dict[type, Callable[..., Value]] = {
     ops.Abs: _absolute,
-    ops.Add: _direct(Operation.ADD, Narrowing.GIVE_UP),
+    ops.Add: _direct(Opcode.ADD, Narrowing.GIVE_UP),
     ops.ArithmeticRightShift: _shift_right,
-    ops.BitwiseAnd: _direct(Operation.AND),
+    ops.BitwiseAnd: _direct(Opcode.AND),
     ops.BitwiseNot: _invert,
-    ops.BitwiseOr: _direct(Operation.OR),
-    ops.BitwiseXor: _direct(Operation.XOR),
+    ops.BitwiseOr: _direct(Opcode.OR),
+    ops.BitwiseXor: _direct(Opcode.XOR),
     ops.Cast: _cast,
     ops.Clamp: _clamp,
-    ops.Clz: _direct(Operation.COUNT_LEADING_ZEROS),
-    ops.Equal: _direct(Operation.EQUAL),
+    ops.Clz: _direct(Opcode.COUNT_LEADING_ZEROS),
+    ops.Equal: _direct(Opcode.EQUAL),
     ops.Gather: _gather,
-    ops.Greater: _direct(Operation.GREATER),
-    ops.GreaterEqual: _direct(Operation.GREATER_EQUAL),
+    ops.Greater: _direct(Opcode.GREATER),
+    ops.GreaterEqual: _direct(Opcode.GREATER_EQUAL),
     ops.IntDiv: _divide,
-    ops.LogicalAnd: _direct(Operation.AND),
-    ops.LogicalLeftShift: _direct(Operation.SHIFT_LEFT),
-    ops.LogicalOr: _direct(Operation.OR),
-    ops.LogicalRightShift: _direct(Operation.SHIFT_RIGHT_UNSIGNED),
-    ops.LogicalXor: _direct(Operation.XOR),
-    ops.Maximum: _direct(Operation.MAXIMUM),
-    ops.Minimum: _direct(Operation.MINIMUM),
+    ops.LogicalAnd: _direct(Opcode.AND),
+    ops.LogicalLeftShift: _direct(Opcode.SHIFT_LEFT),
+    ops.LogicalOr: _direct(Opcode.OR),
+    ops.LogicalRightShift: _direct(Opcode.SHIFT_RIGHT_UNSIGNED),
+    ops.LogicalXor: _direct(Opcode.XOR),
+    ops.Maximum: _direct(Opcode.MAXIMUM),
+    ops.Minimum: _direct(Opcode.MINIMUM),
     ops.Mul: _multiply,
     ops.Negate: _negate,
     ops.Quantize: _quantize,
     ops.Rescale: rescale,
-    ops.Select: _direct(Operation.SELECT),
-    ops.Sub: _direct(Operation.SUBTRACT, Narrowing.GIVE_UP),
+    ops.Select: _direct(Opcode.SELECT),
+    ops.Sub: _direct(Opcode.SUBTRACT, Narrowing.GIVE_UP),
     ops.Table: _interpolate,
 }

@@ -1,6 +1,6 @@
-"""Decides when the kernels are worth loading, and when they are worth waiting for the compiler.
+"""Decides when a job is large enough to load the kernels, or to compile them if they are not cached.
 
-It goes by an estimate of the plain operators' time. Unlike a clock, that decides alike on a busy machine.
+It uses an estimate of the plain operators' time and no clock, so a busy machine decides the same way.
 """
 
 from npu_sim.kernels import isa, library

@@ -1,4 +1,4 @@
-"""Pooling and reductions, as steps of the reducing kernel."""
+"""Pooling and reductions, as calls of the reduce kernel."""
 
 from collections.abc import Callable
 from typing import cast
@@ -9,40 +9,40 @@ from npu_sim.fixedpoint.accumulator import bits_needed
 from npu_sim.ir import DType, Primitive, TensorType, ops
 from npu_sim.ir.fused import Step
 from npu_sim.kernels import pointwise
-from npu_sim.kernels.assembly import Assembly, Value, bias_of, cover
+from npu_sim.kernels.builder import RoutineBuilder, Value, bias_of, require_supported
+from npu_sim.kernels.calls import Narrowing, Opcode, ReduceCall
 from npu_sim.kernels.movement import in_buffer, numbered, rearrange
 from npu_sim.kernels.scaling import IntegerScale
-from npu_sim.kernels.steps import Narrowing, Operation, Reduce
-from npu_sim.kernels.windows import cover_padded_work, padded_positions, window_offsets
+from npu_sim.kernels.windows import padded_positions, require_bounded_padding, window_offsets
 
 
-def _reduce_axis(assembly: Assembly, step: Step[Primitive], data: Value, result: TensorType) -> Value:
+def _reduce_axis(builder: RoutineBuilder, step: Step[Primitive], data: Value, result: TensorType) -> Value:
     operator = cast(ops.Reduction, step.operator)
     sums, extent = isinstance(operator, ops.ReduceSum), data.shape[operator.axis]
     channels = int(np.prod(data.shape[operator.axis + 1 :]))
     rows = numbered((result.size // max(channels, 1),)) * extent
-    reduced = _reduce(assembly, in_buffer(assembly, data), rows, numbered((extent,)), channels, result, sums)
-    return pointwise.accumulated(assembly, reduced, result.dtype, step.layer) if sums else reduced
+    reduced = _reduce(builder, in_buffer(builder, data), rows, numbered((extent,)), channels, result, sums)
+    return pointwise.accumulated(builder, reduced, result.dtype, step.layer) if sums else reduced
 
 
-def _max_pool(assembly: Assembly, step: Step[Primitive], data: Value, result: TensorType) -> Value:
-    cover(data.dtype.is_integer)
-    return _pool(assembly, cast(ops.Pool, step.operator), data, result, data.dtype.range[0], sums=False)
+def _max_pool(builder: RoutineBuilder, step: Step[Primitive], data: Value, result: TensorType) -> Value:
+    require_supported(data.dtype.is_integer)
+    return _pool(builder, cast(ops.Pool, step.operator), data, result, data.dtype.range[0], sums=False)
 
 
-def _average_pool(assembly: Assembly, step: Step[Primitive], data: Value, result: TensorType) -> Value:
+def _average_pool(builder: RoutineBuilder, step: Step[Primitive], data: Value, result: TensorType) -> Value:
     operator = cast(ops.AvgPool2d, step.operator)
-    cover(data.dtype.is_integer)
+    require_supported(data.dtype.is_integer)
     (low, high), taps = data.dtype.range, int(np.prod(operator.kernel))
-    cover(low <= operator.input_zp <= high)
+    require_supported(low <= operator.input_zp <= high)
     widest = bits_needed(taps * (low - operator.input_zp), taps * (high - operator.input_zp))
-    cover(widest <= min(32, assembly.datapath.accumulator_bits))
-    sums = _pool(assembly, operator, data, result, operator.input_zp, sums=True)
+    require_supported(widest <= min(32, builder.datapath.accumulator_bits))
+    sums = _pool(builder, operator, data, result, operator.input_zp, sums=True)
     multipliers, shifts = operator.reciprocals(data.shape, result.shape)
     half, no_limit = 1 << (shifts - 1), np.full_like(shifts, 1 << 32)
     return pointwise.operate(
-        assembly,
-        Operation.SCALE,
+        builder,
+        Opcode.SCALE,
         [sums],
         result,
         Narrowing.SATURATE,
@@ -52,17 +52,17 @@ def _average_pool(assembly: Assembly, step: Step[Primitive], data: Value, result
 
 
 def _pool(
-    assembly: Assembly, operator: ops.Pool, data: Value, result: TensorType, fill: int, *, sums: bool
+    builder: RoutineBuilder, operator: ops.Pool, data: Value, result: TensorType, fill: int, *, sums: bool
 ) -> Value:
-    cover_padded_work(operator.window.size, operator.window.most_seen(data.shape[1:3]))
+    require_bounded_padding(operator.window.size, operator.window.most_seen(data.shape[1:3]))
     positions, channels = padded_positions(data.shape, operator.pad), data.shape[-1]
-    padded = rearrange(assembly, data, positions, (channels,), fill)
+    padded = rearrange(builder, data, positions, (channels,), fill)
     rows, taps = window_offsets(positions.shape, operator.window)
-    return _reduce(assembly, padded, rows, taps, channels, result, sums)
+    return _reduce(builder, padded, rows, taps, channels, result, sums)
 
 
 def _reduce(
-    assembly: Assembly,
+    builder: RoutineBuilder,
     data: Value,
     rows: np.ndarray,
     taps: np.ndarray,
@@ -71,11 +71,11 @@ def _reduce(
     sums: bool,
 ) -> Value:
     """`rows` and `taps` count whole runs of channels."""
-    cover(data.dtype.is_integer and data.itemsize <= 4)
-    output = assembly.new_value(result.shape, DType.INT64 if sums else result.dtype)
+    require_supported(data.dtype.is_integer and data.itemsize <= 4)
+    output = builder.new_value(result.shape, DType.INT64 if sums else result.dtype)
     rows, taps = ((offsets.ravel() * channels * data.itemsize).astype(np.int32) for offsets in (rows, taps))
     source = data.held, data.itemsize, data.type.size * data.itemsize
-    assembly.steps.append(Reduce(*source, rows, len(rows), taps, len(taps), channels, output.held, sums))
+    builder.calls.append(ReduceCall(*source, rows, len(rows), taps, len(taps), channels, output.held, sums))
     return output
 
 

@@ -1,4 +1,4 @@
-"""Packs weights and tables of offsets for the two multiplying kernels. Everything here is in bytes."""
+"""Packs weights and tables of offsets for the GEMM and depthwise kernels. Offsets are in bytes."""
 
 import math
 from typing import NamedTuple
@@ -7,10 +7,10 @@ import numpy as np
 
 from npu_sim.ir import Shape
 from npu_sim.ir.sizes import ceil_div, round_up
-from npu_sim.kernels.assembly import Assembly, Value, aligned_bytes
+from npu_sim.kernels.builder import RoutineBuilder, Value, aligned_bytes
+from npu_sim.kernels.calls import DEPTHWISE_ROWS, DepthwiseCall, DotProduct, GemmCall
 from npu_sim.kernels.isa import InstructionSet
-from npu_sim.kernels.scaling import FusedStage
-from npu_sim.kernels.steps import DEPTHWISE_ROWS, Depthwise, Gemm, Product
+from npu_sim.kernels.scaling import Epilogue
 from npu_sim.kernels.windows import row_table
 
 _OUTPUT_STAGE_QUADS = 5
@@ -29,26 +29,26 @@ class Sums(NamedTuple):
     initial: np.ndarray
 
 
-def gemm(assembly: Assembly, sums: Sums, fused: FusedStage, shape: Shape) -> Value:
+def gemm(builder: RoutineBuilder, sums: Sums, epilogue: Epilogue, shape: Shape) -> Value:
     """`taps` ascends. The last axis of `rows` is evenly spaced."""
-    isa, channels = assembly.isa, len(sums.weights)
+    isa, channels = builder.isa, len(sums.weights)
     fold, (vectors, tile_rows) = _best_shape(isa, sums)
     taps, weights = _quads(*_folded(sums, fold))
     rows, width = sums.rows[..., ::fold], fold * channels
     lanes = np.arange(round_up(width, vectors * isa.lanes)).reshape(-1, vectors, isa.lanes)
-    panels = _panels(weights[lanes % width], sums.initial, fused, lanes % channels)
-    output = assembly.new_value(shape, fused.dtype, tile_rows * width)
-    product = _product(assembly, sums.source, rows, tile_rows, taps, len(taps), panels, output, fused)
+    panels = _panels(weights[lanes % width], sums.initial, epilogue, lanes % channels)
+    output = builder.new_value(shape, epilogue.dtype, tile_rows * width)
+    product = _product(builder, sums.source, rows, tile_rows, taps, len(taps), panels, output, epilogue)
     band_tiles = max(_BAND_BYTES // (tile_rows * (4 * len(taps) + width)), 1)
     if panels.nbytes > _BAND_BYTES:  # Then each panel should be fetched as seldom as possible.
         band_tiles *= 8
-    assembly.steps.append(Gemm(product, len(panels), vectors, tile_rows, band_tiles * tile_rows))
+    builder.calls.append(GemmCall(product, len(panels), vectors, tile_rows, band_tiles * tile_rows))
     return output
 
 
-def depthwise(assembly: Assembly, sums: Sums, fused: FusedStage, shape: Shape) -> Value:
+def depthwise(builder: RoutineBuilder, sums: Sums, epilogue: Epilogue, shape: Shape) -> Value:
     """A row is a whole line, and each of its bytes reads the taps from its own place."""
-    size, channels = assembly.isa.vector_bytes, len(sums.weights)
+    size, channels = builder.isa.vector_bytes, len(sums.weights)
     line = math.prod(shape) // sums.rows.size
     taps, weights = _as_bytes(sums.taps, sums.weights[..., None])
     to_whole_quads = (0, -len(taps) % 4)
@@ -58,18 +58,18 @@ def depthwise(assembly: Assembly, sums: Sums, fused: FusedStage, shape: Shape) -
     phases, panel_numbers = np.unique(starts % channels, return_inverse=True)
     interleaved = np.arange(size).reshape(-1, 4, 4).transpose(1, 0, 2).reshape(4, -1)
     lanes = (phases[:, None, None] + interleaved) % channels
-    panels = _panels(weights.reshape(channels, -1, 4)[lanes], sums.initial, fused, lanes)
+    panels = _panels(weights.reshape(channels, -1, 4)[lanes], sums.initial, epilogue, lanes)
     spans = np.stack([starts, panel_numbers], axis=1)[np.argsort(panel_numbers, kind="stable")]
-    output = assembly.new_value(shape, fused.dtype, DEPTHWISE_ROWS * line)
+    output = builder.new_value(shape, epilogue.dtype, DEPTHWISE_ROWS * line)
     product = _product(
-        assembly, sums.source, sums.rows, DEPTHWISE_ROWS, taps, len(taps) // 4, panels, output, fused
+        builder, sums.source, sums.rows, DEPTHWISE_ROWS, taps, len(taps) // 4, panels, output, epilogue
     )
-    assembly.steps.append(Depthwise(product, spans.astype(np.int32), len(spans)))
+    builder.calls.append(DepthwiseCall(product, spans.astype(np.int32), len(spans)))
     return output
 
 
 def _product(
-    assembly: Assembly,
+    builder: RoutineBuilder,
     source: Value,
     rows: np.ndarray,
     tile_rows: int,
@@ -77,17 +77,19 @@ def _product(
     quad_count: int,
     panels: np.ndarray,
     output: Value,
-    fused: FusedStage,
-) -> Product:
-    table = row_table(assembly, source, rows, tile_rows)
+    epilogue: Epilogue,
+) -> DotProduct:
+    table = row_table(builder, source, rows, tile_rows)
     reading = source.held, table, rows.size, taps.astype(np.int32), quad_count
-    return Product(*reading, panels, panels.shape[1], output.held, output.type.size // rows.size, fused.stage)
+    return DotProduct(
+        *reading, panels, panels.shape[1], output.held, output.type.size // rows.size, epilogue.stage
+    )
 
 
-def _panels(weights: np.ndarray, initial: np.ndarray, fused: FusedStage, channels: np.ndarray) -> np.ndarray:
+def _panels(weights: np.ndarray, initial: np.ndarray, epilogue: Epilogue, channels: np.ndarray) -> np.ndarray:
     """`channels` is [panel, vector, lane], and `weights` has the axes [quad, 4] after those."""
     quads = weights.view(np.int32)[..., 0].transpose(0, 3, 1, 2)
-    parts = (initial[channels].astype(np.int32), quads, fused.factors(channels))
+    parts = (initial[channels].astype(np.int32), quads, epilogue.factors(channels))
     rows = [part.reshape(len(channels), -1) for part in parts]
     panels = aligned_bytes(sum(part.nbytes for part in parts)).reshape(len(channels), -1)
     np.concatenate(rows, axis=1, out=panels.view(np.int32))
@@ -146,7 +148,7 @@ def _quads(taps: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def _as_bytes(taps: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Weights [channel, tap, n] as int8. Less a zero point they have nine bits: then a tap is repeated."""
+    """Weights [channel, tap, n] as int8. One that needs nine bits is split over a repeated tap."""
     part = np.clip(weights, -128, 127)
     rest = weights - part
     if not rest.any():

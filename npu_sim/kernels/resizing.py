@@ -5,32 +5,32 @@ import numpy as np
 from npu_sim.ir import DType, Primitive, TensorType, ops
 from npu_sim.ir.fused import Step
 from npu_sim.kernels import pointwise
-from npu_sim.kernels.assembly import Assembly, Value, cover
-from npu_sim.kernels.movement import modest, move, numbered, rearrange
-from npu_sim.kernels.steps import Operation
+from npu_sim.kernels.builder import RoutineBuilder, Value, require_supported
+from npu_sim.kernels.calls import Opcode
+from npu_sim.kernels.movement import checked_shape, move, numbered, rearrange
 
 
-def resize(assembly: Assembly, step: Step[Primitive], data: Value, result: TensorType) -> Value:
+def resize(builder: RoutineBuilder, step: Step[Primitive], data: Value, result: TensorType) -> Value:
     operator = step.operator
     assert isinstance(operator, ops.Resize)
     if not operator.bilinear:
-        return move(assembly, operator, [data], result)
-    cover(data.dtype.is_integer)
+        return move(builder, operator, [data], result)
+    require_supported(data.dtype.is_integer)
     for axis in range(2):
-        data = _blend(assembly, operator, data, axis, result.shape[1 + axis])
-    return pointwise.accumulated(assembly, data, result.dtype, step.layer)
+        data = _blend(builder, operator, data, axis, result.shape[1 + axis])
+    return pointwise.accumulated(builder, data, result.dtype, step.layer)
 
 
-def _blend(assembly: Assembly, operator: ops.Resize, data: Value, axis: int, extent: int) -> Value:
+def _blend(builder: RoutineBuilder, operator: ops.Resize, data: Value, axis: int, extent: int) -> Value:
     (numerator, denominator), unit = operator.ratio(axis), data.shape[2 + axis :]
-    result = TensorType(modest((*data.shape[: 1 + axis], extent, *unit)), DType.INT64)
+    result = TensorType(checked_shape((*data.shape[: 1 + axis], extent, *unit)), DType.INT64)
     whole, part = np.divmod(np.arange(extent) * denominator + operator.offset[axis], numerator)
     terms = []
     for index, weight in ((whole, numerator - part), (whole + 1, part)):
         lines = numbered(data.shape[: 2 + axis]).take(index, 1 + axis, mode="clip")
         operands = (
-            rearrange(assembly, data, lines, unit),
+            rearrange(builder, data, lines, unit),
             pointwise.constant(weight.reshape(-1, *[1] * len(unit))),
         )
-        terms.append(pointwise.operate(assembly, Operation.MULTIPLY, operands, result))
-    return pointwise.operate(assembly, Operation.ADD, terms, result)
+        terms.append(pointwise.operate(builder, Opcode.MULTIPLY, operands, result))
+    return pointwise.operate(builder, Opcode.ADD, terms, result)

@@ -1,4 +1,4 @@
-"""A finished list of steps with its memory: one native call runs them all, for any number of samples."""
+"""A routine is a list of kernel calls with their memory. It runs without returning to Python."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -9,39 +9,39 @@ import numpy as np
 from npu_sim.ir import Context
 from npu_sim.ir.sizes import round_up
 from npu_sim.kernels import library
-from npu_sim.kernels.assembly import ALIGNMENT, Assembly, Buffer, Slot, aligned_bytes
-from npu_sim.kernels.steps import Step
+from npu_sim.kernels.builder import ALIGNMENT, RoutineBuilder, ScratchBuffer, Slot, aligned_bytes
+from npu_sim.kernels.calls import KernelCall, kernel_name
 
 
-class Arena:
+class ScratchMemory:
     """Scratch memory, which the routines of one thread take turns to use."""
 
     def __init__(self) -> None:
         self._memory = aligned_bytes(0)
 
     def at_least(self, size: int) -> np.ndarray:
-        """Earlier callers keep a smaller block; doubling bounds the sum of them."""
+        """Earlier routines keep the smaller blocks that they were given. Doubling bounds their total."""
         if size > len(self._memory):
             self._memory = aligned_bytes(max(size, 2 * len(self._memory)))
         return self._memory
 
 
 class Routine:
-    """For one thread at a time. Routines made from one assembly share its packed weights."""
+    """For one thread at a time. Routines made from one builder share its packed weights."""
 
-    def __init__(self, assembly: Assembly, arena: Arena | None = None) -> None:
-        self._assembly = assembly
-        kernels = library.load(assembly.isa)
+    def __init__(self, builder: RoutineBuilder, arena: ScratchMemory | None = None) -> None:
+        self._builder = builder
+        kernels = library.load(builder.isa)
         self._sequence = kernels.sequence
-        fields = [list(_flatten(step)) for step in assembly.steps]
+        fields = [list(_flatten(call)) for call in builder.calls]
         self._offsets = _place_buffers(fields)
         size = max(offset + buffer.size for buffer, offset in self._offsets.items())
-        self._memory = (arena or Arena()).at_least(size)
-        self._slots = np.zeros(assembly.new_slot().number, np.int64)
-        self._arguments = np.array([self._resolve(item) for step in fields for item in step], np.int64)
+        self._memory = (arena or ScratchMemory()).at_least(size)
+        self._slots = np.zeros(builder.new_slot().number, np.int64)
+        self._arguments = np.array([self._resolve(item) for call in fields for item in call], np.int64)
         table, address = [], self._arguments.ctypes.data
-        for step, items in zip(assembly.steps, fields, strict=True):
-            table += [kernels.addresses[type(step).__name__.lower()], address]
+        for call, items in zip(builder.calls, fields, strict=True):
+            table += [kernels.addresses[kernel_name(type(call))], address]
             address += 8 * len(items)
         self._table = np.array([*table, 0], np.int64)
         self._table_address = self._table.ctypes.data
@@ -57,27 +57,27 @@ class Routine:
 
         None means that the data may break a rule. Nothing was reported, and the plain operators must run.
         """
-        assembly = self._assembly
+        builder = self._builder
         arrays = [
             np.ascontiguousarray(values, type_.dtype.numpy).reshape(samples, type_.size)
-            for values, (_, type_) in zip(inputs, assembly.inputs, strict=True)
+            for values, (_, type_) in zip(inputs, builder.inputs, strict=True)
         ]
         outputs = [
             np.empty((samples, *type_.shape), type_.dtype.numpy) if given is None else given
-            for (_, type_), given in itertools.zip_longest(assembly.outputs, into)
+            for (_, type_), given in itertools.zip_longest(builder.outputs, into)
         ]
         self._slots[:] = 0
-        for (slot, _), array in zip(assembly.inputs + assembly.outputs, arrays + outputs, strict=True):
+        for (slot, _), array in zip(builder.inputs + builder.outputs, arrays + outputs, strict=True):
             self._slots[slot.number] = array.ctypes.data
-        if self._sequence(self._table_address, assembly.group, samples):
+        if self._sequence(self._table_address, builder.group, samples):
             return None
-        for slot, layer, rule in assembly.tallies:
+        for slot, layer, rule in builder.counters:
             context.layer = layer
             context.report(rule, self._slots[slot.number])
         return outputs
 
     def _resolve(self, item: Any) -> int:
-        if isinstance(item, Buffer):
+        if isinstance(item, ScratchBuffer):
             return self._memory.ctypes.data + self._offsets[item]
         if isinstance(item, Slot):
             return self._slots.ctypes.data + 8 * item.number
@@ -87,20 +87,20 @@ class Routine:
         return int(item)
 
 
-def _flatten(step: Step | tuple) -> Iterator[Any]:
-    for item in step:
+def _flatten(call: KernelCall | tuple) -> Iterator[Any]:
+    for item in call:
         if isinstance(item, tuple) and not isinstance(item, Slot):
             yield from _flatten(item)
         else:
             yield item
 
 
-def _place_buffers(steps: Sequence[Sequence[Any]]) -> dict[Buffer, int]:
-    """Each buffer takes the lowest gap that is free from its first step to its last."""
-    mentions = [[item for item in step if isinstance(item, Buffer)] for step in steps]
+def _place_buffers(calls: Sequence[Sequence[Any]]) -> dict[ScratchBuffer, int]:
+    """First-fit allocation over each buffer's live range, from its first call to its last."""
+    mentions = [[item for item in call if isinstance(item, ScratchBuffer)] for call in calls]
     last_use = {buffer: index for index, buffers in enumerate(mentions) for buffer in buffers}
-    offsets: dict[Buffer, int] = {}
-    live: list[Buffer] = []
+    offsets: dict[ScratchBuffer, int] = {}
+    live: list[ScratchBuffer] = []
     for index, buffers in enumerate(mentions):
         live = [buffer for buffer in live if last_use[buffer] >= index]
         for buffer in buffers:

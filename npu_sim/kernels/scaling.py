@@ -1,4 +1,4 @@
-"""A RESCALE as the constants that the kernels compute it from."""
+"""Turns a RESCALE into the multipliers, addends and shifts that the kernels use."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,8 @@ from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.rounding import Rounding, addend
 from npu_sim.ir import DType, ops
 from npu_sim.ir.fused import Pipeline
-from npu_sim.kernels.assembly import bias_of, cover
-from npu_sim.kernels.steps import Factor, OutputStage, Scaling
+from npu_sim.kernels.builder import bias_of, require_supported
+from npu_sim.kernels.calls import Requantize, ScaleMode, ScaleVector
 
 _BY_ADDEND = (Rounding.SINGLE, Rounding.DOUBLE, Rounding.DOUBLE_UP, Rounding.TRUNCATE, Rounding.HALF_AWAY)
 
@@ -35,14 +35,16 @@ def real_scale(rescale: ops.Rescale, datapath: Datapath) -> np.ndarray:
     """The scale of a rule that rounds in floats."""
     multipliers, shifts = _factors(rescale, datapath)
     real = np.ldexp(multipliers.astype(np.float64), -shifts)
-    cover(real.max() < 2.0**31 and rescale.rounding.uses_floats)
+    require_supported(real.max() < 2.0**31 and rescale.rounding.uses_floats)
     return real
 
 
 def integer_scale(rescale: ops.Rescale, source: DType, datapath: Datapath) -> IntegerScale:
     rounding = datapath.rounding_for(rescale.rounding)
     multipliers, shifts = _factors(rescale, datapath)
-    cover(rounding in _BY_ADDEND and multipliers.max() < 1 << 31 and 0 <= shifts.min() <= shifts.max() <= 63)
+    require_supported(
+        rounding in _BY_ADDEND and multipliers.max() < 1 << 31 and 0 <= shifts.min() <= shifts.max() <= 63
+    )
     positive, negative = (addend(np.full_like(shifts, sign), shifts, rounding) for sign in (0, -1))
     must_fit_int32 = not rescale.scale32 or source.numpy.itemsize == 8
     # The greatest product plus addend: what shifts to the greatest int32, or else the greatest int64.
@@ -65,60 +67,60 @@ class _UpperWordScale(NamedTuple):
     left_shift: np.ndarray
 
 
-class FusedStage(NamedTuple):
-    """What a multiplying kernel does to its sums itself."""
+class Epilogue(NamedTuple):
+    """The rescale and clamp that a GEMM or depthwise kernel applies while its sums are in registers."""
 
-    stage: OutputStage
+    stage: Requantize
     dtype: DType
     steps: int
-    """How many steps of the chain that covers."""
+    """How many steps of the pipeline it replaces."""
     scale: _UpperWordScale | np.ndarray | None
 
     def factors(self, channels: np.ndarray) -> np.ndarray:
-        """The int32 `Factor`s for vectors of channels: [..., lanes] gives [..., factor, lanes]."""
-        vectors = np.zeros((len(Factor), *channels.shape), np.int32)
+        """The int32 `ScaleVector`s for vectors of channels: [..., lanes] gives [..., factor, lanes]."""
+        vectors = np.zeros((len(ScaleVector), *channels.shape), np.int32)
         if isinstance(self.scale, np.ndarray):
-            vectors[Factor.EVEN_MULTIPLIER] = self.scale.take(channels, mode="wrap").view(np.int32)
+            vectors[ScaleVector.EVEN_MULTIPLIER] = self.scale.take(channels, mode="wrap").view(np.int32)
         elif self.scale:
             multiplier, shift, positive, negative, left = (
                 row.take(channels, mode="wrap") for row in self.scale
             )
-            vectors[Factor.SHIFT], vectors[Factor.LEFT_SHIFT] = shift, left
+            vectors[ScaleVector.SHIFT], vectors[ScaleVector.LEFT_SHIFT] = shift, left
             for even, wide in (
-                (Factor.EVEN_MULTIPLIER, multiplier),
-                (Factor.EVEN_ADDEND, positive),
-                (Factor.EVEN_NEGATIVE_ADDEND, negative),
+                (ScaleVector.EVEN_MULTIPLIER, multiplier),
+                (ScaleVector.EVEN_ADDEND, positive),
+                (ScaleVector.EVEN_NEGATIVE_ADDEND, negative),
             ):
                 for parity in (0, 1):
                     vectors[even + parity] = np.ascontiguousarray(wide[..., parity::2]).view(np.int32)
         return np.moveaxis(vectors, 0, -2)
 
 
-RAW_SUMS = FusedStage(OutputStage(Scaling.NONE), DType.INT32, 0, None)
+RAW_SUMS = Epilogue(Requantize(ScaleMode.NONE), DType.INT32, 0, None)
 
 
-def fuse_stage(chain: Pipeline, largest: np.ndarray, datapath: Datapath) -> FusedStage:
+def fuse_epilogue(chain: Pipeline, largest: np.ndarray, datapath: Datapath) -> Epilogue:
     """The rescale to bytes and the clamp that start a chain. No channel's sum exceeds `largest` in size."""
     rescale = chain[0].operator if chain else None
     if type(rescale) is not ops.Rescale:
         return RAW_SUMS
     dtype, bias = rescale.dtype, bias_of(rescale.dtype)
-    cover(
+    require_supported(
         dtype.bits == 8 and not (rescale.input_zp or rescale.output_unsigned) and abs(rescale.output_zp) < 256
     )
     clamp = chain[1].operator if len(chain) > 1 else None
     low, high = (int(clamp.low), int(clamp.high)) if isinstance(clamp, ops.Clamp) else dtype.range
     scale: _UpperWordScale | np.ndarray
     if datapath.rounding_for(rescale.rounding) is Rounding.FLOAT32_EVEN:
-        scaling, scale = Scaling.FLOAT, real_scale(rescale, datapath).astype(np.float32)
-        cover((scale * largest < 1 << 30).all())
+        scaling, scale = ScaleMode.FLOAT, real_scale(rescale, datapath).astype(np.float32)
+        require_supported((scale * largest < 1 << 30).all())
     else:
         scale = _to_upper_word(integer_scale(rescale, DType.INT32, datapath), largest)
         # After a ReLU it does not matter how negative sums are rounded.
         one_addend = low >= rescale.output_zp or (scale.addend == scale.negative_addend).all()
-        scaling = Scaling.UNIFORM if one_addend and not scale.left_shift.any() else Scaling.SIGNED
-    stage = OutputStage(scaling, rescale.output_zp + bias, low + bias, high + bias)
-    return FusedStage(stage, dtype, 1 + isinstance(clamp, ops.Clamp), scale)
+        scaling = ScaleMode.UNIFORM if one_addend and not scale.left_shift.any() else ScaleMode.SIGNED
+    stage = Requantize(scaling, rescale.output_zp + bias, low + bias, high + bias)
+    return Epilogue(stage, dtype, 1 + isinstance(clamp, ops.Clamp), scale)
 
 
 def _to_upper_word(scale: IntegerScale, largest: np.ndarray) -> _UpperWordScale:
@@ -129,7 +131,7 @@ def _to_upper_word(scale: IntegerScale, largest: np.ndarray) -> _UpperWordScale:
     lacking = np.maximum(32 - scale.shift, 0)
     room = np.where(scale.multiplier > 0, 31 - np.frexp(scale.multiplier)[1], 32)
     left = np.maximum(lacking - room, 0)
-    cover(((largest <= scale.highest) & (largest < 1 << (31 - left))).all())
+    require_supported(((largest <= scale.highest) & (largest < 1 << (31 - left))).all())
     multiplier = scale.multiplier << (lacking - left)
     addends = scale.addend << lacking, scale.negative_addend << lacking
     return _UpperWordScale(multiplier, scale.shift + lacking - 32, *addends, left)

@@ -15,31 +15,35 @@ from npu_sim.ir import Context, DType, Shape, ops
 from npu_sim.ir.fused import FusedOperation
 from npu_sim.ir.ops.conversion import is_per_channel
 from npu_sim.kernels import formulas
-from npu_sim.kernels.assembly import Assembly, NotCoveredError, Value, as_held, bias_of, cover
+from npu_sim.kernels.builder import NoKernelError, RoutineBuilder, Value, as_held, bias_of, require_supported
+from npu_sim.kernels.calls import BilinearCall, LookupCall
 from npu_sim.kernels.movement import broadcast
-from npu_sim.kernels.steps import Bilinear, Lookup
 
 _Source = tuple[DType, bytes | None]
 """An operand's type, and its value if that is a single constant."""
 
 
-def tabulate(assembly: Assembly, operation: FusedOperation, operands: Sequence[Value], shape: Shape) -> Value:
+def tabulate(
+    builder: RoutineBuilder, operation: FusedOperation, operands: Sequence[Value], shape: Shape
+) -> Value:
     operators = [step.operator for steps in (*operation.before, operation.pipeline) for step in steps]
-    cover(all(isinstance(each, ops.Elementwise) and not is_per_channel(each) for each in operators))
+    require_supported(
+        all(isinstance(each, ops.Elementwise) and not is_per_channel(each) for each in operators)
+    )
     single = [operand.is_constant and operand.type.size == 1 for operand in operands]
     varying = [operand for operand, is_single in zip(operands, single, strict=True) if not is_single]
-    cover(all(operand.dtype.bits == 8 and operand.dtype.is_integer for operand in varying))
-    output = assembly.new_value(shape, operation.pipeline[-1].dtype)
-    cover((len(varying), output.itemsize) in ((1, 1), (1, 2), (1, 4), (2, 1)))
+    require_supported(all(operand.dtype.bits == 8 and operand.dtype.is_integer for operand in varying))
+    output = builder.new_value(shape, operation.pipeline[-1].dtype)
+    require_supported((len(varying), output.itemsize) in ((1, 1), (1, 2), (1, 4), (2, 1)))
     sources = tuple(
         (operand.dtype, operand.constant.tobytes() if is_single else None)
         for operand, is_single in zip(operands, single, strict=True)
     )
-    table, formula = _every_result(sources, operation, assembly.datapath)
-    first, second = (*(broadcast(assembly, operand, shape).held for operand in varying), 0)[:2]
+    table, formula = _every_result(sources, operation, builder.datapath)
+    first, second = (*(broadcast(builder, operand, shape).held for operand in varying), 0)[:2]
     arguments = first, second, table, output.held, output.type.size
-    assembly.steps.append(
-        Lookup(*arguments, output.itemsize) if formula is None else Bilinear(*arguments, formula)
+    builder.calls.append(
+        LookupCall(*arguments, output.itemsize) if formula is None else BilinearCall(*arguments, formula)
     )
     return output
 
@@ -62,8 +66,8 @@ def _every_result(
         try:
             table = as_held(operation.execute(context, operands, shape), dtype)
         except UnpredictableError:
-            raise NotCoveredError from None
-        cover(not context.hazards)
+            raise NoKernelError from None
+        require_supported(not context.hazards)
         if axes:
             return table, None
         corners = [each[:2, :2].astype(np.float64) for each in operands]

@@ -11,10 +11,10 @@ from npu_sim.ir import DType, Primitive, RuleError, TensorType, ops
 from npu_sim.ir.fused import FusedOperation, Pipeline
 from npu_sim.ir.ops.conversion import is_per_channel
 from npu_sim.ir.ops.rules import broadcast_shape
-from npu_sim.kernels import fused
-from npu_sim.kernels.assembly import Assembly, NotCoveredError, Value, cover
+from npu_sim.kernels import selection
+from npu_sim.kernels.builder import NoKernelError, RoutineBuilder, Value, require_supported
 from npu_sim.kernels.isa import InstructionSet
-from npu_sim.kernels.routine import Arena, Routine
+from npu_sim.kernels.routine import Routine, ScratchMemory
 
 
 @runtime_checkable
@@ -29,7 +29,7 @@ class TunedOperations:
     """The routines that it builds share one arena, so they must run on one thread."""
 
     def __init__(self, isa: InstructionSet) -> None:
-        self._isa, self._arena = isa, Arena()
+        self._isa, self._arena = isa, ScratchMemory()
 
     def build(
         self,
@@ -43,27 +43,27 @@ class TunedOperations:
 
         Each source is the type of an input of the routine, or a scalar. `constants` are the weights and bias.
         """
-        assembly = Assembly(self._isa, datapath)
+        builder = RoutineBuilder(self._isa, datapath)
         try:
-            cover(not operation.keeps_sums)
+            require_supported(not operation.keeps_sums)
             if datapath.rounding == "model":
                 core, *after = _equivalents(operation.pipeline)
                 operation = FusedOperation(tuple(map(_equivalents, operation.before)), core, tuple(after))
             operands = [
-                assembly.take(each) if isinstance(each, TensorType) else _constant(each) for each in sources
+                builder.take(each) if isinstance(each, TensorType) else _constant(each) for each in sources
             ]
             if constants:
-                cover(isinstance(operation.core.operator, ops.Weighted) and len(constants) == 2)
+                require_supported(isinstance(operation.core.operator, ops.Weighted) and len(constants) == 2)
                 dtype = operation.core.dtype
                 operands += map(_constant, constants, (dtype if dtype.is_float else DType.INT8, dtype))
             types = [
                 _checked(steps, [each.type]) for steps, each in zip(operation.before, operands, strict=True)
             ]
-            cover(_checked(operation.pipeline, types) == result)
-            assembly.give(fused.emit(assembly, operation, operands, result.shape))
-        except (NotCoveredError, RuleError):
+            require_supported(_checked(operation.pipeline, types) == result)
+            builder.give(selection.emit(builder, operation, operands, result.shape))
+        except (NoKernelError, RuleError):
             return None
-        return Routine(assembly, self._arena)
+        return Routine(builder, self._arena)
 
 
 def _constant(values: np.ndarray, dtype: DType | None = None) -> Value:
@@ -86,9 +86,9 @@ def _checked(steps: Pipeline, types: Sequence[TensorType]) -> TensorType:
         if isinstance(operator, ops.Elementwise):  # An NPU is freer with their types than TOSA is.
             types = [TensorType(broadcast_shape(types), dtype)]
             if is_per_channel(operator):
-                cover(types[0].shape[-1:] == (len(operator.multiplier),))
+                require_supported(types[0].shape[-1:] == (len(operator.multiplier),))
         else:
-            cover(fused.knows(operator))
+            require_supported(selection.has_kernel(operator))
             types = operator.output_types(types)
-            cover(types[0].dtype is dtype)
+            require_supported(types[0].dtype is dtype)
     return types[0]

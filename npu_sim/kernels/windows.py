@@ -1,4 +1,4 @@
-"""Where a sliding window finds its values, counted in positions: runs of all channels."""
+"""Offset tables for sliding windows. They count positions, each of which holds all channels."""
 
 from collections.abc import Sequence
 
@@ -6,15 +6,15 @@ import numpy as np
 
 from npu_sim.ir import Shape
 from npu_sim.ir.ops.windows import Window
-from npu_sim.kernels.assembly import Assembly, Value, cover
-from npu_sim.kernels.movement import FILL, modest, numbered
+from npu_sim.kernels.builder import RoutineBuilder, Value, require_supported
+from npu_sim.kernels.movement import FILL, checked_shape, numbered
 
 _MOST_PADDED_WORK = 256
 
 
-def cover_padded_work(padded: int, plain: int) -> None:
-    """Kernels walk through padding, which the plain operators skip and the limits on work leave out."""
-    cover(padded <= _MOST_PADDED_WORK * plain)
+def require_bounded_padding(padded: int, plain: int) -> None:
+    """Kernels compute on padding, which the plain operators skip, so refuse a layer that is mostly that."""
+    require_supported(padded <= _MOST_PADDED_WORK * plain)
 
 
 def padded_positions(shape: Shape, pad: Sequence[int]) -> np.ndarray:
@@ -24,14 +24,14 @@ def padded_positions(shape: Shape, pad: Sequence[int]) -> np.ndarray:
         return positions
     befores, afters = (0, *pad[::2]), (0, *pad[1::2])
     extents = tuple(map(sum, zip(befores, positions.shape, afters, strict=True)))
-    padded = np.full(modest(extents), FILL, np.int32)
+    padded = np.full(checked_shape(extents), FILL, np.int32)
     padded[*(slice(at, at + extent) for at, extent in zip(befores, positions.shape, strict=True))] = positions
     return padded
 
 
-def row_table(assembly: Assembly, source: Value, offsets: np.ndarray, tile_rows: int) -> np.ndarray:
+def row_table(builder: RoutineBuilder, source: Value, offsets: np.ndarray, tile_rows: int) -> np.ndarray:
     """One sample's byte offsets, for each sample of a group and then for the rest of the last tile."""
-    samples = np.arange(assembly.group) * source.type.size * source.itemsize
+    samples = np.arange(builder.group) * source.type.size * source.itemsize
     return np.append(np.add.outer(samples, offsets), [0] * tile_rows).astype(np.int32)
 
 

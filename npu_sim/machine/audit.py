@@ -1,4 +1,4 @@
-"""Proves a program's use of memory, which does not depend on the data.
+"""Statically checks a program's memory accesses, which do not depend on the data.
 
 Each byte remembers the buffer that last wrote it, so a stray address, a reused buffer and a read
 of unwritten memory are all found. So is a missing wait between the two queues.

@@ -37,7 +37,7 @@ class Encoded(Generic[Decoded_co]):
 
 
 class Records(NamedTuple):
-    """One value of each for every output channel. Without a rescale there is only the bias."""
+    """Scale records: a bias for each output channel and, with a rescale, a multiplier and a shift."""
 
     bias: np.ndarray
     multiplier: tuple[int, ...] = ()

@@ -36,7 +36,7 @@ from npu_sim.machine.storage import Storage
 
 @dataclass(frozen=True)
 class Executed:
-    """What one NPU operation saw and made. The arrays are valid only until the observer returns."""
+    """The values of one NPU operation. The arrays are valid only until the observer returns."""
 
     command: Compute
     operation: FusedOperation
@@ -103,7 +103,7 @@ class Machine:
     def run(
         self, inputs: Sequence[np.ndarray], context: Context, observer: Observer | None = None
     ) -> list[np.ndarray]:
-        # An observer, or a context that meters, sees values that the kernels never store.
+        # An observer or a metering context needs intermediate values, which the kernels never store.
         tuned = self._kernels() if observer is None and type(context) is Context else None
         self._write(self.program.inputs, inputs)
         with np.errstate(all="ignore"):
@@ -132,7 +132,7 @@ class Machine:
             source, destination = self._transfers[command]
             destination.write(source.read())
         elif isinstance(command, Handover):
-            results = self._hand_over(command, self._copies(command.reads), context, observer)
+            results = self._call(command, self._copies(command.reads), context, observer)
             self._write(command.writes, results)
 
     def _transfer_rows(self, command: IndexedDma, context: Context) -> None:
@@ -169,7 +169,7 @@ class Machine:
         if not command.keeps:
             bound.output.write(values)
 
-    def _hand_over(
+    def _call(
         self, command: Handover, values: list[np.ndarray], context: Context, observer: Observer | None
     ) -> list[np.ndarray]:
         def call(program: Program, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""One mark for each byte of a program's memories, read and written through views."""
+"""Shadow memory: one boolean for each byte of a program's regions, read and written through views."""
 
 from collections.abc import Callable, Iterable
 
@@ -11,8 +11,8 @@ from npu_sim.machine.storage import byte_window
 class Marks:
     """The marks of a view have its shape and one more axis, for the bytes of an element."""
 
-    def __init__(self, regions: Iterable[Region], at_first: Callable[[Region], bool]) -> None:
-        self.arrays = {region: np.full(region.size, at_first(region)) for region in regions}
+    def __init__(self, regions: Iterable[Region], initial: Callable[[Region], bool]) -> None:
+        self.arrays = {region: np.full(region.size, initial(region)) for region in regions}
         self._windows: dict[View, list[tuple[Piece, np.ndarray]]] = {}
 
     def all(self, view: View) -> bool:

@@ -97,9 +97,9 @@ class Compute:
     weights: Encoded[np.ndarray] | None = None
     records: Encoded[Records] | None = None
     resumes: bool = False
-    """Add to the sums that the previous operation kept."""
+    """Add to the partial sums that the previous operation kept."""
     keeps: bool = False
-    """Keep the sums in the accumulators, and write nothing."""
+    """Keep the partial sums in the accumulators, and write nothing."""
     tile_of: TileOf | None = None
     flag: View | None = None
     """A bool that takes bit 0 of the last result, for the NPU to branch on."""
@@ -132,7 +132,7 @@ class Wait:
 
 @dataclass(frozen=True, eq=False)
 class Handover:
-    """A command that hands whole tensors to something else and waits for its results."""
+    """A synchronous call: it passes whole tensors to the host or a sub-program, and waits for the results."""
 
     layer: Layer
     reads: tuple[View, ...]

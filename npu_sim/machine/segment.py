@@ -22,7 +22,7 @@ class Segment(Operator):
     configuration: str
     """The NPU that the program was made for, as a target's `npu.configuration` names it."""
     plan: MemoryPlan = field(repr=False)
-    """That of the file that it comes from."""
+    """The memory plan of the file that the segment comes from."""
     arena_memory: Memory = field(repr=False)
     arena_bytes: int = field(repr=False)
     """How much of the arena its own commands can reach."""

@@ -1,4 +1,4 @@
-"""The backward slice of a program's loop conditions: the commands that can change how often a loop turns.
+"""The backward slice of a program's loop conditions: the commands that can change a loop's trip count.
 
 It is a liveness analysis over bytes. A command is in the slice if it writes a byte that a later command
 of the slice reads, and every loop is in it.
@@ -15,7 +15,7 @@ from npu_sim.machine.program import Branch, Command, Handover, IndexedDma, Loop,
 _Saved = dict[Region, np.ndarray]
 
 
-class Slice:
+class BackwardSlice:
     def __init__(self, program: Program) -> None:
         self.commands: set[Command] = set()
         self.inputs: dict[Program, set[int]] = defaultdict(set)
@@ -24,9 +24,9 @@ class Slice:
         """The positions of the outputs that it needs from each."""
         self._visited: set[Program] = set()
         self._loops: dict[Loop, tuple[_Saved, _Saved]] = {}
-        self._need(program, set())
+        self._needed_inputs(program, set())
 
-    def _need(self, program: Program, outputs: set[int]) -> set[int]:
+    def _needed_inputs(self, program: Program, outputs: set[int]) -> set[int]:
         """Returns the inputs that a program with regions of its own needs for these outputs."""
         if program not in self._visited or not outputs <= self.outputs[program]:
             self._visited.add(program)
@@ -44,30 +44,32 @@ class Slice:
             elif isinstance(command, Branch) and command.inline:
                 self._inline_branch(command, live)
             elif isinstance(command, Handover) and command.programs:
-                self._hand_over(command, live)
+                self._call(command, live)
             elif not isinstance(command, Wait) and any(map(live.any, command.writes)):
                 self.commands.add(command)
                 if not (isinstance(command, IndexedDma) and command.scatters):
                     live.fill(command.writes, False)
                 live.fill(command.reads, True)
 
-    def _hand_over(self, command: Handover, live: Marks) -> None:
+    def _call(self, command: Handover, live: Marks) -> None:
         results = _overwrite(command.writes, live)
         if not (results or isinstance(command, Loop) or any(map(has_loops, command.programs))):
             return
         if isinstance(command, Loop):
-            needed = results | self._need(command.condition, {0})
-            while more := self._need(command.body, needed) - needed:
+            needed = results | self._needed_inputs(command.condition, {0})
+            while more := self._needed_inputs(command.body, needed) - needed:
                 needed |= more
         else:
-            needed = {position for callee in command.programs for position in self._need(callee, results)}
+            needed = {
+                position for callee in command.programs for position in self._needed_inputs(callee, results)
+            }
         if isinstance(command, Branch):
             needed = {0, *(position + 1 for position in needed)}
         self.commands.add(command)
         live.fill(_chosen(command.reads, needed), True)
 
     def _inline_loop(self, loop: Loop, live: Marks) -> None:
-        """What is live where the loop tests its flag grows until a turn adds nothing to it."""
+        """What is live where the loop tests its flag grows until an iteration adds nothing: a fixed point."""
         self.commands.add(loop)
         live.fill(loop.condition.outputs, True)
         at_test, at_entry = self._loops.get(loop, ({}, {}))

@@ -1,4 +1,4 @@
-"""Finds how often each sub-program runs, as far as that follows from constants.
+"""Finds the trip counts of loops, and so how often each sub-program runs, by constant propagation.
 
 The slice of the loop conditions is executed without any input. Each byte is marked as known or unknown,
 and a command with an unknown operand makes its results unknown.
@@ -32,7 +32,7 @@ from npu_sim.machine.program import (
     Loop,
     Program,
 )
-from npu_sim.machine.slicing import Slice, has_loops
+from npu_sim.machine.slicing import BackwardSlice, has_loops
 from npu_sim.machine.storage import Storage, byte_window
 
 # The search ends after so many steps. A step is one command, or so many of its bytes and products.
@@ -68,7 +68,7 @@ _found: WeakKeyDictionary[Program, dict[Datapath, Runs]] = WeakKeyDictionary()
 def sub_program_runs(program: Program, datapath: Datapath) -> Runs:
     found = _found.setdefault(program, {})
     if datapath not in found:
-        runs = _Search(program, datapath).runs() if has_loops(program) else _without_values(program)
+        runs = _TripCounter(program, datapath).runs() if has_loops(program) else _without_values(program)
         found[datapath] = runs - Runs([program])
     return found[datapath]
 
@@ -118,7 +118,7 @@ class _Frame:
                 values[...], known[...] = old
 
     def keep_common(self, views: Sequence[View], saved: _Saved) -> None:
-        """Only what is the same in `saved` stays known."""
+        """Merge two paths: a byte stays known only if `saved` has the same known value."""
         for (values, known), (other, other_known) in zip(self._windows(views), saved, strict=True):
             known &= other_known & (values == other)
 
@@ -150,9 +150,9 @@ def _move(
         to.known.write(place, known)
 
 
-class _Search:
+class _TripCounter:
     def __init__(self, program: Program, datapath: Datapath) -> None:
-        self._program, self._slice, self._context = program, Slice(program), Context(datapath)
+        self._program, self._slice, self._context = program, BackwardSlice(program), Context(datapath)
         self._steps = self._turns = 0
         self._frame_of = functools.cache(_Frame)
         self._machine_of = functools.cache(self._new_machine)
@@ -240,7 +240,7 @@ class _Search:
         return Runs([Either(branch, (_frozen(then), _frozen(otherwise)))])
 
     def _loop(self, loop: Loop, frame: _Frame) -> Runs:
-        """A loop that starts as it did the last time, as an inner one often does, is not followed again."""
+        """The result is reused if the loop is entered in the same state as last time, as inner loops are."""
         _move(frame, loop.reads, frame, loop.writes, self._slice.outputs[loop.body])
         variables = self._variables_of(loop)
         before, last = self._save(frame, variables), self._last_entry.get(loop)
@@ -267,7 +267,7 @@ class _Search:
             turns, self._turns = turns + 1, self._turns + 1
 
     def _any_turn(self, loop: Loop, frame: _Frame, variables: Sequence[View]) -> Runs:
-        """Forgets what differs from turn to turn, until what is left holds after any number of them."""
+        """Mark as unknown the bytes that an iteration changes, until a fixed point is reached."""
         while True:
             before = self._save(frame, variables)
             runs = self._call(loop, loop.body, frame, loop.writes, loop.writes) + self._test(loop, frame)[0]

@@ -23,6 +23,8 @@ _LONGEST_NAME = 40
 
 @dataclass(frozen=True)
 class Group:
+    """One subfolder: the tensors that a testbench drives (`givens`) and those that it checks (`results`)."""
+
     sample: int
     name: str
     givens: dict[str, Typed]

@@ -1,4 +1,4 @@
-"""Runs a model on its target, and keeps each NPU operation as a case."""
+"""Runs a model on its target, and records each NPU operation as a test case."""
 
 import itertools
 from collections import Counter
@@ -58,7 +58,7 @@ class Case:
 
     @property
     def views(self) -> dict[str, View]:
-        """Where its inputs lie. Those of several tiles are never in memory as a whole."""
+        """Where its inputs lie in memory. Empty for a whole layer, whose inputs are never there at once."""
         operands = self.tiles[0].command.operands if len(self.tiles) == 1 else ()
         pairs = zip(self.computation.inputs, operands, strict=False)
         return {each.name: operand.source for each, operand in pairs if isinstance(operand.source, View)}

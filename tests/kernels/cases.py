@@ -81,7 +81,7 @@ class Case:
         inputs = [np.stack([self.values(t.shape, t.dtype) for _ in range(count)]) for t in graph.inputs]
         runner = BatchRunner(graph, datapath, threads, instruction_set)
         hazards = agree(runner, inputs, f"seed {self.seed}")
-        return hazards is not None and all(stage.assembly for stage in runner.stages)
+        return hazards is not None and all(partition.builder for partition in runner.partitions)
 
 
 def agree(runner, inputs, label=""):

@@ -11,8 +11,8 @@ from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.ir import Context, DType, GraphBuilder, ops
 from npu_sim.kernels.batch.runner import BatchRunner
+from npu_sim.kernels.calls import BilinearCall
 from npu_sim.kernels.routine import Routine
-from npu_sim.kernels.steps import Bilinear
 from tests.kernels.cases import Case, agree, every_instruction_set
 
 ROUNDINGS = tuple(rule for rule in Rounding if rule is not Rounding.HALF_EVEN)
@@ -290,7 +290,7 @@ def test_the_largest_products_do_not_saturate(weight, instruction_set):
     graph = builder.finish([builder.add(ops.MatMul(a_zp=-128), data, builder.constant(weights, DType.INT8))])
     runner = BatchRunner(graph, instruction_set=instruction_set)
     agree(runner, [np.full((1, *data.shape), 127, np.int8)])
-    assert runner.stages[0].assembly
+    assert runner.partitions[0].builder
 
 
 @every_instruction_set
@@ -320,7 +320,7 @@ def test_every_float16_and_every_tie_between_two(instruction_set):
     )
     runner = BatchRunner(graph, instruction_set=instruction_set)
     assert agree(runner, [halves]) == []
-    assert Routine(runner.stages[0].assembly).run([halves], 1, Context()) is not None
+    assert Routine(runner.partitions[0].builder).run([halves], 1, Context()) is not None
 
 
 @every_instruction_set
@@ -333,7 +333,7 @@ def test_formulas_on_every_pair_of_bytes(layer, instruction_set):
         runner = BatchRunner(case.builder.finish([result]), instruction_set=instruction_set)
         pairs = np.indices((256, 256))[:, None].astype(runner.graph.inputs[0].dtype.numpy)
         agree(runner, list(pairs))
-        with_formula += any(isinstance(step, Bilinear) for step in runner.stages[0].assembly.steps)
+        with_formula += any(isinstance(call, BilinearCall) for call in runner.partitions[0].builder.calls)
     assert with_formula >= 8
 
 

@@ -25,7 +25,7 @@ graph = builder.finish([builder.add(ops.MatMul(), builder.input("x", (1, 64, 256
 runner = BatchRunner(graph)
 (sums,) = runner.run([np.ones((int(sys.argv[1]), 1, 64, 256), np.int8)], Context())
 assert (sums == 256).all()
-print("kernels" if runner.stages[0].assembly else "plain", "numba" if "numba" in sys.modules else "")
+print("kernels" if runner.partitions[0].builder else "plain", "numba" if "numba" in sys.modules else "")
 """
 
 

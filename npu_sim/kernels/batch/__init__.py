@@ -1,1 +1,1 @@
-"""A fused graph on the tuned kernels."""
+"""Runs a whole graph on the tuned kernels, for many samples at once."""

@@ -1,4 +1,4 @@
-"""Cuts a graph into stages: runs of units on the kernels, and between them what they do not cover."""
+"""Partitions a graph into runs of fused operations on the kernels, and the plain nodes between them."""
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -9,8 +9,8 @@ from npu_sim.ir import Graph, Node, Primitive, Tensor, ops
 from npu_sim.ir.graph import outside_inputs
 from npu_sim.ir.passes.folding import constant_result
 from npu_sim.ir.passes.fusion import Unit, fuse
-from npu_sim.kernels import fused
-from npu_sim.kernels.assembly import Assembly, NotCoveredError, Value, cover
+from npu_sim.kernels import selection
+from npu_sim.kernels.builder import NoKernelError, RoutineBuilder, Value, require_supported
 from npu_sim.kernels.isa import InstructionSet
 
 _GROUP_BYTES = 160 << 10
@@ -19,22 +19,22 @@ _LARGEST_GROUP = 48
 
 
 @dataclass
-class Stage:
-    """Without an assembly, or when its routine gives up, the plain operators run `nodes`."""
+class Partition:
+    """Without a builder, or when its routine gives up, the plain operators run `nodes`."""
 
     nodes: list[Node] = field(default_factory=list)
-    assembly: Assembly | None = None
+    builder: RoutineBuilder | None = None
     inputs: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
     keep: set[Tensor] = field(default_factory=set)
-    """What later stages read, and the graph's outputs."""
+    """What later partitions read, and the graph's outputs."""
 
 
-def plain_plan(graph: Graph) -> list[Stage]:
-    return [Stage([node for unit in fuse(graph) for node in unit.nodes], keep=set(graph.outputs))]
+def plain_plan(graph: Graph) -> list[Partition]:
+    return [Partition([node for unit in fuse(graph) for node in unit.nodes], keep=set(graph.outputs))]
 
 
-def kernel_plan(graph: Graph, datapath: Datapath, isa: InstructionSet) -> list[Stage]:
+def kernel_plan(graph: Graph, datapath: Datapath, isa: InstructionSet) -> list[Partition]:
     units = fuse(_with_constants_folded(graph, datapath))
     held = [tensor for unit in units for tensor in (*unit.inputs, *unit.outputs) if not tensor.is_constant]
     largest = max([1, *(tensor.type.nbytes for tensor in held)])
@@ -65,56 +65,58 @@ def _with_constants_folded(graph: Graph, datapath: Datapath) -> Graph:
 class _Planner:
     def __init__(self, isa: InstructionSet, datapath: Datapath, group: int) -> None:
         self._settings = isa, datapath, group
-        self._stages: list[tuple[Stage, dict[Tensor, Value]]] = []
+        self._partitions: list[tuple[Partition, dict[Tensor, Value]]] = []
 
     def add(self, unit: Unit) -> bool:
         """Add a unit to the open run of kernels, or start one; False if they do not cover it."""
-        is_open = bool(self._stages and self._stages[-1][0].assembly)
-        stage, values = self._stages[-1] if is_open else (Stage(assembly=Assembly(*self._settings)), {})
-        assert stage.assembly
+        is_open = bool(self._partitions and self._partitions[-1][0].builder)
+        partition, values = (
+            self._partitions[-1] if is_open else (Partition(builder=RoutineBuilder(*self._settings)), {})
+        )
+        assert partition.builder
         needed = [
             tensor for tensor in dict.fromkeys(unit.inputs) if tensor not in values and tensor.data is None
         ]
         try:
-            with stage.assembly.attempt():
-                cover(isinstance(unit.core.operator, Primitive))
-                taken = {tensor: stage.assembly.take(tensor.type) for tensor in needed}
-                result = _emit(stage.assembly, unit, ChainMap(taken, values))
-        except NotCoveredError:
+            with partition.builder.attempt():
+                require_supported(isinstance(unit.core.operator, Primitive))
+                taken = {tensor: partition.builder.take(tensor.type) for tensor in needed}
+                result = _emit(partition.builder, unit, ChainMap(taken, values))
+        except NoKernelError:
             return False
         values |= taken | {unit.outputs[0]: result}
-        stage.inputs += needed
-        stage.nodes += unit.nodes
+        partition.inputs += needed
+        partition.nodes += unit.nodes
         if not is_open:
-            self._stages.append((stage, values))
+            self._partitions.append((partition, values))
         return True
 
     def add_plain(self, node: Node) -> None:
-        if not self._stages or self._stages[-1][0].assembly:
-            self._stages.append((Stage(), {}))
-        self._stages[-1][0].nodes.append(node)
+        if not self._partitions or self._partitions[-1][0].builder:
+            self._partitions.append((Partition(), {}))
+        self._partitions[-1][0].nodes.append(node)
 
-    def finish(self, outputs: Sequence[Tensor]) -> list[Stage]:
+    def finish(self, outputs: Sequence[Tensor]) -> list[Partition]:
         needed = set(outputs)
-        for stage, values in reversed(self._stages):
-            stage.keep = set(needed)
-            if all(isinstance(node.operator, ops.Movement) for node in stage.nodes):
-                stage.assembly = None  # NumPy moves data for less than it costs to copy it in and out.
-            if stage.assembly:
-                stage.outputs = [
-                    tensor for tensor in values if tensor in needed and tensor not in stage.inputs
+        for partition, values in reversed(self._partitions):
+            partition.keep = set(needed)
+            if all(isinstance(node.operator, ops.Movement) for node in partition.nodes):
+                partition.builder = None  # NumPy moves data for less than it costs to copy it in and out.
+            if partition.builder:
+                partition.outputs = [
+                    tensor for tensor in values if tensor in needed and tensor not in partition.inputs
                 ]
-                for tensor in stage.outputs:
-                    stage.assembly.give(values[tensor])
-            needed -= {tensor for node in stage.nodes for tensor in node.outputs}
-            needed.update(tensor for tensor in outside_inputs(stage.nodes) if not tensor.is_constant)
-        return [stage for stage, _ in self._stages]
+                for tensor in partition.outputs:
+                    partition.builder.give(values[tensor])
+            needed -= {tensor for node in partition.nodes for tensor in node.outputs}
+            needed.update(tensor for tensor in outside_inputs(partition.nodes) if not tensor.is_constant)
+        return [partition for partition, _ in self._partitions]
 
 
-def _emit(assembly: Assembly, unit: Unit, values: Mapping[Tensor, Value]) -> Value:
+def _emit(builder: RoutineBuilder, unit: Unit, values: Mapping[Tensor, Value]) -> Value:
     operands = [
         (values[tensor] if tensor.data is None else Value(tensor.type, tensor.data)).reshaped(seen.shape)
         for tensor, seen in zip(unit.inputs, unit.core.inputs, strict=True)
     ]
-    result = fused.emit(assembly, unit.operation, operands, unit.core.output.shape)
+    result = selection.emit(builder, unit.operation, operands, unit.core.output.shape)
     return result.reshaped(unit.outputs[0].shape)

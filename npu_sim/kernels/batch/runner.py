@@ -13,17 +13,17 @@ from npu_sim.ir.ops.convolution import macs_of
 from npu_sim.ir.ops.interpreter import require_runnable
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.kernels.batch.batched import Samples, run_nodes, samples_of
-from npu_sim.kernels.batch.plan import Stage, kernel_plan, plain_plan
+from npu_sim.kernels.batch.plan import Partition, kernel_plan, plain_plan
 from npu_sim.kernels.batch.threads import map_in_threads
 from npu_sim.kernels.policy import Policy, plain_seconds
-from npu_sim.kernels.routine import Arena, Routine
+from npu_sim.kernels.routine import Routine, ScratchMemory
 
 # Samples are taken in chunks, so that no tensor that Python handles is much larger than this.
 _CHUNK_ELEMENTS = 1 << 20
 _PLAIN_CHUNK_ELEMENTS = 1 << 17
 
 _Worker = list[Routine | None]
-"""One thread's routine for each stage."""
+"""One thread's routine for each partition."""
 
 
 class BatchRunner:
@@ -46,9 +46,9 @@ class BatchRunner:
         self._tuned: _Plan | None = None
 
     @property
-    def stages(self) -> list[Stage]:
+    def partitions(self) -> list[Partition]:
         """How the graph is run at present."""
-        return (self._tuned or self._plain).stages
+        return (self._tuned or self._plain).partitions
 
     def run(self, inputs: Sequence[np.ndarray], context: Context) -> list[np.ndarray]:
         """Each input and output has one more leading axis. A graph without inputs gives one sample."""
@@ -78,13 +78,15 @@ class BatchRunner:
 
 
 class _Plan:
-    """Stages, and the memory of each thread that has run them."""
+    """Partitions, and the memory of each thread that has run them."""
 
-    def __init__(self, graph: Graph, stages: list[Stage]) -> None:
-        self.graph, self.stages = graph, stages
+    def __init__(self, graph: Graph, partitions: list[Partition]) -> None:
+        self.graph, self.partitions = graph, partitions
         self._idle: list[_Worker] = []
-        passed = [*graph.inputs, *(tensor for stage in stages for tensor in stage.outputs)]
-        plain = [tensor for stage in stages if not stage.assembly for tensor in _touched(stage)]
+        passed = [*graph.inputs, *(tensor for partition in partitions for tensor in partition.outputs)]
+        plain = [
+            tensor for partition in partitions if not partition.builder for tensor in _touched(partition)
+        ]
         self._chunk = min(_fitting(passed, _CHUNK_ELEMENTS), _fitting(plain, _PLAIN_CHUNK_ELEMENTS))
 
     def chunks(self, count: int, threads: int) -> list[slice]:
@@ -100,14 +102,14 @@ class _Plan:
         values = {tensor: samples[chunk] for tensor, samples in zip(self.graph.inputs, inputs, strict=True)}
         parts = [samples[chunk] for samples in outputs]
         places = dict(zip(self.graph.outputs, parts, strict=True))
-        for stage, routine in zip(self.stages, worker, strict=True):
-            given = [values[each] for each in stage.inputs]
-            into = [places.get(each) for each in stage.outputs]
+        for partition, routine in zip(self.partitions, worker, strict=True):
+            given = [values[each] for each in partition.inputs]
+            into = [places.get(each) for each in partition.outputs]
             if routine and (made := routine.run(given, count, context, into)) is not None:
-                values.update(zip(stage.outputs, made, strict=True))
+                values.update(zip(partition.outputs, made, strict=True))
             else:
-                _run_plainly(stage, values, count, context)
-            values = {tensor: samples for tensor, samples in values.items() if tensor in stage.keep}
+                _run_plainly(partition, values, count, context)
+            values = {tensor: samples for tensor, samples in values.items() if tensor in partition.keep}
         for tensor, part in zip(self.graph.outputs, parts, strict=True):
             if values.get(tensor) is not part:
                 part[...] = samples_of(tensor, values, count)
@@ -117,33 +119,37 @@ class _Plan:
         try:
             return self._idle.pop()
         except IndexError:
-            arena = Arena()
-            return [Routine(stage.assembly, arena) if stage.assembly else None for stage in self.stages]
+            arena = ScratchMemory()
+            return [
+                Routine(partition.builder, arena) if partition.builder else None
+                for partition in self.partitions
+            ]
 
 
 def _plain_seconds(node: Node) -> float:
     return plain_seconds(1, sum(tensor.type.size for tensor in node.outputs), macs_of(node))
 
 
-def _run_plainly(stage: Stage, values: Samples, count: int, context: Context) -> None:
-    """A stage that gave up has larger tensors inside than its chunk was sized for, so it may go in parts."""
-    size = _fitting(_touched(stage), _PLAIN_CHUNK_ELEMENTS) if stage.assembly else count
+def _run_plainly(partition: Partition, values: Samples, count: int, context: Context) -> None:
+    """The chunk of a routine that gave up was not sized for its inner tensors, so it may be split."""
+    size = _fitting(_touched(partition), _PLAIN_CHUNK_ELEMENTS) if partition.builder else count
     if size >= count:
-        run_nodes(stage.nodes, values, count, context, stage.keep)
+        run_nodes(partition.nodes, values, count, context, partition.keep)
         return
     parts = [
-        {tensor: values[tensor][at : at + size] for tensor in stage.inputs} for at in range(0, count, size)
+        {tensor: values[tensor][at : at + size] for tensor in partition.inputs}
+        for at in range(0, count, size)
     ]
     for at, part in zip(range(0, count, size), parts, strict=True):
-        run_nodes(stage.nodes, part, min(size, count - at), context, stage.keep)
-    values.update({tensor: np.concatenate([part[tensor] for part in parts]) for tensor in stage.outputs})
+        run_nodes(partition.nodes, part, min(size, count - at), context, partition.keep)
+    values.update({tensor: np.concatenate([part[tensor] for part in parts]) for tensor in partition.outputs})
 
 
-def _touched(stage: Stage) -> list[Tensor]:
-    """The tensors that a stage holds for each sample. A convolution's weights are shared."""
+def _touched(partition: Partition) -> list[Tensor]:
+    """The tensors that a partition holds for each sample. A convolution's weights are shared."""
     return [
         tensor
-        for node in stage.nodes
+        for node in partition.nodes
         for tensor in (*node.inputs, *node.outputs)
         if not (tensor.is_constant and isinstance(node.operator, Weighted))
     ]

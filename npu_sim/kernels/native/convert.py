@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from npu_sim.kernels.calls import ConvertCall
 from npu_sim.kernels.isa import InstructionSet
-from npu_sim.kernels.native.memory import Pointer, inlined, pointer, read_step
-from npu_sim.kernels.steps import Convert
+from npu_sim.kernels.native.memory import Pointer, inlined, pointer, read_call
 
 
 @inlined
@@ -45,14 +45,14 @@ def _double_to_half(source: Pointer, bits: Pointer, output: Pointer, count: int)
 
 def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
     def convert(address: int, first: int, samples: int) -> int:
-        step = read_step(Convert, address)
-        count, doubles = samples * step.length, pointer(step.source, np.float64)
-        if step.source_itemsize == 2:
-            return _half_to_single(pointer(step.source, np.uint16), pointer(step.output, np.float32), count)
-        if step.output_itemsize == 4:
-            return _double_to_single(doubles, pointer(step.output, np.float32), count)
+        call = read_call(ConvertCall, address)
+        count, doubles = samples * call.length, pointer(call.source, np.float64)
+        if call.source_itemsize == 2:
+            return _half_to_single(pointer(call.source, np.uint16), pointer(call.output, np.float32), count)
+        if call.output_itemsize == 4:
+            return _double_to_single(doubles, pointer(call.output, np.float32), count)
         return _double_to_half(
-            doubles, pointer(step.source, np.int64), pointer(step.output, np.uint16), count
+            doubles, pointer(call.source, np.int64), pointer(call.output, np.uint16), count
         )
 
     return convert

@@ -8,34 +8,34 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from npu_sim.kernels.calls import DEPTHWISE_ROWS, DepthwiseCall, DotProduct
 from npu_sim.kernels.isa import InstructionSet
-from npu_sim.kernels.native.memory import pointer, read_step
+from npu_sim.kernels.native.memory import pointer, read_call
 from npu_sim.kernels.native.output_stage import finish
-from npu_sim.kernels.native.vectors import Value, Vectors, vector_code
-from npu_sim.kernels.steps import DEPTHWISE_ROWS, Depthwise, Product
+from npu_sim.kernels.native.vectors import Value, VectorEmitter, vector_code
 
 
 def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
-    tile = vector_code(isa, Product, _emit_tile)
+    tile = vector_code(isa, DotProduct, _emit_tile)
 
     def depthwise(address: int, first: int, samples: int) -> int:
-        step = read_step(Depthwise, address)
-        spans = pointer(step.spans, np.int32)
-        for row in range(0, samples * step.product.row_count, DEPTHWISE_ROWS):
-            for span in range(step.span_count):
-                tile(step.product, (row, spans[2 * span], spans[2 * span + 1]))
+        call = read_call(DepthwiseCall, address)
+        spans = pointer(call.spans, np.int32)
+        for row in range(0, samples * call.product.row_count, DEPTHWISE_ROWS):
+            for span in range(call.span_count):
+                tile(call.product, (row, spans[2 * span], spans[2 * span + 1]))
         return 0
 
     return depthwise
 
 
-def _emit_tile(v: Vectors, step: Product, first_row: Value, start: Value, panel: Value) -> None:
-    sources = v.row_addresses(v.offset(step.source, start), step.rows, first_row, DEPTHWISE_ROWS)
-    biases = v.offset(step.panels, panel, step.panel_bytes)
+def _emit_tile(v: VectorEmitter, call: DotProduct, first_row: Value, start: Value, panel: Value) -> None:
+    sources = v.row_addresses(v.offset(call.source, start), call.rows, first_row, DEPTHWISE_ROWS)
+    biases = v.offset(call.panels, panel, call.panel_bytes)
     weights = v.offset(biases, 4, v.size)
     sums = v.load_ints(biases, 4) * DEPTHWISE_ROWS
-    with v.summing(step.quad_count, sums) as quad:
-        taps = [v.entry(v.offset(step.taps, quad, 16), tap) for tap in range(4)]
+    with v.summing(call.quad_count, sums) as quad:
+        taps = [v.entry(v.offset(call.taps, quad, 16), tap) for tap in range(4)]
         quad_weights = v.load_ints(v.offset(weights, quad, 4 * v.size), 4)
         for row, source in enumerate(sources):
             quads = _interleave(v, [v.load(v.offset(source, tap), v.bytes) for tap in taps])
@@ -43,8 +43,8 @@ def _emit_tile(v: Vectors, step: Product, first_row: Value, start: Value, panel:
                 sums[4 * row + at] = v.dot(sums[4 * row + at], quads[at], quad_weights[at])
 
     def place(row: int, itemsize: int) -> Value:
-        element = v.offset(start, v.offset(first_row, row), step.row_length)
-        return v.offset(step.output, element, itemsize)
+        element = v.offset(start, v.offset(first_row, row), call.row_length)
+        return v.offset(call.output, element, itemsize)
 
     def store_sums() -> None:
         for row in range(DEPTHWISE_ROWS):
@@ -55,9 +55,9 @@ def _emit_tile(v: Vectors, step: Product, first_row: Value, start: Value, panel:
     def store_bytes(first: int, packed: Value) -> None:
         v.store(place(first // 4, 1), packed)
 
-    finish(v, step.stage, sums, 4, v.offset(weights, step.quad_count, 4 * v.size), store_sums, store_bytes)
+    finish(v, call.stage, sums, 4, v.offset(weights, call.quad_count, 4 * v.size), store_sums, store_bytes)
 
 
-def _interleave(v: Vectors, taps: Sequence[Value]) -> list[Value]:
+def _interleave(v: VectorEmitter, taps: Sequence[Value]) -> list[Value]:
     pairs = zip(v.interleave(taps[0], taps[1], v.bytes), v.interleave(taps[2], taps[3], v.bytes), strict=True)
     return [quads for first, second in pairs for quads in v.interleave(first, second, v.shorts)]

@@ -5,30 +5,30 @@ from collections.abc import Callable
 import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros
 
+from npu_sim.kernels.calls import ElementwiseCall, IntegerArray, Narrowing, Opcode
 from npu_sim.kernels.isa import InstructionSet
-from npu_sim.kernels.native.memory import Pointer, helper, inlined, pointer, read_step, stack_int64
-from npu_sim.kernels.steps import Elementwise, Narrowing, Operation, Stream
+from npu_sim.kernels.native.memory import Pointer, helper, inlined, pointer, read_call, stack_int64
 
 _BLOCK = 512
 _HUGE = np.float32(2.0**40)
-"""Beyond every result type, and within int64."""
+"""A value that overflows every result type but still fits int64."""
 
 
 def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
     def elementwise(address: int, first: int, samples: int) -> int:
-        step = read_step(Elementwise, address)
+        call = read_call(ElementwiseCall, address)
         a, b, c = stack_int64(_BLOCK), stack_int64(_BLOCK), stack_int64(_BLOCK)
-        at, phase, total = 0, 0, samples * step.length
+        at, phase, total = 0, 0, samples * call.length
         while at < total:
-            count = min(_BLOCK, step.period - phase, total - at)
-            _load(step.first, at, phase, count, a)
-            _load(step.second, at, phase, count, b)
-            _load(step.third, at, phase, count, c)
-            if _operate(step, phase, count, a, b, c) or _narrow(step, count, a):
+            count = min(_BLOCK, call.period - phase, total - at)
+            _load(call.first, at, phase, count, a)
+            _load(call.second, at, phase, count, b)
+            _load(call.third, at, phase, count, c)
+            if _operate(call, phase, count, a, b, c) or _narrow(call, count, a):
                 return 1
-            _store(step.output, at, count, a)
+            _store(call.output, at, count, a)
             at += count
-            phase = 0 if phase + count == step.period else phase + count
+            phase = 0 if phase + count == call.period else phase + count
         return 0
 
     return elementwise
@@ -41,7 +41,7 @@ def _widen(source: Pointer, bias: int, count: int, block: Pointer) -> None:
 
 
 @helper
-def _load(stream: Stream, at: int, phase: int, count: int, block: Pointer) -> None:
+def _load(stream: IntegerArray, at: int, phase: int, count: int, block: Pointer) -> None:
     address = stream.address + (phase if stream.repeats else at) * stream.itemsize
     if stream.itemsize == 1:
         _widen(pointer(address, np.uint8), stream.bias, count, block)
@@ -60,7 +60,7 @@ def _truncate(block: Pointer, bias: int, count: int, output: Pointer) -> None:
 
 
 @helper
-def _store(stream: Stream, at: int, count: int, block: Pointer) -> None:
+def _store(stream: IntegerArray, at: int, count: int, block: Pointer) -> None:
     address = stream.address + at * stream.itemsize
     if stream.itemsize == 1:
         _truncate(block, stream.bias, count, pointer(address, np.uint8))
@@ -81,26 +81,26 @@ def _outside(block: Pointer, count: int, low: int, high: int) -> int:
 
 
 @helper
-def _narrow(step: Elementwise, count: int, a: Pointer) -> bool:
-    if step.narrowing == Narrowing.SATURATE:
+def _narrow(call: ElementwiseCall, count: int, a: Pointer) -> bool:
+    if call.narrowing == Narrowing.SATURATE:
         for i in range(count):
-            a[i] = min(max(a[i], step.low), step.high)
-    return step.narrowing == Narrowing.GIVE_UP and _outside(a, count, step.low, step.high) > 0
+            a[i] = min(max(a[i], call.low), call.high)
+    return call.narrowing == Narrowing.GIVE_UP and _outside(a, count, call.low, call.high) > 0
 
 
 @inlined
-def _operate(step: Elementwise, phase: int, count: int, a: Pointer, b: Pointer, c: Pointer) -> bool:
-    """Leaves the result in `a`, or says to give up. Each operation has its own loop, to be vectorised."""
-    if step.operation <= Operation.JOIN_HALVES:
-        _combine(step.operation, step.parameter, count, a, b, c)
+def _operate(call: ElementwiseCall, phase: int, count: int, a: Pointer, b: Pointer, c: Pointer) -> bool:
+    """Leaves the result in `a`, and returns true to give up. Each opcode has its own loop, to vectorise."""
+    if call.operation <= Opcode.JOIN_HALVES:
+        _combine(call.operation, call.parameter, count, a, b, c)
         return False
-    if step.operation <= Operation.SHIFT_RIGHT_ROUNDING:
-        return _shift(step.operation, step.parameter, count, a, b)
-    if step.operation <= Operation.SCALE_FLOAT64:
-        return _scale(step.operation, step.table + 8 * phase, step.period, count, a)
-    if step.operation == Operation.DIVIDE:
+    if call.operation <= Opcode.SHIFT_RIGHT_ROUNDING:
+        return _shift(call.operation, call.parameter, count, a, b)
+    if call.operation <= Opcode.SCALE_FLOAT64:
+        return _scale(call.operation, call.table + 8 * phase, call.period, count, a)
+    if call.operation == Opcode.DIVIDE:
         return _divide(count, a, b)
-    return _use_table(step, count, a)
+    return _use_table(call, count, a)
 
 
 @inlined
@@ -115,46 +115,46 @@ def _divide(count: int, a: Pointer, b: Pointer) -> bool:
 
 @helper
 def _combine(operation: int, shift: int, count: int, a: Pointer, b: Pointer, c: Pointer) -> None:
-    if operation == Operation.ADD:
+    if operation == Opcode.ADD:
         for i in range(count):
             a[i] += b[i]
-    elif operation == Operation.SUBTRACT:
+    elif operation == Opcode.SUBTRACT:
         for i in range(count):
             a[i] -= b[i]
-    elif operation == Operation.MULTIPLY:
+    elif operation == Opcode.MULTIPLY:
         for i in range(count):
             a[i] = (a[i] * b[i] + (1 << shift >> 1)) >> shift
-    elif operation == Operation.MAXIMUM:
+    elif operation == Opcode.MAXIMUM:
         for i in range(count):
             a[i] = max(a[i], b[i])
-    elif operation == Operation.MINIMUM:
+    elif operation == Opcode.MINIMUM:
         for i in range(count):
             a[i] = min(a[i], b[i])
-    elif operation == Operation.AND:
+    elif operation == Opcode.AND:
         for i in range(count):
             a[i] &= b[i]
-    elif operation == Operation.OR:
+    elif operation == Opcode.OR:
         for i in range(count):
             a[i] |= b[i]
-    elif operation == Operation.XOR:
+    elif operation == Opcode.XOR:
         for i in range(count):
             a[i] ^= b[i]
-    elif operation == Operation.EQUAL:
+    elif operation == Opcode.EQUAL:
         for i in range(count):
             a[i] = a[i] == b[i]
-    elif operation == Operation.GREATER:
+    elif operation == Opcode.GREATER:
         for i in range(count):
             a[i] = a[i] > b[i]
-    elif operation == Operation.GREATER_EQUAL:
+    elif operation == Opcode.GREATER_EQUAL:
         for i in range(count):
             a[i] = a[i] >= b[i]
-    elif operation == Operation.SELECT:
+    elif operation == Opcode.SELECT:
         for i in range(count):
             a[i] = b[i] if a[i] else c[i]
-    elif operation == Operation.COUNT_LEADING_ZEROS:
+    elif operation == Opcode.COUNT_LEADING_ZEROS:
         for i in range(count):
             a[i] = leading_zeros(np.uint32(a[i]))
-    elif operation == Operation.JOIN_HALVES:
+    elif operation == Opcode.JOIN_HALVES:
         for i in range(count):
             a[i] = np.int32(a[i]) + (a[i] >> 32 << 8) + b[i]
 
@@ -163,13 +163,13 @@ def _combine(operation: int, shift: int, count: int, a: Pointer, b: Pointer, c: 
 def _shift(operation: int, bits: int, count: int, a: Pointer, b: Pointer) -> bool:
     if _outside(b, count, 0, bits - 1):
         return True
-    if operation == Operation.SHIFT_LEFT:
+    if operation == Opcode.SHIFT_LEFT:
         for i in range(count):
             a[i] <<= b[i]
-    elif operation == Operation.SHIFT_RIGHT:
+    elif operation == Opcode.SHIFT_RIGHT:
         for i in range(count):
             a[i] >>= b[i]
-    elif operation == Operation.SHIFT_RIGHT_UNSIGNED:
+    elif operation == Opcode.SHIFT_RIGHT_UNSIGNED:
         for i in range(count):
             a[i] = np.uint64(a[i] << (64 - bits)) >> np.uint64(64 - bits) >> np.uint64(b[i])
     else:
@@ -182,14 +182,14 @@ def _shift(operation: int, bits: int, count: int, a: Pointer, b: Pointer) -> boo
 def _scale(operation: int, table: int, period: int, count: int, a: Pointer) -> bool:
     """The table has a row of `period` values for each field of `IntegerScale`, or one row of floats."""
     too_large = False
-    if operation == Operation.SCALE:
+    if operation == Opcode.SCALE:
         rows = pointer(table, np.int64)
         for i in range(count):
             multiplier, shift = rows[i], rows[period + i]
             addend, negative_addend = rows[2 * period + i], rows[3 * period + i]
             too_large |= (a[i] < rows[4 * period + i]) | (a[i] > rows[5 * period + i])
             a[i] = (a[i] * multiplier + (negative_addend if a[i] < 0 else addend)) >> shift
-    elif operation == Operation.SCALE_FLOAT32:
+    elif operation == Opcode.SCALE_FLOAT32:
         for i in range(count):
             product = np.float32(a[i]) * np.float32(pointer(table, np.float64)[i])
             a[i] = np.int64(np.minimum(np.maximum(np.rint(product), -_HUGE), _HUGE))
@@ -202,15 +202,15 @@ def _scale(operation: int, table: int, period: int, count: int, a: Pointer) -> b
 
 
 @helper
-def _use_table(step: Elementwise, count: int, a: Pointer) -> bool:
+def _use_table(call: ElementwiseCall, count: int, a: Pointer) -> bool:
     """The table holds entries to look up, or a count of overflows to add to."""
-    table = pointer(step.table, np.int64)
-    if step.operation == Operation.GATHER:
-        if _outside(a, count, 0, step.parameter - 1):
+    table = pointer(call.table, np.int64)
+    if call.operation == Opcode.GATHER:
+        if _outside(a, count, 0, call.parameter - 1):
             return True
         for i in range(count):
             a[i] = table[a[i]]
-    elif step.operation == Operation.INTERPOLATE:
+    elif call.operation == Opcode.INTERPOLATE:
         steep = False
         for i in range(count):
             index = (a[i] + 32768) >> 7
@@ -219,8 +219,8 @@ def _use_table(step: Elementwise, count: int, a: Pointer) -> bool:
             a[i] = (table[index] << 7) + slope * (a[i] & 127)
         return steep
     else:
-        table[0] += _outside(a, count, step.low, step.high)
-        spare = 64 - step.parameter
+        table[0] += _outside(a, count, call.low, call.high)
+        spare = 64 - call.parameter
         for i in range(count):
             a[i] = a[i] << spare >> spare
     return False

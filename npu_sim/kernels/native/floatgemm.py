@@ -4,40 +4,40 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
+from npu_sim.kernels.calls import FLOAT_ROWS, FloatGemmCall
 from npu_sim.kernels.isa import InstructionSet
-from npu_sim.kernels.native.memory import read_step
-from npu_sim.kernels.native.vectors import Value, Vectors, vector_code
-from npu_sim.kernels.steps import FLOAT_ROWS, FloatGemm
+from npu_sim.kernels.native.memory import read_call
+from npu_sim.kernels.native.vectors import Value, VectorEmitter, vector_code
 
 
 def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
-    tile = vector_code(isa, FloatGemm, _emit_tile)
+    tile = vector_code(isa, FloatGemmCall, _emit_tile)
 
     def floatgemm(address: int, first: int, samples: int) -> int:
-        step = read_step(FloatGemm, address)
-        for row in range(0, samples * step.row_count, FLOAT_ROWS):
-            for panel in range(step.panel_count - 1, -1, -1):  # As in `gemm`, the last may spill.
-                tile(step, (row, panel))
+        call = read_call(FloatGemmCall, address)
+        for row in range(0, samples * call.row_count, FLOAT_ROWS):
+            for panel in range(call.panel_count - 1, -1, -1):  # As in `gemm`, the last may spill.
+                tile(call, (row, panel))
         return 0
 
     return floatgemm
 
 
-def _emit_tile(v: Vectors, step: FloatGemm, first_row: Value, panel: Value) -> None:
+def _emit_tile(v: VectorEmitter, call: FloatGemmCall, first_row: Value, panel: Value) -> None:
     builder, doubles, size = v.builder, ir.VectorType(ir.DoubleType(), v.lanes), 8 * v.lanes
-    sources = v.row_addresses(step.source, step.rows, first_row, FLOAT_ROWS)
-    biases = v.offset(step.panels, panel, step.panel_bytes)
+    sources = v.row_addresses(call.source, call.rows, first_row, FLOAT_ROWS)
+    biases = v.offset(call.panels, panel, call.panel_bytes)
     totals = [doubles(None)] * FLOAT_ROWS
-    with v.summing(step.tap_count, totals) as tap:
-        start = v.entry(step.taps, tap)
-        weights = v.offset(v.offset(biases, size), builder.mul(tap, step.depth), size)
+    with v.summing(call.tap_count, totals) as tap:
+        start = v.entry(call.taps, tap)
+        weights = v.offset(v.offset(biases, size), builder.mul(tap, call.depth), size)
         sums = [doubles(None)] * FLOAT_ROWS
-        with v.summing(step.depth, sums) as channel:
+        with v.summing(call.depth, sums) as channel:
             weight, place = v.load(v.offset(weights, channel, size), doubles), v.offset(start, channel, 4)
             for row, source in enumerate(sources):
                 value = builder.fpext(v.load(v.offset(source, place), ir.FloatType()), ir.DoubleType())
                 sums[row] = v.lanewise("fmuladd", v.splat(value, doubles), weight, sums[row])
         totals[:] = map(builder.fadd, totals, sums)
     for row, total in enumerate(totals):
-        element = v.offset(builder.mul(v.offset(first_row, row), step.row_length), panel, v.lanes)
-        v.store(v.offset(step.output, element, 8), builder.fadd(total, v.load(biases, doubles)))
+        element = v.offset(builder.mul(v.offset(first_row, row), call.row_length), panel, v.lanes)
+        v.store(v.offset(call.output, element, 8), builder.fadd(total, v.load(biases, doubles)))

@@ -3,59 +3,61 @@
 from collections.abc import Callable
 from functools import partial
 
+from npu_sim.kernels.calls import DotProduct, GemmCall
 from npu_sim.kernels.isa import InstructionSet
-from npu_sim.kernels.native.memory import read_step
+from npu_sim.kernels.native.memory import read_call
 from npu_sim.kernels.native.output_stage import finish
-from npu_sim.kernels.native.vectors import I32, Value, Vectors, vector_code
-from npu_sim.kernels.steps import Gemm, Product
+from npu_sim.kernels.native.vectors import I32, Value, VectorEmitter, vector_code
 
 
 def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
-    tile = vector_code(isa, Gemm, _emit_any_tile)
+    tile = vector_code(isa, GemmCall, _emit_any_tile)
 
     def gemm(address: int, first: int, samples: int) -> int:
-        step = read_step(Gemm, address)
-        band, rows = 0, samples * step.product.row_count
+        call = read_call(GemmCall, address)
+        band, rows = 0, samples * call.product.row_count
         while band < rows:
             # The last panel may spill into the start of the next row, so it goes before the first.
-            for panel in range(step.panel_count - 1, -1, -1):
-                row, end = band, min(band + step.band_rows, rows)
+            for panel in range(call.panel_count - 1, -1, -1):
+                row, end = band, min(band + call.band_rows, rows)
                 while row < end:
-                    tile(step, (row, panel))
-                    row += step.tile_rows
-            band += step.band_rows
+                    tile(call, (row, panel))
+                    row += call.tile_rows
+            band += call.band_rows
         return 0
 
     return gemm
 
 
-def _emit_any_tile(v: Vectors, step: Gemm, row: Value, panel: Value) -> None:
+def _emit_any_tile(v: VectorEmitter, call: GemmCall, row: Value, panel: Value) -> None:
     shapes = {
-        columns: partial(_emit_tile, v, step.product, columns, rows, row, panel)
+        columns: partial(_emit_tile, v, call.product, columns, rows, row, panel)
         for columns, rows in v.isa.tiles
     }
-    v.switch(step.vectors, shapes)
+    v.switch(call.vectors, shapes)
 
 
-def _emit_tile(v: Vectors, step: Product, columns: int, rows: int, first_row: Value, panel: Value) -> None:
-    sources = v.row_addresses(step.source, step.rows, first_row, rows)
-    biases = v.offset(step.panels, panel, step.panel_bytes)
+def _emit_tile(
+    v: VectorEmitter, call: DotProduct, columns: int, rows: int, first_row: Value, panel: Value
+) -> None:
+    sources = v.row_addresses(call.source, call.rows, first_row, rows)
+    biases = v.offset(call.panels, panel, call.panel_bytes)
     weights = v.offset(biases, columns, v.size)
     sums = v.load_ints(biases, columns) * rows
-    with v.summing(step.quad_count, sums) as quad:
-        tap = v.entry(step.taps, quad)
+    with v.summing(call.quad_count, sums) as quad:
+        tap = v.entry(call.taps, quad)
         quad_weights = v.load_ints(v.offset(weights, quad, columns * v.size), columns)
         for row, source in enumerate(sources):
             activations = v.splat(v.load(v.offset(source, tap), I32), v.ints)
             for at, column_weights in enumerate(quad_weights, row * columns):
                 sums[at] = v.dot(sums[at], activations, column_weights)
 
-    corner = v.offset(v.builder.mul(first_row, step.row_length), panel, columns * v.lanes)
+    corner = v.offset(v.builder.mul(first_row, call.row_length), panel, columns * v.lanes)
 
     def place(at: int, itemsize: int) -> Value:
         row, column = divmod(at, columns)
-        element = v.offset(v.offset(corner, row, step.row_length), column, v.lanes)
-        return v.offset(step.output, element, itemsize)
+        element = v.offset(v.offset(corner, row, call.row_length), column, v.lanes)
+        return v.offset(call.output, element, itemsize)
 
     def store_sums() -> None:
         for at, value in enumerate(sums):
@@ -70,5 +72,5 @@ def _emit_tile(v: Vectors, step: Product, columns: int, rows: int, first_row: Va
             part = range(at * v.lanes // 4, (at + together) * v.lanes // 4)
             v.store(place(first + at, 1), v.shuffle(ordered, ordered, part))
 
-    factors = v.offset(weights, step.quad_count, columns * v.size)
-    finish(v, step.stage, sums, columns, factors, store_sums, store_bytes)
+    factors = v.offset(weights, call.quad_count, columns * v.size)
+    finish(v, call.stage, sums, columns, factors, store_sums, store_bytes)

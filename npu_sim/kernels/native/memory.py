@@ -25,7 +25,7 @@ def _tuple_type(fields: Any) -> Any:
 
 
 def named_values(builder: ir.IRBuilder, fields: Any, value: ir.Value) -> Any:
-    """A step inside an intrinsic: the same named tuple, holding LLVM values."""
+    """A kernel's arguments inside an intrinsic: the same named tuple, holding LLVM values."""
     members = zip(fields.__annotations__.values(), cgutils.unpack_tuple(builder, value), strict=True)
     return fields(
         *(named_values(builder, kind, item) if hasattr(kind, "_fields") else item for kind, item in members)
@@ -33,14 +33,14 @@ def named_values(builder: ir.IRBuilder, fields: Any, value: ir.Value) -> Any:
 
 
 @intrinsic
-def read_step(typing: Any, fields: Any, address: Any) -> Any:
-    """The step of class `fields` that lies at an address."""
-    step = _tuple_type(fields.instance_class)
+def read_call(typing: Any, fields: Any, address: Any) -> Any:
+    """Load a kernel's arguments, a named tuple of class `fields`, from an address."""
+    call = _tuple_type(fields.instance_class)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        return builder.load(builder.inttoptr(arguments[1], context.get_value_type(step).as_pointer()))
+        return builder.load(builder.inttoptr(arguments[1], context.get_value_type(call).as_pointer()))
 
-    return step(fields, address), emit
+    return call(fields, address), emit
 
 
 @intrinsic
@@ -76,7 +76,7 @@ def move(typing: Any, output: Any, source: Any, size: Any) -> Any:
 
 
 @intrinsic
-def call(typing: Any, kernel: Any, step: Any, first: Any, samples: Any) -> Any:
+def call_kernel(typing: Any, kernel: Any, call: Any, first: Any, samples: Any) -> Any:
     """Call the kernel at an address."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:

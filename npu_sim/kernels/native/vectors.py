@@ -16,7 +16,7 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 Value = Any
 
 
-class Vectors:
+class VectorEmitter:
     """Plain LLVM vector code, which any processor can run. Addresses are int64 values."""
 
     def __init__(self, builder: ir.IRBuilder, isa: InstructionSet) -> None:
@@ -136,7 +136,7 @@ class Vectors:
         return self.shuffle(first, second, low), self.shuffle(first, second, [at + half for at in low])
 
 
-class Avx2Vectors(Vectors):
+class Avx2Vectors(VectorEmitter):
     """`vpmaddwd` on bytes widened to 16 bits. `vpmaddubsw` would halve the work, but it saturates."""
 
     def pair_products(self, left: Value, right: Value) -> Value:
@@ -148,7 +148,7 @@ class Avx2Vectors(Vectors):
         return self.call("x86.avx2.packuswb", self.bytes, first, second)
 
 
-class VnniVectors(Vectors):
+class VnniVectors(VectorEmitter):
     def dot(self, sums: Value, activations: Value, weights: Value) -> Value:
         operands = (self.builder.bitcast(value, self.ints) for value in (activations, weights))
         return self.call("x86.avx512.vpdpbusd.512", self.ints, sums, *operands)
@@ -183,17 +183,17 @@ class VnniVectors(Vectors):
         return builder.or_(found[0], builder.shl(found[1], self.splat(8, self.shorts)))
 
 
-_BY_INSTRUCTION_SET = {VNNI: VnniVectors, AVX2: Avx2Vectors, PORTABLE: Vectors}
+_BY_INSTRUCTION_SET = {VNNI: VnniVectors, AVX2: Avx2Vectors, PORTABLE: VectorEmitter}
 
 
 def vector_code(isa: InstructionSet, fields: type, emit: Callable[..., None]) -> Any:
-    """A function for Numba code, of a step of class `fields` and a tuple of int64 values.
+    """A function for Numba code, of a call of class `fields` and a tuple of int64 values.
 
-    Where it is called, `emit` writes the instructions. It gets `Vectors`, the step, and those values.
+    Where it is called, `emit` writes the instructions. It gets `VectorEmitter`, the call, and those values.
     """
 
     @intrinsic
-    def function(typing: Any, step: Any, numbers: Any) -> Any:
+    def function(typing: Any, call: Any, numbers: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
             vectors = _BY_INSTRUCTION_SET[isa](builder, isa)
             emit(
@@ -202,6 +202,6 @@ def vector_code(isa: InstructionSet, fields: type, emit: Callable[..., None]) ->
                 *cgutils.unpack_tuple(builder, arguments[1]),
             )
 
-        return types.void(step, types.UniTuple(types.int64, len(numbers))), generate
+        return types.void(call, types.UniTuple(types.int64, len(numbers))), generate
 
     return function

@@ -49,8 +49,8 @@ def test_standard_models_run_wholly_on_the_kernels(name, instruction_set):
         list(map(np.stack, zip(*samples_for(graph), strict=True))),
     )
     assert agree(runner, inputs) == []
-    (stage,) = runner.stages
-    assert Routine(stage.assembly).run(inputs, 3, Context()) is not None
+    (partition,) = runner.partitions
+    assert Routine(partition.builder).run(inputs, 3, Context()) is not None
 
 
 @pytest.mark.parametrize("name", STANDARD)

@@ -14,7 +14,7 @@ from tests.kernels.test_kernels import LAYERS
 
 
 def network(case):
-    """A residual block, an operator without a kernel, and more kernels; several values outlive a stage."""
+    """A residual block, an operator without a kernel, and more kernels; values outlive a partition."""
 
     def convolve(data, channels):
         weights = case.add(
@@ -51,7 +51,7 @@ def test_stages_chunks_and_threads(graph, count, threads, monkeypatch):
     monkeypatch.setattr(runner_module, "_PLAIN_CHUNK_ELEMENTS", 60 * 720)
     runner = BatchRunner(graph, None, threads, FASTEST)
     assert agree(runner, samples_for(graph, count)) == []
-    assert [bool(stage.assembly) for stage in runner.stages] == [True, False, True]
+    assert [bool(partition.builder) for partition in runner.partitions] == [True, False, True]
 
 
 @pytest.mark.parametrize("threads", [1, 2])

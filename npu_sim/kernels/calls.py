@@ -1,7 +1,7 @@
-"""The arguments of each kernel. Python fills in a step once; native code reads it as a row of int64.
+"""The arguments of each kernel. Python fills in a call once; native code reads it as a row of int64.
 
 Activations of 8 and 16 bits are held unsigned, a signed type with half its range added, because
-the processors' dot products multiply unsigned bytes by signed ones. A step covers a group of samples,
+the processors' dot products multiply unsigned bytes by signed ones. A call covers a group of samples,
 which lie end to end in each buffer. Counts are for one sample.
 """
 
@@ -9,14 +9,14 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 Address = Any
-"""A constant array, a `Buffer` or a `Slot`. Native code sees its address."""
+"""A constant array, a `ScratchBuffer` or a `Slot`. Native code sees its address."""
 
 DEPTHWISE_ROWS = 4
 """Output rows that the depthwise kernel makes at once, to share the loads of weights."""
 FLOAT_ROWS = 4
 
 
-class Scaling(IntEnum):
+class ScaleMode(IntEnum):
     """What the output stage does with a finished int32 sum."""
 
     NONE = 0
@@ -29,8 +29,8 @@ class Scaling(IntEnum):
     """rint(float32(sum) * multiplier)"""
 
 
-class Factor(IntEnum):
-    """The vectors that scale one vector of sums. Products take 64 bits, so even and odd lanes go apart."""
+class ScaleVector(IntEnum):
+    """The vectors that scale one vector of sums. Even and odd lanes are apart, as products take 64 bits."""
 
     EVEN_MULTIPLIER = 0
     ODD_MULTIPLIER = 1
@@ -42,18 +42,18 @@ class Factor(IntEnum):
     ODD_NEGATIVE_ADDEND = 7
 
 
-class OutputStage(NamedTuple):
+class Requantize(NamedTuple):
     scaling: int
     zero_point: int = 0
     low: int = 0
     high: int = 255
 
 
-class Product(NamedTuple):
-    """What the two multiplying kernels share. An output row sums, over the taps, source[row + tap] * weight.
+class DotProduct(NamedTuple):
+    """What the GEMM and depthwise kernels share. A row is the sum of source[row + tap] * weight.
 
     A panel holds all that a few vectors of channels need: their biases, then for each four taps a
-    vector of weights with four bytes a lane, then their `Factor`s.
+    vector of weights with four bytes a lane, then their `ScaleVector`s.
     """
 
     source: Address
@@ -66,31 +66,31 @@ class Product(NamedTuple):
     panel_bytes: int
     output: Address
     row_length: int
-    stage: OutputStage
+    stage: Requantize
 
 
-class Gemm(NamedTuple):
+class GemmCall(NamedTuple):
     """A row is an output position. Each int32 offset in `taps` stands for four neighbouring bytes."""
 
-    product: Product
+    product: DotProduct
     panel_count: int
     vectors: int
     tile_rows: int
     band_rows: int
-    """Rows that meet every panel before the next rows are read."""
+    """The cache block: this many rows are multiplied by every panel before the next are read."""
 
 
-class Depthwise(NamedTuple):
+class DepthwiseCall(NamedTuple):
     """A row is a line of the image, made a register of bytes at a time. Each tap has its own offset."""
 
-    product: Product
+    product: DotProduct
     spans: Address
     """int32 pairs: where a register's bytes start in the line, and the panel for their channels."""
     span_count: int
 
 
-class FloatGemm(NamedTuple):
-    """As `Gemm`, from float32 to float64. A tap is `depth` neighbouring values.
+class FloatGemmCall(NamedTuple):
+    """As `GemmCall`, from float32 to float64. A tap is `depth` neighbouring values.
 
     A panel is a vector of biases, then one of weights for each of those values.
     """
@@ -108,7 +108,7 @@ class FloatGemm(NamedTuple):
     row_length: int
 
 
-class Convert(NamedTuple):
+class ConvertCall(NamedTuple):
     """float16 to float32, or float64 to either."""
 
     source: Address
@@ -118,7 +118,7 @@ class Convert(NamedTuple):
     length: int
 
 
-class Copy(NamedTuple):
+class CopyCall(NamedTuple):
     """Copies runs of equal length."""
 
     source: Address
@@ -131,7 +131,7 @@ class Copy(NamedTuple):
     run_bytes: int
 
 
-class Transfer(NamedTuple):
+class TransferCall(NamedTuple):
     """Copies samples between a buffer and the caller's array, whose address is in `port`."""
 
     port: Address
@@ -142,7 +142,7 @@ class Transfer(NamedTuple):
     inward: int
 
 
-class Quantize(NamedTuple):
+class QuantizeCall(NamedTuple):
     """float32 to bytes."""
 
     source: Address
@@ -153,7 +153,7 @@ class Quantize(NamedTuple):
     ties_away: int
 
 
-class Lookup(NamedTuple):
+class LookupCall(NamedTuple):
     """table[first], or table[256 * first + second]. Indices are bytes."""
 
     first: Address
@@ -164,8 +164,8 @@ class Lookup(NamedTuple):
     itemsize: int
 
 
-class Bilinear(NamedTuple):
-    """The same as a `Lookup` of two bytes, mostly by a formula; see `npu_sim.kernels.formulas`."""
+class BilinearCall(NamedTuple):
+    """The same as a `LookupCall` of two bytes, mostly by a formula; see `npu_sim.kernels.formulas`."""
 
     first: Address
     second: Address
@@ -176,7 +176,7 @@ class Bilinear(NamedTuple):
     """float32: the terms for 1, a, b and a * b; the least and greatest result; the trusted distance."""
 
 
-class Reduce(NamedTuple):
+class ReduceCall(NamedTuple):
     """For each row, the greatest or the int64 sum of source[row + tap + channel] over the taps."""
 
     source: Address
@@ -191,7 +191,7 @@ class Reduce(NamedTuple):
     sums: int
 
 
-class Operation(IntEnum):
+class Opcode(IntEnum):
     COPY = 0
     ADD = 1
     SUBTRACT = 2
@@ -229,7 +229,7 @@ class Narrowing(IntEnum):
     GIVE_UP = 2
 
 
-class Stream(NamedTuple):
+class IntegerArray(NamedTuple):
     """Integers in memory: a value is what is stored, less `bias`."""
 
     address: Address = 0
@@ -239,14 +239,14 @@ class Stream(NamedTuple):
     """1 for a constant, which starts again after each period."""
 
 
-class Elementwise(NamedTuple):
+class ElementwiseCall(NamedTuple):
     """One integer operation, in int64."""
 
     operation: int
-    first: Stream
-    second: Stream
-    third: Stream
-    output: Stream
+    first: IntegerArray
+    second: IntegerArray
+    third: IntegerArray
+    output: IntegerArray
     length: int
     period: int
     narrowing: int
@@ -256,16 +256,21 @@ class Elementwise(NamedTuple):
     table: Address
 
 
-Step = (
-    Gemm
-    | Depthwise
-    | FloatGemm
-    | Convert
-    | Copy
-    | Transfer
-    | Quantize
-    | Lookup
-    | Bilinear
-    | Reduce
-    | Elementwise
+KernelCall = (
+    GemmCall
+    | DepthwiseCall
+    | FloatGemmCall
+    | ConvertCall
+    | CopyCall
+    | TransferCall
+    | QuantizeCall
+    | LookupCall
+    | BilinearCall
+    | ReduceCall
+    | ElementwiseCall
 )
+
+
+def kernel_name(call: type) -> str:
+    """The module of `npu_sim.kernels.native` that takes these arguments."""
+    return call.__name__.removesuffix("Call").lower()

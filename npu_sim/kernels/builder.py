@@ -1,4 +1,4 @@
-"""Collects the steps of a routine, and the buffers that they pass values in."""
+"""Collects the kernel calls of a routine, and the buffers that they pass values in."""
 
 import math
 from collections.abc import Iterator
@@ -10,9 +10,8 @@ import numpy as np
 
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import DType, Layer, Shape, TensorType
-from npu_sim.ir.fused import Pipeline
+from npu_sim.kernels.calls import KernelCall, TransferCall
 from npu_sim.kernels.isa import InstructionSet
-from npu_sim.kernels.steps import Step, Transfer
 
 ALIGNMENT = 64
 SPILL_BYTES = 256
@@ -20,18 +19,18 @@ SPILL_BYTES = 256
 _LARGEST_BUFFER = 1 << 28
 
 
-class NotCoveredError(Exception):
+class NoKernelError(Exception):
     """No kernel does this; the caller uses the plain operators."""
 
 
-def cover(holds: object) -> None:
-    """State a condition under which the kernels give the plain operators' results."""
+def require_supported(holds: object) -> None:
+    """Fall back to the plain operators unless this holds."""
     if not holds:
-        raise NotCoveredError
+        raise NoKernelError
 
 
 @dataclass(frozen=True, eq=False)
-class Buffer:
+class ScratchBuffer:
     size: int
 
 
@@ -45,7 +44,7 @@ class Value(NamedTuple):
     """A tensor of one sample: in a buffer, or a constant array."""
 
     type: TensorType
-    held: Buffer | np.ndarray
+    held: ScratchBuffer | np.ndarray
 
     @property
     def shape(self) -> Shape:
@@ -65,20 +64,16 @@ class Value(NamedTuple):
 
     @property
     def constant(self) -> np.ndarray:
-        if isinstance(self.held, Buffer):
-            raise NotCoveredError
+        if isinstance(self.held, ScratchBuffer):
+            raise NoKernelError
         return self.held
 
     def reshaped(self, shape: Shape) -> "Value":
-        held = self.held if isinstance(self.held, Buffer) else self.held.reshape(shape)
+        held = self.held if isinstance(self.held, ScratchBuffer) else self.held.reshape(shape)
         return Value(TensorType(shape, self.dtype), held)
 
 
-Link = Pipeline.__args__[0]  # TRANSITION
-Chain = Pipeline  # TRANSITION
-
-
-class Tally(NamedTuple):
+class HazardCounter(NamedTuple):
     """A hazard that the kernels count themselves."""
 
     slot: Slot
@@ -87,7 +82,7 @@ class Tally(NamedTuple):
 
 
 def bias_of(dtype: DType) -> int:
-    """What is added to a value to hold it; see `npu_sim.kernels.steps`."""
+    """The offset that makes a signed value unsigned in a buffer; see `npu_sim.kernels.calls`."""
     return 1 << (8 * dtype.itemsize - 1) if dtype.numpy.kind == "i" and dtype.itemsize <= 2 else 0
 
 
@@ -105,23 +100,23 @@ def aligned_bytes(size: int) -> np.ndarray:
 
 
 @dataclass
-class Assembly:
+class RoutineBuilder:
     isa: InstructionSet
     datapath: Datapath
     group: int = 1
-    """The most samples that a step takes at once."""
-    steps: list[Step] = field(default_factory=list)
+    """The most samples that a call takes at once."""
+    calls: list[KernelCall] = field(default_factory=list)
     inputs: list[tuple[Slot, TensorType]] = field(default_factory=list)
     outputs: list[tuple[Slot, TensorType]] = field(default_factory=list)
-    tallies: list[Tally] = field(default_factory=list)
+    counters: list[HazardCounter] = field(default_factory=list)
 
     def new_slot(self) -> Slot:
-        return Slot(len(self.inputs) + len(self.outputs) + len(self.tallies))
+        return Slot(len(self.inputs) + len(self.outputs) + len(self.counters))
 
     def new_value(self, shape: Shape, dtype: DType, spare_elements: int = 0) -> Value:
         size = (self.group * math.prod(shape) + spare_elements) * dtype.numpy.itemsize
-        cover(all(shape) and size <= _LARGEST_BUFFER)
-        return Value(TensorType(tuple(shape), dtype), Buffer(size + SPILL_BYTES))
+        require_supported(all(shape) and size <= _LARGEST_BUFFER)
+        return Value(TensorType(tuple(shape), dtype), ScratchBuffer(size + SPILL_BYTES))
 
     def take(self, type_: TensorType) -> Value:
         """Add an input."""
@@ -135,12 +130,12 @@ class Assembly:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """Forget what was added inside, if it turns out not to be covered."""
-        lists: list[list] = [self.steps, self.inputs, self.outputs, self.tallies]
+        """Roll back what was added inside the block, if it raises NoKernelError."""
+        lists: list[list] = [self.calls, self.inputs, self.outputs, self.counters]
         lengths = [len(items) for items in lists]
         try:
             yield
-        except NotCoveredError:
+        except NoKernelError:
             for items, length in zip(lists, lengths, strict=True):
                 del items[length:]
             raise
@@ -149,6 +144,6 @@ class Assembly:
         slot, bias = self.new_slot(), bias_of(value.dtype)
         ports.append((slot, value.type))
         flip = bias | bias << 8 if value.itemsize == 1 else bias
-        self.steps.append(
-            Transfer(slot, value.held, value.type.size * value.itemsize, flip, ports is self.inputs)
+        self.calls.append(
+            TransferCall(slot, value.held, value.type.size * value.itemsize, flip, ports is self.inputs)
         )

@@ -1,0 +1,56 @@
+"""Kernel selection: chooses the kernels that compute a fused operation."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+from npu_sim.ir import Primitive, Shape, TensorType, ops
+from npu_sim.ir.fused import FusedOperation, Pipeline
+from npu_sim.kernels import convolution, floats, movement, pointwise, pooling, resizing
+from npu_sim.kernels.builder import NoKernelError, RoutineBuilder, Value, require_supported
+from npu_sim.kernels.tabulation import tabulate
+from npu_sim.kernels.windows import require_bounded_padding
+
+# These take the whole step, so that they can report an accumulator overflow against its layer.
+_SUMMING = pooling.EMITTERS | {ops.Resize: resizing.resize}
+_EMITTERS = pointwise.EMITTERS | dict.fromkeys(movement.OPERATORS, movement.move)
+
+
+def has_kernel(operator: Primitive) -> bool:
+    """Whether there may be a kernel for an operator."""
+    return type(operator) in (*convolution.OPERATORS, *_SUMMING, *_EMITTERS)
+
+
+def emit(
+    builder: RoutineBuilder, operation: FusedOperation, operands: Sequence[Value], shape: Shape
+) -> Value:
+    """Add the kernel calls for an operation whose result has `shape`, or raise NoKernelError."""
+    with contextlib.suppress(NoKernelError), builder.attempt():
+        return tabulate(builder, operation, operands, shape)
+    require_supported(has_kernel(operation.core.operator))
+    operands = [_emit_steps(builder, *pair) for pair in zip(operation.before, operands, strict=True)]
+    value, done = _emit_first(builder, operation.pipeline, operands, TensorType(shape, operation.core.dtype))
+    return _emit_steps(builder, operation.pipeline[done:], value)
+
+
+def _emit_steps(builder: RoutineBuilder, steps: Pipeline, value: Value) -> Value:
+    if not steps:
+        return value
+    return emit(builder, FusedOperation(((),), steps[0], steps[1:]), [value], value.shape)
+
+
+def _emit_first(
+    builder: RoutineBuilder, chain: Pipeline, operands: Sequence[Value], result: TensorType
+) -> tuple[Value, int]:
+    """Emit as many leading steps as one kernel fuses. Returns their result and their number."""
+    operator, following = chain[0].operator, chain[1].operator if chain[1:] else None
+    if type(operator) in _SUMMING:
+        return _SUMMING[type(operator)](builder, chain[0], operands[0], result), 1
+    if isinstance(operator, ops.Rescale) and isinstance(following, ops.Clamp):
+        return pointwise.rescale(builder, operator, operands, result, following), 2
+    if type(operator) in _EMITTERS:
+        return _EMITTERS[type(operator)](builder, operator, operands, result), 1
+    require_bounded_padding(math.prod(result.shape[:-1]), math.prod(operands[0].shape[:-1]))
+    if result.dtype.is_float:
+        return floats.convolve(builder, operator, operands, result), 1
+    return convolution.convolve(builder, chain, operands, result.shape)
