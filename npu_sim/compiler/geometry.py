@@ -5,27 +5,36 @@ from collections.abc import Sequence
 from typing import Any
 
 from npu_sim.compiler.tasks import NpuTask
-from npu_sim.ir import DType, Shape, ops
-from npu_sim.ir.ops.float_functions import FloatFunction
+from npu_sim.ir import DType, EngineKind, Shape, WorkClass, access, ops
 from npu_sim.machine.encodings import Encoded
-from npu_sim.machine.work import Activation, OutputClass, Work, WorkKind
+from npu_sim.machine.work import Activation, Work, WorkKind, output_class
 
-_DIVISIONS = (ops.IntDiv, ops.Divide, ops.Reciprocal, ops.Sqrt, ops.Rsqrt)
-"""They find their result digit by digit, on the divider."""
-_PRODUCTS = (ops.Mul, ops.Quantize, ops.Dequantize)
+_WINDOW_KINDS = {
+    WorkClass.CONVOLUTION: WorkKind.CONVOLUTION,
+    WorkClass.DEPTHWISE: WorkKind.DEPTHWISE,
+    WorkClass.POOL: WorkKind.POOL,
+    WorkClass.MAX_POOL: WorkKind.POOL,
+}
 
 
 def describe(task: NpuTask, inputs: Sequence[Shape], result: Shape, block_dependency: int) -> Work:
     """One tile's work, from the shapes of the operator's inputs and result. Its block is not yet chosen."""
     kind, fields = _geometry(task, inputs, result)
-    bits = [each.source.dtype.itemsize * 8 for each in task.inputs]
+    work, bits = task.operator.work, [each.source.dtype.itemsize * 8 for each in task.inputs]
     return Work(
         kind=kind,
         block=(1, 1, 1),
-        input_bits=bits[0] if isinstance(task.operator, ops.Weighted) else max(bits),
+        input_bits=bits[0] if work.has_weights else max(bits),
         output_bits=task.output.dtype.itemsize * 8,
         accumulator_bits=48 if task.dtype is DType.INT48 else 32,
-        output_class=_output_class(task, max(bits)),
+        output_class=output_class(
+            work,
+            wide_input=max(bits) >= 32,
+            wide_output=task.output.dtype.bits >= 32,
+            wide_sum=task.dtype is DType.INT48,
+            unary=len(task.inputs) == 1,
+            scaled=any(each.steps for each in task.inputs),
+        ),
         activation=_activation(task),
         block_dependency=block_dependency,
         **{"output": _as_map(result), "input_depth": _as_map(result)[2], **fields},
@@ -38,68 +47,44 @@ def _as_map(shape: Shape) -> tuple[int, int, int]:
 
 
 def _geometry(task: NpuTask, inputs: Sequence[Shape], result: Shape) -> tuple[WorkKind, dict[str, Any]]:
-    operator = task.operator
-    if isinstance(operator, ops.Weighted):
-        kernel = operator.kernel(inputs[1])
-        fields = {
+    work, data, axes = task.operator.work, inputs[0], task.access_pattern[0]
+    if work in _WINDOW_KINDS:
+        *planes, rows, columns = access.windowed_axes(axes)
+        return _WINDOW_KINDS[work], {
             "output": result[-3:],
-            "input_depth": inputs[0][-1],
-            "kernel": kernel[-2:],
-            "repeats": math.prod(result[:-3]) * math.prod(kernel[:-2]),
+            "input_depth": data[-1],
+            "kernel": (len(rows.taps), len(columns.taps)),
+            "stride": (rows.step, columns.step),
+            "dilation": (abs(rows.taps.step), abs(columns.taps.step)),
+            "upscale": max(rows.divisor, columns.divisor),
+            "repeats": math.prod(result[:-3]) * math.prod(len(each.taps) for each in planes),
         }
-        if isinstance(operator, ops.TransposeConv2d):
-            return WorkKind.CONVOLUTION, fields | {"upscale": max(operator.stride)}
-        assert isinstance(operator, ops.Convolution)
-        kind = WorkKind.DEPTHWISE if isinstance(operator, ops.DepthwiseConv2d) else WorkKind.CONVOLUTION
-        return kind, fields | {"stride": operator.stride[-2:], "dilation": operator.dilation[-2:]}
-    if isinstance(operator, ops.MatMul):
+    if work is WorkClass.MATMUL:
         return WorkKind.CONVOLUTION, {
             "output": (1, *result[1:]),
-            "input_depth": inputs[0][2],
+            "input_depth": data[2],
             "repeats": result[0],
         }
-    if isinstance(operator, ops.Pool):
-        fields = {"output": result[1:], "kernel": operator.kernel, "stride": operator.stride}
-        return WorkKind.POOL, fields | {"repeats": result[0]}
-    if isinstance(operator, ops.Resize) and operator.bilinear:
-        return WorkKind.POOL, {"kernel": (2, 2)}
-    if isinstance(operator, ops.Reduction | ops.ArgMax):
-        data, axis = inputs[0], operator.axis
+    if work is WorkClass.REDUCTION:
+        axis = access.reduced_axes([axes])[0]
         before, after = math.prod(data[:axis]), math.prod(data[axis + 1 :])
         if after == 1:
             return WorkKind.REDUCE, {"output": (1, before, 1), "input_depth": data[axis]}
-        window = (1, data[axis])
-        return WorkKind.POOL, {"output": (before, 1, after), "input_depth": after, "kernel": window}
-    if isinstance(operator, ops.Transpose | ops.Reverse):
-        return WorkKind.ELEMENTWISE, {"reorders": True}
-    if isinstance(operator, ops.Pow):
-        # It takes a logarithm and then an exponential.
-        return WorkKind.ELEMENTWISE, {"repeats": 2}
-    assert isinstance(operator, ops.Elementwise | ops.Movement | ops.Resize), (
-        f"{operator.name} has no geometry"
+        return WorkKind.POOL, {"output": (before, 1, after), "input_depth": after, "kernel": (1, data[axis])}
+    if work is WorkClass.BILINEAR_RESIZE:
+        return WorkKind.POOL, {"kernel": (2, 2)}
+    is_streamed = (
+        work.engine not in (EngineKind.MAC_ARRAY, EngineKind.POOLING) or work is WorkClass.NEAREST_RESIZE
     )
-    return WorkKind.ELEMENTWISE, {}
-
-
-def _output_class(task: NpuTask, input_bits: int) -> OutputClass:
-    operator = task.operator
-    if isinstance(operator, _DIVISIONS):
-        return OutputClass.DIVIDE
-    if isinstance(operator, FloatFunction) and not isinstance(operator, ops.Ceil | ops.Floor):
-        return OutputClass.TRANSCENDENTAL
-    if isinstance(operator, ops.Elementwise | ops.Identity) and input_bits >= 32:
-        return OutputClass.BINARY32 if len(task.inputs) > 1 else OutputClass.UNARY32
-    if isinstance(operator, _PRODUCTS):
-        return OutputClass.MUL_TO_32 if task.output.dtype.bits >= 32 else OutputClass.MUL
-    if isinstance(operator, ops.Add | ops.Sub):
-        return OutputClass.ADD if any(each.steps for each in task.inputs) else OutputClass.SIMPLE_ADD
-    if isinstance(operator, ops.MaxPool2d):
-        return OutputClass.MAX
-    return OutputClass.MUL if task.dtype is DType.INT48 else OutputClass.OTHER
+    assert is_streamed and not access.windowed_axes(axes), f"{task.operator.name} cannot be timed as {work}"
+    return WorkKind.ELEMENTWISE, {
+        "reorders": work is WorkClass.REORDER,
+        "repeats": 2 if work is WorkClass.POWER else 1,
+    }
 
 
 def _activation(task: NpuTask) -> Activation:
-    actions = [task.operator, *(step.action for step in task.steps)]
-    if any(isinstance(action, Encoded) for action in actions):
+    operators = [task.operator, *(step.operator for step in task.steps)]
+    if any(isinstance(each, Encoded) for each in operators):
         return Activation.TABLE
-    return Activation.CLAMP if any(isinstance(action, ops.Clamp) for action in actions) else Activation.NONE
+    return Activation.CLAMP if any(isinstance(each, ops.Clamp) for each in operators) else Activation.NONE

@@ -1,4 +1,7 @@
-"""Decides whether a unit runs on the NPU. Each rule returns the limit that is broken, if any."""
+"""Decides whether a fused operation runs on the NPU or falls back to the host CPU.
+
+Each rule returns the target's limit that the operation breaks, if any.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,15 +9,21 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from npu_sim.fixedpoint.accumulator import bits_needed
-from npu_sim.ir import Primitive, ops
+from npu_sim.ir import Operator, Primitive, WorkClass, access
 from npu_sim.ir.passes.fusion import Unit, steps_of
 from npu_sim.target.support import Support
 
 Constants = Sequence[np.ndarray | None]
 """The value of each input of a unit that is known before the run."""
 
-FREE_OPERATORS = (ops.Reshape, ops.Identity, ops.Slice)
-"""They only change how memory is addressed."""
+
+def is_view(operator: Operator) -> bool:
+    """Whether the operator only changes how memory is addressed, and so needs no command."""
+    return isinstance(operator, Primitive) and operator.work is WorkClass.VIEW
+
+
+def _has_weights(operator: Operator) -> bool:
+    return isinstance(operator, Primitive) and operator.work.has_weights
 
 
 def host_reason(unit: Unit, constants: Constants, support: Support) -> str | None:
@@ -33,7 +42,7 @@ def _operators(unit: Unit, constants: Constants, support: Support) -> str | None
 
 
 def _types(unit: Unit, constants: Constants, support: Support) -> str | None:
-    in_records = isinstance(unit.core.operator, ops.Weighted) and constants[2] is not None
+    in_records = _has_weights(unit.core.operator) and constants[2] is not None
     for tensor in (*(unit.inputs[:2] if in_records else unit.inputs), *unit.outputs):
         if str(tensor.dtype) not in support.types:
             return f"this target's NPU has no {tensor.dtype} tensors"
@@ -41,7 +50,7 @@ def _types(unit: Unit, constants: Constants, support: Support) -> str | None:
 
 
 def _weights(unit: Unit, constants: Constants, support: Support) -> str | None:
-    if not isinstance(unit.core.operator, ops.Weighted):
+    if not _has_weights(unit.core.operator):
         return None
     _, weights, bias = constants
     if weights is None or bias is None:
@@ -52,16 +61,20 @@ def _weights(unit: Unit, constants: Constants, support: Support) -> str | None:
 
 
 def _window(unit: Unit, constants: Constants, support: Support) -> str | None:
-    operator, shapes = unit.core.operator, [tensor.shape for tensor in (*unit.core.inputs, unit.core.output)]
-    if not isinstance(operator, ops.Convolution | ops.Pool):
+    operator, result = unit.core.operator, unit.core.output.shape
+    assert isinstance(operator, Primitive)
+    shapes = [tensor.shape for tensor in unit.core.inputs]
+    window = access.windowed_axes(operator.access_pattern(shapes)[0])
+    # The limits are those of a sliding window. A transposed convolution, whose taps run backwards, has none.
+    if not window or window[0].taps.step < 0:
         return None
-    # A stride never comes into play along an axis with one window.
-    strides = [stride for stride, n in zip(operator.stride, shapes[-1][1:-1], strict=True) if n > 1]
+    # The stride is never applied along an axis that has a single output position.
+    strides = [each.step for each in window if each.axis is not None and result[each.axis] > 1]
     broken = _exceeds("stride", max(strides, default=1), support.max_stride)
-    broken = broken or _exceeds("an extent of", max(*shapes[0], *shapes[-1]), support.max_extent)
-    if broken or isinstance(operator, ops.Pool):
+    broken = broken or _exceeds("an extent of", max(*shapes[0], *result), support.max_extent)
+    if broken or not operator.work.has_weights:
         return broken
-    reach = operator.window(shapes[1]).reach
+    reach = [each.last - each.first + 1 for each in window]
     broken = _exceeds("kernel height", reach[-2], support.max_kernel_height)
     return broken or _exceeds("kernel area", math.prod(reach), support.max_kernel_elements)
 

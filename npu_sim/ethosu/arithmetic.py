@@ -1,4 +1,4 @@
-"""What an Ethos-U computes, where no operator of the graph says the same."""
+"""The Ethos-U's arithmetic stages that have no exact equivalent among the graph's operators."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -17,7 +17,7 @@ _PAD_VALUE = 1 << 62
 
 
 @dataclass(frozen=True)
-class Stage(Primitive):
+class HardwareStage(Primitive):
     """Part of an NPU operation. The command gives its result's type, and it never stands in a graph."""
 
     def output_types(self, inputs: Sequence[TensorType]) -> tuple[TensorType, ...]:
@@ -67,7 +67,7 @@ class Scale(Rescale):
 
 
 @dataclass(frozen=True)
-class Upscale(Stage):
+class Upscale(HardwareStage):
     """Doubles height and width, up to `extents`. Elements are repeated, unless `fill` goes between them."""
 
     name = "UPSCALE"
@@ -85,7 +85,7 @@ class Upscale(Stage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pool(Stage, Accumulating):
+class Pool(HardwareStage, Accumulating):
     """One value from each window. Further inputs, such as a bias, are added to it."""
 
     name = "POOL"
@@ -144,8 +144,8 @@ _POOLS: dict[str, Callable[[Pool, np.ndarray], np.ndarray]] = {
 
 
 @dataclass(frozen=True)
-class PassSums(Stage, Accumulating):
-    """Adds nothing of its own: the result is what the accumulators were loaded with or have kept."""
+class PassSums(HardwareStage, Accumulating):
+    """Passes on the preloaded accumulators or the partial sums, and adds nothing to them."""
 
     name = "PASS_SUMS"
     work = WorkClass.POOL
@@ -160,7 +160,7 @@ class PassSums(Stage, Accumulating):
 
 
 @dataclass(frozen=True)
-class Preloaded(Stage, Accumulating):
+class Preloaded(HardwareStage, Accumulating):
     """`operator`, with accumulators that start from the first input in place of zero."""
 
     name = "PRELOADED"
@@ -234,7 +234,7 @@ _EQUIVALENTS: dict[str, Primitive] = {
 
 
 @dataclass(frozen=True)
-class Combine(Stage):
+class Combine(HardwareStage):
     """An elementwise function of int64 operands, which the operands' own steps have made."""
 
     name = "ELEMENTWISE"
@@ -255,7 +255,7 @@ class Combine(Stage):
 
 
 @dataclass(frozen=True)
-class ShiftRight(Stage):
+class ShiftRight(HardwareStage):
     name = "SHIFT_RIGHT"
     work = WorkClass.SIMPLE
 
@@ -275,7 +275,7 @@ class ShiftRight(Stage):
 
 
 @dataclass(frozen=True)
-class LeakyRelu(Stage, Elementwise):
+class LeakyRelu(HardwareStage, Elementwise):
     name = "LEAKY_RELU"
     work = WorkClass.SIMPLE
 

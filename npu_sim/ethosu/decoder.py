@@ -9,11 +9,11 @@ from npu_sim.errors import LimitError
 from npu_sim.ethosu.branches import Jump, Placed, structured
 from npu_sim.ethosu.configuration import OPERATIONS_IN_FLIGHT, Family
 from npu_sim.ethosu.dma import decode_dma, indexed_dmas
-from npu_sim.ethosu.encodings import Place
+from npu_sim.ethosu.encodings import CommandLocation
 from npu_sim.ethosu.registers import Registers
 from npu_sim.ethosu.stream import Instruction, Stream, stream_error
-from npu_sim.ethosu.u55 import U55Operation
-from npu_sim.ethosu.u85 import U85Operation
+from npu_sim.ethosu.u55 import U55Decoder
+from npu_sim.ethosu.u85 import U85Decoder
 from npu_sim.ir import DType, Layer, RuleError, require
 from npu_sim.ir.sizes import round_up
 from npu_sim.machine.memory import Memory, Region, View
@@ -30,16 +30,16 @@ _BRANCH = "NPU_OP_BRANCH"
 _ALIGNMENT = 16
 
 
-class Decoded(NamedTuple):
+class DecodedStream(NamedTuple):
     commands: tuple[Command, ...]
     internal_regions: tuple[Region, ...]
 
 
 def decode(
     stream: Stream, regions: Mapping[int, Region], owner: Layer, layers: Mapping[int, Layer]
-) -> Decoded:
+) -> DecodedStream:
     """`layers` gives the source layer of the operation at an offset, where it is known."""
-    decoder = _Decoder(stream, regions, owner)
+    decoder = _StreamDecoder(stream, regions, owner)
     placed: list[Placed] = []
     for instruction, layer in zip(stream.instructions, layers_of(stream, owner, layers), strict=True):
         try:
@@ -48,7 +48,7 @@ def decode(
             raise stream_error(owner, instruction.offset, f"{instruction.opcode.name}: {broken}") from None
     registers = decoder.registers
     internal = (registers.internal, *registers.buffers.values(), decoder.flag.region)
-    return Decoded(structured(placed, decoder.flag, owner), internal)
+    return DecodedStream(structured(placed, decoder.flag, owner), internal)
 
 
 def size_needed(stream: Stream, regions: Mapping[int, Region], number: int, owner: Layer) -> int:
@@ -99,8 +99,8 @@ def layers_of(stream: Stream, owner: Layer, known: Mapping[int, Layer]) -> list[
     return layers + [layer] * (len(stream.instructions) - len(layers))
 
 
-class _Decoder:
-    """The NPU takes a command only when its queue has room. A Program says so with a `Wait`.
+class _StreamDecoder:
+    """The NPU issues a command only when its queue has room, which a Program models with a `Wait`.
 
     Registers are followed in the stream's order even across jumps, since Vela sets them afresh after each.
     """
@@ -111,8 +111,8 @@ class _Decoder:
         self._owner = owner
         self._offsets = {instruction.offset for instruction in stream.instructions}
         self._branches = _has_branches(stream)
-        self._operation = U85Operation if stream.configuration.family is Family.U85 else U55Operation
-        # How many operations each job has. A chain takes one place in the queue.
+        self._operation = U85Decoder if stream.configuration.family is Family.U85 else U55Decoder
+        # The number of operations in each job. A chain of operations takes one queue slot.
         self._jobs: list[int] = []
         self._in_chain = False
 
@@ -122,7 +122,7 @@ class _Decoder:
         name, fields = instruction.opcode.name, instruction.fields
         if name in _OPERATIONS:
             operation = self._operation(
-                self.registers, instruction, layer, Place(self._owner, instruction.offset)
+                self.registers, instruction, layer, CommandLocation(self._owner, instruction.offset)
             )
             return self._compute(getattr(operation, _OPERATIONS[name])())
         if name == "NPU_OP_DMA_START":

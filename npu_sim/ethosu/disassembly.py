@@ -1,7 +1,7 @@
 """A compiled model's commands with their fields named, in the words of Vela's own listing."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from npu_sim.errors import InputError
 from npu_sim.ethosu.decoder import layers_of
@@ -10,10 +10,11 @@ from npu_sim.ethosu.segment import EthosUSegment, segments_of
 from npu_sim.ethosu.stream import Instruction
 from npu_sim.ir import Graph, Layer
 from npu_sim.machine.memory import Memory
+from npu_sim.serialization import Serializable
 
 
 @dataclass(frozen=True)
-class Line:
+class Line(Serializable):
     offset: int
     """Bytes from the first command."""
     code: int
@@ -26,12 +27,9 @@ class Line:
     @classmethod
     def of(cls, instruction: Instruction, layer: Layer) -> "Line":
         offset, code, value, opcode, _ = instruction
-        fields = {field.name: field.show(value) for field in opcode.fields}
+        fields = {each.name: each.show(value) for each in opcode.fields}
         payload = value >> 16 if code & HAS_PAYLOAD else None
         return cls(offset, code, value & 0xFFFF, payload, opcode.name, fields, layer)
-
-    def to_dict(self) -> dict[str, object]:
-        return vars(self) | {"layer": vars(self.layer)}
 
     def __str__(self) -> str:
         payload = "" if self.payload is None else f"{self.payload:08x}"
@@ -41,19 +39,13 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Listing:
+class Listing(Serializable):
     """One `ethos-u` operator."""
 
     layer: Layer
     configuration: str
     region_bytes: dict[str, int]
     commands: tuple[Line, ...]
-
-    def to_dict(self) -> dict[str, object]:
-        return vars(self) | {
-            "layer": vars(self.layer),
-            "commands": [line.to_dict() for line in self.commands],
-        }
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
@@ -69,11 +61,9 @@ class Listing:
 
 
 @dataclass(frozen=True)
-class Disassembly:
+class Disassembly(Serializable):
+    version: int = field(default=1, kw_only=True)
     segments: tuple[Listing, ...]
-
-    def to_dict(self) -> dict[str, object]:
-        return {"version": 1, "segments": [listing.to_dict() for listing in self.segments]}
 
     def __str__(self) -> str:
         return "\n\n".join(map(str, self.segments))

@@ -1,4 +1,4 @@
-"""How an Ethos-U finds its weights and scale records in memory."""
+"""The memory layouts of Ethos-U weight streams and of bias and scale records."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ EMPTY = -1
 """A tap slot that is padding."""
 
 
-class Place(NamedTuple):
+class CommandLocation(NamedTuple):
     """The command that an encoding belongs to, for messages."""
 
     operator: object
@@ -53,7 +53,7 @@ class WeightOrder:
     """Every other output block takes the input blocks in reverse."""
     fast_turn: int = 0
     """If set, the streams are merged into one for the fast decoder, with this many weights in a turn."""
-    place: Place = field(compare=False)
+    place: CommandLocation = field(compare=False)
 
     def decode(self, chunks: Sequence[bytes]) -> np.ndarray:
         """[output, height, width, input] or, for depthwise, [height, width, channel, 1]."""
@@ -70,7 +70,7 @@ class WeightOrder:
         return np.ascontiguousarray(dense.transpose(1, 2, 0, 3) if self.depthwise else dense)
 
     def _sequences(self, chunks: Sequence[bytes]) -> list[np.ndarray]:
-        from npu_sim.ethosu import compression  # Only values need Numba.
+        from npu_sim.ethosu import compression  # Imported late, so that an estimate does not load Numba.
 
         per_channel = sum(map(len, self.sub_kernels)) * round_up(self.shape[3], self.pass_depth)
         counts = [per_channel * sum(map(len, self._blocks(stream))) for stream in range(self.streams)]

@@ -14,7 +14,7 @@ HAS_PAYLOAD = 0x4000
 
 
 @dataclass(frozen=True)
-class Field:
+class BitField:
     name: str
     low: int
     bits: int
@@ -30,13 +30,13 @@ class Field:
 
 
 @dataclass(frozen=True)
-class Signed(Field):
+class Signed(BitField):
     def read(self, value: int) -> int:
         return signed(self._bits_of(value), self.bits)
 
 
 @dataclass(frozen=True)
-class Address(Field):
+class Address(BitField):
     """The payload, with bits 32 to 39 from the parameter."""
 
     def read(self, value: int) -> int:
@@ -47,7 +47,7 @@ class Address(Field):
 
 
 @dataclass(frozen=True)
-class Choice(Field):
+class EnumField(BitField):
     kind: str
     choices: Mapping[int, str]
 
@@ -61,9 +61,9 @@ class Choice(Field):
 
 
 @dataclass(frozen=True, eq=False)
-class Opcode:
+class CommandSpec:
     name: str
-    fields: tuple[Field, ...]
+    fields: tuple[BitField, ...]
 
 
 def signed(value: int, bits: int) -> int:
@@ -71,34 +71,34 @@ def signed(value: int, bits: int) -> int:
     return (value + half) % (2 * half) - half
 
 
-def _choice(name: str, low: int, bits: int, names: str, kind: str = "", **numbered: int) -> Choice:
+def _choice(name: str, low: int, bits: int, names: str, kind: str = "", **numbered: int) -> EnumField:
     """`names` count from 0. `kind` is the name of the enumeration, if it is not the field's."""
     choices = dict(enumerate(names.split())) | {number: choice for choice, number in numbered.items()}
-    return Choice(name, low, bits, kind or name, choices)
+    return EnumField(name, low, bits, kind or name, choices)
 
 
-def _op(name: str, *fields: Field) -> Opcode:
-    return Opcode(f"NPU_OP_{name}", fields)
+def _op(name: str, *fields: BitField) -> CommandSpec:
+    return CommandSpec(f"NPU_OP_{name}", fields)
 
 
-def _set(name: str, *fields: Field) -> Opcode:
-    return Opcode(f"NPU_SET_{name}", fields)
+def _set(name: str, *fields: BitField) -> CommandSpec:
+    return CommandSpec(f"NPU_SET_{name}", fields)
 
 
-def _number(name: str, field: str, bits: int = 16) -> Opcode:
-    return _set(name, Field(field, 0, bits))
+def _number(name: str, field: str, bits: int = 16) -> CommandSpec:
+    return _set(name, BitField(field, 0, bits))
 
 
-def _addresses(first: int, *names: str) -> dict[int, Opcode]:
+def _addresses(first: int, *names: str) -> dict[int, CommandSpec]:
     return {first + step: _set(name, Address("addr", 16, 32)) for step, name in enumerate(names)}
 
 
-def _byte_range(first: int, name: str, length_bits: int) -> dict[int, Opcode]:
-    length = _set(f"{name}_LENGTH", Field("length", 16, length_bits))
+def _byte_range(first: int, name: str, length_bits: int) -> dict[int, CommandSpec]:
+    length = _set(f"{name}_LENGTH", BitField("length", 16, length_bits))
     return _addresses(first, f"{name}_BASE") | {first + 1: length}
 
 
-def _feature_map(name: str, first: int, first_address: int) -> dict[int, Opcode]:
+def _feature_map(name: str, first: int, first_address: int) -> dict[int, CommandSpec]:
     addresses = ("BASE0", "BASE1", "BASE2", "BASE3", "STRIDE_X", "STRIDE_Y", "STRIDE_C")
     return {
         first + 0xA: _number(f"{name}_WIDTH0_M1", "width_m1"),
@@ -108,7 +108,7 @@ def _feature_map(name: str, first: int, first_address: int) -> dict[int, Opcode]
     } | _addresses(first_address, *(f"{name}_{register}" for register in addresses))
 
 
-def _precision(size_bit: int) -> tuple[Field, ...]:
+def _precision(size_bit: int) -> tuple[BitField, ...]:
     return (
         _choice("activation_type", 0, 1, "UNSIGNED SIGNED"),
         _choice("activation_precision", size_bit, 2, "B8 B16 B32 B64"),
@@ -116,26 +116,26 @@ def _precision(size_bit: int) -> tuple[Field, ...]:
     )
 
 
-def _switch(name: str, bit: int) -> Choice:
+def _switch(name: str, bit: int) -> EnumField:
     return _choice(name, bit, 1, "DISABLE ENABLE", "broadcast_mode")
 
 
-def _u85_scale(name: str, rounding: Choice) -> Opcode:
-    return _set(name, Field("shift", 0, 6), Field("dbl_rnd", 6, 5), rounding, Field("scale", 16, 31))
+def _u85_scale(name: str, rounding: EnumField) -> CommandSpec:
+    return _set(name, BitField("shift", 0, 6), BitField("dbl_rnd", 6, 5), rounding, BitField("scale", 16, 31))
 
 
 _POOLS = "MAX AVERAGE REDUCE_SUM"
 _ELEMENTWISE = "MUL ADD SUB MIN MAX LRELU ABS CLZ SHR SHL"
 _SCALE_MODE = _choice("scale_mode", 8, 1, "PER_CHANNEL GLOBAL", "ofm_scale_mode")
-_DMA_REGION = (Field("region", 0, 3), _choice("region_mode", 8, 1, "EXTERNAL INTERNAL", "dma_region_mode"))
+_DMA_REGION = (BitField("region", 0, 3), _choice("region_mode", 8, 1, "EXTERNAL INTERNAL", "dma_region_mode"))
 _DMA_STRIDES = _choice("stride_mode", 9, 2, "D1 D2 D3", "dma_stride_mode")
 
 _SHARED = {
-    0x000: _op("STOP", Field("mask", 0, 16)),
-    0x001: _op("IRQ", Field("mask", 0, 16)),
+    0x000: _op("STOP", BitField("mask", 0, 16)),
+    0x001: _op("IRQ", BitField("mask", 0, 16)),
     0x003: _op("DEPTHWISE"),
     0x010: _op("DMA_START"),
-    0x013: _op("PMU_MASK", Field("enable", 0, 1)),
+    0x013: _op("PMU_MASK", BitField("enable", 0, 1)),
     0x100: _number("IFM_PAD_TOP", "pad", 7),
     0x101: _number("IFM_PAD_LEFT", "pad", 7),
     0x102: _number("IFM_PAD_RIGHT", "pad", 8),
@@ -151,14 +151,14 @@ _SHARED = {
     0x121: _number("KERNEL_HEIGHT_M1", "height_m1"),
     0x122: _set(
         "KERNEL_STRIDE",
-        Field("stride_x_lsb", 0, 1),
-        Field("stride_y_lsb", 1, 1),
+        BitField("stride_x_lsb", 0, 1),
+        BitField("stride_y_lsb", 1, 1),
         _choice("weight_order", 2, 1, "DEPTH_FIRST PART_KERNEL_FIRST"),
         _choice("dilation_x", 3, 1, "NONE X2", "kernel_dilation"),
         _choice("dilation_y", 4, 1, "NONE X2", "kernel_dilation"),
         _choice("decomposition", 5, 1, "D8X8 D4X4", "kernel_decomposition"),
-        Field("stride_x_msb", 6, 1),
-        Field("stride_y_msb", 9, 1),
+        BitField("stride_x_msb", 6, 1),
+        BitField("stride_y_msb", 9, 1),
     ),
     0x126: _number("ACTIVATION_MIN", "clip_boundary"),
     0x127: _number("ACTIVATION_MAX", "clip_boundary"),
@@ -181,8 +181,8 @@ _U55 = _SHARED | {
     0x002: _op("CONV"),
     0x005: _op("POOL", _choice("pooling_mode", 0, 3, _POOLS)),
     0x006: _op("ELEMENTWISE", _choice("elementwise_mode", 0, 6, _ELEMENTWISE)),
-    0x011: _op("DMA_WAIT", Field("k", 0, 1)),
-    0x012: _op("KERNEL_WAIT", Field("n", 0, 2)),
+    0x011: _op("DMA_WAIT", BitField("k", 0, 1)),
+    0x012: _op("KERNEL_WAIT", BitField("n", 0, 2)),
     0x105: _set(
         "IFM_PRECISION",
         *_precision(2),
@@ -198,7 +198,7 @@ _U55 = _SHARED | {
     0x124: _set("ACC_FORMAT", _choice("acc_format", 0, 2, "I32 I40 F16")),
     0x125: _set(
         "ACTIVATION",
-        Choice(
+        EnumField(
             "activation_function", 0, 5, "activation_function",
             {0: "RELU", 3: "TANH", 4: "SIGMOID"} | {16 + slot: f"TABLE_{slot}" for slot in range(8)},
         ),
@@ -219,9 +219,9 @@ _U55 = _SHARED | {
     0x181: _number("IFM2_SCALAR", "scalar"),
     0x185: _set("IFM2_PRECISION", *_precision(2)),
     0x18D: _number("IFM2_IB_START", "ib_start", 6),
-    0x4024: _set("OFM_SCALE", Field("shift", 0, 6), Field("scale", 16, 32)),
-    0x4025: _set("OPA_SCALE", Field("shift", 0, 6), Field("scale", 16, 32)),
-    0x4026: _set("OPB_SCALE", Field("scale", 16, 16)),
+    0x4024: _set("OFM_SCALE", BitField("shift", 0, 6), BitField("scale", 16, 32)),
+    0x4025: _set("OPA_SCALE", BitField("shift", 0, 6), BitField("scale", 16, 32)),
+    0x4026: _set("OPB_SCALE", BitField("scale", 16, 16)),
     **_addresses(0x4033, "DMA0_SKIP0", "DMA0_SKIP1"),
     **_byte_range(0x4092, "SCALE1", 20),
 }  # fmt: skip
@@ -232,13 +232,13 @@ _INDEXED = _choice("idx_mode", 11, 1, "DISABLED ENABLED", "dma_idx_mode")
 _IFM_ROUNDING = _choice("round_mode", 13, 1, "DOUBLE_SYMMETRIC NATURAL", "round_mode_ifm")
 _OFM_ROUNDINGS = "DOUBLE_SYMMETRIC NATURAL DOUBLE_ASYMMETRIC SYMMETRIC TRUNCATE_TO_ZERO TRUNCATE_TO_LOWER"
 _RESIZE_STEP = (
-    Field("one_step_int", 0, 4),
-    Field("blk_step_int", 4, 11),
-    Field("one_step_mod", 16, 11),
-    Field("blk_step_mod", 32, 11),
+    BitField("one_step_int", 0, 4),
+    BitField("blk_step_int", 4, 11),
+    BitField("one_step_mod", 16, 11),
+    BitField("blk_step_mod", 32, 11),
 )
 _U85 = _SHARED | {
-    0x002: _op("CONV", Field("weights_ifm2", 0, 1)),
+    0x002: _op("CONV", BitField("weights_ifm2", 0, 1)),
     0x005: _op("POOL", _choice("pooling_mode", 0, 3, f"{_POOLS} SUM NONE MIN ARGMAX_X ARGMAX_Y")),
     0x006: _op(
         "ELEMENTWISE",
@@ -248,8 +248,8 @@ _U85 = _SHARED | {
         ),
     ),
     0x007: _op("RESIZE", _choice("resize_mode", 0, 2, "BILINEAR REPLICATE NEAREST")),
-    0x011: _op("DMA_WAIT", Field("k", 0, 2)),
-    0x012: _op("KERNEL_WAIT", Field("n", 0, 1)),
+    0x011: _op("DMA_WAIT", BitField("k", 0, 2)),
+    0x012: _op("KERNEL_WAIT", BitField("n", 0, 1)),
     0x105: _set("IFM_PRECISION", *_precision(2), _STORAGE),
     0x108: _set("IFM_BROADCAST", _BROADCAST),
     0x114: _set(
@@ -277,7 +277,7 @@ _U85 = _SHARED | {
             LUT_S8_S8=4, LUT_S8_S16=5, LUT_S8_S32=7, LUT_S16_S16=8, LUT_S16_S32=9,
             LUT_TANH=10, LUT_SIGMOID=11,
         ),
-        Field("table", 5, 3),
+        BitField("table", 5, 3),
         _choice("activation_clip_range", 12, 1, "B16 NONE"),
     ),
     0x12A: _number("RESIZE_X_SCALE_N_M1", "resize_x_scale_n_m1", 11),
@@ -301,13 +301,13 @@ _U85 = _SHARED | {
     0x4027: _set("OP_SCALAR", Signed("scalar", 16, 32)),
     **_addresses(0x4033, "DMA0_SRC_STRIDE0", "DMA0_SRC_STRIDE1", "DMA0_DST_STRIDE0", "DMA0_DST_STRIDE1"),
     **_addresses(0x4037, "DMA0_IDX"),
-    0x4038: _set("DMA0_IDX_MAX", Field("idx_max", 16, 31)),
+    0x4038: _set("DMA0_IDX_MAX", BitField("idx_max", 16, 31)),
     **_addresses(0x4039, "DMA0_IDX_SKIP1"),
     **_byte_range(0x4092, "WEIGHT2", 32),
     **_byte_range(0x4094, "WEIGHT3", 32),
     0x4096: _set("RESIZE_X_STEP", *_RESIZE_STEP),
     0x4097: _set("RESIZE_Y_STEP", *_RESIZE_STEP),
-    0x4100: _op("BRANCH", _choice("branch_cond", 0, 1, "ALWAYS RF_TRUE"), Field("branch_target", 16, 32)),
+    0x4100: _op("BRANCH", _choice("branch_cond", 0, 1, "ALWAYS RF_TRUE"), BitField("branch_target", 16, 32)),
 }  # fmt: skip
 
-OPCODES: dict[Family, dict[int, Opcode]] = {Family.U55: _U55, Family.U65: _U55, Family.U85: _U85}
+OPCODES: dict[Family, dict[int, CommandSpec]] = {Family.U55: _U55, Family.U65: _U55, Family.U85: _U85}

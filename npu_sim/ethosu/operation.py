@@ -1,4 +1,4 @@
-"""What every family does alike to turn the registers into one operation."""
+"""Decodes the register state at an NPU_OP command into a `Compute`: the part that all Ethos-U share."""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -10,38 +10,49 @@ import numpy as np
 
 from npu_sim import limits
 from npu_sim.ethosu.arithmetic import Pool, Scale, Upscale
-from npu_sim.ethosu.encodings import RECORD_BYTES, Place, ScaleRecords
+from npu_sim.ethosu.encodings import RECORD_BYTES, CommandLocation, ScaleRecords
 from npu_sim.ethosu.registers import Registers
 from npu_sim.ethosu.stream import Instruction
 from npu_sim.ethosu.tables import Interpolation, Lookup
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.ir import DType, Layer, Primitive, require
+from npu_sim.ir import DType, EngineKind, Layer, Primitive, WorkClass, require
+from npu_sim.ir.fused import Step
 from npu_sim.ir.ops import Accumulating, Clamp, Conv2d, DepthwiseConv2d
 from npu_sim.ir.ops.windows import Window
 from npu_sim.machine.encodings import Encoded, Records
 from npu_sim.machine.memory import View
-from npu_sim.machine.program import Compute, Operand, ScaleByRecords, Step
-from npu_sim.machine.work import Activation, OutputClass, Work, WorkKind
+from npu_sim.machine.program import CommandStep, Compute, Operand, ScaleByRecords
+from npu_sim.machine.work import Activation, Work, WorkKind, output_class
 
 UNARY_MODES = ("LRELU", "ABS", "CLZ", "NOT")
-_ELEMENTWISE_CLASSES = {"MUL": OutputClass.MUL, "ADD": OutputClass.ADD, "SUB": OutputClass.ADD}
+_COMMAND_KINDS = {
+    WorkClass.CONVOLUTION: WorkKind.CONVOLUTION,
+    WorkClass.DEPTHWISE: WorkKind.DEPTHWISE,
+    WorkClass.POOL: WorkKind.POOL,
+    WorkClass.MAX_POOL: WorkKind.POOL,
+    WorkClass.REDUCTION: WorkKind.REDUCE,
+    WorkClass.NEAREST_RESIZE: WorkKind.RESIZE,
+    WorkClass.BILINEAR_RESIZE: WorkKind.RESIZE,
+}
 _AXES = "HWC"
 
 
-class Factor(NamedTuple):
+class ScaleFactor(NamedTuple):
     """A multiplier and a shift."""
 
     scale: int
     shift: int
 
 
-UNIT = Factor(1, 0)
+UNIT = ScaleFactor(1, 0)
 
 
-class Operation(ABC):
-    """Each kind of operation has a method, named after its command, that gives the `Compute`."""
+class OperationDecoder(ABC):
+    """Decodes one NPU_OP command. Each opcode has a method of its name, which returns the `Compute`."""
 
-    def __init__(self, registers: Registers, instruction: Instruction, layer: Layer, place: Place) -> None:
+    def __init__(
+        self, registers: Registers, instruction: Instruction, layer: Layer, place: CommandLocation
+    ) -> None:
         self.registers = registers
         self.fields = instruction.fields
         self.layer = layer
@@ -86,11 +97,11 @@ class Operation(ABC):
         pad = tuple(self.registers.value(f"IFM_PAD_{edge}") for edge in ("TOP", "BOTTOM", "LEFT", "RIGHT"))
         return Window(kernel, stride, dilation, pad)
 
-    def factor(self, name: str) -> Factor:
+    def factor(self, name: str) -> ScaleFactor:
         fields = self.registers[f"{name}_SCALE"]
         # A product of 32-bit operands is only shifted, though Vela writes a multiplier.
         wide_product = self.fields.get("elementwise_mode") == "MUL" and self.registers.dtype("IFM").bits == 32
-        return Factor(1 if wide_product and name == "OFM" else fields["scale"], fields.get("shift", 0))
+        return ScaleFactor(1 if wide_product and name == "OFM" else fields["scale"], fields.get("shift", 0))
 
     def windowed_input(self, depth: int) -> Operand:
         """No register holds the IFM's height and width: they are whatever the windows cover."""
@@ -140,6 +151,11 @@ class Operation(ABC):
             mode=mode, kernel=window.kernel, stride=window.stride, pad=window.pad, input_zp=zero_point
         )
 
+    def pooled_input(self) -> Operand:
+        is_reduction = self.fields["pooling_mode"] == "REDUCE_SUM"
+        require(not is_reduction or self.extents[2] == 1, "a sum over channels gives one channel")
+        return self.windowed_input(self.input_depth if is_reduction else self.extents[2])
+
     def weight_shape(self, depthwise: bool) -> tuple[int, int, int, int]:
         height, width = self.window.kernel
         shape = (self.extents[2], height, width, 1 if depthwise else self.input_depth)
@@ -159,13 +175,13 @@ class Operation(ABC):
             require(view.nbytes >= needed, f"the scale records need {needed} bytes, but have {view.nbytes}")
         return Encoded(ranges, ScaleRecords(self.extents[2], bias_bytes, shift_byte))
 
-    def step(self, action: Primitive | ScaleByRecords | Encoded[Primitive], dtype: DType) -> Step:
-        return Step(self.layer, action, dtype)
+    def step(self, operator: Primitive | ScaleByRecords | Encoded[Primitive], dtype: DType) -> CommandStep:
+        return Step(self.layer, operator, dtype)
 
-    def scaling(self, scale: Scale, by_records: bool) -> Step:
+    def scaling(self, scale: Scale, by_records: bool) -> CommandStep:
         return self.step(ScaleByRecords(scale) if by_records else scale, scale.dtype)
 
-    def clamping(self, dtype: DType, signedness: DType) -> list[Step]:
+    def clamping(self, dtype: DType, signedness: DType) -> list[CommandStep]:
         """The clamp of values of `dtype`, unless it would change none."""
         least, greatest = dtype.range
         low = max(self.registers.element("ACTIVATION_MIN", signedness), least)
@@ -173,7 +189,7 @@ class Operation(ABC):
         require(low <= high, f"the activation's minimum {low} is above its maximum {high}")
         return [] if (low, high) == (least, greatest) else [self.step(Clamp(low, high), dtype)]
 
-    def lookup(self, table: Lookup | Interpolation, base: int) -> Step:
+    def lookup(self, table: Lookup | Interpolation, base: int) -> CommandStep:
         entries = self.registers.inside(
             View.of_bytes(self.registers.internal, base, table.nbytes), "ACTIVATION"
         )
@@ -181,20 +197,19 @@ class Operation(ABC):
 
     def command(
         self,
-        kind: WorkKind,
         operator: Primitive,
         operands: Sequence[Operand],
-        steps: Sequence[Step],
+        steps: Sequence[CommandStep],
         output: View,
         **details: Any,
     ) -> Compute:
-        weighted = kind in (WorkKind.CONVOLUTION, WorkKind.DEPTHWISE)
-        dtype = DType.INT64 if not weighted else DType.INT32 if self.accumulator_bits <= 32 else DType.INT48
-        work = self.work(kind, steps)
+        sum_type = DType.INT32 if self.accumulator_bits <= 32 else DType.INT48
+        dtype, work = sum_type if operator.work.has_weights else DType.INT64, self.work(operator.work, steps)
         return Compute(self.layer, operator, tuple(operands), dtype, tuple(steps), output, work, **details)
 
-    def work(self, kind: WorkKind, steps: Sequence[Step]) -> Work:
-        registers = self.registers
+    def work(self, work: WorkClass, steps: Sequence[CommandStep]) -> Work:
+        registers, is_vector = self.registers, work.engine is EngineKind.VECTOR
+        kind = WorkKind.ELEMENTWISE if is_vector else _COMMAND_KINDS[work]
         geometry: dict[str, Any] = {}
         if kind not in (WorkKind.ELEMENTWISE, WorkKind.RESIZE):
             geometry = {name: getattr(self.window, name) for name in ("kernel", "stride", "dilation")}
@@ -208,27 +223,18 @@ class Operation(ABC):
             output_bits=registers.dtype("OFM").bits,
             accumulator_bits=self.accumulator_bits,
             part_kernel=kind is WorkKind.CONVOLUTION and self.part_kernel,
-            output_class=self._output_class(kind),
+            output_class=output_class(
+                work,
+                wide_input=registers.dtype("IFM").bits == 32,
+                wide_output=registers.dtype("OFM").bits == 32,
+                wide_sum=not is_vector and self.accumulator_bits > 32,
+                unary=self.fields.get("elementwise_mode") in UNARY_MODES,
+                scaled=registers["IFM_PRECISION"].get("scale_mode") != "OPA_OPB_16",
+            ),
             activation=_activation(steps),
             block_dependency=registers.value("BLOCKDEP"),
             **geometry,
         )
-
-    def _output_class(self, kind: WorkKind) -> OutputClass:
-        if kind is not WorkKind.ELEMENTWISE:
-            if self.fields.get("pooling_mode") == "MAX":
-                return OutputClass.MAX
-            return OutputClass.MUL if self.accumulator_bits > 32 else OutputClass.OTHER
-        mode = self.fields["elementwise_mode"]
-        if mode == "DIV":
-            return OutputClass.DIVIDE
-        if self.registers.dtype("IFM").bits == 32:
-            return OutputClass.UNARY32 if mode in UNARY_MODES else OutputClass.BINARY32
-        if mode == "MUL" and self.registers.dtype("OFM").bits == 32:
-            return OutputClass.MUL_TO_32
-        if mode in ("ADD", "SUB") and self.registers["IFM_PRECISION"].get("scale_mode") == "OPA_OPB_16":
-            return OutputClass.SIMPLE_ADD
-        return _ELEMENTWISE_CLASSES.get(mode, OutputClass.OTHER)
 
     def _triple(self, pattern: str) -> tuple[int, int, int]:
         height, width, depth = (
@@ -237,7 +243,7 @@ class Operation(ABC):
         return height, width, depth
 
 
-def scale_by(factor: Factor, rounding: Rounding, dtype: DType = DType.INT64, **details: Any) -> Scale:
+def scale_by(factor: ScaleFactor, rounding: Rounding, dtype: DType = DType.INT64, **details: Any) -> Scale:
     return Scale(dtype=dtype, multiplier=(factor.scale,), shift=(factor.shift,), rounding=rounding, **details)
 
 
@@ -245,7 +251,7 @@ def scalar(value: int) -> np.ndarray:
     return np.full((1, 1, 1, 1), value, np.int64)
 
 
-def _activation(steps: Sequence[Step]) -> Activation:
-    if any(isinstance(step.action, Encoded | Interpolation) for step in steps):
+def _activation(steps: Sequence[CommandStep]) -> Activation:
+    if any(isinstance(step.operator, Encoded | Interpolation) for step in steps):
         return Activation.TABLE
-    return Activation.CLAMP if any(isinstance(step.action, Clamp) for step in steps) else Activation.NONE
+    return Activation.CLAMP if any(isinstance(step.operator, Clamp) for step in steps) else Activation.NONE

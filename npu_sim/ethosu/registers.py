@@ -38,7 +38,7 @@ class Registers:
         }
 
     def take(self, instruction: Instruction) -> bool:
-        """Obey the instruction if it sets a register, and say whether it did."""
+        """Apply the instruction if it sets a register, and return whether it did."""
         name = instruction.opcode.name.removeprefix(_PREFIX)
         if name in self._fields:
             self._fields[name], self._set_at[name] = instruction.fields, instruction.offset
@@ -53,7 +53,7 @@ class Registers:
         return value
 
     def count(self, name: str) -> int:
-        """A register that holds one less than it means."""
+        """The value of a minus-one (_M1) register, with the one added back."""
         return self.value(f"{name}_M1") + 1
 
     def stride(self, name: str) -> int:

@@ -1,4 +1,4 @@
-"""A U85 can transpose or reverse a result as it writes it. Here that is only a matter of addresses."""
+"""Models the U85's transposed and reversed OFM writes, as a view with permuted or negated strides."""
 
 from npu_sim.ir import Shape
 from npu_sim.machine.memory import BRICK_CHANNELS, View, Wrap

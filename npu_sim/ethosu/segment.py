@@ -32,7 +32,7 @@ class Port(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class CompiledOperator:
-    """What the file says, and what is known about the system that it runs in."""
+    """An `ethos-u` operator as its file holds it, with the memories that its regions are placed in."""
 
     layer: Layer
     stream: Stream
@@ -59,7 +59,6 @@ class EthosUSegment(Segment):
     def of(cls, compiled: CompiledOperator) -> "EthosUSegment":
         regions = _regions(compiled)
         if FAST_SCRATCH in regions:
-            # Vela leaves what it stages inside a branch or a loop out of the size that the file states.
             size = size_needed(compiled.stream, regions, FAST_SCRATCH, compiled.layer)
             compiled = dataclasses.replace(compiled, fast_scratch_bytes=size)
             regions = _regions(compiled)
@@ -83,7 +82,7 @@ class EthosUSegment(Segment):
         return dataclasses.replace(self, program=program, compiled=compiled)
 
     def may_write(self, port: Port) -> bool:
-        """Whether the addresses between the first and the last of some write reach into the port."""
+        """Whether the address range of any write overlaps the port."""
         region, end = self.regions[port.region], port.base + port.type.nbytes
         return any(each is region and low < end and port.base < high for each, low, high in self._written)
 
@@ -104,12 +103,7 @@ class EthosUSegment(Segment):
 
 def segments_of(graph: Graph) -> list[EthosUSegment]:
     """In the order of the nodes, with those of branches and loops."""
-    segments = []
-    for node in graph.nodes:
-        if isinstance(node.operator, EthosUSegment):
-            segments.append(node.operator)
-        segments += [inner for body in _bodies(node).values() for inner in segments_of(body)]
-    return segments
+    return [node.operator for node in graph.all_nodes() if isinstance(node.operator, EthosUSegment)]
 
 
 def with_segments(graph: Graph, change: Callable[[EthosUSegment], EthosUSegment]) -> Graph:
@@ -118,18 +112,9 @@ def with_segments(graph: Graph, change: Callable[[EthosUSegment], EthosUSegment]
     def changed(node: Node) -> Node:
         if isinstance(node.operator, EthosUSegment):
             return dataclasses.replace(node, operator=change(node.operator))
-        bodies = {name: with_segments(body, change) for name, body in _bodies(node).items()}
-        return (
-            dataclasses.replace(node, operator=dataclasses.replace(node.operator, **bodies))
-            if bodies
-            else node
-        )
+        return node.with_bodies([with_segments(body, change) for body in node.bodies])
 
     return dataclasses.replace(graph, nodes=[changed(node) for node in graph.nodes])
-
-
-def _bodies(node: Node) -> dict[str, Graph]:
-    return {name: value for name, value in vars(node.operator).items() if isinstance(value, Graph)}
 
 
 def _views(ports: tuple[Port, ...], regions: Mapping[int, Region]) -> tuple[View, ...]:

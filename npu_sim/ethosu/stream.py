@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from npu_sim.errors import ProgramError
 from npu_sim.ethosu.configuration import Configuration, configuration_of
-from npu_sim.ethosu.isa import HAS_PAYLOAD, OPCODES, Opcode
+from npu_sim.ethosu.isa import HAS_PAYLOAD, OPCODES, CommandSpec
 from npu_sim.ir import RuleError, require
 
 Fields = Mapping[str, Any]
@@ -24,7 +24,7 @@ class Instruction(NamedTuple):
     """Bytes from the first command, as in Vela's listing and the NPU's QREAD register."""
     code: int
     value: int
-    opcode: Opcode
+    opcode: CommandSpec
     fields: Fields
 
 
@@ -62,7 +62,7 @@ def read_stream(payload: bytes, place: object) -> Stream:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def fields_of(opcode: Opcode, value: int) -> Fields:
+def fields_of(opcode: CommandSpec, value: int) -> Fields:
     return {field.name: field.read(value) for field in opcode.fields}
 
 

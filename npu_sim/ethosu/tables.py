@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from npu_sim.ethosu.arithmetic import Stage
+from npu_sim.ethosu.arithmetic import HardwareStage
 from npu_sim.fixedpoint.activations import sigmoid_knots
 from npu_sim.ir import Context, DType, Primitive, TensorType, WorkClass
 from npu_sim.ir.ops.elementwise import Elementwise
@@ -17,7 +17,7 @@ INTERPOLATED_BYTES = 4 * SEGMENTS
 
 
 @dataclass(frozen=True)
-class Lookup(Stage, Elementwise):
+class Lookup(HardwareStage, Elementwise):
     """256 entries, of which the first is for the input `lowest`."""
 
     name = "TABLE"
@@ -43,7 +43,7 @@ class Lookup(Stage, Elementwise):
 
 
 @dataclass(frozen=True)
-class Interpolation(Stage):
+class Interpolation(HardwareStage):
     """Straight segments over the int16 range. An int32 result keeps the 7 fraction bits."""
 
     name = "TABLE"
@@ -77,7 +77,7 @@ class Interpolation(Stage):
 
 
 @dataclass(frozen=True)
-class Tanh(Interpolation):
+class TanhTable(Interpolation):
     """Takes units of 1/12288. tanh(x) = 2 sigmoid(2x) - 1, and the table holds sigmoid(i/24) - 1/2."""
 
     name = "TANH"
@@ -88,7 +88,7 @@ class Tanh(Interpolation):
 
 
 @dataclass(frozen=True)
-class Sigmoid(Interpolation):
+class SigmoidTable(Interpolation):
     """Takes units of 1/12288, and gives 1 to 32767."""
 
     name = "SIGMOID"

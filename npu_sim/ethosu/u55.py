@@ -1,4 +1,4 @@
-"""The operations of the Ethos-U55 and U65."""
+"""Decodes the NPU_OP commands of the Ethos-U55 and U65."""
 
 import dataclasses
 import itertools
@@ -8,27 +8,26 @@ import numpy as np
 from npu_sim.ethosu.arithmetic import Combine, LeakyRelu, Scale, ShiftRight, unscaled
 from npu_sim.ethosu.configuration import TABLE_RAM_BYTES
 from npu_sim.ethosu.encodings import WeightOrder, padded_taps
-from npu_sim.ethosu.operation import UNARY_MODES, UNIT, Factor, Operation, scalar, scale_by
-from npu_sim.ethosu.tables import Interpolation, Lookup, Sigmoid, Tanh, built_in_entries
+from npu_sim.ethosu.operation import UNARY_MODES, UNIT, OperationDecoder, ScaleFactor, scalar, scale_by
+from npu_sim.ethosu.tables import Interpolation, Lookup, SigmoidTable, TanhTable, built_in_entries
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.ir import DType, Primitive, require
 from npu_sim.machine.encodings import Encoded, Records
 from npu_sim.machine.memory import View
-from npu_sim.machine.program import Compute, Operand, Step
-from npu_sim.machine.work import WorkKind
+from npu_sim.machine.program import CommandStep, Compute, Operand
 
 _ROUNDINGS = {"DBL": Rounding.DOUBLE, "TRUNCATE": Rounding.TRUNCATE, "NATURAL": Rounding.SINGLE}
 _FORCED_TYPES = {"FORCE_UINT8": DType.UINT8, "FORCE_INT8": DType.INT8, "FORCE_INT16": DType.INT16}
-_BUILT_IN = {"TANH": Tanh, "SIGMOID": Sigmoid}
+_BUILT_IN = {"TANH": TanhTable, "SIGMOID": SigmoidTable}
 _SLOT_BYTES = 256
 
 
-class U55Operation(Operation):
+class U55Decoder(OperationDecoder):
     def conv(self) -> Compute:
-        return self._weighted(WorkKind.CONVOLUTION, self.input_depth)
+        return self._weighted(self.input_depth, depthwise=False)
 
     def depthwise(self) -> Compute:
-        return self._weighted(WorkKind.DEPTHWISE, self.extents[2])
+        return self._weighted(self.extents[2], depthwise=True)
 
     def pool(self) -> Compute:
         mode, factor, records = self.fields["pooling_mode"], UNIT, None
@@ -36,11 +35,9 @@ class U55Operation(Operation):
         if mode == "REDUCE_SUM" or (mode == "AVERAGE" and not any(self.window.pad)):
             mode = "SUM" if mode == "AVERAGE" else mode
             factor, records = self.factor("OFM"), None if self.global_scale else self._records()
-        kind = WorkKind.REDUCE if mode == "REDUCE_SUM" else WorkKind.POOL
-        require(kind is WorkKind.POOL or self.extents[2] == 1, "a sum over channels gives one channel")
-        operand = self.windowed_input(self.input_depth if kind is WorkKind.REDUCE else self.extents[2])
+        operand = self.pooled_input()
         steps = self._output_steps(factor, by_records=records is not None)
-        return self.command(kind, self.pooling(mode), [operand], steps, self._output(), records=records)
+        return self.command(self.pooling(mode), [operand], steps, self._output(), records=records)
 
     def elementwise(self) -> Compute:
         mode, factor = self.fields["elementwise_mode"], self.factor("OFM")
@@ -52,7 +49,7 @@ class U55Operation(Operation):
         if mode not in ("MUL", "ADD", "SUB", "ABS"):
             factor = UNIT
         steps = self._output_steps(factor)
-        return self.command(WorkKind.ELEMENTWISE, operator, self._operands(mode), steps, self._output())
+        return self.command(operator, self._operands(mode), steps, self._output())
 
     @property
     def _cores(self) -> int:
@@ -68,12 +65,10 @@ class U55Operation(Operation):
     def _records(self) -> Encoded[Records]:
         return self.records(self._cores, bias_bytes=5, shift_byte=9)
 
-    def _weighted(self, kind: WorkKind, input_depth: int) -> Compute:
-        depthwise = kind is WorkKind.DEPTHWISE
+    def _weighted(self, input_depth: int, *, depthwise: bool) -> Compute:
         operand = self.windowed_input(input_depth)
         ranges = tuple(self.registers.byte_range("WEIGHT", core) for core in range(self._cores))
         return self.command(
-            kind,
             self.convolution(depthwise),
             [operand],
             self._output_steps(self.factor("OFM"), by_records=not self.global_scale),
@@ -125,20 +120,21 @@ class U55Operation(Operation):
         return self.broadcast_input("IFM2", axes)
 
     def _operand_scales(self) -> list[Scale]:
-        """For A and B of an addition."""
+        """The input scales of operands A and B of an addition or subtraction."""
         mode, rounding = self.registers["IFM_PRECISION"]["scale_mode"], self._rounding("IFM")
         if mode == "OPA_OPB_16":
             return [
-                scale_by(Factor(self.factor(name).scale & 0xFFFF, 0), rounding) for name in ("OPA", "OPB")
+                scale_by(ScaleFactor(self.factor(name).scale & 0xFFFF, 0), rounding)
+                for name in ("OPA", "OPB")
             ]
         # TFLite shifts both operands left, and then multiplies the one with the larger scale by a half.
         headroom = 20 if self.registers.dtype("IFM").bits == 8 else 15
         scaled = scale_by(self.factor("OPA"), rounding, headroom=headroom)
-        halved = scale_by(Factor(1 << (headroom - 1), 0), rounding)
+        halved = scale_by(ScaleFactor(1 << (headroom - 1), 0), rounding)
         return [scaled, halved] if mode == "OPA_32" else [halved, scaled]
 
-    def _output_steps(self, factor: Factor, by_records: bool = False) -> list[Step]:
-        """Scale, built-in function, zero point, clamp, table."""
+    def _output_steps(self, factor: ScaleFactor, by_records: bool = False) -> list[CommandStep]:
+        """The output pipeline: scale, built-in function, zero point, clamp and table."""
         stored, activation = self.registers.dtype("OFM"), self.registers["ACTIVATION"]
         function = activation["activation_function"]
         clipped = _FORCED_TYPES.get(activation["activation_clip_range"], stored)

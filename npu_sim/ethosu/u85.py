@@ -1,4 +1,4 @@
-"""The operations of the Ethos-U85."""
+"""Decodes the NPU_OP commands of the Ethos-U85."""
 
 import dataclasses
 import itertools
@@ -9,16 +9,16 @@ import numpy as np
 
 from npu_sim.ethosu.arithmetic import Combine, LeakyRelu, PassSums, Preloaded, Scale, ShiftRight, unscaled
 from npu_sim.ethosu.encodings import EMPTY, WeightOrder, padded_taps
-from npu_sim.ethosu.operation import UNARY_MODES, Factor, Operation, scalar, scale_by
+from npu_sim.ethosu.operation import UNARY_MODES, OperationDecoder, ScaleFactor, scalar, scale_by
 from npu_sim.ethosu.reordering import as_computed
-from npu_sim.ethosu.tables import Interpolation, Lookup, Sigmoid, Tanh
+from npu_sim.ethosu.tables import Interpolation, Lookup, SigmoidTable, TanhTable
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.ir import DType, Primitive, require
+from npu_sim.ir import DType, Primitive, WorkClass, require
 from npu_sim.ir.ops import Accumulating, Reshape, Resize
 from npu_sim.machine.encodings import Encoded
 from npu_sim.machine.memory import View
-from npu_sim.machine.program import Compute, Operand, Step
-from npu_sim.machine.work import Work, WorkKind
+from npu_sim.machine.program import CommandStep, Compute, Operand
+from npu_sim.machine.work import Work
 
 _ROUNDINGS = {
     "DOUBLE_SYMMETRIC": Rounding.DOUBLE,
@@ -36,38 +36,36 @@ _TABLES: dict[str, tuple[Lookup | Interpolation, DType]] = {
     "LUT_S8_S32": (Lookup(DType.INT32, -128), DType.INT8),
     "LUT_S16_S16": (Interpolation(), DType.INT16),
     "LUT_S16_S32": (Interpolation(), DType.INT16),
-    "LUT_TANH": (Tanh(), DType.INT32),
-    "LUT_SIGMOID": (Sigmoid(), DType.INT32),
+    "LUT_TANH": (TanhTable(), DType.INT32),
+    "LUT_SIGMOID": (SigmoidTable(), DType.INT32),
 }
 _INDIVISIBLE = ("AVERAGE", "ARGMAX_X", "ARGMAX_Y")
 _RESIZE_FRACTION_BITS = 16
 _DEPTHWISE_ROUND = 10
 
 
-class U85Operation(Operation):
+class U85Decoder(OperationDecoder):
     def conv(self) -> Compute:
         operand = self.windowed_input(self.input_depth)
         if not self.fields["weights_ifm2"]:
-            return self._weighted(WorkKind.CONVOLUTION, operand)
+            return self._weighted(operand, depthwise=False)
         # A matrix product: IFM2 holds a row of weights for each output channel.
         shape = self.weight_shape(depthwise=False)
         require(shape[1:3] == (1, 1), f"weights from IFM2 need a 1x1 kernel, not {list(shape[1:3])}")
         view = self.registers.feature_map("IFM2", (1, shape[0], shape[3]))
         operands = [operand, Operand(view, (self.step(Reshape(shape), view.dtype),))]
         operator = self.convolution(depthwise=False, weight_zp=self.registers.zero_point("IFM2"))
-        return self._accumulating(WorkKind.CONVOLUTION, operator, operands)
+        return self._accumulating(operator, operands)
 
     def depthwise(self) -> Compute:
-        return self._weighted(WorkKind.DEPTHWISE, self.windowed_input(self.extents[2]))
+        return self._weighted(self.windowed_input(self.extents[2]), depthwise=True)
 
     def pool(self) -> Compute:
         mode = self.fields["pooling_mode"]
         if mode == "NONE":
-            return self._accumulating(WorkKind.POOL, PassSums(), [])
-        kind = WorkKind.REDUCE if mode == "REDUCE_SUM" else WorkKind.POOL
-        require(kind is WorkKind.POOL or self.extents[2] == 1, "a sum over channels gives one channel")
-        operand = self.windowed_input(self.input_depth if kind is WorkKind.REDUCE else self.extents[2])
-        return self._accumulating(kind, self.pooling(mode), [operand])
+            return self._accumulating(PassSums(), [])
+        operand = self.pooled_input()
+        return self._accumulating(self.pooling(mode), [operand])
 
     def elementwise(self) -> Compute:
         mode = self.fields["elementwise_mode"]
@@ -85,7 +83,7 @@ class U85Operation(Operation):
             self.scaled_input(name, self._elementwise_input(name), scale)
             for name, scale in zip(names, scales, strict=True)
         ]
-        return self.command(WorkKind.ELEMENTWISE, operator, operands, self._output_steps(), self._output())
+        return self.command(operator, operands, self._output_steps(), self._output())
 
     def resize(self) -> Compute:
         """The kernel registers hold the IFM's size."""
@@ -98,18 +96,17 @@ class U85Operation(Operation):
         bilinear = self.fields["resize_mode"] == "BILINEAR"
         operator = Resize(scale=tuple(ratios), offset=tuple(offsets), bilinear=bilinear)
         extents = registers.count("KERNEL_HEIGHT"), registers.count("KERNEL_WIDTH"), self.extents[2]
-        widened = scale_by(Factor(1 << _RESIZE_FRACTION_BITS, 0), Rounding.SINGLE)
+        widened = scale_by(ScaleFactor(1 << _RESIZE_FRACTION_BITS, 0), Rounding.SINGLE)
         operand = self.scaled_input("IFM", registers.feature_map("IFM", extents), widened)
-        return self.command(WorkKind.RESIZE, operator, [operand], self._output_steps(), self._output())
+        return self.command(operator, [operand], self._output_steps(), self._output())
 
-    def work(self, kind: WorkKind, steps: Sequence[Step]) -> Work:
+    def work(self, work: WorkClass, steps: Sequence[CommandStep]) -> Work:
         precision = self.registers["OFM_PRECISION"]
-        weighted = kind in (WorkKind.CONVOLUTION, WorkKind.DEPTHWISE)
         return dataclasses.replace(
-            super().work(kind, steps),
+            super().work(work, steps),
             micro_block=self._micro_block,
-            fast_weights=weighted and self._fast,
-            sparse=kind is WorkKind.CONVOLUTION and self._sparse,
+            fast_weights=work.has_weights and self._fast,
+            sparse=work is WorkClass.CONVOLUTION and self._sparse,
             chained=precision["activation_storage"] == "CHAINED",
             reorders=(precision["activation_transpose"], precision["activation_reverse"]) != ("HWC", "NONE"),
         )
@@ -131,19 +128,14 @@ class U85Operation(Operation):
         require(depth >= 4 * configuration.cores, f"{configuration.name} has no micro-block {name}")
         return height, width, depth
 
-    def _weighted(self, kind: WorkKind, operand: Operand) -> Compute:
-        depthwise = kind is WorkKind.DEPTHWISE
+    def _weighted(self, operand: Operand, *, depthwise: bool) -> Compute:
         streams = 1 if self._fast else self.registers.configuration.cores
         ranges = tuple(self.registers.byte_range("WEIGHT", stream) for stream in range(streams))
         weights = Encoded(ranges, self._weight_order(depthwise))
-        return self._accumulating(kind, self.convolution(depthwise), [operand], weights)
+        return self._accumulating(self.convolution(depthwise), [operand], weights)
 
     def _accumulating(
-        self,
-        kind: WorkKind,
-        operator: Accumulating,
-        operands: list[Operand],
-        weights: Encoded[np.ndarray] | None = None,
+        self, operator: Accumulating, operands: list[Operand], weights: Encoded[np.ndarray] | None = None
     ) -> Compute:
         fields, mode = self.registers["ACC_FORMAT"], self.fields.get("pooling_mode")
         keeps, resumes = fields["acc_output"] == "DISABLE", fields["acc_input"] == "KEEP"
@@ -151,15 +143,14 @@ class U85Operation(Operation):
         records = None
         if not keeps and (weights or not self.global_scale):
             records = self.records(1, bias_bytes=self.accumulator_bits // 8, shift_byte=8)
-        elif kind is WorkKind.CONVOLUTION and not weights:
+        elif operator.work is WorkClass.CONVOLUTION and not weights:
             operands = [*operands, Operand(scalar(0))]
-        # A Program keeps only sums. A maximum so far is written to the accumulators like any result.
+        # A Program carries only partial sums, so a running maximum goes to the accumulators as a result.
         extreme = mode if mode in ("MAX", "MIN") else None
         if fields["acc_input"] == "IFM2" or (extreme and resumes):
             start = self._accumulators() if resumes else self.registers.feature_map("IFM2", self.extents)
             operator, operands = Preloaded(operator, extreme or "ADD"), [Operand(start), *operands]
         return self.command(
-            kind,
             operator,
             operands,
             [] if keeps else self._output_steps(by_records=not self.global_scale),
@@ -212,7 +203,7 @@ class U85Operation(Operation):
         )
 
     def _taps(self, rows: range, columns: range, by_phase: bool) -> list[int]:
-        """Taps a stride apart share inputs, so they may go together. Every other row runs backwards."""
+        """The taps in serpentine order. `by_phase` groups those a stride apart, which share inputs."""
         down, across = self.window.stride if by_phase else (1, 1)
         return [
             row * self.window.kernel[1] + column
@@ -239,7 +230,7 @@ class U85Operation(Operation):
         stored = self.registers.feature_map("OFM", tuple(self.extents[axis] for axis in axes))
         return as_computed(stored, axes, "HWC".find(precision["activation_reverse"]))
 
-    def _output_steps(self, by_records: bool = False) -> list[Step]:
+    def _output_steps(self, by_records: bool = False) -> list[CommandStep]:
         """Scale, zero point, clamp, table."""
         activation = self.registers["ACTIVATION"]
         table, dtype = _TABLES.get(activation["activation_function"], (None, self.registers.dtype("OFM")))
@@ -249,7 +240,7 @@ class U85Operation(Operation):
         wraps = not clips and (dtype.bits < 32 or self.fields.get("elementwise_mode") in ("SHL", "LSR"))
         scale = self._scale("OFM", dtype, output_zp=zero_point, wraps=wraps)
         steps = [self.scaling(scale, by_records)]
-        if isinstance(table, Tanh | Sigmoid):
+        if isinstance(table, TanhTable | SigmoidTable):
             return [*steps, self.lookup(table, 0), *self.clamping(DType.INT16, DType.INT16)]
         if clips:
             steps += self.clamping(dtype, dtype)

@@ -1,6 +1,6 @@
-"""What TFLite's integer activation kernels give, for filling tables.
+"""TFLite's integer activation kernels, which are evaluated to fill lookup tables.
 
-Each takes codes less their zero point, as int64. No result is saturated.
+Each takes quantised values minus their zero point, as int64. No result is saturated.
 """
 
 import math
@@ -18,21 +18,21 @@ _RSQRT_FRACTION_BITS = 20
 
 
 def logistic(values: np.ndarray, input_scale: float) -> np.ndarray:
-    """int8 codes at a scale of 1/256 and a zero point of -128."""
+    """int8 values at a scale of 1/256 and a zero point of -128."""
     inside, arguments = _sigmoid_arguments(values, input_scale)
     codes = functions.shift_right(functions.logistic(arguments, _SIGMOID_BITS), 23) - 128
     return np.where(inside, codes, np.where(values > 0, 127, -128))
 
 
 def tanh(values: np.ndarray, input_scale: float) -> np.ndarray:
-    """int8 codes at a scale of 1/128."""
+    """int8 values at a scale of 1/128."""
     inside, arguments = _sigmoid_arguments(values, input_scale)
     codes = functions.shift_right(functions.tanh(arguments, _SIGMOID_BITS), 24)
     return np.where(inside, codes, np.where(values > 0, 127, -128))
 
 
 def rsqrt(values: np.ndarray, input_scale: float, output_scale: float) -> np.ndarray:
-    """Steps of the output scale. 0 saturates; so does a negative value, which the kernel refuses."""
+    """In units of the output scale. Zero saturates, as does a negative value, which TFLite refuses."""
     multipliers, shifts = functions.inverse_sqrt(np.maximum(values, 0))
     roots = scale(np.ones_like(values), multipliers, shifts - _RSQRT_FRACTION_BITS, Rounding.DOUBLE)
     divisor = math.sqrt(input_scale) * output_scale
@@ -41,7 +41,7 @@ def rsqrt(values: np.ndarray, input_scale: float, output_scale: float) -> np.nda
 
 
 def hard_swish(values: np.ndarray, input_scale: float, output_scale: float, rule: Rule) -> np.ndarray:
-    """Steps of the output scale, from 16-bit arithmetic on the input with 7 more fraction bits."""
+    """In units of the output scale, from 16-bit arithmetic on the input with 7 more fraction bits."""
     fine = values << 7
     multiplier, exponent = _factors16(rule.real_scale(input_scale, 1 / 128, 3 / 32768))
     # The gate runs from -1 at -3 to 1 at 3. Only the last bit of a left shift follows the product.
@@ -63,7 +63,7 @@ def sigmoid_knots() -> np.ndarray:
 
 
 def _sigmoid_arguments(values: np.ndarray, input_scale: float) -> tuple[np.ndarray, np.ndarray]:
-    """Which values the kernel does not saturate at once, and their Q4 form."""
+    """A mask of the values within the kernel's unsaturated input range, and their Q4 form."""
     multiplier, shift = _factors(input_scale * 2 ** (31 - _SIGMOID_BITS))
     inside = np.abs(values) < math.floor(math.ldexp(2**_SIGMOID_BITS - 1, shift - _SIGMOID_BITS))
     return inside, scale(values * inside, multiplier, shift, Rounding.DOUBLE)

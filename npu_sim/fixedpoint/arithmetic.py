@@ -138,9 +138,9 @@ class Arithmetic:
     rules_int16: Mapping[Kind, Rule] = field(repr=False)
     """Likewise for 16-bit activations."""
     quantize_ties: Ties = Ties.AWAY
-    """Where a float that lies halfway between two codes goes."""
+    """Where a float that lies halfway between two quantised values goes."""
     fallback: "Arithmetic | None" = field(default=None, repr=False)
-    """For a delegate: the arithmetic of the layers that it hands back."""
+    """For a delegate: the arithmetic of the layers that it leaves to the runtime's own kernels."""
 
     def rule(self, kind: Kind, bits: int = 8) -> Rule:
         """`bits` is the width of the layer's input."""

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from npu_sim.fixedpoint.rounding import Rounding, scale
 
 ONE = (1 << 31) - 1
-"""As near to 1 as Q0 gets."""
+"""The largest Q0 value, which stands for 1."""
 NEWTON_START = (round(48 / 17 * 2**29), round(-32 / 17 * 2**29))
 """The Q2 intercept and slope of the best straight line through 1 / x on [0.5, 1]."""
 NEWTON_STEPS = 3

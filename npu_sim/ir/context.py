@@ -1,4 +1,4 @@
-"""What an operator may use while it computes: the datapath, and a place to report trouble."""
+"""The context in which operators compute: it narrows values on the datapath and records hazards."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -13,10 +13,11 @@ from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.floats import round_to_type
 from npu_sim.ir.dtypes import DType
 from npu_sim.ir.layer import Layer
+from npu_sim.serialization import Serializable
 
 
 @dataclass(frozen=True)
-class Hazard:
+class Hazard(Serializable):
     """A rule that `count` values of a layer broke. The run went on, with the result that `rule` states."""
 
     layer: Layer
@@ -24,9 +25,6 @@ class Hazard:
     count: int
     unpredictable: bool
     """Whether TOSA leaves the result open. It defines float overflow, but not integer overflow."""
-
-    def to_dict(self) -> dict[str, object]:
-        return vars(self) | {"layer": vars(self.layer)}
 
     def __str__(self) -> str:
         verdict = "; TOSA calls this result unpredictable" if self.unpredictable else ""
@@ -64,7 +62,7 @@ class Context:
             self._counts[self.layer, rule, unpredictable] += int(count)
 
     def require(self, holds: np.ndarray, values: np.ndarray, rule: str) -> None:
-        """Stop at a broken REQUIRE for which there is no result to go on with."""
+        """Raise for a failed TOSA REQUIRE that leaves no result to continue with."""
         if not holds.all():
             culprit = np.broadcast_to(values, holds.shape)[~holds].flat[0]
             raise UnpredictableError(
@@ -72,7 +70,7 @@ class Context:
             )
 
     def accumulated(self, exact: np.ndarray, dtype: DType) -> np.ndarray:
-        """What the accumulator holds of a finished int64 or float64 sum."""
+        """A finished int64 or float64 sum, narrowed to the accumulator's width."""
         if dtype.is_float:
             return self.rounded(exact, dtype)
         bits, overflow = min(dtype.bits, self.datapath.accumulator_bits), self.datapath.overflow
@@ -109,8 +107,8 @@ class Context:
     ) -> None:
         """Report the NaNs in `wide = compute(*inputs)` that it did not merely inherit from an input.
 
-        With 2 for every input value that is a number, only the inherited NaNs remain. The count therefore
-        does not depend on tiling or batching.
+        Computing again with 2 in place of every input that is not NaN leaves only the inherited NaNs. The
+        count therefore does not depend on tiling or batching.
         """
         if wide.dtype.kind == "f" and (made := np.isnan(wide)).any():
             tame = (np.where(np.isnan(each), np.nan, 2).astype(each.dtype) for each in inputs)

@@ -1,4 +1,4 @@
-"""A graph: nodes in an order in which they can run."""
+"""The graph: nodes in topological order, with its inputs, outputs and state."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -102,7 +102,7 @@ def outside_inputs(nodes: Sequence[Node]) -> list[Tensor]:
 
 @contextmanager
 def blaming(layer: Layer, operator_name: str, error: type[ModelError] = ModelError) -> Iterator[None]:
-    """Give a broken rule its place."""
+    """Re-raise a RuleError with the layer and the operator at the start of its message."""
     try:
         yield
     except RuleError as broken:

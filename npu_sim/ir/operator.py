@@ -15,7 +15,7 @@ from npu_sim.ir.work import WorkClass
 
 
 class RuleError(ModelError):
-    """An operator's rule is broken. Whoever knows the layer adds it to the message."""
+    """An operator's rule is broken. `graph.blaming` adds the layer to the message."""
 
 
 def require(holds: object, rule: str) -> None:

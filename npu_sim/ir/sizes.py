@@ -1,4 +1,4 @@
-"""Extents and byte counts in whole units."""
+"""Integer division and alignment that round up."""
 
 
 def ceil_div(amount: int, unit: int) -> int:

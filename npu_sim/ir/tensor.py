@@ -1,4 +1,4 @@
-"""Tensors: their types, what their integers mean, and what the user's file calls them."""
+"""Tensors: their types, their quantisation parameters, and their origin in the user's file."""
 
 import math
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class TensorType:
 
 @dataclass(frozen=True)
 class Quantization:
-    """real = scale * (code - zero_point). It describes a tensor; operators carry their own constants."""
+    """real = scale * (value - zero_point). It describes a tensor; operators carry their own constants."""
 
     scale: float
     zero_point: int = 0
@@ -79,7 +79,7 @@ class Tensor:
     quantization: Quantization | None = None
     origin: Origin | None = None
     plan: MemoryPlan | None = None
-    """Set if the tensor comes from a file that has already planned room for it."""
+    """Set if the tensor comes from a file whose memory plan already includes it."""
 
     @property
     def shape(self) -> Shape:

@@ -4,8 +4,12 @@ import math
 from dataclasses import dataclass
 from enum import StrEnum
 
+from npu_sim.ir import EngineKind, WorkClass
+
 
 class WorkKind(StrEnum):
+    """The kinds of command that an NPU runs. Several classes of operator share each."""
+
     CONVOLUTION = "convolution"
     DEPTHWISE = "depthwise"
     POOL = "pool"
@@ -28,6 +32,34 @@ class OutputClass(StrEnum):
     DIVIDE = "divide"
     TRANSCENDENTAL = "transcendental"
     OTHER = "other"
+
+
+_OWN_PATHS = {
+    WorkClass.DIVIDE: OutputClass.DIVIDE,
+    WorkClass.TRANSCENDENTAL: OutputClass.TRANSCENDENTAL,
+    WorkClass.POWER: OutputClass.TRANSCENDENTAL,
+    WorkClass.MAX_POOL: OutputClass.MAX,
+}
+
+
+def output_class(
+    work: WorkClass, *, wide_input: bool, wide_output: bool, wide_sum: bool, unary: bool, scaled: bool
+) -> OutputClass:
+    """The path that a class of work takes through the output stage.
+
+    A wide input or output has 32-bit elements, and a wide sum has more than 32 bits. `scaled` says
+    whether the operands are rescaled on their way in.
+    """
+    if work in _OWN_PATHS:
+        return _OWN_PATHS[work]
+    is_pointwise = work.engine in (EngineKind.VECTOR, EngineKind.TABLE) or work is WorkClass.VIEW
+    if is_pointwise and wide_input:
+        return OutputClass.UNARY32 if unary else OutputClass.BINARY32
+    if work is WorkClass.MULTIPLY:
+        return OutputClass.MUL_TO_32 if wide_output else OutputClass.MUL
+    if work is WorkClass.ADD:
+        return OutputClass.ADD if scaled else OutputClass.SIMPLE_ADD
+    return OutputClass.MUL if wide_sum else OutputClass.OTHER
 
 
 class Activation(StrEnum):
@@ -56,7 +88,7 @@ class Work:
     output_class: OutputClass = OutputClass.OTHER
     activation: Activation = Activation.NONE
     repeats: int = 1
-    """How often all of this is done: once for each batch item and, in 3-D, each plane and plane of taps."""
+    """The number of passes: one for each batch item and, in 3-D, for each output plane and kernel plane."""
     block_dependency: int = 0
     """How many of its first slices of input may be worked on before the previous operation ends."""
     output_bits: int = 8

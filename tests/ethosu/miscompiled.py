@@ -146,12 +146,12 @@ def damaged(graph, layer, only=None):
             return command
         seen.append(command)
         step, *later = command.steps
-        scale = getattr(step.action, "template", step.action)
+        scale = getattr(step.operator, "template", step.operator)
         if only not in (None, len(seen) - 1) or not isinstance(scale, Scale):
             return command
         scale = dataclasses.replace(scale, output_zp=scale.output_zp + 23)
-        action = ScaleByRecords(scale) if isinstance(step.action, ScaleByRecords) else scale
-        return dataclasses.replace(command, steps=(dataclasses.replace(step, action=action), *later))
+        operator = ScaleByRecords(scale) if isinstance(step.operator, ScaleByRecords) else scale
+        return dataclasses.replace(command, steps=(dataclasses.replace(step, operator=operator), *later))
 
     def in_segment(segment):
         commands = tuple(map(changed, segment.program.commands))

@@ -14,7 +14,6 @@ from npu_sim.ir.ops.sums import widen
 _ARITHMETIC_TYPES = (DType.INT32, *rules.FLOATS)
 
 
-@dataclass(frozen=True)
 class Add(Widened):
     name = "ADD"
     work = WorkClass.ADD
@@ -24,7 +23,6 @@ class Add(Widened):
     function = np.add
 
 
-@dataclass(frozen=True)
 class Sub(Widened):
     name = "SUB"
     work = WorkClass.ADD
@@ -34,7 +32,6 @@ class Sub(Widened):
     function = np.subtract
 
 
-@dataclass(frozen=True)
 class Abs(Widened):
     name = "ABS"
     work = WorkClass.SIMPLE
@@ -73,7 +70,6 @@ class Mul(Elementwise):
         return context.wrapped(scale(product, 1, self.shift, Rounding.SINGLE), result.dtype)
 
 
-@dataclass(frozen=True)
 class IntDiv(Elementwise):
     """The quotient, truncated towards zero."""
 
@@ -120,7 +116,6 @@ class Extremum(Elementwise):
     ignore_nan: bool = False
 
 
-@dataclass(frozen=True)
 class Maximum(Extremum):
     name = "MAXIMUM"
 
@@ -128,7 +123,6 @@ class Maximum(Extremum):
         return (np.fmax if self.ignore_nan else np.maximum)(inputs[0], inputs[1])
 
 
-@dataclass(frozen=True)
 class Minimum(Extremum):
     name = "MINIMUM"
 

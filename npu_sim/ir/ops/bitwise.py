@@ -55,7 +55,7 @@ class Shift(Elementwise):
 
     @staticmethod
     def checked_counts(context: Context, counts: np.ndarray, dtype: DType) -> np.ndarray:
-        """A bad count ends the run, unless an overflow came first: then it is one more of its effects."""
+        """An out-of-range count is an error. After an overflow, which may have caused it, it is clipped."""
         in_range = (counts >= 0) & (counts < dtype.bits)
         if in_range.all():
             return counts

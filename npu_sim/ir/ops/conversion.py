@@ -24,7 +24,7 @@ class Rescale(Elementwise):
     """(value - input_zp) * multiplier / 2**shift, rounded, plus output_zp, saturated to `dtype`.
 
     There is one multiplier and shift, or one for each position on the last axis. Zero points are
-    the numbers meant, also on a side whose signed type carries unsigned bits.
+    given as logical values, even where a signed type carries unsigned bits.
     """
 
     name = "RESCALE"
@@ -62,7 +62,7 @@ class Rescale(Elementwise):
         return multipliers << np.maximum(-shifts, 0), np.maximum(shifts, 0)
 
     def meant_types(self, source: DType) -> tuple[DType, DType]:
-        """The types of the numbers that the input's and the output's bits stand for."""
+        """The logical types of the input and output, with the unsigned flags applied."""
         return _meant(source, self.input_unsigned), _meant(self.dtype, self.output_unsigned)
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:

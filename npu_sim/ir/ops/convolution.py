@@ -125,7 +125,7 @@ class Convolution(Weighted):
         return replace(self, pad=access.tile_padding(box, source, axes))
 
     def products(self, inputs: Sequence[TensorType], result: TensorType) -> int:
-        """Padding is never multiplied, so the smaller of the input and the output counts."""
+        """Padding is never multiplied, so each weight meets at most min(input, output) positions."""
         return min(math.prod(each.shape[:-1]) for each in (inputs[0], result)) * inputs[1].size
 
     def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
@@ -299,7 +299,7 @@ class MatMul(Accumulating):
 
 
 def macs_of(node: Node) -> int:
-    """The products that a node sums, those with padding included."""
+    """The multiply-accumulates of a node, including those on padding."""
     operator = node.operator
     if not (isinstance(operator, Primitive) and operator.work.engine is EngineKind.MAC_ARRAY):
         return 0

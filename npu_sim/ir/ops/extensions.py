@@ -71,7 +71,7 @@ class Quantize(Elementwise):
 
 @dataclass(frozen=True, kw_only=True)
 class Dequantize(Elementwise):
-    """(code - zero_point) * scale, rounded once."""
+    """(value - zero_point) * scale, rounded once."""
 
     name = "DEQUANTIZE"
     work = WorkClass.MULTIPLY

@@ -1,4 +1,4 @@
-"""An extension: the sum that a plain C loop makes."""
+"""An extension: a sequential float32 sum, which matches a runtime's scalar loop bit for bit."""
 
 from collections.abc import Sequence
 

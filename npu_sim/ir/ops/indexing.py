@@ -1,4 +1,4 @@
-"""Operators that move rows to places which the data chooses."""
+"""GATHER and SCATTER, which select rows by an index tensor."""
 
 from collections.abc import Sequence
 

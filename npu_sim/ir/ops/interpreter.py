@@ -1,4 +1,4 @@
-"""Runs a graph node by node, by the plain operator definitions."""
+"""The reference interpreter, which runs a graph node by node with the operators' own arithmetic."""
 
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 
@@ -8,7 +8,7 @@ from npu_sim.errors import ModelError
 from npu_sim.ir import Context, Graph, Node, Tensor
 
 Observer = Callable[[Node, Tensor, np.ndarray], np.ndarray]
-"""Sees each result as it is made, and returns the value to go on with."""
+"""Receives each result as it is computed, and returns the value that later nodes will read."""
 
 
 def run_graph(
@@ -18,7 +18,7 @@ def run_graph(
     state: MutableMapping[str, np.ndarray] | None = None,
     observer: Observer | None = None,
 ) -> list[np.ndarray]:
-    """The outputs, in order. `state` is read and updated in place; what it lacks starts afresh."""
+    """The outputs, in order. `state` is read and updated in place; a missing one starts afresh."""
     require_runnable(graph)
     state = {} if state is None else state
     values = _starting_values(graph, inputs, state)

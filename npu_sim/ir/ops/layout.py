@@ -1,4 +1,4 @@
-"""Operators that move elements to fixed places without changing them."""
+"""Data layout operators, which move elements to fixed positions without changing their values."""
 
 import math
 from collections.abc import Sequence

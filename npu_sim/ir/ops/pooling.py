@@ -46,7 +46,7 @@ class Pool(rules.Typed):
         return result.size * self.window.most_seen(inputs[0].shape[1:3])
 
     def fold(self, function: np.ufunc, start: float, values: np.ndarray, result: TensorType) -> np.ndarray:
-        """Rows and then columns give the same as row-major order in far fewer steps, but for a float sum."""
+        """Reduce each window separably, by rows and then columns. A float sum must keep row-major order."""
         if min(self.kernel) == 1 or (function is np.add and result.dtype.is_float):
             return _fold(function, start, values, self.window, result.shape)
         rows = _fold(function, start, values, self.window.along(1), (*values.shape[:2], *result.shape[2:]))

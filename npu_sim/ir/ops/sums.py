@@ -19,7 +19,7 @@ _EXACT_FLOAT64_TERMS = 1 << 21
 
 @dataclass(frozen=True)
 class Accumulating(Typed):
-    """An operator whose result is a sum. The sum can be made in parts, and is narrowed only once."""
+    """An operator whose result is a sum. Partial sums stay exact, and only the final sum is narrowed."""
 
     @abstractmethod
     def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
@@ -36,7 +36,7 @@ class Accumulating(Typed):
 
 
 def widen(values: np.ndarray, zero_point: int = 0) -> np.ndarray:
-    """Values less their zero point, in the int64 or float64 that arithmetic is done in."""
+    """The values minus their zero point, as the int64 or float64 in which arithmetic is done."""
     wide = values.astype(np.float64 if values.dtype.kind == "f" else np.int64)
     return wide - zero_point if zero_point else wide
 

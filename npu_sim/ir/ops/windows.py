@@ -15,7 +15,7 @@ from npu_sim.ir.ops.rules import require_values
 
 
 class Tap(NamedTuple):
-    """A position in the kernel, the input elements that it sees, and the outputs that it sees them for."""
+    """One kernel position, with the slice of the input that it reads and that of the output it feeds."""
 
     position: tuple[int, ...]
     source: tuple[slice, ...]
@@ -67,7 +67,7 @@ class Window:
         return (access.identical(data[0], 0), *spatial, channels)
 
     def taps(self, extents: Sequence[int]) -> Iterator[Tap]:
-        """The kernel positions, in row-major order, that ever see the input.
+        """The kernel positions, in row-major order, that read more than padding.
 
         Padding may be thousands of times larger than the input, so it is never built.
         """

@@ -1,4 +1,4 @@
-"""Computes, once, the nodes whose inputs are all constants."""
+"""Constant folding: replaces each node whose inputs are all constants by its result."""
 
 from collections.abc import Sequence
 
@@ -42,7 +42,7 @@ def constant_result(node: Node, inputs: Sequence[Tensor]) -> np.ndarray | None:
 
 
 def is_worth_folding(operator: Primitive, inputs: Sequence[TensorType], result: TensorType) -> bool:
-    """Not if it makes a large constant of small ones, or takes long: loading a tiny file must be quick."""
+    """False if folding would expand small constants or take long, since a tiny file must load quickly."""
     products = operator.products(inputs, result) if isinstance(operator, Typed) else 0
     return products <= _FEW_PRODUCTS and result.size <= max(
         _SMALL_ELEMENTS, sum(each.size for each in inputs)

@@ -1,8 +1,8 @@
 """Cancels transposes and merges reshapes. The interface keeps its layout.
 
-A channels-first model reaches us with a transpose on each side of every convolution. Here a transpose
-is only noted, operators that do not care work on the data as it lies, and data is moved when an
-operator or an output needs another order. Mostly the next convolution finds it already in place.
+A channels-first model reaches us with a transpose on each side of every convolution. This pass
+defers each transpose, sinks it past layout-agnostic operators, and emits it only when an operator or
+an output needs another order. It usually cancels against the next convolution's transpose first.
 """
 
 from collections import Counter
@@ -17,7 +17,7 @@ from npu_sim.ir.passes.rewriter import Rewriter
 
 
 def optimize_layout(graph: Graph) -> Graph:
-    return remove_dead_code(_Layout(graph).rebuild())
+    return remove_dead_code(_LayoutOptimizer(graph).rebuild())
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class _View:
     """The user's own transpose, which is charged if the data does have to move."""
 
 
-class _Layout:
+class _LayoutOptimizer:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._new = Rewriter(graph)
@@ -112,7 +112,7 @@ class _Layout:
         self._record(node, _View(result, perm))
 
     def _add_before_reshape(self, operator: Primitive, inputs: list[Tensor], node: Node) -> Tensor:
-        """An activation goes next to the operator that it follows, where the two can be fused."""
+        """Hoist a unary operator above a reshape, so that it can be fused with its producer."""
         writer = self._new.producers.get(inputs[0])
         widens = _widens(inputs[0], node.output)
         if writer and isinstance(writer.operator, ops.Reshape) and _is_unary(operator) and not widens:
@@ -140,7 +140,7 @@ class _Layout:
         return base.type.nbytes if moves_data(base.shape, order) else 1
 
     def _widening(self, tensor: Tensor) -> Node | None:
-        """The node that only widens another tensor into this one. That other is cheaper to move."""
+        """The producer of `tensor` if it only widens its input, which is then cheaper to transpose."""
         writer = self._new.producers.get(tensor)
         if writer and tensor in self._private and _is_unary(writer.operator):
             return writer if _widens(writer.inputs[0], tensor) else None

@@ -1,4 +1,4 @@
-"""What every reader of a channels-first format runs on the graph that it has built."""
+"""The pass pipeline for channels-first formats: dead code, constant folding, then layout."""
 
 from npu_sim.ir import Graph
 from npu_sim.ir.passes.dead_code import remove_dead_code
