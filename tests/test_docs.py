@@ -1,5 +1,6 @@
-"""The manual's commands run as written, its links lead somewhere, and generated files are current."""
+"""The manual's commands and Python run, its links lead somewhere, and generated files are current."""
 
+import contextlib
 import filecmp
 import re
 import shlex
@@ -8,11 +9,13 @@ import sys
 
 import pytest
 
+import npu_sim
+from tests.check.board.mocks import StockFirmware, computing_as, serving
 from tests.cli.running import cli
 from tests.support import MODELS, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUNNABLE_PYTHON = ("README.md", "interface.md", "estimation.md", "checking.md")
+BOARD_PORT = "/dev/ttyACM0"
 
 
 def blocks(page, language):
@@ -48,19 +51,38 @@ def test_the_commands_of_a_page_run(page, checkout):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if page.name in RUNNABLE_PYTHON], ids=lambda page: page.name
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
-def test_the_python_of_a_page_runs(page, checkout):
-    names = {}
-    for block in blocks(page, "python"):
-        exec(block, names)
-    assert "npu_sim" in names
+def test_the_python_of_a_page_runs(page, checkout, capsys):
+    """A page's blocks run in order, with a mock on the board's port. `# prints X` states a line of output."""
+    source = "\n".join(blocks(page, "python"))
+    with contextlib.ExitStack() as stack:
+        if BOARD_PORT in source:
+            flashed = npu_sim.load(MODELS / "tiny_cnn_int8.tflite")
+            port = stack.enter_context(serving(StockFirmware(flashed, computing_as(flashed))))
+            source = source.replace(BOARD_PORT, port)
+        exec(compile(source, page.name, "exec"), {})
+    assert set(re.findall(r"# prints (.*)", source)) <= set(capsys.readouterr().out.splitlines())
+    assert {path.name for path in checkout.iterdir() if not path.is_symlink()} <= {"build"}
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\(([^):#]+)(?:#[^)]*)?\)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", page.read_text()):
+        linked = page.parent / name if name else page
+        assert linked.exists(), name
+        assert not anchor or anchor in anchors(linked), (name, anchor)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_paths_that_a_page_names_exist(page):
+    paths = re.findall(r"(?<![\w/.])(?:npu_sim|tests|tools|targets)/[\w/.]*\w", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_the_operator_table_is_current():
