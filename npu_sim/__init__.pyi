@@ -6,7 +6,6 @@ from .check.board.check import check_board as check_board
 from .check.board.importer import import_log as import_log
 from .check.board.link import list_ports as list_ports
 from .check.comparison import check_model as check_model
-from .check.dumps import check_dumps as check_dumps
 from .check.headroom import measure_headroom as measure_headroom
 from .check.results import Tolerance as Tolerance
 from .emulator import Emulator as Emulator
@@ -37,8 +36,8 @@ from .model import TensorInfo as TensorInfo
 from .model import evaluate as evaluate
 from .model import evaluate_layers as evaluate_layers
 from .model import load as load
-from .quantizer.measurement import QuantizationReport as QuantizationReport
-from .quantizer.measurement import quantization_report as quantization_report
+from .quantizer.error_report import QuantizationReport as QuantizationReport
+from .quantizer.error_report import quantization_report as quantization_report
 from .quantizer.quantize import as_float32 as as_float32
 from .quantizer.quantize import quantize as quantize
 from .report.html.pages import write_check_page as write_check_page
@@ -50,6 +49,7 @@ from .runs import measure_accuracy as measure_accuracy
 from .runs import run_dataset as run_dataset
 from .target.loader import load_target as load_target
 from .target.schema import Target as Target
+from .vectors.dumps import check_dumps as check_dumps
 from .vectors.writer import write_vectors as write_vectors
 
 __version__: str

@@ -15,7 +15,7 @@ class Scheme(StrEnum):
     INT16X8 = "int16x8"
 
 
-class Calibration(StrEnum):
+class CalibrationMethod(StrEnum):
     MINMAX = "minmax"
     PERCENTILE = "percentile"
 
@@ -37,7 +37,8 @@ def quantize(
         Scheme, typer.Option("--scheme", help="The activations' type; weights are int8.")
     ] = Scheme.INT8,
     calibration: Annotated[
-        Calibration | None, typer.Option("--calibration", help="How ranges are chosen. Default: minmax.")
+        CalibrationMethod | None,
+        typer.Option("--calibration", help="How ranges are chosen. Default: minmax."),
     ] = None,
     percentile: Annotated[
         float | None,
@@ -69,7 +70,7 @@ def quantize(
     """
     from npu_sim.formats.datasets import open_dataset, seeded_dataset
     from npu_sim.formats.tosa.side_file import path_for
-    from npu_sim.quantizer.measurement import quantization_report
+    from npu_sim.quantizer.error_report import quantization_report
     from npu_sim.quantizer.quantize import as_float32
     from npu_sim.report.quantization import errors
 

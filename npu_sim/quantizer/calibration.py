@@ -1,4 +1,4 @@
-"""Runs samples through a float graph to learn which values each tensor takes."""
+"""Calibration: runs samples through the float graph to find each activation's range and channel means."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -12,14 +12,14 @@ from npu_sim.ir import Context, Graph, Tensor, ops
 from npu_sim.ir.ops.interpreter import all_values
 
 MASKED = -65504.0
-"""Stands for minus infinity, which attention masks put in on purpose."""
+"""The least fp16 value. It replaces the minus infinity of attention masks, so that ranges stay finite."""
 
 
-class Span(NamedTuple):
+class Range(NamedTuple):
     low: float
     high: float
-    is_firm: bool = False
-    """Whether it must be kept as it is. Any other gets room to spare at 16 bits."""
+    needs_headroom: bool = True
+    """Whether int16 reserves a bit for values beyond the range. Inputs and constants need none."""
 
     @property
     def peak(self) -> float:
@@ -30,10 +30,10 @@ class Span(NamedTuple):
         return self.high - self.low
 
 
-class Findings(NamedTuple):
-    spans: dict[Tensor, Span]
+class ActivationStatistics(NamedTuple):
+    ranges: dict[Tensor, Range]
     means: dict[Tensor, np.ndarray]
-    """Of each channel of the tensors that are multiplied by weights."""
+    """The per-channel means of each convolution's input, for bias correction."""
 
 
 def trace(graph: Graph, samples: Iterable[dict[str, np.ndarray]]) -> Iterator[dict[Tensor, np.ndarray]]:
@@ -44,8 +44,8 @@ def trace(graph: Graph, samples: Iterable[dict[str, np.ndarray]]) -> Iterator[di
         yield all_values(graph, inputs, Context(), state)
 
 
-def calibrate(graph: Graph, samples: Dataset, percentile: float, progress: Progress) -> Findings:
-    """A span is without the (100 - percentile)% of its values at either end."""
+def calibrate(graph: Graph, samples: Dataset, percentile: float, progress: Progress) -> ActivationStatistics:
+    """Each range leaves out (100 - percentile)% of the tensor's values at either end."""
     floats = [tensor for tensor in graph.tensors() if tensor.dtype.is_float and not tensor.is_constant]
     tails = {t: _Tails(1 + math.floor(len(samples) * t.type.size * (100 - percentile) / 100)) for t in floats}
     weighted = {node.inputs[0] for node in graph.nodes if isinstance(node.operator, ops.Weighted)}
@@ -60,18 +60,18 @@ def calibrate(graph: Graph, samples: Dataset, percentile: float, progress: Progr
             rows = np.nan_to_num(values[tensor]).reshape(-1, tensor.shape[-1]).astype(np.float64)
             sums += rows.sum(axis=0), (rows * rows).sum(axis=0)
         progress(1)
-    means = {t: _sure_means(sums, len(samples) * math.prod(t.shape[:-1])) for t, sums in moments.items()}
-    spans = {tensor: kept.span() for tensor, kept in tails.items()}
-    for tensor in spans.keys() - {*graph.inputs, *graph.outputs}:
-        # Of n values, about one in n lies beyond those seen so far; that matters where n is small.
+    means = {t: _shrunk_means(sums, len(samples) * math.prod(t.shape[:-1])) for t, sums in moments.items()}
+    ranges = {tensor: kept.percentile_range() for tensor, kept in tails.items()}
+    for tensor in ranges.keys() - {*graph.inputs, *graph.outputs}:
+        # A new value exceeds the n seen so far with probability 1/n, so few values get a wider margin.
         margin = 1 + 3 / math.sqrt(len(samples) * max(tensor.type.size, 1))
-        low, high, _ = spans[tensor]
-        spans[tensor] = Span(min(low, low * margin), max(high, high * margin))
-    return Findings(spans, means)
+        low, high, _ = ranges[tensor]
+        ranges[tensor] = Range(min(low, low * margin), max(high, high * margin))
+    return ActivationStatistics(ranges, means)
 
 
-def _sure_means(sums: np.ndarray, count: int) -> np.ndarray:
-    """Drawn towards 0 as far as chance could explain them: without a mean, total**2 is about `squares`."""
+def _shrunk_means(sums: np.ndarray, count: int) -> np.ndarray:
+    """Shrink each mean towards 0 by its sampling noise: for zero-mean data, total**2 is about `squares`."""
     total, squares = sums
     return total / count * (1 - squares / np.maximum(total**2, squares + 1e-300))
 
@@ -90,10 +90,10 @@ class _Tails:
             self._kept.partition([self._count - 1, -self._count])
             self._kept = np.concatenate([self._kept[: self._count], self._kept[-self._count :]])
 
-    def span(self) -> Span:
-        """A tensor that is nearly always the same, as after a rectifier, keeps its whole span."""
+    def percentile_range(self) -> Range:
+        """If both percentiles are equal, as after a ReLU that is nearly always 0, use the min and max."""
         ordered = np.sort(self._kept) if self._kept.size else np.zeros(1)
         inset = min(self._count - 1, (ordered.size - 1) // 2)
         if ordered[inset] == ordered[-1 - inset]:
             inset = 0
-        return Span(float(ordered[inset]), float(ordered[-1 - inset]))
+        return Range(float(ordered[inset]), float(ordered[-1 - inset]))

@@ -1,4 +1,4 @@
-"""Finds the parts of a graph that are a function of one number, each of which can become one table."""
+"""Groups elementwise nodes into chains: functions of one tensor, each of which becomes one lookup table."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _RESHAPING = (ops.Reshape, ops.Identity)
 _STEEP = (ops.Reciprocal, ops.Rsqrt, ops.Sqrt, ops.Log, ops.Pow)
 
 
-class Scaling(NamedTuple):
+class ClampedGain(NamedTuple):
     """clip(gain * x, low, high), with a positive gain. It needs no table."""
 
     gain: float = 1.0
@@ -24,7 +24,7 @@ class Scaling(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """Elementwise nodes that read only `root`, each other, and constants that are the same everywhere."""
+    """Elementwise nodes that read only `root`, each other, and uniform constants."""
 
     root: Tensor
     nodes: tuple[Node, ...]
@@ -48,7 +48,7 @@ class Chain:
 
     @property
     def is_steep(self) -> bool:
-        """Whether it may change ever faster towards 0, where evenly spaced entries cannot follow it."""
+        """Whether its slope may be unbounded near 0, as for 1/x, so that a uniform table is too coarse."""
         kinds = {type(node.operator) for node in self.nodes}
         return ops.Exp not in kinds and not kinds.isdisjoint(_STEEP)
 
@@ -58,7 +58,7 @@ class Chain:
         return not others and isinstance(first.operator, ops.Mul) and first.inputs == (self.root, self.root)
 
     def values(self, roots: np.ndarray) -> dict[Tensor, np.ndarray]:
-        """What each of its tensors is for these values of the root, all in their shape."""
+        """Evaluate the chain in float on `roots`. Every tensor's values have the shape of `roots`."""
         context = Context()
         with np.errstate(all="ignore"):
             found = {self.root: roots.astype(self.root.dtype.numpy)}
@@ -73,8 +73,8 @@ class Chain:
     def __call__(self, roots: np.ndarray) -> np.ndarray:
         return self.values(roots)[self.output].astype(np.float64)
 
-    def as_scaling(self) -> Scaling | None:
-        gain, low, high = Scaling()
+    def as_clamped_gain(self) -> ClampedGain | None:
+        gain, low, high = ClampedGain()
         for node in self.nodes:
             operator = node.operator
             numbers = [float(tensor.data.flat[0]) for tensor in node.inputs if tensor.data is not None]
@@ -86,10 +86,10 @@ class Chain:
                 low, high = (min(max(edge, limits[0]), limits[1]) for edge in (low, high))
             else:
                 return None
-        return Scaling(gain, low, high)
+        return ClampedGain(gain, low, high)
 
     def split_at_rounding(self) -> "tuple[Chain, Chain | None] | None":
-        """The nodes up to the first rounding that everything passes through, and those after it."""
+        """Split after the first rounding node that no later node bypasses. None if there is none."""
         for position, node in enumerate(self.nodes, start=1):
             head, tail = self.nodes[:position], self.nodes[position:]
             earlier = {self.root, *(before.output for before in head[:-1])}
@@ -123,8 +123,8 @@ def _limits(node: Node, numbers: list[float]) -> tuple[float, float] | None:
 def find_steps(graph: Graph) -> list[Step]:
     """The graph as chains and other nodes, in an order in which they can run.
 
-    A chain ends at each tensor that something else needs, and the next one starts there. That can
-    leave a node with two roots, whose inputs are then needed too, so the search repeats until it rests.
+    A chain ends at each tensor that a node outside it reads, and the next one starts there. That can leave
+    a node with two roots, which then ends the chains before it, so the search iterates to a fixed point.
     """
     ends, candidates = set(graph.results), set(filter(_is_pointwise, graph.nodes))
     while True:
@@ -135,7 +135,7 @@ def find_steps(graph: Graph) -> list[Step]:
                 roots[node.output] = source
         others = [node for node in graph.nodes if roots.keys().isdisjoint(node.outputs)]
         needed = ends | {tensor for node in others for tensor in node.inputs}
-        # A chain must end in real numbers.
+        # A chain's output must be a float tensor.
         kept = {node for node in candidates if node.output.dtype.is_float or node.output not in needed}
         if (needed, kept) == (ends, candidates):
             break

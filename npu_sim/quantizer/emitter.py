@@ -1,99 +1,110 @@
-"""The integer graph under construction, and which of its tensors holds each tensor of the float graph."""
+"""Builds the integer graph: maps each float tensor to its quantised one, and requantises on demand."""
 
+import dataclasses
 import math
 
 import numpy as np
 
 from npu_sim.fixedpoint.arithmetic import Rule
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.formats.kit import emit, rescaling
-from npu_sim.formats.kit.rescaling import Codes, scale_of
-from npu_sim.formats.kit.weighted import zero_point
+from npu_sim.formats.kit import rescaling
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.formats.kit.quantized_type import QuantizedType, scale_of, zero_point
 from npu_sim.ir import DType, GraphBuilder, Quantization, Tensor, ops
-from npu_sim.quantizer.calibration import MASKED, Span
-from npu_sim.quantizer.planning import Plan, fitted
+from npu_sim.quantizer.calibration import MASKED, Range
+from npu_sim.quantizer.planning import QuantizationPlan, params_covering
 
 RULE = Rule(Rounding.SINGLE)
 INT48_RULE = Rule(Rounding.SINGLE, multiplier_bits=16)
-ROOM = 1 << 28
+INT32_LIMIT = 1 << 28
 """int32 values are kept below this, well within what TOSA requires of a RESCALE's operand and result."""
 
 
 class Emitter:
-    """A real tensor is held as int8 or int16 codes, or as int32 with a known bound. Readers convert."""
+    """`lowered` maps a float tensor to an int8 or int16 one, or to int32 with a known bound."""
 
-    def __init__(self, builder: GraphBuilder, plan: Plan) -> None:
+    def __init__(self, builder: GraphBuilder, plan: QuantizationPlan) -> None:
         self.builder, self.plan = builder, plan
-        self.held: dict[Tensor, Tensor] = {}
+        self.lowered: dict[Tensor, Tensor] = {}
         self._bounds: dict[Tensor, int] = {}
-        self._converted: dict[tuple[Tensor, Codes], Tensor] = {}
+        self._converted: dict[tuple[Tensor, QuantizedType], Tensor] = {}
 
-    def bound(self, codes: Tensor) -> int:
-        """No input can take them further than this from their zero point."""
-        return self._bounds.get(codes) or max(abs(edge - zero_point(codes)) for edge in codes.dtype.range)
+    def bind(self, tensor: Tensor, values: Tensor) -> None:
+        """Make `values` the integer form of `tensor`, under its name and origin."""
+        self.lowered[tensor] = values
+        values.name, values.origin = tensor.name, tensor.origin
+        if tensor.origin and tensor.dtype.is_float:
+            values.origin = dataclasses.replace(tensor.origin, dtype=values.dtype)
 
-    def described(self, values: Tensor, scale: float, bound: float) -> Tensor:
-        """Say what a new result without a zero point stands for."""
+    def expr(self, values: Tensor) -> Expr:
+        return Expr(self.builder, values)
+
+    def bound(self, values: Tensor) -> int:
+        """The worst case of |value - zero point| over all inputs."""
+        return self._bounds.get(values) or max(abs(edge - zero_point(values)) for edge in values.dtype.range)
+
+    def with_scale(self, values: Tensor, scale: float, bound: float) -> Tensor:
+        """Record the scale and the bound of a new result whose zero point is 0."""
         values.quantization, self._bounds[values] = Quantization(scale), max(math.ceil(bound), 1)
         return values
 
-    def relabelled(self, codes: Tensor, shape: tuple[int, ...], gain: float = 1.0) -> Tensor:
-        """The same codes as a new tensor, standing for `gain` times as much. It costs nothing."""
-        operator = ops.Identity() if shape == codes.shape else ops.Reshape(shape)
-        meaning = Quantization(scale_of(codes) * gain, zero_point(codes))
-        result = self.builder.add(operator, codes, quantization=meaning)
-        self._bounds[result] = self.bound(codes)
+    def reinterpret(self, values: Tensor, shape: tuple[int, ...], gain: float = 1.0) -> Tensor:
+        """Reshape, and fold a constant gain into the scale; the integers do not change."""
+        operator = ops.Identity() if shape == values.shape else ops.Reshape(shape)
+        quantization = Quantization(scale_of(values) * gain, zero_point(values))
+        result = self.builder.add(operator, values, quantization=quantization)
+        self._bounds[result] = self.bound(values)
         return result
 
     def read(self, tensor: Tensor, dtype: DType | None = None) -> Tensor:
-        """As `dtype`, or else as whichever of int8 and int16 it is. What is not real stays as it is."""
+        """A float tensor quantised to `dtype`, by default its own int8 or int16. Others are unchanged."""
         if not tensor.dtype.is_float:
-            if tensor.data is not None and tensor not in self.held:
-                self.held[tensor] = self.builder.constant(tensor.data, tensor.dtype)
-            return self.held[tensor]
+            if tensor.data is not None and tensor not in self.lowered:
+                self.lowered[tensor] = self.builder.constant(tensor.data, tensor.dtype)
+            return self.lowered[tensor]
         if tensor.data is not None:
             values = np.nan_to_num(tensor.data, nan=0, neginf=MASKED, posinf=-MASKED)
-            span = Span(float(values.min(initial=0)), float(values.max(initial=0)), is_firm=True)
-            return self.read_as(tensor, fitted(span, dtype or DType.INT16))
-        held = self.held[tensor]
-        if held.dtype is dtype or (dtype is None and held.dtype is not DType.INT32):
-            return held
-        return self.read_as(tensor, self.plan.codes(tensor, dtype or DType.INT16))
+            range_ = Range(float(values.min(initial=0)), float(values.max(initial=0)), needs_headroom=False)
+            return self.read_as(tensor, params_covering(range_, dtype or DType.INT16))
+        lowered = self.lowered[tensor]
+        if lowered.dtype is dtype or (dtype is None and lowered.dtype is not DType.INT32):
+            return lowered
+        return self.read_as(tensor, self.plan.params(tensor, dtype or DType.INT16))
 
-    def read_as(self, tensor: Tensor, codes: Codes) -> Tensor:
-        if (tensor, codes) not in self._converted:
+    def read_as(self, tensor: Tensor, params: QuantizedType) -> Tensor:
+        if (tensor, params) not in self._converted:
             if tensor.data is None:
-                self._converted[tensor, codes] = self.convert(self.held[tensor], codes)
+                self._converted[tensor, params] = self.requantize(self.lowered[tensor], params)
             else:
-                self._converted[tensor, codes] = self.constant(tensor.data, codes)
-        return self._converted[tensor, codes]
+                self._converted[tensor, params] = self.constant(tensor.data, params)
+        return self._converted[tensor, params]
 
-    def constant(self, values: np.ndarray, codes: Codes) -> Tensor:
-        return self.builder.constant(to_codes(values, codes), codes.dtype, quantization=codes.quantization)
+    def constant(self, values: np.ndarray, params: QuantizedType) -> Tensor:
+        data = quantize_values(values, params)
+        return self.builder.constant(data, params.dtype, quantization=params.quantization)
 
-    def convert(self, values: Tensor, codes: Codes, gain: float = 1.0) -> Tensor:
-        """`gain` times the real values, in other codes. Nothing is added if the codes are the same."""
-        ratio, centre, bound = scale_of(values) * gain / codes.scale, zero_point(values), self.bound(values)
-
-        if (values.dtype, centre, gain) == (codes.dtype, codes.zero_point, 1) and math.isclose(ratio, 1):
+    def requantize(self, values: Tensor, params: QuantizedType, gain: float = 1.0) -> Tensor:
+        """Requantise `gain` times the real values to `params`. No node is added if nothing changes."""
+        ratio, offset, bound = scale_of(values) * gain / params.scale, zero_point(values), self.bound(values)
+        if (values.dtype, offset, gain) == (params.dtype, params.zero_point, 1) and math.isclose(ratio, 1):
             return values
-        ratio = min(ratio, ROOM)
-        if bound * ratio > 2 * ROOM:  # Such values would saturate anyway.
-            bound = math.ceil(ROOM / ratio)
-            values = emit.clamp(self.builder, values, centre - bound, centre + bound)
-        result = rescaling.rescale(self.builder, values, ratio, RULE, codes, input_zp=centre)
+        ratio = min(ratio, INT32_LIMIT)
+        if bound * ratio > 2 * INT32_LIMIT:  # Such values would saturate anyway.
+            bound = math.ceil(INT32_LIMIT / ratio)
+            values = self.expr(values).clamp(offset - bound, offset + bound).tensor
+        result = rescaling.rescale(self.builder, values, ratio, RULE, params, input_zp=offset)
         self._bounds[result] = min(self.bound(result), math.ceil(bound * ratio))
         return result
 
-    def widened(self, codes: Tensor, scale: float | None = None) -> Tensor:
+    def widened(self, values: Tensor, scale: float | None = None) -> Tensor:
         """As int32 without a zero point, at its own scale unless another is given."""
-        return self.convert(codes, Codes(DType.INT32, Quantization(scale or scale_of(codes))))
+        return self.requantize(values, QuantizedType(DType.INT32, Quantization(scale or scale_of(values))))
 
     def finish(self, values: Tensor, tensor: Tensor) -> Tensor:
-        """An int32 result in the form that the plan gives `tensor`."""
-        return values if tensor in self.plan.exact else self.convert(values, self.plan.codes(tensor))
+        """Requantise an int32 result to the parameters of `tensor`, unless the plan keeps it in int32."""
+        return values if tensor in self.plan.kept_int32 else self.requantize(values, self.plan.params(tensor))
 
 
-def to_codes(values: np.ndarray | float, codes: Codes) -> np.ndarray:
-    steps = np.nan_to_num(np.asarray(values, np.float64) / codes.scale)
-    return np.clip(np.rint(steps) + codes.zero_point, *codes.dtype.range).astype(np.int64)
+def quantize_values(values: np.ndarray | float, params: QuantizedType) -> np.ndarray:
+    steps = np.nan_to_num(np.asarray(values, np.float64) / params.scale)
+    return np.clip(np.rint(steps) + params.zero_point, *params.dtype.range).astype(np.int64)

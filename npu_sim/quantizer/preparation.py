@@ -1,4 +1,4 @@
-"""Brings a float graph into the form that is quantised: fp32 throughout, with what can be folded folded."""
+"""Float rewrites before quantisation: widens fp16, decomposes operators and folds batch normalisation."""
 
 import dataclasses
 from collections import Counter
@@ -6,34 +6,21 @@ from collections.abc import Callable
 
 import numpy as np
 
-from npu_sim.ir import DType, Graph, Node, Operator, Primitive, State, Tensor, TensorType, ops
+from npu_sim.ir import DType, Graph, Node, Operator, Primitive, Tensor, TensorType, ops
+from npu_sim.ir.passes.copying import copy_graph
 from npu_sim.ir.passes.dead_code import remove_dead_code
 from npu_sim.ir.passes.rewriter import Rewriter
 from npu_sim.ir.passes.simplify import simplify
 
 
 def prepare(graph: Graph) -> Graph:
-    """The same graph gives the same result, names included, which is how a report finds its tensors."""
+    """The result is deterministic, names included, so the error report can match tensors by name."""
     return _folded(_rewritten(simplify(widened(graph))))
 
 
 def widened(graph: Graph) -> Graph:
     """With every fp16 tensor in fp32. Constants keep their values."""
-    new = {tensor: _widened_tensor(tensor) for tensor in graph.tensors()}
-    nodes = [
-        Node(
-            _widened_operator(node),
-            tuple(new[t] for t in node.inputs),
-            tuple(new[t] for t in node.outputs),
-            node.layer,
-        )
-        for node in graph.nodes
-    ]
-    states = [
-        State(new[s.tensor], s.initial.astype(new[s.tensor].dtype.numpy), new[s.update]) for s in graph.states
-    ]
-    inputs, outputs = [new[t] for t in graph.inputs], [new[t] for t in graph.outputs]
-    return dataclasses.replace(graph, inputs=inputs, outputs=outputs, nodes=nodes, states=states)
+    return copy_graph(graph, _widened_tensor, _widened_operator)
 
 
 def _widened_tensor(tensor: Tensor) -> Tensor:
@@ -61,14 +48,14 @@ def _widened_operator(node: Node) -> Operator:
 
 
 def is_uniform(tensor: Tensor) -> bool:
-    """Whether it is a constant that is the same everywhere."""
+    """Whether it is a constant whose elements are all equal."""
     return (
         tensor.data is not None and tensor.data.size > 0 and bool((tensor.data == tensor.data.flat[0]).all())
     )
 
 
-class _Site:
-    """One node that is being said with other operators."""
+class _Replacement:
+    """Adds the nodes that replace one node, under that node's layer."""
 
     def __init__(self, rewriter: Rewriter, node: Node) -> None:
         self._rewriter, self._node = rewriter, node
@@ -80,56 +67,64 @@ class _Site:
     def constant(self, data: np.ndarray) -> Tensor:
         return self._rewriter.constant(np.ascontiguousarray(data, np.float32), self._part)
 
-    def maker(self, tensor: Tensor, kind: type[Operator]) -> tuple[Tensor, ...]:
+    def producer_inputs(self, tensor: Tensor, kind: type[Operator]) -> tuple[Tensor, ...]:
         """The inputs of the node that makes `tensor`, if that is of this kind."""
         node = self._rewriter.producers.get(tensor)
         return node.inputs if node and isinstance(node.operator, kind) else ()
 
 
-def _division(at: _Site, dividend: Tensor, divisor: Tensor) -> Tensor | None:
+def _division(site: _Replacement, dividend: Tensor, divisor: Tensor) -> Tensor | None:
     if is_uniform(divisor):
         return None
     with np.errstate(divide="ignore"):
-        inverse = at.add(ops.Reciprocal(), divisor) if divisor.data is None else at.constant(1 / divisor.data)
-    return at.add(ops.Mul(), dividend, inverse)
+        inverse = (
+            site.add(ops.Reciprocal(), divisor) if divisor.data is None else site.constant(1 / divisor.data)
+        )
+    return site.add(ops.Mul(), dividend, inverse)
 
 
-def _power(at: _Site, base: Tensor, exponent: Tensor) -> Tensor | None:
+def _power(site: _Replacement, base: Tensor, exponent: Tensor) -> Tensor | None:
     if exponent.data is not None and exponent.data.size == 1 and exponent.data.item() == 2:
-        return at.add(ops.Mul(), base, base)
+        return site.add(ops.Mul(), base, base)
     if is_uniform(exponent) or is_uniform(base):
         return None
     with np.errstate(all="ignore"):
-        logarithm = at.add(ops.Log(), base) if base.data is None else at.constant(np.log(base.data))
-    return at.add(ops.Exp(), at.add(ops.Mul(), logarithm, exponent))
+        logarithm = site.add(ops.Log(), base) if base.data is None else site.constant(np.log(base.data))
+    return site.add(ops.Exp(), site.add(ops.Mul(), logarithm, exponent))
 
 
-def _product(at: _Site, left: Tensor, right: Tensor) -> Tensor | None:
-    """As weights, a constant matrix gets a scale for each column."""
+def _constant_matmul(site: _Replacement, left: Tensor, right: Tensor) -> Tensor | None:
+    """A product with a constant matrix becomes a 1x1 convolution, whose weights get per-channel scales."""
     if right.data is None or right.shape[0] != 1:
         return None
     (_, rows, depth), columns = left.shape, right.shape[2]
-    weights, bias = at.constant(right.data[0].T.reshape(columns, 1, 1, depth)), at.constant(np.zeros(columns))
-    sums = at.add(ops.Conv2d(), at.add(ops.Reshape((1, rows, 1, depth)), left), weights, bias)
-    return at.add(ops.Reshape((1, rows, columns)), sums)
+    weights, bias = (
+        site.constant(right.data[0].T.reshape(columns, 1, 1, depth)),
+        site.constant(np.zeros(columns)),
+    )
+    sums = site.add(ops.Conv2d(), site.add(ops.Reshape((1, rows, 1, depth)), left), weights, bias)
+    return site.add(ops.Reshape((1, rows, columns)), sums)
 
 
-def _selection(at: _Site, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor | None:
-    """A rectifier with a slope for each channel needs no booleans, which few NPUs have."""
-    compared, factors = at.maker(condition, ops.GreaterEqual), at.maker(otherwise, ops.Mul)
+def _prelu(site: _Replacement, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor | None:
+    """Rewrite a PReLU's SELECT as two clamps, a product and a sum, since few NPUs have booleans."""
+    compared, factors = (
+        site.producer_inputs(condition, ops.GreaterEqual),
+        site.producer_inputs(otherwise, ops.Mul),
+    )
     if not (compared[:1] == factors[:1] == (chosen,)) or is_uniform(factors[1]):
         return None
     if compared[1].data is None or compared[1].data.any():
         return None
-    below = at.add(ops.Mul(), at.add(ops.Clamp(-np.inf, 0), chosen), factors[1])
-    return at.add(ops.Add(), at.add(ops.Clamp(0, np.inf), chosen), below)
+    below = site.add(ops.Mul(), site.add(ops.Clamp(-np.inf, 0), chosen), factors[1])
+    return site.add(ops.Add(), site.add(ops.Clamp(0, np.inf), chosen), below)
 
 
 _REWRITES: dict[type, Callable[..., Tensor | None]] = {
     ops.Divide: _division,
     ops.Pow: _power,
-    ops.MatMul: _product,
-    ops.Select: _selection,
+    ops.MatMul: _constant_matmul,
+    ops.Select: _prelu,
 }
 
 
@@ -138,7 +133,11 @@ def _rewritten(graph: Graph) -> Graph:
     for node in graph.nodes:
         rewrite = _REWRITES.get(type(node.operator))
         inputs = [rewriter[tensor] for tensor in node.inputs]
-        if rewrite and node.output.dtype.is_float and (result := rewrite(_Site(rewriter, node), *inputs)):
+        if (
+            rewrite
+            and node.output.dtype.is_float
+            and (result := rewrite(_Replacement(rewriter, node), *inputs))
+        ):
             result.name, result.origin = node.output.name, node.output.origin
             rewriter.replace(node.output, result)
         else:
@@ -147,7 +146,7 @@ def _rewritten(graph: Graph) -> Graph:
 
 
 def _folded(graph: Graph) -> Graph:
-    """A gain or an offset for each channel, as of a batch normalisation, goes into the weights before it."""
+    """Fold per-channel gains and offsets, as of a batch normalisation, into the preceding convolution."""
     uses = Counter([*graph.results, *(tensor for node in graph.nodes for tensor in node.inputs)])
     nodes = {node.outputs: node for node in graph.nodes}
     for node in graph.nodes:
@@ -155,14 +154,14 @@ def _folded(graph: Graph) -> Graph:
         if not isinstance(node.operator, ops.Mul | ops.Add | ops.Sub) or len(varying) != 1:
             continue
         path, source = [], varying[0]
-        while uses[source] == 1 and (maker := nodes.get((source,))):
-            path.append(maker)
-            if not isinstance(maker.operator, ops.Reshape):
+        while uses[source] == 1 and (producer := nodes.get((source,))):
+            path.append(producer)
+            if not isinstance(producer.operator, ops.Reshape):
                 break
-            source = maker.inputs[0]
+            source = producer.inputs[0]
         if path and (absorbing := _absorbing(path[-1], node, varying[0])):
             nodes[absorbing.outputs] = absorbing
-            # What lay between is no longer any tensor of the file.
+            # The tensors in between now hold other values than the file's tensors of those names.
             for between in path:
                 between.output.origin = None
             nodes[node.outputs] = Node(
@@ -172,7 +171,7 @@ def _folded(graph: Graph) -> Graph:
 
 
 def _absorbing(weighted: Node, node: Node, varying: Tensor) -> Node | None:
-    """`weighted`, with the work of `node` done by its constants."""
+    """`weighted` with the MUL, ADD or SUB of `node` folded into its weights and bias, if possible."""
     if not isinstance(weighted.operator, ops.Weighted) or not varying.dtype.is_float:
         return None
     (data, weights, bias), channels = weighted.inputs, weighted.output.shape[-1]

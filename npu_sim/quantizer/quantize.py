@@ -1,13 +1,12 @@
-"""A float model to an integer one, from samples of its inputs."""
+"""The quantiser's entry point: checks the arguments, runs the stages and assembles the integer graph."""
 
-import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 from numpy.typing import ArrayLike
 
 from npu_sim.errors import InputError, ModelError, UnsupportedError
 from npu_sim.formats.datasets import Dataset, Progress, array_dataset
-from npu_sim.formats.kit.rescaling import Codes
+from npu_sim.formats.kit.quantized_type import QuantizedType
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import DType, Graph, GraphBuilder, Node, Tensor, ops
 from npu_sim.ir.ops.interpreter import require_runnable
@@ -15,11 +14,11 @@ from npu_sim.ir.passes.dead_code import remove_dead_code
 from npu_sim.model import Model
 from npu_sim.quantizer.calibration import calibrate
 from npu_sim.quantizer.chains import Chain, Step, find_steps
-from npu_sim.quantizer.emitter import Emitter, to_codes
-from npu_sim.quantizer.planning import Plan
+from npu_sim.quantizer.emitter import Emitter, quantize_values
+from npu_sim.quantizer.lookup_tables import lower_chain
+from npu_sim.quantizer.lowerings import lowering_for, multiply
+from npu_sim.quantizer.planning import QuantizationPlan
 from npu_sim.quantizer.preparation import prepare, widened
-from npu_sim.quantizer.recipes import multiply, recipe_for
-from npu_sim.quantizer.tables import lower_chain
 
 SCHEMES = {"int8": DType.INT8, "int16x8": DType.INT16}
 """The type of the activations. Weights are int8 in both."""
@@ -52,9 +51,9 @@ def quantize(
         raise ModelError(f"{model.name} has no float tensors; it is an integer model already")
     graph = prepare(model.graph)
     steps = find_steps(graph)
-    _require_recipes(steps, model.name)
-    findings = calibrate(graph, as_dataset(graph, samples), kept, progress)
-    return Model(_integer_graph(graph, steps, Plan(graph, steps, findings, SCHEMES[scheme])))
+    _require_lowerings(steps, model.name)
+    statistics = calibrate(graph, as_dataset(graph, samples), kept, progress)
+    return Model(_integer_graph(graph, steps, QuantizationPlan(graph, steps, statistics, SCHEMES[scheme])))
 
 
 def as_float32(model: Model) -> Model:
@@ -83,14 +82,13 @@ def _kept_percentile(calibration: str | None, percentile: float | None) -> float
     return percentile
 
 
-def _is_real(node: Node) -> bool:
+def _has_floats(node: Node) -> bool:
     return any(tensor.dtype.is_float for tensor in (*node.inputs, *node.outputs))
 
 
-def _require_recipes(steps: Sequence[Step], name: str) -> None:
-    refused = [step for step in steps if isinstance(step, Node) and _is_real(step) and not recipe_for(step)]
-    if refused:
-        reasons = dict.fromkeys(map(_refusal, refused))
+def _require_lowerings(steps: Sequence[Step], name: str) -> None:
+    nodes = (step for step in steps if isinstance(step, Node) and _has_floats(step))
+    if reasons := dict.fromkeys(_refusal(node) for node in nodes if not lowering_for(node)):
         raise UnsupportedError("\n  ".join([f"{name} cannot be quantised:", *reasons]))
 
 
@@ -99,69 +97,58 @@ def _refusal(node: Node) -> str:
     return f"{node.layer}: {node.operator.name} {why}"
 
 
-def _integer_graph(graph: Graph, steps: Sequence[Step], plan: Plan) -> Graph:
-    """A tensor that holds one of the float graph has its name, and no other tensor has."""
-    at = Emitter(GraphBuilder(graph.name), plan)
+def _integer_graph(graph: Graph, steps: Sequence[Step], plan: QuantizationPlan) -> Graph:
+    """Each quantised tensor takes the name of its float tensor, and no other tensor takes such a name."""
+    emitter = Emitter(GraphBuilder(graph.name), plan)
     for tensor in graph.tensors():
-        at.builder.constant(0, DType.INT8, tensor.name)  # Reserves the name.
+        emitter.builder.constant(0, DType.INT8, tensor.name)  # Reserves the name.
     for tensor in graph.inputs:
-        _declare_input(at, tensor)
+        _declare_input(emitter, tensor)
     for state in graph.states:
-        codes = _interface_codes(at, state.tensor)
-        initial = to_codes(state.initial, codes) if state.tensor.dtype.is_float else state.initial
-        _hold(at, state.tensor, at.builder.state("state", initial, codes.dtype, codes.quantization))
+        params = plan.interface_params(state.tensor)
+        initial = quantize_values(state.initial, params) if state.tensor.dtype.is_float else state.initial
+        emitter.bind(state.tensor, emitter.builder.state("state", initial, params.dtype, params.quantization))
     for step in steps:
-        with at.builder.layer(step.layer.name, step.layer.kind, step.layer.index):
-            for tensor, made in zip(step.outputs, _lower(at, step), strict=True):
-                is_too_wide = (
-                    tensor in graph.outputs and tensor.dtype.is_float and made.dtype is not plan.dtype
-                )
-                _hold(at, tensor, at.convert(made, _interface_codes(at, tensor)) if is_too_wide else made)
-            _update_states(at, graph, step.outputs)
-    _update_states(at, graph, set(graph.results).difference(*(step.outputs for step in steps)))
+        with emitter.builder.layer(step.layer.name, step.layer.kind, step.layer.index):
+            for tensor, made in zip(step.outputs, _lower(emitter, step), strict=True):
+                if tensor in graph.outputs and tensor.dtype.is_float and made.dtype is not plan.dtype:
+                    made = emitter.requantize(made, plan.interface_params(tensor))
+                emitter.bind(tensor, made)
+            _update_states(emitter, graph, step.outputs)
+    _update_states(emitter, graph, set(graph.results).difference(*(step.outputs for step in steps)))
     for tensor in graph.outputs:
         if tensor.is_constant:
-            _hold(at, tensor, at.read(tensor, plan.dtype))
-    return remove_dead_code(at.builder.finish([at.held[tensor] for tensor in graph.outputs]))
+            emitter.bind(tensor, emitter.read(tensor, plan.dtype))
+    return remove_dead_code(emitter.builder.finish([emitter.lowered[tensor] for tensor in graph.outputs]))
 
 
-def _interface_codes(at: Emitter, tensor: Tensor) -> Codes:
-    if tensor.dtype.is_float:
-        return at.plan.codes(tensor, at.plan.dtype)
-    return Codes(tensor.dtype, tensor.quantization)
-
-
-def _declare_input(at: Emitter, tensor: Tensor) -> None:
+def _declare_input(emitter: Emitter, tensor: Tensor) -> None:
     """TOSA has no int64, so indices come in as int32."""
-    codes = Codes(DType.INT32) if tensor.dtype is DType.INT64 else _interface_codes(at, tensor)
-    _hold(at, tensor, at.builder.input("input", tensor.shape, codes.dtype, codes.quantization))
-    if tensor.dtype is DType.INT64:
-        at.held[tensor] = at.builder.add(ops.Cast(DType.INT64), at.held[tensor], name=f"{tensor.name}/int64")
+    is_int64 = tensor.dtype is DType.INT64
+    params = QuantizedType(DType.INT32) if is_int64 else emitter.plan.interface_params(tensor)
+    declared = emitter.builder.input("input", tensor.shape, params.dtype, params.quantization)
+    emitter.bind(tensor, declared)
+    if is_int64:
+        name = f"{tensor.name}/int64"
+        emitter.lowered[tensor] = emitter.builder.add(ops.Cast(DType.INT64), declared, name=name)
 
 
-def _lower(at: Emitter, step: Step) -> Sequence[Tensor]:
+def _lower(emitter: Emitter, step: Step) -> Sequence[Tensor]:
     if isinstance(step, Chain):
-        is_exact = step.output in at.plan.exact
-        return [multiply(at, ops.Mul(), step.nodes[0]) if is_exact else lower_chain(at, step)]
-    if _is_real(step) and (recipe := recipe_for(step)):
-        return [recipe(at, step.operator, step)]
-    results = at.builder.add_node(step.operator, [at.read(tensor) for tensor in step.inputs])
+        is_int32 = step.output in emitter.plan.kept_int32
+        return [multiply(emitter, ops.Mul(), step.nodes[0]) if is_int32 else lower_chain(emitter, step)]
+    if _has_floats(step) and (lowering := lowering_for(step)):
+        return [lowering(emitter, step.operator, step)]
+    results = emitter.builder.add_node(step.operator, [emitter.read(tensor) for tensor in step.inputs])
     for result, tensor in zip(results, step.outputs, strict=True):
         result.quantization = tensor.quantization
     return results
 
 
-def _hold(at: Emitter, tensor: Tensor, made: Tensor) -> None:
-    at.held[tensor] = made
-    made.name, made.origin = tensor.name, tensor.origin
-    if tensor.origin and tensor.dtype.is_float:
-        made.origin = dataclasses.replace(tensor.origin, dtype=made.dtype)
-
-
-def _update_states(at: Emitter, graph: Graph, ready: Collection[Tensor]) -> None:
-    """A state has the same codes in every run."""
+def _update_states(emitter: Emitter, graph: Graph, ready: Collection[Tensor]) -> None:
+    """Requantise each ready update to its state's parameters, which must be the same in every run."""
     for state in graph.states:
         if state.update in ready:
-            codes = _interface_codes(at, state.tensor)
-            update = at.read_as(state.update, codes) if state.tensor.dtype.is_float else at.read(state.update)
-            at.builder.update_state(at.held[state.tensor], update)
+            params, is_float = emitter.plan.interface_params(state.tensor), state.tensor.dtype.is_float
+            update = emitter.read_as(state.update, params) if is_float else emitter.read(state.update)
+            emitter.builder.update_state(emitter.lowered[state.tensor], update)

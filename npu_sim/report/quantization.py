@@ -2,7 +2,7 @@
 
 from rich.console import RenderableType
 
-from npu_sim.quantizer.measurement import QuantizationReport, TensorError
+from npu_sim.quantizer.error_report import QuantizationReport, TensorError
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import format_sqnr
 

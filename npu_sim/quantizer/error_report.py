@@ -1,31 +1,31 @@
-"""How far a quantised model is from the float model that it came from, layer by layer."""
+"""The quantisation error of each layer against the float model: SQNR, largest error and clipping."""
 
 import dataclasses
 import itertools
-import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from npu_sim.errors import InputError
+from npu_sim.fixedpoint.difference import Difference
 from npu_sim.formats.datasets import Progress
-from npu_sim.formats.kit.rescaling import Codes
+from npu_sim.formats.kit.quantized_type import QuantizedType
 from npu_sim.ir import Graph, Layer, Tensor
 from npu_sim.model import Model
 from npu_sim.quantizer.calibration import trace
 from npu_sim.quantizer.chains import Chain, find_steps, is_rounding
-from npu_sim.quantizer.emitter import to_codes
-from npu_sim.quantizer.planning import Wiring
+from npu_sim.quantizer.emitter import quantize_values
+from npu_sim.quantizer.planning import DefUse
 from npu_sim.quantizer.preparation import prepare
 from npu_sim.quantizer.quantize import Samples, as_dataset
+from npu_sim.serialization import Serializable
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class TensorError:
-    """The error of a tensor, with all that the layers before it added."""
+    """The error of a tensor, including the error accumulated in earlier layers."""
 
     name: str
     dtype: str | None
@@ -35,7 +35,7 @@ class TensorError:
     sqnr_db: float
     max_error: float
     clipped: float
-    """The share of the float model's values that lie beyond the codes' range and matter."""
+    """The share of the float model's values that are clipped, unless the plan clips them on purpose."""
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,12 @@ class LayerError(TensorError):
 
 
 @dataclass(frozen=True)
-class QuantizationReport:
+class QuantizationReport(Serializable):
     samples: int
     inputs: list[TensorError]
     layers: list[LayerError]
     outputs: list[TensorError]
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, **dataclasses.asdict(self)}
+    version: int = FORMAT_VERSION
 
 
 def quantization_report(
@@ -64,60 +62,50 @@ def quantization_report(
 ) -> QuantizationReport:
     """Runs real-valued `samples` through `model` in float32, and through what `quantize` made of it."""
     graph = prepare(model.graph)
-    dataset, comparison = as_dataset(graph, samples), _Comparison(graph, quantized.graph)
+    dataset, meter = as_dataset(graph, samples), _ErrorMeter(graph, quantized.graph)
     reals, to_encode = itertools.tee(dataset)
-    for wanted, codes in zip(
-        trace(graph, reals), trace(quantized.graph, map(comparison.encoded, to_encode)), strict=True
+    for wanted, integers in zip(
+        trace(graph, reals), trace(quantized.graph, map(meter.quantized_inputs, to_encode)), strict=True
     ):
-        comparison.add(wanted, codes)
+        meter.add(wanted, integers)
         progress(1)
-    return comparison.report(len(dataset))
+    return meter.report(len(dataset))
 
 
 @dataclass
 class _Tally:
-    signal: float = 0.0
-    noise: float = 0.0
-    worst: float = 0.0
-    count: int = 0
+    difference: Difference = field(default_factory=Difference)
     clipped: int = 0
     changed: int = 0
     levels: set[float] = field(default_factory=set)
 
-    @property
-    def sqnr_db(self) -> float:
-        if not (self.noise and self.signal):
-            return -math.inf if self.noise else math.inf
-        return 10 * math.log10(self.signal / self.noise)
 
-
-class _Comparison:
+class _ErrorMeter:
     def __init__(self, graph: Graph, integers: Graph) -> None:
         self._graph = graph
         steps = find_steps(graph)
-        self._wiring, self._chains = Wiring(graph, steps), [step for step in steps if isinstance(step, Chain)]
+        self._def_use = DefUse(graph, steps)
+        self._chains = [step for step in steps if isinstance(step, Chain)]
         named = {tensor.name: tensor for tensor in integers.tensors()}
-        self._held = {
-            tensor: held
+        self._lowered = {
+            tensor: lowered
             for tensor in graph.tensors()
-            if (held := named.get(tensor.name)) and held.shape == tensor.shape and not tensor.is_constant
-            if bool(held.quantization) or not tensor.dtype.is_float
+            if not tensor.is_constant and (lowered := named.get(tensor.name))
+            if lowered.shape == tensor.shape and (lowered.quantization or not tensor.dtype.is_float)
         }
         for tensor in graph.inputs + graph.outputs:
-            if tensor not in self._held and not tensor.is_constant:
-                raise InputError(
-                    f"the second model is not the first one quantised: it has no codes for {tensor!r}"
-                )
+            if tensor not in self._lowered and not tensor.is_constant:
+                raise InputError(f"the second model is not the first one quantised: {tensor!r} is missing")
         self._rounded = {node.layer: node.output for node in graph.nodes if is_rounding(node)}
         self._tallies: dict[Tensor, _Tally] = {}
 
-    def encoded(self, sample: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def quantized_inputs(self, sample: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         reals = (tensor for tensor in self._graph.inputs if tensor.dtype.is_float)
-        return sample | {t.name: to_codes(sample[t.name], self._codes(t)) for t in reals}
+        return sample | {t.name: quantize_values(sample[t.name], self._params(t)) for t in reals}
 
-    def add(self, wanted: dict[Tensor, np.ndarray], codes: dict[Tensor, np.ndarray]) -> None:
-        found = {tensor: self._decoded(tensor, codes[held]) for tensor, held in self._held.items()}
-        # A table gives what the float nodes would give for the value that its index stands for.
+    def add(self, wanted: dict[Tensor, np.ndarray], integers: dict[Tensor, np.ndarray]) -> None:
+        found = {t: self._dequantized(t, integers[lowered]) for t, lowered in self._lowered.items()}
+        # Tensors inside a table are not in the integer graph: evaluate them from the dequantised input.
         for chain in self._chains:
             _, after_rounding = chain.split_at_rounding() or (None, None)
             for part in (after_rounding, chain):
@@ -136,42 +124,39 @@ class _Comparison:
             self._layer_error(layer, shown[layer]) for layer in sorted(shown, key=lambda each: each.index)
         ]
         inputs, outputs = (
-            [self._error(t) for t in side if t in self._held]
+            [self._error(t) for t in side if t in self._lowered]
             for side in (self._graph.inputs, self._graph.outputs)
         )
         return QuantizationReport(samples, inputs, layers, outputs)
 
-    def _codes(self, tensor: Tensor) -> Codes:
-        return Codes(self._held[tensor].dtype, self._held[tensor].quantization)
+    def _params(self, tensor: Tensor) -> QuantizedType:
+        return QuantizedType(self._lowered[tensor].dtype, self._lowered[tensor].quantization)
 
-    def _decoded(self, tensor: Tensor, values: np.ndarray) -> np.ndarray:
-        codes, wide = self._codes(tensor), values.astype(np.float64)
-        return (wide - codes.zero_point) * codes.scale if tensor.dtype.is_float else wide
+    def _dequantized(self, tensor: Tensor, values: np.ndarray) -> np.ndarray:
+        params, wide = self._params(tensor), values.astype(np.float64)
+        return (wide - params.zero_point) * params.scale if tensor.dtype.is_float else wide
 
     def _count(self, tensor: Tensor, wanted: np.ndarray, found: np.ndarray) -> None:
         tally, usable = self._tallies.setdefault(tensor, _Tally()), np.isfinite(wanted) & np.isfinite(found)
         wanted, found = wanted[usable], found[usable]
-        if tensor in self._held and tensor.dtype.is_float:
-            codes = self._codes(tensor)
-            within = np.clip(wanted, *self._decoded(tensor, np.array(codes.dtype.range)))
-            if self._wiring.may_saturate(tensor):
+        if tensor in self._lowered and tensor.dtype.is_float:
+            params = self._params(tensor)
+            within = np.clip(wanted, *self._dequantized(tensor, np.array(params.dtype.range)))
+            if self._def_use.may_saturate(tensor):
                 wanted = within
-            tally.clipped += int(np.count_nonzero(np.abs(wanted - within) > codes.scale))
-        errors = np.abs(found - wanted)
-        tally.signal += float(wanted @ wanted)
-        tally.noise += float(errors @ errors)
-        tally.worst = max(tally.worst, float(errors.max(initial=0)))
-        tally.count += errors.size
+            tally.clipped += int(np.count_nonzero(np.abs(wanted - within) > params.scale))
+        tally.difference.add(found, wanted)
         if tensor in self._rounded.values():
-            tally.changed += int(np.count_nonzero(errors > 0.5))
+            tally.changed += Difference.between(found, wanted, allowed=0.5).differing
             tally.levels.update(np.unique(wanted).tolist())
 
     def _error(self, tensor: Tensor) -> TensorError:
-        tally, held = self._tallies[tensor], self._held.get(tensor)
-        known = held.quantization if held else None
+        tally, lowered = self._tallies[tensor], self._lowered.get(tensor)
+        difference, largest = tally.difference, float(tally.difference.largest_error)
+        known = lowered.quantization if lowered else None
         scale, zero_point = (known.scale, known.zero_point) if known else (None, None)
-        dtype, clipped = str(held.dtype) if held else None, tally.clipped / max(tally.count, 1)
-        return TensorError(tensor.name, dtype, scale, zero_point, tally.sqnr_db, tally.worst, clipped)
+        dtype, clipped = str(lowered.dtype) if lowered else None, tally.clipped / max(difference.elements, 1)
+        return TensorError(tensor.name, dtype, scale, zero_point, difference.sqnr_db, largest, clipped)
 
     def _layer_error(self, layer: Layer, tensor: Tensor) -> LayerError:
         rounding = self._tallies.get(self._rounded[layer]) if layer in self._rounded else None
@@ -180,5 +165,5 @@ class _Comparison:
             index=layer.index,
             kind=layer.kind,
             codes=len(rounding.levels) if rounding else None,
-            codes_changed=rounding.changed / max(rounding.count, 1) if rounding else None,
+            codes_changed=rounding.changed / max(rounding.difference.elements, 1) if rounding else None,
         )

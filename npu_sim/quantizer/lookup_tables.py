@@ -1,0 +1,120 @@
+"""Lowers an elementwise chain to a TABLE, or to a change of scale and a CLAMP where that is enough."""
+
+import math
+
+import numpy as np
+
+from npu_sim.fixedpoint.tables import FRACTION_BITS, INT16_ENTRIES
+from npu_sim.formats.kit import quantized, rescaling
+from npu_sim.formats.kit.quantized_type import QuantizedType, scale_of, zero_point
+from npu_sim.ir import DType, Quantization, Tensor, ops
+from npu_sim.quantizer.chains import Chain, ClampedGain
+from npu_sim.quantizer.emitter import Emitter, quantize_values
+
+_SPACING = 1 << FRACTION_BITS
+_KNOTS = (np.arange(INT16_ENTRIES) - INT16_ENTRIES // 2) * _SPACING
+"""The int16 inputs that fall exactly on an entry."""
+_KNOTS_PER_OCTAVE = 16
+
+
+def lower_chain(emitter: Emitter, chain: Chain) -> Tensor:
+    source = emitter.lowered[chain.root]
+    if scaling := chain.as_clamped_gain():
+        return _scaled(emitter, chain, source, scaling)
+    if source.dtype is DType.INT8:
+        output = emitter.plan.params(chain.output, DType.INT8)
+        reals = scale_of(source) * (quantized.INT8_CODES - zero_point(source))
+        result = quantized.lookup(emitter.builder, source, quantize_values(chain(reals), output), output)
+    elif (
+        chain.is_steep
+        and chain.root in emitter.plan.ranges
+        and emitter.plan.ranges[chain.root].low >= 0
+        and not chain.split_at_rounding()
+    ):
+        result = _interpolated(emitter, chain, *_logarithmic_index(emitter, source))
+    else:
+        narrow = emitter.read(chain.root) if source.dtype is DType.INT32 else source
+        index, knots = _linear_index(emitter, narrow)
+        result = _step_function(emitter, chain, index, knots) or _interpolated(emitter, chain, index, knots)
+    return result if result.shape == chain.output.shape else emitter.reinterpret(result, chain.output.shape)
+
+
+def _scaled(emitter: Emitter, chain: Chain, source: Tensor, scaling: ClampedGain) -> Tensor:
+    """Fold a constant gain into the scale; the integers do not change, apart from the clamp."""
+    gain, low, high = scaling
+    if source.dtype is DType.INT32:
+        source, gain = emitter.requantize(source, emitter.plan.params(chain.output), gain), 1.0
+    scaled = QuantizedType(source.dtype, Quantization(scale_of(source) * gain, zero_point(source)))
+    clamped = emitter.expr(source).clamp(*quantize_values(np.array([low, high]), scaled).tolist())
+    return emitter.reinterpret(clamped.tensor, chain.output.shape, gain)
+
+
+def _linear_index(emitter: Emitter, values: Tensor) -> tuple[Tensor, np.ndarray]:
+    """A table index, and the real input at each entry. An input with few values gets an entry for each."""
+    if emitter.bound(values) * _SPACING <= DType.INT16.range[1]:
+        spread = QuantizedType(DType.INT16, Quantization(scale_of(values) / _SPACING))
+        values = emitter.requantize(values, spread)
+    return values, _KNOTS * scale_of(values)
+
+
+def _logarithmic_index(emitter: Emitter, values: Tensor) -> tuple[Tensor, np.ndarray]:
+    """The exponent and leading bits of value + 1, as a float has them: 16 entries for each of 32 octaves.
+
+    With z leading zeros the exponent is 31 - z, and n = (value + 1) << (z - 1) lies in [2**30, 2**31).
+    So the index is (31 - z) * 2**11 + (n >> 19) - 2**11 - 2**15.
+    """
+    positive = emitter.expr(emitter.widened(values)).map(ops.Maximum(), 0) + 1
+    zeros = positive.map(ops.Clz())
+    leading = positive.map(ops.LogicalLeftShift(), zeros - 1).map(ops.ArithmeticRightShift(), 19)
+    octave = (14 - zeros).map(ops.LogicalLeftShift(), 11)
+    index = rescaling.saturate(emitter.builder, (octave + leading).tensor, DType.INT16)
+    octaves, parts = np.divmod(np.arange(INT16_ENTRIES), _KNOTS_PER_OCTAVE)
+    return index, (2.0**octaves * (1 + parts / _KNOTS_PER_OCTAVE) - 1) * scale_of(values)
+
+
+def _looked_up(emitter: Emitter, index: Tensor, reals: np.ndarray, unit: float) -> Tensor:
+    entries = np.rint(reals / unit).astype(np.int64)
+    result = emitter.builder.add(ops.Table(tuple(entries.tolist())), index)
+    return emitter.with_scale(result, unit / _SPACING, np.abs(entries).max() * _SPACING)
+
+
+def _peak(reals: np.ndarray) -> float:
+    """The largest entry or difference between neighbouring entries; both must fit int16."""
+    return float(max(np.abs(reals).max(), np.abs(np.diff(reals)).max())) or 1.0
+
+
+def _interpolated(emitter: Emitter, chain: Chain, index: Tensor, knots: np.ndarray) -> Tensor:
+    """The entries reach a little beyond the output's range, so that the last segment keeps its slope."""
+    output = emitter.plan.params(chain.output)
+    # Use the planned range: a discrete output's parameters may cover far more than it ever takes.
+    most = 2.25 * emitter.plan.ranges[chain.output].peak or 1.0
+    reals = np.clip(np.nan_to_num(chain(knots)), -most, most)
+    return emitter.requantize(_looked_up(emitter, index, reals, _peak(reals) / 32766), output)
+
+
+def _step_function(emitter: Emitter, chain: Chain, index: Tensor, knots: np.ndarray) -> Tensor | None:
+    """Lower a chain that rounds. Interpolation would blur its jumps, so the table holds the values before
+    rounding, and the rescale that drops the table's fraction bits rounds them."""
+    parts = chain.split_at_rounding()
+    if parts is None:
+        return None
+    head, tail = parts
+    operator, levels = head.nodes[-1].operator, head.output
+    reals = np.nan_to_num(head.values(knots)[head.nodes[-1].inputs[0]].astype(np.float64))
+    if isinstance(operator, ops.Quantize):
+        reals = reals / operator.scale + operator.zero_point
+    if levels.dtype.is_integer:
+        reals = np.clip(reals, *levels.dtype.range)
+    if (reach := _peak(reals) + 1) > 1 << 14:
+        return None
+    unit = 2.0 ** (math.ceil(math.log2(reach)) - 15)
+    # The rescale rounds half up; these offsets turn that into floor or ceil, exact on whole numbers.
+    reals += {ops.Floor.name: -0.5, ops.Ceil.name: 0.5 - unit}.get(operator.name, 0)
+    whole_numbers = QuantizedType(DType.INT16, Quantization(1.0))
+    values = emitter.requantize(_looked_up(emitter, index, reals, unit), whole_numbers)
+    if tail is None:
+        return values
+    emitter.lowered[levels] = values
+    if levels.dtype.is_float and values.shape == levels.shape:
+        emitter.bind(levels, values)
+    return lower_chain(emitter, tail)
