@@ -35,7 +35,6 @@ class Input:
     values: np.ndarray
     dtype: DType
     is_variable: bool = False
-    steps: tuple = ()  # TRANSITION
     """Whether it is a feature map, which a stimulus may replace."""
 
 
@@ -46,10 +45,6 @@ class Computation:
     shape: Shape
     partial_sums: np.ndarray | None = None
     """The sums that the operation before kept, to which this one adds."""
-
-    def __post_init__(self):  # TRANSITION
-        for each, steps in zip(self.inputs, self.operation.before):  # TRANSITION
-            each.__dict__["steps"] = steps  # TRANSITION
 
     @classmethod
     def of_executed(cls, executed: Executed) -> "Computation":
@@ -108,16 +103,17 @@ class Computation:
         """What the design must make, in the order in which it is made."""
         results: list[StepResult] = []
         self.output(context, results.append)
-        made, names = [Typed.fitting(each.values, each.step.dtype) for each in results], [*self.named_steps()]
-        core = len(names) - len(self.operation.after)
-        names.insert(core, "accumulator")
-        if self.operation.keeps_sums:
-            made[core] = Typed.fitting(results[core].values, DType.INT48)
-        elif self.operation.after or not isinstance(self.operator, ops.Accumulating):
-            names[-1] = "output"
-        else:
-            names, made = [*names, "output"], [*made, made[-1]]
-        return dict(zip(names, made, strict=True))
+        names, keeps = list(self.named_steps()), self.operation.keeps_sums
+        names.insert(len(names) - len(self.operation.after), "accumulator")
+        made = {
+            name: Typed.fitting(values, DType.INT48 if keeps and name == "accumulator" else step.dtype)
+            for name, (step, values, _) in zip(names, results, strict=True)
+        }
+        if not keeps:
+            # The last result is the output. A sum without output steps is given under both names.
+            is_sum = not self.operation.after and isinstance(self.operator, ops.Accumulating)
+            made["output"] = made[names[-1]] if is_sum else made.pop(names[-1])
+        return made
 
     def named_steps(self) -> dict[str, Step[Primitive]]:
         """Every step but the core, in the order of execution."""

@@ -17,7 +17,7 @@ from npu_sim.ir.ops import Accumulating
 Operator_co = TypeVar("Operator_co", covariant=True)
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class Step(Generic[Operator_co]):
     """An operator, the type of its result, and the layer that its hazards are reported against."""
 
@@ -25,11 +25,6 @@ class Step(Generic[Operator_co]):
     operator: Operator_co
     """A `Primitive`, except in a command, where its constants may still have to be read from memory."""
     dtype: DType
-
-    def __init__(self, layer, operator, dtype, action=None):  # TRANSITION
-        self.__dict__.update(layer=layer, operator=action or operator, dtype=dtype)  # TRANSITION
-
-    action = property(lambda self: self.operator)  # TRANSITION
 
 
 Pipeline = tuple[Step[Primitive], ...]

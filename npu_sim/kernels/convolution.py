@@ -29,10 +29,10 @@ class _Im2col(NamedTuple):
 
 
 def convolve(
-    builder: RoutineBuilder, chain: Pipeline, operands: Sequence[Value], shape: Shape
+    builder: RoutineBuilder, steps: Pipeline, operands: Sequence[Value], shape: Shape
 ) -> tuple[Value, int]:
-    """The result of the first steps of `chain`, and how many they are."""
-    operator, data = chain[0].operator, operands[0]
+    """The result of the leading steps, and how many they are."""
+    operator, data = steps[0].operator, operands[0]
     require_supported(data.dtype.is_integer and data.type.size and operands[1].type.size)
     if isinstance(operator, ops.MatMul):
         zero_point, weight_zp, bias = operator.a_zp, operator.b_zp, np.zeros(1, np.int64)
@@ -46,11 +46,11 @@ def convolve(
     )
     weights = operands[1].constant.astype(np.int16) - weight_zp
     layout = _LAYOUTS[type(operator)](builder, operator, data, weights, shape)
-    return _sum(builder, layout, zero_point + bias_of(data.dtype), bias, chain, shape)
+    return _sum(builder, layout, zero_point + bias_of(data.dtype), bias, steps, shape)
 
 
 def _sum(
-    builder: RoutineBuilder, layout: _Im2col, zero: int, bias: np.ndarray, chain: Pipeline, shape: Shape
+    builder: RoutineBuilder, layout: _Im2col, zero: int, bias: np.ndarray, steps: Pipeline, shape: Shape
 ) -> tuple[Value, int]:
     """`zero` is the input's zero point as it is held."""
     source, rows, taps, weights, kernel = layout
@@ -60,17 +60,17 @@ def _sum(
     highest = bias + positive * (top - zero) + negative * zero
     lowest = bias - positive * zero - negative * (top - zero)
     largest, initial = np.maximum(highest, -lowest), bias - zero * total
-    dtype = chain[0].dtype
+    dtype = steps[0].dtype
     fits = int(largest.max()) < 1 << (min(dtype.bits, builder.datapath.accumulator_bits) - 1)
     if fits and source.itemsize == 1 and dtype is DType.INT32:
         epilogue = RAW_SUMS
         with contextlib.suppress(NoKernelError):
-            epilogue = fuse_epilogue(chain[1:], largest, builder.datapath)
+            epilogue = fuse_epilogue(steps[1:], largest, builder.datapath)
         return kernel(
             builder, Sums(source, rows, taps, weights, initial), epilogue, shape
         ), 1 + epilogue.steps
     exact = _exact_sums(builder, layout, initial, TensorType(shape, dtype if fits else DType.INT64))
-    held = exact if fits else pointwise.accumulated(builder, exact, dtype, chain[0].layer)
+    held = exact if fits else pointwise.accumulated(builder, exact, dtype, steps[0].layer)
     return held, 1
 
 

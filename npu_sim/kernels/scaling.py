@@ -99,16 +99,16 @@ class Epilogue(NamedTuple):
 RAW_SUMS = Epilogue(Requantize(ScaleMode.NONE), DType.INT32, 0, None)
 
 
-def fuse_epilogue(chain: Pipeline, largest: np.ndarray, datapath: Datapath) -> Epilogue:
-    """The rescale to bytes and the clamp that start a chain. No channel's sum exceeds `largest` in size."""
-    rescale = chain[0].operator if chain else None
+def fuse_epilogue(steps: Pipeline, largest: np.ndarray, datapath: Datapath) -> Epilogue:
+    """The rescale to bytes and the clamp that start a pipeline. `largest` bounds each channel's sums."""
+    rescale = steps[0].operator if steps else None
     if type(rescale) is not ops.Rescale:
         return RAW_SUMS
     dtype, bias = rescale.dtype, bias_of(rescale.dtype)
     require_supported(
         dtype.bits == 8 and not (rescale.input_zp or rescale.output_unsigned) and abs(rescale.output_zp) < 256
     )
-    clamp = chain[1].operator if len(chain) > 1 else None
+    clamp = steps[1].operator if len(steps) > 1 else None
     low, high = (int(clamp.low), int(clamp.high)) if isinstance(clamp, ops.Clamp) else dtype.range
     scale: _UpperWordScale | np.ndarray
     if datapath.rounding_for(rescale.rounding) is Rounding.FLOAT32_EVEN:

@@ -40,12 +40,12 @@ def _emit_steps(builder: RoutineBuilder, steps: Pipeline, value: Value) -> Value
 
 
 def _emit_first(
-    builder: RoutineBuilder, chain: Pipeline, operands: Sequence[Value], result: TensorType
+    builder: RoutineBuilder, steps: Pipeline, operands: Sequence[Value], result: TensorType
 ) -> tuple[Value, int]:
     """Emit as many leading steps as one kernel fuses. Returns their result and their number."""
-    operator, following = chain[0].operator, chain[1].operator if chain[1:] else None
+    operator, following = steps[0].operator, steps[1].operator if steps[1:] else None
     if type(operator) in _SUMMING:
-        return _SUMMING[type(operator)](builder, chain[0], operands[0], result), 1
+        return _SUMMING[type(operator)](builder, steps[0], operands[0], result), 1
     if isinstance(operator, ops.Rescale) and isinstance(following, ops.Clamp):
         return pointwise.rescale(builder, operator, operands, result, following), 2
     if type(operator) in _EMITTERS:
@@ -53,4 +53,4 @@ def _emit_first(
     require_bounded_padding(math.prod(result.shape[:-1]), math.prod(operands[0].shape[:-1]))
     if result.dtype.is_float:
         return floats.convolve(builder, operator, operands, result), 1
-    return convolution.convolve(builder, chain, operands, result.shape)
+    return convolution.convolve(builder, steps, operands, result.shape)

@@ -1,4 +1,4 @@
-"""Builds a routine for one fused operation, such as a tile that the executor is about to compute."""
+"""Builds the routine that computes one fused operation, such as a tile, on the tuned kernels."""
 
 from collections.abc import Sequence
 from dataclasses import replace
