@@ -4,23 +4,25 @@ Each figure marked "left out" comes from a fit that saw no row of that row's mod
 """
 
 import argparse
+import functools
+import operator
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
 import numpy as np
+import tomlkit
 from fit_timing_data import ROOT, SHARED, Row, read_rows
 from fit_timing_report import Result, print_report
 
 import npu_sim
 from npu_sim import files
-from npu_sim.explore.fitting.fitting import Constants, least_squares
-from npu_sim.machine.timing.costs import job_start_cycles
+from npu_sim.explore.fitting.least_squares import Constants, fit_constants
+from npu_sim.machine.timing.cost_cache import job_start_cycles
 from npu_sim.machine.timing.estimate import estimate_program
-from npu_sim.machine.timing.schedule import count_cycles
+from npu_sim.machine.timing.queues import count_cycles
 from npu_sim.target.validation import fingerprint
-from npu_sim.target.writer import table_lines
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ GROUPS = (
 # Coarse rows, and the many rows that vary one model, count for less.
 WEIGHTS = {"fvp-ideal": 0.7, "fvp-sweep": 0.5, "fpga-op": 0.4, "fvp-op": 0.1, "fvp-op-ideal": 0.1}
 # Rows scatter by about 3.5%, and a start is a guess to within a factor of 2: 0.035 / ln 2.
-PULL = 0.05
+REGULARISATION = 0.05
 THROTTLED = ("fvp", "fpga", "mlperf")
 PLATFORMS = {"FVP": "Arm's FVP", "FPGA": "an FPGA", "silicon": "silicon"}
 
@@ -80,7 +82,7 @@ def fit(rows: Sequence[Row], start: Constants) -> Constants:
     def residuals(constants: Constants) -> np.ndarray:
         return weights * np.log([predicted(row, rounded(constants)) for row in rows] / measured)
 
-    return rounded(least_squares(residuals, start, pull=PULL, probe=0.2))
+    return rounded(fit_constants(residuals, start, step=0.2, regularisation=REGULARISATION))
 
 
 def rounded(constants: Constants) -> Constants:
@@ -95,23 +97,23 @@ def cycles_of(estimate: npu_sim.Estimate, row: Row) -> float:
 
 
 def result_of(row: Row, fitted: Constants, left_out: Constants) -> Result:
-    """These figures come the way that users get theirs."""
+    """These figures come from `estimate_program`, as a user's do."""
     estimate, unseen = (estimate_program(row.program, row.target(each)) for each in (fitted, left_out))
     return Result(row, estimate, cycles_of(estimate, row), cycles_of(unseen, row))
 
 
 def write_constants(group: Group, constants: Constants) -> None:
     path = ROOT / "targets" / group.file
-    text = files.read_text(path)
+    document = tomlkit.parse(files.read_text(path))
     for name, value in constants.items():
-        key = name.rpartition(".")[2]
-        text, count = re.subn(rf"(?m)^{key} = \S+(?=  # fitted)", f"{key} = {value:g}", text)
-        assert count == 1, f"{path} must mark one {key} as fitted"
-    files.write_file(path, text)
+        *tables, key = name.split(".")
+        table = functools.reduce(operator.getitem, tables, document)
+        assert table[key].trivia.comment.startswith("# fitted"), f"{path} must mark {name} as fitted"
+        table[key] = value
+    files.write_file(path, tomlkit.dumps(document))
 
 
 def write_validation(name: str, results: Iterable[Result]) -> None:
-    """The table stands last in the target's file."""
     own = [each for each in results if each.row["target"] == name and each.row["set"] in THROTTLED]
     errors = [abs(each.error("left_out")) for each in own]
     validation = {
@@ -122,8 +124,9 @@ def write_validation(name: str, results: Iterable[Result]) -> None:
         "worst_error_percent": round(max(errors), 1),
     }
     path = ROOT / "targets" / f"{name}.toml"
-    kept = files.read_text(path).partition("\n[validation]")[0].rstrip()
-    files.write_file(path, "\n".join([kept, *table_lines("validation", validation, {})]) + "\n")
+    document = tomlkit.parse(files.read_text(path))
+    document["validation"] = validation
+    files.write_file(path, tomlkit.dumps(document))
 
 
 def main() -> None:

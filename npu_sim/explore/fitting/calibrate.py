@@ -1,20 +1,23 @@
-"""Calibrates a target with a user's own measurements."""
+"""The `calibrate` function: fits a target's timing constants to a user's measurements."""
 
 import functools
 import os
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated
+
+from pydantic import Field, PlainSerializer, computed_field
 
 from npu_sim import files
 from npu_sim.emulator import TargetLike, default_target
 from npu_sim.errors import InputError
-from npu_sim.explore.fitting.fitting import Constants
+from npu_sim.explore.fitting.least_squares import Constants
 from npu_sim.explore.fitting.measurements import Measurement, read_measurements
-from npu_sim.explore.fitting.search import Search, value_of
+from npu_sim.explore.fitting.search import ConstantSearch, value_of
 from npu_sim.model import Model, load
+from npu_sim.serialization import Serializable
 from npu_sim.target.loader import load_target
 from npu_sim.target.schema import Target
 from npu_sim.target.validation import fingerprint
@@ -24,7 +27,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Comparison:
+class FittedFigure:
     model: str
     figure: str
     """Either "npu_cycles" or "latency_ms"."""
@@ -33,45 +36,37 @@ class Comparison:
     after: float
     compiler: str
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def error_percent(self) -> float:
         return 100 * (self.after / self.measured - 1)
 
 
 @dataclass(frozen=True)
-class Calibration:
-    target: Target
-    base: Target
+class TargetFit(Serializable):
+    target: Annotated[Target, Field(exclude=True)]
+    base: Annotated[Target, PlainSerializer(lambda target: target.name)]
     constants: Constants
     """The fitted fields. It is empty if the base target explains the measurements as it is."""
-    comparisons: tuple[Comparison, ...]
+    before: Constants
+    """The same fields' values in the base target."""
+    comparisons: tuple[FittedFigure, ...]
     vela_version: str | None = None
-    sources: tuple[Path, ...] = ()
+    sources: Annotated[tuple[Path, ...], Field(exclude=True)] = ()
     """The files that were read."""
+    version: int = FORMAT_VERSION
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a target file. The target takes the file's name."""
         files.reserve_outputs([path], self.sources)
         save_target(self.target, Path(path), self.base.name, fitted=self.constants)
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "version": FORMAT_VERSION,
-            "base": self.base.name,
-            "vela_version": self.vela_version,
-            "constants": dict(self.constants),
-            "before": {name: value_of(self.base, name) for name in self.constants},
-            "comparisons": [
-                asdict(each) | {"error_percent": each.error_percent} for each in self.comparisons
-            ],
-        }
-
 
 def calibrate(
     measurements: Iterable[Measurement | str | os.PathLike[str]] | str | os.PathLike[str],
     target: TargetLike | None = None,
     fields: Sequence[str] = (),
-) -> Calibration:
+) -> TargetFit:
     """Fit `target` to measurements, or to files of them. `fields` names what to fit, in place of a search."""
     given = [measurements] if isinstance(measurements, str | os.PathLike | Measurement) else measurements
     with files.job() as job:
@@ -86,7 +81,7 @@ def calibrate(
         models = [m.model if isinstance(m.model, Model) else loaded(Path(m.model)) for m in measured]
         base = load_target(target or default_target(models[0]))
     sources = (*job.sources, *(path for model in models for path in model.sources))
-    search = Search(base, measured, models)
+    search = ConstantSearch(base, measured, models)
     before = search.predictions({})
     constants = search.solve(list(dict.fromkeys(fields)))
     labels = [
@@ -97,14 +92,15 @@ def calibrate(
     after = search.predictions(constants).tolist()
     figures = zip(labels, before.tolist(), after, search.compilers, strict=True)
     comparisons = tuple(
-        Comparison(name, figure, float(value), old, new, compiler)
+        FittedFigure(name, figure, float(value), old, new, compiler)
         for (name, figure, value), old, new, compiler in figures
     )
-    fitted = _stamped(load_target(base, constants), comparisons)
-    return Calibration(fitted, base, constants, comparisons, search.vela_version, sources)
+    fitted = _with_validation(load_target(base, constants), comparisons)
+    unfitted = {name: value_of(base, name) for name in constants}
+    return TargetFit(fitted, base, constants, unfitted, comparisons, search.vela_version, sources)
 
 
-def _stamped(target: Target, comparisons: Sequence[Comparison]) -> Target:
+def _with_validation(target: Target, comparisons: Sequence[FittedFigure]) -> Target:
     errors = [abs(each.error_percent) for each in comparisons]
     validation = {
         "fingerprint": fingerprint(target),

@@ -29,7 +29,7 @@ class Measurement:
     npu_cycles: float | None = None
     latency_ms: float | None = None
     compiler: str | None = None
-    """Who made the program that was measured, if not the target's own compiler."""
+    """The compiler of the program that was measured, if it is not the target's own."""
 
     def __post_init__(self) -> None:
         if not self.figures:

@@ -1,4 +1,4 @@
-"""Finds the fewest memory and overhead constants that explain measurements."""
+"""Subset selection: finds and fits the fewest memory and overhead constants that explain measurements."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ import numpy as np
 
 from npu_sim.emulator import Emulator, compiler_for
 from npu_sim.errors import InputError
-from npu_sim.explore.fitting.fitting import Constants, least_squares
+from npu_sim.explore.fitting.least_squares import Constants, fit_constants
 from npu_sim.explore.fitting.measurements import Measurement
 from npu_sim.machine.program import Program
 from npu_sim.machine.timing.estimate import estimate_program
@@ -31,12 +31,12 @@ _SCAN_POINTS = 8
 _MOST_FITTED = 3
 _REPLANS = 3
 _CLOSE_ENOUGH = 0.002
-"""A root-mean-square error below which measurements tell no more."""
+"""The search stops at this root-mean-square relative error, which is within measurement noise."""
 _WORTH_A_CONSTANT = 0.5
-"""One more constant must cut the error to this share."""
+"""One more constant is accepted only if it cuts the error to this fraction."""
 
 
-class Build(NamedTuple):
+class _Compilation(NamedTuple):
     model: Model
     compiler: str
 
@@ -46,40 +46,40 @@ def value_of(target: Target, name: str) -> float:
     return float(value)
 
 
-class Search:
+class ConstantSearch:
     def __init__(self, base: Target, measured: Sequence[Measurement], models: Sequence[Model]) -> None:
         self._base = base
         self._figures = [
-            (Build(model, compiler_for(model, base, each.compiler)), name)
+            (_Compilation(model, compiler_for(model, base, each.compiler)), name)
             for model, each in zip(models, measured, strict=True)
             for name in each.figures
         ]
         self._wanted = np.array([value for each in measured for value in each.figures.values()], float)
         self.vela_version: str | None = None
-        self._plans: dict[tuple, dict[Build, Program]] = {}
+        self._plans: dict[tuple, dict[_Compilation, Program]] = {}
         self._predicted: dict[tuple, np.ndarray] = {}
         if not self.predictions({}).all():
             raise InputError(f"a model that was measured takes no time on the NPU of {base.name}")
 
     @property
     def compilers(self) -> list[str]:
-        """Who made the program of each measured figure."""
+        """The compiler of the program behind each measured figure."""
         return [build.compiler for build, _ in self._figures]
 
     def solve(self, fields: Sequence[str]) -> Constants:
         candidates = self._candidates(fields)
         if fields:
-            return self._settled(self._fit(fields, {}), {})
+            return self._refit_with_recompiling(self._fit(fields, {}), {})
         best: Constants = {}
         pool = list(itertools.combinations(candidates, 1))
-        # Any figures can be met with as many constants, so beyond two there must be one to spare.
+        # n constants fit any n figures, so more than two constants need one more figure than that.
         figures = len(set(self._figures))
         for _ in range(min(_MOST_FITTED, figures, max(figures - 1, 2))):
             if self._error(best) < _CLOSE_ENOUGH or not pool:
                 break
             fits = [self._fit(names, best) for names in pool]
             fits.sort(key=lambda fit: max(self._error(fit, best), _CLOSE_ENOUGH / 2))
-            found = self._settled(fits[0], best)
+            found = self._refit_with_recompiling(fits[0], best)
             if self._error(found) < _WORTH_A_CONSTANT * self._error(best):
                 best = found
             larger = itertools.combinations(candidates, len(found) + 1)
@@ -87,7 +87,7 @@ class Search:
         return best
 
     def predictions(self, constants: Constants, planned_for: Constants | None = None) -> np.ndarray:
-        """With the programs that the compiler makes for `planned_for`, by default the same constants."""
+        """The figures under `constants`, of programs compiled for `planned_for` (by default the same)."""
         plan = _key(constants if planned_for is None else planned_for, without=_DRIVER)
         key = _key(constants, without=_DRIVER), plan
         if key not in self._predicted:
@@ -107,8 +107,8 @@ class Search:
         )
         return np.array([figures - driver, driver])
 
-    def _programs(self, plan: tuple) -> dict[Build, Program]:
-        """Vela's program is the one that ran, whatever the memories turn out to be."""
+    def _programs(self, plan: tuple) -> dict[_Compilation, Program]:
+        """Only our own compiler recompiles. Vela's program is the one measured, whatever the constants."""
         if plan not in self._plans:
             target = load_target(self._base, dict(plan))
             programs = {}
@@ -138,7 +138,7 @@ class Search:
         return possible
 
     def _fit(self, names: Sequence[str], planned_for: Constants) -> Constants:
-        """A memory that bounds nothing gives no slope to follow, so a coarse scan comes first."""
+        """A memory that is not the bottleneck has zero gradient, so a coarse scan comes first."""
         constants = {name: value_of(self._base, name) for name in names}
         for name in names:
             low, high = FITTABLE[name]
@@ -147,8 +147,8 @@ class Search:
             constants = min(trials, key=lambda trial: self._error(trial, planned_for))
         return self._refined(constants, planned_for)
 
-    def _settled(self, constants: Constants, planned_for: Constants) -> Constants:
-        """Our compiler plans for the target's speeds, so planning and fitting take turns."""
+    def _refit_with_recompiling(self, constants: Constants, planned_for: Constants) -> Constants:
+        """Our compiler's schedule depends on the constants, so alternate between compiling and fitting."""
         tried = [constants]
         for _ in range(_REPLANS):
             replanned, fitted = self.predictions(constants), self.predictions(constants, planned_for)
@@ -159,7 +159,7 @@ class Search:
         return min(tried, key=self._error)
 
     def _refined(self, start: Constants, planned_for: Constants) -> Constants:
-        return dict(_key(least_squares(lambda trial: self._residuals(trial, planned_for), start, probe=0.05)))
+        return dict(_key(fit_constants(lambda trial: self._residuals(trial, planned_for), start, step=0.05)))
 
     def _residuals(self, constants: Constants, planned_for: Constants | None) -> np.ndarray:
         return np.log(self.predictions(constants, planned_for) / self._wanted)
@@ -169,6 +169,6 @@ class Search:
 
 
 def _key(constants: Constants, without: str = "") -> tuple[tuple[str, float], ...]:
-    """In range, and rounded to the four digits that a target file gets."""
+    """The constants clipped to their ranges, and rounded to the four digits that a target file gets."""
     kept = [name for name in FITTABLE if name in constants and name != without]
     return tuple((name, float(f"{np.clip(constants[name], *FITTABLE[name]):.4g}")) for name in kept)
