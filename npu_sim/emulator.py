@@ -1,4 +1,4 @@
-"""A model on a target."""
+"""The Emulator: compiles a model for a target, runs the program bit-exactly and estimates its cycles."""
 
 import contextlib
 import dataclasses
@@ -70,7 +70,7 @@ class Emulator:
         """The overflows and broken rules of the last run. Each also gave a `HazardWarning`."""
         self.departures: list[Departure] = []
         """After the first run, the first layer that Vela miscompiled. It also gave a warning."""
-        self._is_unproven = self.compiler == "vela" and not toolchain.is_compiled(model)
+        self._needs_source_check = self.compiler == "vela" and not toolchain.is_compiled(model)
 
     @limits.within_memory("run the model")
     def run(
@@ -80,7 +80,7 @@ class Emulator:
         require_runnable(self.graph)
         context = Context(self.target.datapath)
         sample = bind_inputs(self.graph, inputs)
-        with self._blaming_vela(sample):
+        with self._reporting_miscompilation(sample):
             outputs = self.machine.run(sample, context, observer)
         self.hold_against_source(sample, outputs)
         self.hazards = context.hazards
@@ -95,7 +95,7 @@ class Emulator:
             raise InputError("a model without inputs has no batch; use run")
         batches, context = bind_inputs(self.graph, inputs, batched=True), Context(self.target.datapath)
         first = [batch[0] for batch in batches if len(batch)]
-        with self._blaming_vela(first):
+        with self._reporting_miscompilation(first):
             outputs = None if self.graph.states else self._batch_runner.run(batches, context)
             if outputs is None or self._host_would_differ(context):
                 context = Context(self.target.datapath)
@@ -111,11 +111,11 @@ class Emulator:
 
         Later calls do nothing. `outputs` is None if the program stopped without a result.
         """
-        if not self._is_unproven:
+        if not self._needs_source_check:
             return
         from npu_sim.ethosu.departures.locator import first_miscompiled
 
-        self._is_unproven = False
+        self._needs_source_check = False
         if departure := first_miscompiled(self.graph, self.model.graph, inputs, outputs):
             self.departures = [departure]
             message = f"Vela {self.vela_version} miscompiled {self.model.name}: {departure}"
@@ -128,7 +128,7 @@ class Emulator:
 
     @limits.within_memory("estimate the model")
     def estimate(self, loop_count: int | None = None) -> Estimate:
-        """`loop_count` is the number of turns of each loop that depends on data."""
+        """`loop_count` is the trip count of each loop that depends on data."""
         return self._build.estimate(loop_count)
 
     def estimate_with_sram(self, size_bytes: int, loop_count: int | None = None) -> Estimate:
@@ -143,7 +143,7 @@ class Emulator:
         By default the sizes run from the least that fits, or 4 KiB, up to where more buys nothing.
         """
         curve: list[Estimate] = []
-        for size in self._sram_ladder() if sizes is None else sorted(sizes):
+        for size in self._curve_sizes() if sizes is None else sorted(sizes):
             with contextlib.suppress(DoesNotFitError):
                 estimate = self.estimate_with_sram(size, loop_count)
                 if not curve or estimate.npu_cycles < curve[-1].npu_cycles:
@@ -151,8 +151,8 @@ class Emulator:
         return curve
 
     @contextlib.contextmanager
-    def _blaming_vela(self, sample: Sequence[np.ndarray]) -> Iterator[None]:
-        """A miscompiled program can break a rule that the model keeps, as by dividing by a raw code of 0."""
+    def _reporting_miscompilation(self, sample: Sequence[np.ndarray]) -> Iterator[None]:
+        """A miscompiled program can break a rule that the model keeps, as by dividing by a quantised 0."""
         try:
             yield
         except UnpredictableError as stop:
@@ -161,7 +161,7 @@ class Emulator:
                 raise UnpredictableError(f"{stop}. Vela miscompiled {self.departures[0]}") from None
             raise
 
-    def _sram_ladder(self) -> list[int]:
+    def _curve_sizes(self) -> list[int]:
         most = max(self.estimate_with_sram(AMPLE_SRAM).sram_bytes, 1)
         try:
             least = self.estimate_with_sram(1).sram_bytes

@@ -1,4 +1,4 @@
-"""Everything a user can cause. Each message names the place, the rule and the value."""
+"""The errors and warnings that a user can cause. Each message names the place, the rule and the value."""
 
 from collections.abc import Mapping
 

@@ -22,20 +22,20 @@ _FileId = tuple[int, int]
 
 
 @dataclass
-class Job:
+class FileAccesses:
     """The files that a piece of work has read, and the existing files that its outputs will replace."""
 
     sources: dict[Path, None] = field(default_factory=dict)
     replaced: dict[_FileId, Path] = field(default_factory=dict)
 
 
-_JOBS: ContextVar[tuple[Job, ...]] = ContextVar("jobs", default=())
+_JOBS: ContextVar[tuple[FileAccesses, ...]] = ContextVar("jobs", default=())
 
 
 @contextmanager
-def job() -> Iterator[Job]:
+def job() -> Iterator[FileAccesses]:
     """Record every file that the block reads. Jobs nest, and each command is one."""
-    token = _JOBS.set((*_JOBS.get(), opened := Job()))
+    token = _JOBS.set((*_JOBS.get(), opened := FileAccesses()))
     try:
         yield opened
     finally:
@@ -155,7 +155,7 @@ def spreadsheet_cell(value: object) -> object:
 
 
 def cache_folder() -> Path:
-    """For what can be made again: compiled kernels, and the progress of sweeps."""
+    """The folder for data that can be regenerated: compiled kernels and sweep checkpoints."""
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (never raises)
     return Path(os.environ.get(CACHE_VARIABLE) or Path(caches, "npu-sim"))
 

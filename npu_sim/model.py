@@ -1,4 +1,4 @@
-"""A loaded model, and running it by the plain operator definitions."""
+"""Loads a model, and evaluates it with the reference interpreter, without a target."""
 
 import importlib
 import os
@@ -28,7 +28,7 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or output. real = scale * (code - zero_point); both are None where the file gives none."""
+    """An input or output. real = scale * (value - zero_point); both are None where the file gives none."""
 
     name: str
     shape: Shape
@@ -78,7 +78,7 @@ class Model:
             raise OpenShapeError.of(self.graph.signatures)
 
     def save(self, path: PathLike) -> None:
-        """Write TOSA 1.0 (`.tosa`, or `.json`) or ONNX (`.onnx`). Refuses what that cannot say exactly."""
+        """Write TOSA 1.0 (`.tosa`, or `.json`) or ONNX (`.onnx`). Refuses what it cannot express."""
         self.require_shapes()
         destination = Path(path)
         writer = {".tosa": "tosa", ".json": "tosa", ".onnx": "onnx"}.get(destination.suffix.lower())

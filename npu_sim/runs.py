@@ -51,7 +51,7 @@ def run_dataset(
     files.reserve_outputs(paths.values(), [*model.sources, *dataset.sources])
     resets = bool(emulator.graph.states) and not sequence
     classes = [np.zeros(0, np.intp)]
-    findings = Context()
+    hazard_log = Context()
     emulator.reset()
     with ExitStack() as stack:
         appenders = {
@@ -67,12 +67,12 @@ def run_dataset(
             for name, append in appenders.items():
                 append(results[name])
             for hazard in emulator.hazards:
-                findings.layer = hazard.layer
-                findings.report(hazard.rule, hazard.count, unpredictable=hazard.unpredictable)
+                hazard_log.layer = hazard.layer
+                hazard_log.report(hazard.rule, hazard.count, unpredictable=hazard.unpredictable)
             classes.append(_best_classes(results))
             if progress:
                 progress(len(classes[-1]))
-    emulator.hazards = findings.hazards
+    emulator.hazards = hazard_log.hazards
     return np.concatenate(classes)
 
 
@@ -84,7 +84,7 @@ def measure_accuracy(
     *,
     sequence: bool = False,
 ) -> dict[str, float]:
-    """The share of samples whose best class is their label.
+    """Top-1 accuracy: the fraction of samples whose best class is their label.
 
     The key "model" is for the emulator as it is. Each of `model.arithmetics` is for that runtime on a CPU,
     whatever the target and the compiler. Each sample starts from a reset state, unless the samples are the

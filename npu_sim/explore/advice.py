@@ -1,6 +1,5 @@
-"""What would make a model faster. Each figure is a second estimate, with that one thing changed."""
+"""Advice on what would make a model faster. Each saving comes from a second estimate with one change."""
 
-import dataclasses
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,12 +14,13 @@ from npu_sim.ir.ops import DepthwiseConv2d, Rescale, Weighted
 from npu_sim.machine.timing.estimate import Estimate, LayerEstimate, estimate_program
 from npu_sim.machine.timing.pipeline import Cause
 from npu_sim.model import Model
+from npu_sim.serialization import Serializable
 from npu_sim.target.loader import load_target
 from npu_sim.target.schema import Target
 from npu_sim.target.support import Support, TypeName
 
 _LEAST_SHARE = 0.01
-"""Of the whole latency, for a saving to be worth a mention."""
+"""A saving is reported only if it is at least this fraction of the whole latency."""
 _CURVE_FIELDS = ("sram_bytes", "npu_cycles", "latency_ms")
 _CHANNEL_GROUPS = (4, 8, 16, 32)
 _MOST_DROPPED = 1 / 8
@@ -28,19 +28,16 @@ _SLOWEST_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Advice:
+class Advice(Serializable):
     kind: Literal["host", "channels", "external memory", "sram"]
     layer: Layer | None
     message: str
     saving_ms: float
 
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
 
 @dataclass(frozen=True)
 class Study:
-    """An estimate with everything that a report says about it."""
+    """An estimate with its advice, its latency against SRAM size, and the latency budget."""
 
     model: str
     target: Target
@@ -51,18 +48,15 @@ class Study:
 
     @property
     def is_late(self) -> bool:
-        """A loop with an unknown number of turns could take any time, so it passes no budget."""
+        """A loop with an unknown trip count could take any time, so it passes no budget."""
         if self.max_latency_ms is None:
             return False
         return self.estimate.latency_ms > self.max_latency_ms or bool(self.estimate.unbounded_loops)
 
     def to_dict(self) -> dict[str, Any]:
         curve = [{name: getattr(point, name) for name in _CURVE_FIELDS} for point in self.sram_curve]
-        extras = {
-            "advice": [each.to_dict() for each in self.advice],
-            "sram_curve": curve,
-            "is_late": self.is_late,
-        }
+        advice = [each.to_dict() for each in self.advice]
+        extras = {"advice": advice, "sram_curve": curve, "is_late": self.is_late}
         return {"model": self.model, **self.estimate.to_dict(), **extras}
 
 
@@ -84,7 +78,7 @@ def advise(emulator: Emulator, loop_count: int | None = None) -> list[Advice]:
         return []
     estimate = emulator.estimate(loop_count)
     found = [
-        *_odd_channels(emulator, estimate),
+        *_padded_channels(emulator, estimate),
         *_slow_memory(emulator, estimate, loop_count),
         *_more_sram(emulator, estimate, loop_count),
     ]
@@ -114,7 +108,7 @@ def _host_layers(emulator: Emulator, estimate: Estimate, loop_count: int | None)
         yield Advice("host", row.layer, message, saving)
 
 
-def _odd_channels(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
+def _padded_channels(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
     """The array works on whole groups of output channels, so a few beyond a group cost a whole one."""
     least_ms = _LEAST_SHARE * estimate.latency_ms
     rows = {row.layer: row for row in estimate.layers if row.runs_on == "npu" and row.latency_ms >= least_ms}
@@ -128,12 +122,12 @@ def _odd_channels(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
         if not spare or (isinstance(node.operator, DepthwiseConv2d) and node.inputs[1].shape[3] > 1):
             continue
         now, then = (
-            Emulator(_alone(node, count), target, emulator.compiler).estimate()
+            Emulator(_single_layer_model(node, count), target, emulator.compiler).estimate()
             for count in (channels, channels - spare)
         )
         if now.host_ms or then.host_ms:
             continue
-        # Fewer channels are always less work; it is waste only if they cost well above their share.
+        # Dropping channels always saves time; report padding only if the saving is out of proportion.
         if (share := 1 - then.latency_ms / now.latency_ms) > 1.5 * spare / channels:
             saving = share * rows[node.layer].latency_ms
             message = (
@@ -143,7 +137,7 @@ def _odd_channels(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]:
             yield Advice("channels", node.layer, message, saving)
 
 
-def _alone(node: Node, channels: int) -> Model:
+def _single_layer_model(node: Node, channels: int) -> Model:
     """A convolution and a rescale as a model of their own, with only the first output channels."""
     assert isinstance(node.operator, Weighted)
     (data, weights, bias), builder = node.inputs, GraphBuilder()

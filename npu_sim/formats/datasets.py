@@ -90,7 +90,7 @@ def array_dataset(graph: Graph, arrays: Mapping[str, ArrayLike]) -> Dataset:
 def dataset_for(
     graph: Graph, inputs: Dataset | Mapping[str, ArrayLike] | None, samples: int, seed: int
 ) -> Dataset:
-    """What a caller gave as `inputs`; if nothing, so many seeded samples."""
+    """The caller's `inputs` as a data set, or seeded random samples if there are none."""
     if inputs is None:
         inputs = seeded_dataset(graph, max(samples, 0), seed)
     dataset = inputs if isinstance(inputs, Dataset) else array_dataset(graph, inputs)
@@ -113,11 +113,11 @@ def open_dataset(
     `quantize`, the files hold real values.
     """
     with files.job() as job:
-        dataset = _open_all(_Reader(many, quantize), graph, sources)
+        dataset = _open_all(_SampleReader(many, quantize), graph, sources)
     return replace(dataset, sources=tuple(job.sources))
 
 
-def _open_all(reader: "_Reader", graph: Graph, sources: Sequence[str | os.PathLike[str]]) -> Dataset:
+def _open_all(reader: "_SampleReader", graph: Graph, sources: Sequence[str | os.PathLike[str]]) -> Dataset:
     named, unnamed = _split(graph, sources)
     waiting = [tensor for tensor in graph.inputs if tensor.name not in named]
     if len(unnamed) == 1 and waiting and (whole := reader.all_inputs(waiting, unnamed[0])):
@@ -149,7 +149,7 @@ def _split(graph: Graph, sources: Sequence[str | os.PathLike[str]]) -> tuple[dic
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _SampleReader:
     many: bool
     quantize: bool
 
@@ -275,7 +275,7 @@ def is_label_file(path: Path) -> bool:
 
 
 def visible_entries(folder: Path) -> list[Path]:
-    """What is not hidden, with numbers in names sorted as numbers."""
+    """The entries of a folder that are not hidden, in natural order."""
     try:
         visible = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
     except OSError as cause:

@@ -58,7 +58,7 @@ def convert(value: np.ndarray, dtype: DType, place: str) -> np.ndarray:
 
 
 def quantize_values(value: np.ndarray, tensor: Tensor, place: str) -> np.ndarray:
-    """Real values as the tensor's codes: the nearest, saturated. A float tensor takes them as they are."""
+    """Quantise real values for the tensor, rounding to nearest and saturating. Floats stay as they are."""
     if tensor.dtype.is_float or value.dtype.kind not in "biuf":
         return convert(value, tensor.dtype, place)
     if tensor.quantization is None:

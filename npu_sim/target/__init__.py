@@ -1,1 +1,1 @@
-"""Hardware as checked data."""
+"""Target descriptions: the schema of an NPU's TOML file, and how one is loaded, checked and written."""

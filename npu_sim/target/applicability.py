@@ -46,7 +46,7 @@ def require_effect_in_full(
     like the file counts as its parent. `builtins` is read only if that could matter.
     """
     if _value(fields, "npu.macs_per_cycle") is None and _value(fields, "npu.array.rows") == 1:
-        return  # It only serves to be extended, and what applies is not settled yet.
+        return  # A base file with no array yet: the file that extends it decides which fields apply.
     if changed := _changed(fields, {}):
         fewest = min([changed, *(_changed(fields, each) for each in builtins)], key=len)
         _refuse(fields, fewest, place)

@@ -28,7 +28,7 @@ _SIZE = re.compile(r"(\d{1,12}(?:\.\d+)?)\s*(?:([kmg])(?:i?b)?|b)", re.IGNORECAS
 
 
 def builtin_names() -> list[str]:
-    """The files that only serve to be extended lie in a subfolder."""
+    """The family files, which only serve to be extended, lie in a subfolder and are not listed."""
     return sorted((path.stem for path in BUILTIN_FOLDER.glob("*.toml")), key=files.natural_order)
 
 
@@ -94,9 +94,9 @@ def _read(path: Path, extending: tuple[Path, ...]) -> Fields:
 
 
 def _with_overhead_recorded(fields: Fields, own: Fields) -> Fields:
-    """A comparison holds only for the driver overhead of the file that records it.
+    """Append the file's driver overhead to a fingerprint that is a bare checksum, as `fingerprint` does.
 
-    Where that file's fingerprint is a bare checksum, its overhead is appended, as `fingerprint` writes it.
+    The `[validation]` table holds only for that overhead, so a later change to it must show.
     """
     match own.get("validation"), fields.get("host"):
         case {"fingerprint": str(checksum)}, dict(host) if ":" not in checksum:

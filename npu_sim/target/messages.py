@@ -1,4 +1,4 @@
-"""Turns the schema's complaints into messages that name the field, the rule and the value."""
+"""Turns pydantic's validation errors into messages that name the field, the rule and the value."""
 
 import difflib
 from collections.abc import Iterable, Iterator

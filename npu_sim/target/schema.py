@@ -1,4 +1,4 @@
-"""What a target file may say. docs/targets.md explains each field."""
+"""The schema of a target file. docs/targets.md explains each field."""
 
 import math
 from enum import StrEnum
@@ -10,14 +10,14 @@ from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.target.support import Support
 
 
-def _not_a_flag(value: Any) -> Any:
+def _refuse_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("input should be a number")
     return value
 
 
 # The upper limits keep every product of these finite and exact.
-_NUMBER = BeforeValidator(_not_a_flag)
+_NUMBER = BeforeValidator(_refuse_bool)
 Count = Annotated[int, Field(ge=1, le=1 << 24), _NUMBER]
 Size = Annotated[int, Field(ge=1, le=1 << 40), _NUMBER]
 Rate = Annotated[float, Field(ge=0.001, le=1_000_000), _NUMBER]
@@ -74,7 +74,7 @@ class Buffers(Section):
     max_sub_kernel: Count | None = None
 
 
-class OutputStage(Section):
+class OutputCycles(Section):
     """Cycles per element: for each path through the output stage, each activation and each wide result."""
 
     unary32: Duration
@@ -128,7 +128,7 @@ class Npu(Section):
     macs_per_cycle: Count
     array: Array
     buffers: Buffers
-    output_cycles: OutputStage
+    output_cycles: OutputCycles
     bus: Bus = Bus()
     control: Control
 

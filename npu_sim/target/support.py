@@ -33,7 +33,7 @@ class Support(BaseModel):
     compressed_weights: bool = False
     table_ram_bytes: int = Field(default=2048, ge=1026)
     kept_sums: int = Field(default=0, ge=0)
-    """How many unfinished sums the accumulators can keep from one operation to the next."""
+    """How many partial sums the accumulators can keep from one operation to the next."""
 
     @field_validator("operators")
     @classmethod

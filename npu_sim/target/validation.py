@@ -1,4 +1,4 @@
-"""How far a target's timing is known to be right."""
+"""Says which measurements validate a result's timing, and detects timing fields changed since then."""
 
 import zlib
 from typing import Any
@@ -19,9 +19,9 @@ def fingerprint(target: Target) -> str:
 
 
 def describe_validation(target: Target, compiler: str | None = None, host_share: float = 0) -> str:
-    """What the comparison with measurements says of one result.
+    """The sentence that says how far one result is validated.
 
-    It covers the programs of the target's own compiler, and the NPU's time alone. `host_share` is the
+    Validation covers programs of the target's own compiler, and the NPU's time alone. `host_share` is the
     part of the latency that the host's layers take.
     """
     if compiler == "npu-sim" and target.npu.configuration:

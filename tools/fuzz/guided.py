@@ -14,13 +14,7 @@ from tools.fuzz.sample import Sample
 from tools.fuzz.trial import MEMORY_BYTES, SECONDS, refusal_of
 
 # Numba compiles the weight decoder from its bytecode, so that must stay as it is.
-_PARSERS = (
-    "npu_sim.formats",
-    "npu_sim.formats.kit",
-    "npu_sim.ethosu",
-    "npu_sim.check.board",
-    "npu_sim.target",
-)
+_PARSERS = ("npu_sim.formats", "npu_sim.ethosu", "npu_sim.check.board", "npu_sim.target")
 _COMPILED = "npu_sim.ethosu.compression"
 
 

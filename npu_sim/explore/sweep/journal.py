@@ -1,4 +1,4 @@
-"""The finished batches of a sweep, kept so that it can go on after an interruption."""
+"""Checkpoints a sweep's finished batches, so that it can resume after an interruption."""
 
 import hashlib
 import importlib.metadata
@@ -15,7 +15,7 @@ from npu_sim.explore.sweep.results import FORMAT_VERSION, SweepRow
 
 
 class Journal:
-    """A folder in the cache, with a file for each batch. It only saves time, so its faults stop nothing."""
+    """A folder in the cache, with a file for each batch. It only saves time, so I/O errors are ignored."""
 
     def __init__(self, batches: Sequence[Batch]) -> None:
         described = " ".join([importlib.metadata.version("npu-sim"), *(batch.key for batch in batches)])

@@ -1,4 +1,4 @@
-"""The points of a grid, in batches that share a compilation, and what a worker does with a batch."""
+"""Groups a sweep's design points into batches that share a compilation, and estimates one batch."""
 
 import functools
 import hashlib
@@ -61,20 +61,13 @@ class Batch:
     compiler: str | None
     loop_count: int | None
     vela_version: str | None
-    """That of the process which started the sweep."""
+    """The version in the process that started the sweep. Every worker must have the same."""
     points: dict[int, dict[str, Any]]
 
     @functools.cached_property
     def key(self) -> str:
-        target = self.target.model_dump(mode="json")
-        described = [
-            repr(self.source),
-            target,
-            self.compiler,
-            self.loop_count,
-            self.vela_version,
-            self.points,
-        ]
+        """A digest of every field, which names the batch's checkpoint."""
+        described = vars(self) | {"target": self.target.model_dump(mode="json")}
         return hashlib.sha256(json.dumps(described, default=str).encode()).hexdigest()
 
 

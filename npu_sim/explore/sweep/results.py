@@ -2,12 +2,15 @@
 
 import csv
 import io
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import computed_field
+
 from npu_sim import files
 from npu_sim.model import PathLike
+from npu_sim.serialization import Serializable
 
 FORMAT_VERSION = 1
 
@@ -33,22 +36,16 @@ class SweepRow:
 
 
 @dataclass(frozen=True)
-class SweepResult:
+class SweepResult(Serializable):
     fields: list[str]
     """The target fields that were set."""
     rows: list[SweepRow]
+    version: int = FORMAT_VERSION
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def pareto_front(self) -> list[SweepRow]:
         return sorted((row for row in self.rows if row.pareto), key=lambda row: (row.model, _costs(row)))
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "version": FORMAT_VERSION,
-            "fields": self.fields,
-            "rows": list(map(asdict, self.rows)),
-            "pareto_front": list(map(asdict, self.pareto_front)),
-        }
 
     def write_csv(self, path: PathLike) -> None:
         text = io.StringIO()
@@ -65,7 +62,7 @@ class SweepResult:
 
 def with_pareto_marks(rows: list[SweepRow]) -> list[SweepRow]:
     fronts: dict[str, list[tuple[float, ...]]] = {row.model: [] for row in rows}
-    # In this order, whatever could beat a point comes before it.
+    # In lexicographic order, any point that dominates another comes before it.
     for row in sorted((row for row in rows if row.status == "ok"), key=_costs):
         costs = _costs(row)
         if not any(all(a <= b for a, b in zip(best, costs, strict=True)) for best in fronts[row.model]):

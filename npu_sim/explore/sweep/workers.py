@@ -1,4 +1,4 @@
-"""Where a sweep's batches are estimated: in local processes, or on a Dask cluster."""
+"""Runs a sweep's batches in local processes, or on a Dask cluster."""
 
 import multiprocessing
 import os

@@ -1,1 +1,1 @@
-"""Tensors in the files that people have them in."""
+"""Readers of tensor files: NumPy, raw bytes, CSV, C arrays and TOSA's JSON."""

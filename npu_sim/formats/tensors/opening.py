@@ -19,7 +19,7 @@ LABEL_NAMES = ("labels", "label", "y")
 
 
 def open_array(path: Path, name: str, dtype: DType | None) -> StoredArray:
-    """The tensor `name` from a file. `dtype` is the type of the codes in it, or None for real values."""
+    """The tensor `name` from a file. `dtype` is the quantised type of its values, or None for real values."""
     suffix, place = path.suffix.lower(), str(path)
     if not path.is_file():
         raise InputError(f"cannot read {path}: no such file")

@@ -17,7 +17,7 @@ class StoredArray:
     place: str
     shape: Shape
     pieces: Callable[[int], Iterator[np.ndarray]]
-    """The values in row-major order, flat, so many at a time."""
+    """Yields the flattened values in row-major order, in pieces of the given size."""
     has_shape: bool = True
     """False for a bare list of values, such as raw bytes or text."""
     ambiguity: str = ""
@@ -48,7 +48,7 @@ def streamed(
     shape: Shape,
     has_shape: bool = True,
 ) -> StoredArray:
-    """`opened` gives a stream that stands at the first value."""
+    """`opened` gives a stream positioned at the first value."""
 
     def pieces(count: int) -> Iterator[np.ndarray]:
         with opened() as stream:

@@ -23,9 +23,9 @@ THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 """A number such as 1,234, whose separator may mark decimals or thousands."""
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+(,\d+(e[+-]?\d+)?)?", re.IGNORECASE)
 _NOT_TWO_NUMBERS = re.compile(r"^-0,|,0\d")
-"""Nobody writes an integer as -0 or 05."""
+"""Cells such as -0 or 05 are parts of a number that was split at a comma, not integers."""
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]$)")
-"""But not a spreadsheet's error, such as #DIV/0!."""
+"""A comment starts with #, but a spreadsheet's error, such as #DIV/0!, is not one."""
 _C_NOISE = re.compile(r"/\*.*?(?:\*/|\Z)|//[^\n]*|^[ \t]*#(?!define)[^\n]*", re.DOTALL | re.MULTILINE)
 _C_ARRAY = re.compile(
     r"\b(\w+)\s*(?:\[[^\][]*\]\s*)+[^=;{}[\]]*=\s*\{([^;]*)\}|#define\s+(\w+)[\s\\]+\{([^;#]*)\}"
@@ -50,7 +50,7 @@ def table_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 
 def _lines(path: Path) -> dict[int, str]:
-    """By number, without blank lines and comments."""
+    """The lines by their numbers, without blank lines and comments."""
     numbered = enumerate(_read(path).splitlines(), start=1)
     return {number: line for number, line in numbered if line.strip() and not _is_comment(line)}
 

@@ -1,4 +1,4 @@
-"""One operator of a file, with its operands looked up."""
+"""One operator of a TOSA file as its reader sees it: attributes, resolved operands and declared results."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from npu_sim.ir import DType, GraphBuilder, Layer, Operator, Tensor, TensorType,
 
 
 @dataclass(frozen=True)
-class Call:
+class TosaCall:
     builder: GraphBuilder
     layer: Layer
     version: Version | None
@@ -67,7 +67,7 @@ class Call:
         return choices[value]
 
     def require_predictable(self, values: Sequence[int], low: int, high: int, what: str) -> None:
-        """A REQUIRE rule on constants, which no input could satisfy."""
+        """Check a REQUIRE rule on constants. If it is broken, it is broken for every input."""
         for value in (min(values, default=low), max(values, default=low)):
             if not low <= value <= high:
                 raise UnpredictableError(
@@ -76,7 +76,7 @@ class Call:
                 )
 
     def step(self, operator: Operator, *inputs: Tensor) -> Tensor:
-        """Add a node on the way to the result."""
+        """Add an intermediate node."""
         return self.builder.add_node(operator, inputs)[0]
 
     def constant(self, data: np.ndarray, dtype: DType) -> Tensor:

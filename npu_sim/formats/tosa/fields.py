@@ -31,7 +31,7 @@ class Buffer:
 
     def __init__(self, data: bytes) -> None:
         self.data = data
-        # Offsets can share a target, so a small file could stand for a huge tree.
+        # Offsets can share a target, so a small file could decode to a huge tree.
         self._allowance = 16 * len(data) + (1 << 20)
 
     def take(self, position: int, size: int) -> bytes:

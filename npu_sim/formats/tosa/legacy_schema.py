@@ -128,7 +128,7 @@ ATTRIBUTE_TYPES = {
     if schema.attribute_type(operator) in TABLES
 }
 
-# Until days before 0.30, zero points were kept beside the attributes. Arm's own 0.30 examples still are so.
+# Until just before 0.30, zero points had a table beside the attributes. Arm's 0.30 examples still use it.
 _QUANT_INFO = {
     "UnaryQuantInfo": Table(input_zp=INT32, output_zp=INT32),
     "ConvQuantInfo": Table(**_ZERO_POINTS),
@@ -149,4 +149,4 @@ _OPERATOR = Table(
 _BLOCK = schema.block_table(_OPERATOR, schema.tensor_table(DTYPE))
 GRAPH = schema.graph_table(_BLOCK)
 GRAPH_OF_BLOCKS = Table(version=schema.VERSION, blocks=Vector(_BLOCK))
-"""Before regions came, in 0.51."""
+"""The root table of files before 0.51, which lists blocks rather than regions."""

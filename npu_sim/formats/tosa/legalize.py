@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from npu_sim.errors import UnsupportedError
-from npu_sim.formats.tosa.rewrites import Emitter, rewrite
+from npu_sim.formats.tosa.rewrites import LegalEmitter, rewrite
 from npu_sim.formats.tosa.side_file import STORED_AS
 from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Node, RuleError, Tensor, ops
 from npu_sim.ir.ops.interpreter import require_runnable
@@ -30,7 +30,7 @@ class _Legalizer:
     def __init__(self, graph: Graph, problems: dict[Layer | str, str]) -> None:
         self._graph, self._problems = graph, problems
         self._builder = GraphBuilder(graph.name)
-        self._emitter = Emitter(self._builder)
+        self._emitter = LegalEmitter(self._builder)
         self.values: dict[Tensor, Tensor] = {}
 
     def run(self, is_body: bool) -> Graph:
@@ -99,7 +99,7 @@ class _Legalizer:
             results = rewrite(self._emitter, node, inputs)
         except RuleError as broken:
             self._problems.setdefault(node.layer, f"{node.operator.name}: {broken}")
-            # Stand-ins let the layers that follow be judged too.
+            # Placeholder results let the following layers be checked too.
             results = [Tensor(t.name, dataclasses.replace(t.type, dtype=_stored(t))) for t in node.outputs]
         for tensor, result in zip(node.outputs, results, strict=True):
             if result not in inputs:

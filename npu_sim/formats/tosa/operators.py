@@ -8,7 +8,7 @@ from npu_sim.errors import UnsupportedError
 from npu_sim.fixedpoint.multiplier import LONGEST_SHIFT
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.formats.tosa import schema
-from npu_sim.formats.tosa.call import Call
+from npu_sim.formats.tosa.call import TosaCall
 from npu_sim.ir import DType, Operator, Tensor, ops, require
 
 CLASSES: dict[str, Any] = {
@@ -33,7 +33,7 @@ _SAME_NAME = ("axis", "kernel", "stride", "pad", "dilation", "out_pad", "perms",
 Fields = dict[str, Any]
 
 
-def add_operator(call: Call) -> Sequence[Tensor]:
+def add_operator(call: TosaCall) -> Sequence[Tensor]:
     kind = call.layer.kind
     fields = plain_fields(call)
     if "nan_mode" in call.attributes and call.inputs and call.dtype.is_float:
@@ -50,51 +50,51 @@ def add_operator(call: Call) -> Sequence[Tensor]:
     return call.finish(operator, data)
 
 
-def plain_fields(call: Call) -> Fields:
+def plain_fields(call: TosaCall) -> Fields:
     return {name: call[name] for name in _SAME_NAME if name in call.attributes}
 
 
-def _zero_point(call: Call, position: int, role: str, dtype: DType) -> int:
+def _zero_point(call: TosaCall, position: int, role: str, dtype: DType) -> int:
     value = call.value(position, role, dtype)
     require(not dtype.is_float or value == 0, f"{role} must be 0 for {dtype}, not {value}")
     return int(value)
 
 
-def _zero_points(call: Call, first: int, **dtypes: DType) -> Fields:
+def _zero_points(call: TosaCall, first: int, **dtypes: DType) -> Fields:
     return {
         role: _zero_point(call, position, role, dtype)
         for position, (role, dtype) in enumerate(dtypes.items(), first)
     }
 
 
-def _check_accumulator(call: Call, legal: dict[DType, tuple[str, ...]]) -> None:
+def _check_accumulator(call: TosaCall, legal: dict[DType, tuple[str, ...]]) -> None:
     if call.dtype in legal:
         call.choice("acc_type", dict.fromkeys(legal[call.dtype]))
 
 
-def _convolution(call: Call) -> Fields:
+def _convolution(call: TosaCall) -> Fields:
     _check_accumulator(call, ACCUMULATORS)
     return _zero_points(call, 3, input_zp=call.dtype, weight_zp=call.inputs[1].dtype)
 
 
-def _average_pool(call: Call) -> Fields:
+def _average_pool(call: TosaCall) -> Fields:
     _check_accumulator(call, POOL_ACCUMULATORS)
     return _negate(call)
 
 
-def _negate(call: Call) -> Fields:
+def _negate(call: TosaCall) -> Fields:
     return _zero_points(call, 1, input_zp=call.dtype, output_zp=call.dtype)
 
 
-def _matmul(call: Call) -> Fields:
+def _matmul(call: TosaCall) -> Fields:
     return _zero_points(call, 2, a_zp=call.dtype, b_zp=call.inputs[1].dtype) | matmul_result(call)
 
 
-def matmul_result(call: Call) -> Fields:
+def matmul_result(call: TosaCall) -> Fields:
     return {"widen_result": call.dtype is DType.FP16 and call.declared[0].dtype is DType.FP32}
 
 
-def _clamp(call: Call) -> Fields:
+def _clamp(call: TosaCall) -> Fields:
     def limit(name: str) -> float:
         size = call.dtype.packed_size(1)
         require(len(call[name]) >= size, f"{name} must have {size} bytes, not {len(call[name])}")
@@ -103,24 +103,24 @@ def _clamp(call: Call) -> Fields:
     return {"low": limit("min_val"), "high": limit("max_val")}
 
 
-def _mul(call: Call) -> Fields:
+def _mul(call: TosaCall) -> Fields:
     shift = call.value(2, "shift", DType.INT8)
     call.require_predictable([shift], 0, 63 if call.dtype is DType.INT32 else 0, f"a shift of {call.dtype}")
     return {"shift": shift}
 
 
-def _resize(call: Call) -> Fields:
+def _resize(call: TosaCall) -> Fields:
     geometry = {role: call.shape(at, role) for at, role in enumerate(("scale", "offset", "border"), 1)}
     return geometry | {"bilinear": call.choice("mode", BILINEAR)}
 
 
-def _cast(call: Call) -> Fields:
+def _cast(call: TosaCall) -> Fields:
     if call["input_unsigned"]:
         raise UnsupportedError(f"{call.layer}: input_unsigned belongs to TOSA 1.1, and is not supported")
     return {"dtype": call.declared[0].dtype}
 
 
-def _rescale(call: Call) -> Fields:
+def _rescale(call: TosaCall) -> Fields:
     if call["rounding_mode"] == "INEXACT_ROUND":
         raise UnsupportedError(f"{call.layer}: the EXT-INEXACTROUND extension is not supported")
     return rescale_fields(
@@ -133,7 +133,7 @@ def _rescale(call: Call) -> Fields:
 
 
 def rescale_fields(
-    call: Call, multiplier: Sequence[int], shift: Sequence[int], zero_points: Fields, rounding: Rounding
+    call: TosaCall, multiplier: Sequence[int], shift: Sequence[int], zero_points: Fields, rounding: Rounding
 ) -> Fields:
     shape, dtype = call.inputs[0].shape, call.declared[0].dtype
     require(shape or not call["per_channel"], "per_channel needs an input of rank 1 or more")
@@ -155,12 +155,12 @@ def rescale_fields(
     return fixed | {"multiplier": multiplier, "shift": shift}
 
 
-def _reshape(call: Call) -> Fields:
+def _reshape(call: TosaCall) -> Fields:
     shape = call.shape(1, "shape")
     return {"shape": filled_shape(call, shape) if -1 in call.declared[0].shape else shape}
 
 
-def filled_shape(call: Call, shape: tuple[int, ...]) -> tuple[int, ...]:
+def filled_shape(call: TosaCall, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Work out the one extent that may be given as -1."""
     known = 1
     for extent in shape:
@@ -171,7 +171,7 @@ def filled_shape(call: Call, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size // known if extent == -1 else extent for extent in shape)
 
 
-_READERS: dict[str, tuple[int, int, Callable[[Call], Fields]]] = {
+_READERS: dict[str, tuple[int, int, Callable[[TosaCall], Fields]]] = {
     "AVG_POOL2D": (1, 2, _average_pool),
     "CONV2D": (3, 2, _convolution),
     "CONV3D": (3, 2, _convolution),

@@ -11,7 +11,7 @@ from npu_sim import limits
 from npu_sim.errors import InputError, ModelError, UnsupportedError
 from npu_sim.formats.options import LoadOptions
 from npu_sim.formats.tosa import legacy_schema, operators, schema, side_file, tensors, upgrade
-from npu_sim.formats.tosa.call import Call
+from npu_sim.formats.tosa.call import TosaCall
 from npu_sim.formats.tosa.document import Document, open_document
 from npu_sim.formats.tosa.fields import Record, Table
 from npu_sim.formats.tosa.scopes import Scopes
@@ -158,7 +158,7 @@ class _BlockReader:
 
     def _add_operator(self, layer: Layer, operator: Record) -> None:
         self._check_known(layer)
-        if layer.kind == "VARIABLE":  # The tensor's own flag says it all.
+        if layer.kind == "VARIABLE":  # The tensor's own flag already marks it as a variable.
             return
         names = operator["outputs"]
         if layer.kind == "CONST" and len(names) == 1 and names[0] in self._block["inputs"]:
@@ -207,7 +207,7 @@ class _BlockReader:
         attributes = self._attributes(operator)
         if layer.kind in _CONTROL_FLOW:
             return self._control_flow(operator, inputs, names)
-        call = Call(
+        call = TosaCall(
             self._builder,
             layer,
             self._document.version,
@@ -241,7 +241,7 @@ class _BlockReader:
         outside = {name: self._values[name] for name in captured}
         variables = [name for name in captured if name in self._variables]
         passed = [name for name in captured if name in variables or not outside[name].is_constant]
-        # A loop's body hands on everything that it is given, and its condition nothing.
+        # A loop's body returns every captured tensor, and its condition returns none.
         returned = ([], passed) if operator["op"] == "WHILE_LOOP" else (variables, variables)
         graphs = []
         for body, handed_on in zip(operator["attribute"].values(), returned, strict=True):

@@ -1,4 +1,4 @@
-"""Says one node with legal TOSA 1.0 operators, bit for bit. Raises RuleError where nothing can.
+"""Rewrites one node as legal TOSA 1.0 operators that give the same bits, or raises RuleError.
 
 Operands arrive in the types of `STORED_AS`: unsigned bits in the signed type, and int64 values, which
 only casts and movement may touch, in int32.
@@ -30,7 +30,7 @@ from npu_sim.ir import (
 )
 
 
-class Emitter:
+class LegalEmitter:
     """Adds operators, each of which must be legal."""
 
     def __init__(self, builder: GraphBuilder) -> None:
@@ -58,22 +58,22 @@ class Emitter:
     def cast(self, tensor: Tensor, dtype: DType) -> Tensor:
         return self(ops.Identity() if tensor.dtype is dtype else ops.Cast(dtype), tensor)
 
-    def int32(self, tensor: Tensor, meant: DType, zero_point: int = 0) -> Tensor:
-        """The numbers that a tensor's bits stand for, less a zero point."""
+    def int32(self, tensor: Tensor, logical: DType, zero_point: int = 0) -> Tensor:
+        """Widen to int32, reading the stored bits as `logical`, and subtract a zero point."""
         wide = tensor if tensor.dtype is DType.INT32 else self(ops.Cast(DType.INT32), tensor)
-        if meant.is_unsigned:
-            wide = self.with_scalar(ops.BitwiseAnd(), wide, meant.range[1])
+        if logical.is_unsigned:
+            wide = self.with_scalar(ops.BitwiseAnd(), wide, logical.range[1])
         return self.with_scalar(ops.Sub(), wide, zero_point) if zero_point else wide
 
-    def saturated(self, wide: Tensor, meant: DType, zero_point: int = 0) -> Tensor:
+    def saturated(self, wide: Tensor, logical: DType, zero_point: int = 0) -> Tensor:
         """The inverse of `int32`, clipped to the type."""
-        low, high = (limit - zero_point for limit in meant.range)
+        low, high = (limit - zero_point for limit in logical.range)
         wide = self.with_scalar(ops.Maximum(), wide, max(low, DType.INT32.range[0]))
         wide = self.with_scalar(ops.Minimum(), wide, min(high, DType.INT32.range[1]))
-        return self.cast(self.with_scalar(ops.Add(), wide, zero_point), STORED_AS.get(meant, meant))
+        return self.cast(self.with_scalar(ops.Add(), wide, zero_point), STORED_AS.get(logical, logical))
 
 
-def rewrite(emit: Emitter, node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def rewrite(emit: LegalEmitter, node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     operator = node.operator
     if not isinstance(operator, ops.Reshape | ops.Rescale):
         shapes_agree = all(old.shape == new.shape for old, new in zip(node.inputs, inputs, strict=True))
@@ -86,7 +86,7 @@ def rewrite(emit: Emitter, node: Node, inputs: Sequence[Tensor]) -> Sequence[Ten
     return emit.add_node(operator, inputs)
 
 
-def _movement(emit: Emitter, operator: ops.Movement, node: Node, *inputs: Tensor) -> Tensor:
+def _movement(emit: LegalEmitter, operator: ops.Movement, node: Node, *inputs: Tensor) -> Tensor:
     data = inputs[0]
     if isinstance(operator, ops.Reshape) and data.dtype is DType.INT48:
         return data  # No RESHAPE takes int48, so the RESCALE that follows does it afterwards.
@@ -97,20 +97,20 @@ def _movement(emit: Emitter, operator: ops.Movement, node: Node, *inputs: Tensor
     return emit(operator, *inputs)
 
 
-def _cast(emit: Emitter, operator: ops.Cast, node: Node, data: Tensor) -> Tensor:
+def _cast(emit: LegalEmitter, operator: ops.Cast, node: Node, data: Tensor) -> Tensor:
     source, result = node.inputs[0].dtype, operator.dtype
     if source.is_float and result is DType.BOOL:
         return emit(ops.LogicalNot(), emit.with_scalar(ops.Equal(), data, 0))
     if source.is_float and result in STORED_AS:
         require(result is not DType.INT64, "TOSA has no int64")
         return emit.saturated(emit.cast(data, DType.INT32), result)
-    changes_meaning = source.is_unsigned and (result.is_float or result.bits > source.bits)
-    if changes_meaning or (source is DType.BOOL and result.is_float):
+    needs_widening = source.is_unsigned and (result.is_float or result.bits > source.bits)
+    if needs_widening or (source is DType.BOOL and result.is_float):
         data = emit.int32(data, source)
     return emit.cast(data, STORED_AS.get(result, result))
 
 
-def _rescale(emit: Emitter, operator: ops.Rescale, node: Node, data: Tensor) -> Tensor:
+def _rescale(emit: LegalEmitter, operator: ops.Rescale, node: Node, data: Tensor) -> Tensor:
     shape = node.output.shape
     if data.shape == shape:
         return _rescale_in_place(emit, operator, node, data)
@@ -118,7 +118,7 @@ def _rescale(emit: Emitter, operator: ops.Rescale, node: Node, data: Tensor) -> 
     return emit(ops.Reshape(shape), _rescale_in_place(emit, operator, node, data))
 
 
-def _rescale_in_place(emit: Emitter, operator: ops.Rescale, node: Node, data: Tensor) -> Tensor:
+def _rescale_in_place(emit: LegalEmitter, operator: ops.Rescale, node: Node, data: Tensor) -> Tensor:
     source, result = operator.meant_types(node.inputs[0].dtype)
     operator = dataclasses.replace(
         _with_legal_factors(operator, source),
@@ -165,9 +165,9 @@ def _with_legal_factors(operator: ops.Rescale, source: DType) -> ops.Rescale:
 
 
 def _transpose_convolution(
-    emit: Emitter, operator: ops.TransposeConv2d, node: Node, *inputs: Tensor
+    emit: LegalEmitter, operator: ops.TransposeConv2d, node: Node, *inputs: Tensor
 ) -> Tensor:
-    """`out_pad` may crop less than a kernel; SLICE takes the rest."""
+    """TOSA lets `out_pad` crop only less than one kernel, so a SLICE crops the rest."""
     kernel = operator.kernel(inputs[1].shape)
     legal = tuple(max(pad, 1 - kernel[edge // 2]) for edge, pad in enumerate(operator.out_pad))
     whole = emit(dataclasses.replace(operator, out_pad=legal), *inputs)
@@ -177,19 +177,19 @@ def _transpose_convolution(
     return emit(ops.Slice(start, node.output.shape), whole)
 
 
-def _dequantize(emit: Emitter, operator: ops.Dequantize, node: Node, codes: Tensor) -> Tensor:
+def _dequantize(emit: LegalEmitter, operator: ops.Dequantize, node: Node, quantized: Tensor) -> Tensor:
     """Both factors are exact in float32, so one product rounds once, as the definition does."""
     source = node.inputs[0].dtype
     require(source.bits <= 16, f"float32 does not hold every {source} value")
     is_float32 = float(np.float32(operator.scale)) == operator.scale
     require(is_float32 and operator.dtype is DType.FP32, "the scale and the result must be float32")
-    steps = emit.cast(emit.int32(codes, source, operator.zero_point), DType.FP32)
+    steps = emit.cast(emit.int32(quantized, source, operator.zero_point), DType.FP32)
     return emit.with_scalar(ops.Mul(), steps, operator.scale)
 
 
-def _quantize(emit: Emitter, operator: ops.Quantize, node: Node, data: Tensor) -> Tensor:
-    """TOSA cannot divide. A product comes within one code, and a table of each code's edges corrects it."""
-    require(operator.dtype.bits in (8, 16), f"TOSA cannot divide, and {operator.dtype} has too many codes")
+def _quantize(emit: LegalEmitter, operator: ops.Quantize, node: Node, data: Tensor) -> Tensor:
+    """TOSA cannot divide. Multiplying by 1/scale is right to 1 LSB, and a threshold table corrects that."""
+    require(operator.dtype.bits in (8, 16), f"TOSA cannot divide, and {operator.dtype} has too many values")
     require(2.0**-100 < operator.scale < 2.0**100, f"the scale {operator.scale} is too extreme")
     low, high = operator.dtype.range
     values = emit(ops.Reshape((1, data.type.size)), emit.cast(data, DType.FP32))
@@ -197,21 +197,21 @@ def _quantize(emit: Emitter, operator: ops.Quantize, node: Node, data: Tensor) -
     bounded = emit(ops.Clamp(low - operator.zero_point, high - 1 - operator.zero_point), steps)
     below = emit.cast(emit(ops.Floor(), bounded), DType.INT32)
     index = emit.with_scalar(ops.Add(), below, operator.zero_point - low)
-    edges = emit(ops.Gather(), emit.constant(_code_edges(operator).reshape(1, -1, 1), DType.FP32), index)
-    is_above = emit(ops.GreaterEqual(), values, emit(ops.Reshape(values.shape), edges))
-    codes = emit.with_scalar(ops.Add(), emit(ops.Add(), index, emit.cast(is_above, DType.INT32)), low)
-    return emit(ops.Reshape(data.shape), emit.cast(codes, STORED_AS.get(operator.dtype, operator.dtype)))
+    thresholds = emit(ops.Gather(), emit.constant(_thresholds(operator).reshape(1, -1, 1), DType.FP32), index)
+    is_above = emit(ops.GreaterEqual(), values, emit(ops.Reshape(values.shape), thresholds))
+    quantized = emit.with_scalar(ops.Add(), emit(ops.Add(), index, emit.cast(is_above, DType.INT32)), low)
+    return emit(ops.Reshape(data.shape), emit.cast(quantized, STORED_AS.get(operator.dtype, operator.dtype)))
 
 
-def _code_edges(operator: ops.Quantize) -> np.ndarray:
-    """For each code but the lowest, the least float32 that reaches it, found by bisection."""
-    codes = np.arange(*operator.dtype.range) + 1
-    steps = (codes - operator.zero_point) * operator.scale
+def _thresholds(operator: ops.Quantize) -> np.ndarray:
+    """For each quantised value but the lowest, the least float32 that rounds to it, found by bisection."""
+    quantized = np.arange(*operator.dtype.range) + 1
+    steps = (quantized - operator.zero_point) * operator.scale
     short, enough = (steps - operator.scale).astype(np.float32), steps.astype(np.float32)
-    result = TensorType(codes.shape, operator.dtype)
+    result = TensorType(quantized.shape, operator.dtype)
     while (np.nextafter(short, enough) < enough).any():
         middle = (short + enough) / 2
-        reaches = operator.compute(Context(), [middle], result) >= codes
+        reaches = operator.compute(Context(), [middle], result) >= quantized
         short, enough = np.where(reaches, short, middle), np.where(reaches, middle, enough)
     return enough
 

@@ -1,4 +1,4 @@
-"""Which names a file's operators depend on, and so in which order they can run."""
+"""Finds the outer tensors that control-flow bodies capture, and sorts a block's operators topologically."""
 
 import heapq
 from collections import defaultdict
@@ -25,7 +25,7 @@ class Scopes:
         )
 
     def running_order(self, block: Record, available: Collection[str]) -> list[int]:
-        """The file's order, but an operator waits for its operands. Any that never can run go last."""
+        """The topological order nearest to the file's. Operators with an undefined operand go last."""
         listed = block["operators"]
         missing = [
             {name for name in (*operator["inputs"], *self.captured_by(operator)) if name not in available}

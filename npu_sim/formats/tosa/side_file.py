@@ -1,4 +1,4 @@
-"""What TOSA 1.0 cannot say of a model's interface: scales, zero points, some types and int48 shapes.
+"""The .interface side file, for what TOSA 1.0 lacks: scales, zero points, some types and int48 shapes.
 
 It is kept in `<model file>.interface`, as JSON, with a hash that ties it to that one model.
 """
@@ -90,7 +90,7 @@ def _apply(graph: Graph, tensor: Tensor, entry: dict[str, Any]) -> None:
 
 
 def _wrapped(graph: Graph, stored: Tensor, outwards: Primitive) -> Tensor:
-    """Put the model's own tensor in the interface, one operator away from the file's."""
+    """Restore an input's or output's original type or shape, through one node at the graph's edge."""
     outer = Tensor(stored.name, outwards.infer([stored.type]))
     taken = {tensor.name for tensor in graph.tensors()}
     while stored.name in taken:

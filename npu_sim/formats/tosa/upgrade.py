@@ -1,4 +1,4 @@
-"""How each operator of TOSA 0.30 to 0.80 is said with those of 1.0."""
+"""Translates each operator of TOSA 0.30 to 0.80 into operators of 1.0."""
 
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -9,14 +9,14 @@ import numpy as np
 from npu_sim.errors import UnsupportedError
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.formats.tosa import operators
-from npu_sim.formats.tosa.call import Call
+from npu_sim.formats.tosa.call import TosaCall
 from npu_sim.formats.tosa.operators import CLASSES, Fields
 from npu_sim.ir import DType, Tensor, ops, require
 from npu_sim.ir.ops import rules
 from npu_sim.ir.ops.resize import LARGEST_EXTENT, LARGEST_NUMERATOR
 
 
-def add_operator(call: Call) -> Sequence[Tensor]:
+def add_operator(call: TosaCall) -> Sequence[Tensor]:
     kind = call.layer.kind
     if kind in _REWRITES:
         count, rewrite = _REWRITES[kind]
@@ -30,7 +30,7 @@ def add_operator(call: Call) -> Sequence[Tensor]:
     return call.finish(operator, call.inputs, checked=not was_legal)
 
 
-def _copied(*names: str) -> Callable[[Call], Fields]:
+def _copied(*names: str) -> Callable[[TosaCall], Fields]:
     return lambda call: {name: call[name] for name in names}
 
 
@@ -39,7 +39,7 @@ def _rounded(value: float, dtype: DType) -> float:
         return float(dtype.numpy.type(value))
 
 
-def _clamp(call: Call) -> Fields:
+def _clamp(call: TosaCall) -> Fields:
     if call.dtype.is_float:
         return {"low": _rounded(call["min_fp"], call.dtype), "high": _rounded(call["max_fp"], call.dtype)}
     # Converters wrote int32's largest value for "no limit", whatever the type.
@@ -47,18 +47,18 @@ def _clamp(call: Call) -> Fields:
     return {"low": max(call["min_int"], least), "high": min(call["max_int"], greatest)}
 
 
-def _pad(call: Call) -> Fields:
+def _pad(call: TosaCall) -> Fields:
     value = _rounded(call["pad_const_fp"], call.dtype) if call.dtype.is_float else call["pad_const_int"]
     return {"padding": call["padding"], "value": bool(value) if call.dtype is DType.BOOL else value}
 
 
-def _rescale(call: Call) -> Fields:
+def _rescale(call: TosaCall) -> Fields:
     zero_points = _copied("input_zp", "output_zp")(call)
     rounding = Rounding.DOUBLE if call["double_round"] else Rounding.SINGLE
     return operators.rescale_fields(call, call["multiplier"], call["shift"], zero_points, rounding)
 
 
-def _weighted_inputs(call: Call) -> list[Tensor]:
+def _weighted_inputs(call: TosaCall) -> list[Tensor]:
     """fp16 operands could give an fp32 result. Widening them first is exact."""
     if call.dtype is not DType.FP16 or call.declared[0].dtype is not DType.FP32:
         return list(call.inputs)
@@ -68,12 +68,12 @@ def _weighted_inputs(call: Call) -> list[Tensor]:
     ]
 
 
-def _convolution(call: Call) -> Sequence[Tensor]:
+def _convolution(call: TosaCall) -> Sequence[Tensor]:
     fields = operators.plain_fields(call) | _copied("input_zp", "weight_zp")(call)
     return call.finish(CLASSES[call.layer.kind](**fields), _weighted_inputs(call))
 
 
-def _transpose_convolution(call: Call) -> Sequence[Tensor]:
+def _transpose_convolution(call: TosaCall) -> Sequence[Tensor]:
     """Up to 0.30 `out_pad` crops the output, and from 0.40 it is added."""
     inputs = _weighted_inputs(call)
     fields = _copied("stride", "input_zp", "weight_zp")(call)
@@ -91,7 +91,7 @@ def _transpose_convolution(call: Call) -> Sequence[Tensor]:
     return call.finish(cropping, inputs, checked=False)
 
 
-def _fully_connected(call: Call) -> Sequence[Tensor]:
+def _fully_connected(call: TosaCall) -> Sequence[Tensor]:
     data, weights, bias = _weighted_inputs(call)
     rules.require_rank(data.type, 2)
     rules.require_rank(weights.type, 2, "weights")
@@ -109,7 +109,7 @@ def _fully_connected(call: Call) -> Sequence[Tensor]:
     return call.finish(ops.Reshape((image.shape[0], image.shape[3])), [image], checked=False)
 
 
-def _logical_shift(call: Call) -> Sequence[Tensor]:
+def _logical_shift(call: TosaCall) -> Sequence[Tensor]:
     """The count could reach 31 for any type. 1.0 allows that only for int32."""
     operator, (values, counts) = CLASSES[call.layer.kind](), call.inputs
     is_short = counts.data is not None and counts.data.max() < call.dtype.bits
@@ -122,13 +122,13 @@ def _logical_shift(call: Call) -> Sequence[Tensor]:
     return call.finish(ops.Cast(call.dtype), [shifted])
 
 
-def _dim(call: Call) -> Sequence[Tensor]:
+def _dim(call: TosaCall) -> Sequence[Tensor]:
     rules.require_axis(call.inputs[0].type, call["axis"])
     extent = np.full((1,) * min(call.declared[0].rank, 1), call.inputs[0].shape[call["axis"]])
     return [call.builder.constant(extent, DType.INT48, call.names[0])]
 
 
-def _resize(call: Call) -> Sequence[Tensor]:
+def _resize(call: TosaCall) -> Sequence[Tensor]:
     bilinear = call.choice("mode", operators.BILINEAR)
     if "scale" in call.attributes:
         geometry = _copied("scale", "offset", "border")(call)
@@ -149,7 +149,7 @@ def _resize(call: Call) -> Sequence[Tensor]:
     return call.finish(operator, call.inputs, checked=False)
 
 
-def _sampling_grid(call: Call) -> list[tuple[int, int, int]]:
+def _sampling_grid(call: TosaCall) -> list[tuple[int, int, int]]:
     """For each axis, a unit, and the stride and offset in that unit."""
     names = ("stride_fp", "offset_fp") if call.dtype.is_float else ("stride", "offset")
     for name in names:
@@ -166,7 +166,7 @@ def _sampling_grid(call: Call) -> list[tuple[int, int, int]]:
     return grid
 
 
-def _fraction(call: Call, value: float) -> Fraction:
+def _fraction(call: TosaCall, value: float) -> Fraction:
     """The ratio of sizes that a float32 stands for. JSON keeps only six decimals of it."""
     require(isfinite(value), f"a stride or offset must be finite, not {value}")
     fraction = Fraction(value).limit_denominator(LARGEST_NUMERATOR)
@@ -177,7 +177,7 @@ def _fraction(call: Call, value: float) -> Fraction:
     return fraction
 
 
-_FIELDS: dict[str, Callable[[Call], Fields]] = {
+_FIELDS: dict[str, Callable[[TosaCall], Fields]] = {
     "AVG_POOL2D": _copied("input_zp", "output_zp"),
     "MATMUL": lambda call: _copied("a_zp", "b_zp")(call) | operators.matmul_result(call),
     "CLAMP": _clamp,
@@ -193,7 +193,7 @@ _FIELDS: dict[str, Callable[[Call], Fields]] = {
 }
 """Operators that stay one operator: their fields, beyond those that keep their names."""
 
-_REWRITES: dict[str, tuple[int, Callable[[Call], Sequence[Tensor]]]] = {
+_REWRITES: dict[str, tuple[int, Callable[[TosaCall], Sequence[Tensor]]]] = {
     "CONV2D": (3, _convolution),
     "CONV3D": (3, _convolution),
     "DEPTHWISE_CONV2D": (3, _convolution),

@@ -55,11 +55,11 @@ def operator_results(legal: Graph) -> list[str]:
 
 def _document(legal: Graph) -> Record:
     regions: list[Record] = []
-    _Block(regions, "main").write(legal)
+    _BlockWriter(regions, "main").write(legal)
     return {"version": {"_major": 1, "_minor": 0, "_patch": 0, "_draft": False}, "regions": regions}
 
 
-class _Block:
+class _BlockWriter:
     """One graph, in a region of its own."""
 
     def __init__(self, regions: list[Record], name: str) -> None:
@@ -96,7 +96,7 @@ class _Block:
             return _ATTRIBUTES[name](node.operator, node.inputs[0].dtype)
         value = getattr(node.operator, name, False)
         if isinstance(value, Graph):
-            return _Block(self._regions, f"{name}_{len(self._regions)}").write(value)
+            return _BlockWriter(self._regions, f"{name}_{len(self._regions)}").write(value)
         return np.asarray(value).tolist()
 
     def _constant(self, owner: str, role: str, values: Any, dtype: DType) -> str:
