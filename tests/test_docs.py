@@ -66,6 +66,24 @@ def test_the_python_of_a_page_runs(page, checkout, capsys):
     assert {path.name for path in checkout.iterdir() if not path.is_symlink()} <= {"build"}
 
 
+def test_the_convolution_of_the_architecture_page_has_those_commands_and_cycles():
+    page, path = ROOT / "docs/architecture.md", MODELS / "tiny_cnn_int8.tflite"
+    listing = cli("inspect", path, "--graph", "--program").out
+    _, graph, program = blocks(page, "text")
+    for line in (graph + program).splitlines():
+        parts = (re.escape(part.strip()) for part in line.split("..."))
+        assert re.search(r"^\s*" + ".*".join(parts), listing, re.MULTILINE), line
+    assert len(re.findall(r"^ +\d+ CONV2D<.*stride=\[2, 2\]", listing, re.MULTILINE)) == 4
+
+    stem = cli("estimate", path, "--json").json["layers"][0]
+    rows = re.findall(r"^\| `?([\w ]+)`? \| ([\d,]+) \|", page.read_text(), re.MULTILINE)
+    stated = {cause: int(cycles.replace(",", "")) for cause, cycles in rows}
+    assert stated == stem["causes"] | {"Total": stem["cycles"]}
+    assert stated["dma"] == 16 + 100 + (9 * 32 * 3 + 608) // 8 + 4
+    assert stated["mac"] == (16 // 2) * (16 // 2) * (16 // 8) * 9
+    assert f"the MAC use is {stem['mac_use']:.0%}" in page.read_text()
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
