@@ -5,6 +5,7 @@ regions into the target's memories.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from npu_sim.ir import DType, Shape, TensorType
@@ -147,13 +148,13 @@ class TensorAccess:
         start = self.sliced((*box[:-1], range(0))).offset + brick * self.brick_stride
         base, rest_of_brick = start + channel * self.dtype.itemsize, BRICK_CHANNELS - channel
         wraps: tuple[Wrap, ...] = ()
+        # A box that starts inside a brick and runs past its end needs a second base address.
         if channel and shape[-1] > rest_of_brick:
-            wraps = (
-                Wrap((0, 0, 0, 0), (*shape[:-1], rest_of_brick), base),
-                Wrap(
-                    (0, 0, 0, rest_of_brick),
-                    (*shape[:-1], shape[-1] - rest_of_brick),
-                    start + self.brick_stride,
-                ),
-            )
+            first, rest = (*shape[:-1], rest_of_brick), (*shape[:-1], shape[-1] - rest_of_brick)
+            next_brick = start + self.brick_stride
+            wraps = Wrap((0, 0, 0, 0), first, base), Wrap((0, 0, 0, rest_of_brick), rest, next_brick)
         return View(region, base, shape, self.dtype, self.strides, self.brick_stride, wraps)
+
+
+def views_of(accesses: Iterable[TensorAccess], resident: Resident = frozenset()) -> tuple[View, ...]:
+    return tuple(access.view(resident) for access in accesses)

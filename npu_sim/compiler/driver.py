@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from npu_sim.compiler.allocation.allocator import LiveRange, peak_usage
+from npu_sim.compiler.allocation.footprint import segments_of
 from npu_sim.compiler.allocation.linker import link
-from npu_sim.compiler.brick_layout import with_bricks
+from npu_sim.compiler.buffers import views_of
 from npu_sim.compiler.codegen.host_program import HostReason, hosted_program, left_by_compiler
 from npu_sim.compiler.scheduling.candidates import CandidateGenerator
 from npu_sim.compiler.scheduling.planner import Planner, StagePlan
@@ -15,7 +16,6 @@ from npu_sim.errors import DoesNotFitError, TargetError
 from npu_sim.ir import Graph
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Program
-from npu_sim.machine.segment import Segment
 from npu_sim.machine.timing.estimate import estimate_program
 from npu_sim.machine.timing.queues import count_cycles
 from npu_sim.target.schema import Target
@@ -27,8 +27,7 @@ _UNLIMITED = 1 << 62
 
 def compiled_for(graph: Graph) -> list[str]:
     """The NPU configurations for which parts of the graph are already compiled."""
-    operators = (node.operator for node in graph.all_nodes())
-    return sorted({operator.configuration for operator in operators if isinstance(operator, Segment)})
+    return sorted({segment.configuration for segment in segments_of(graph)})
 
 
 class Compilation:
@@ -114,13 +113,12 @@ class Compilation:
 
         if share not in self._searches:
             workload = build_tasks(self._graph, self._target, compile_body)
-            workload = with_bricks(workload) if self._target.npu.bus.output_run_channels else workload
             self._searches[share] = _PlanSearch(workload, CandidateGenerator(self._target))
         return self._searches[share]
 
 
 class _FixedProgram:
-    """Stands in for `_PlanSearch` when Vela or the host runs every layer, so there is one program."""
+    """Stands in for `_PlanSearch` when compiled segments and the host run every layer."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -179,10 +177,8 @@ class _PlanSearch:
         return count_cycles(program.commands, self._generator.target)
 
     def _link(self, plan: StagePlan) -> Program:
-        inputs, outputs = (
-            [a.view(plan.resident) for a in side] for side in (self._workload.inputs, self._workload.outputs)
-        )
-        return link(plan.stages, inputs, outputs)
+        inputs, outputs = self._workload.inputs, self._workload.outputs
+        return link(plan.stages, views_of(inputs, plan.resident), views_of(outputs, plan.resident))
 
 
 def _fixed_bytes(program: Program) -> int:

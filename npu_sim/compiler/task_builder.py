@@ -3,9 +3,11 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
+from npu_sim.compiler.brick_layout import with_bricks
 from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, aligned
 from npu_sim.compiler.placement import host_reason, is_view
 from npu_sim.compiler.tasks import NpuTask, Task, TaskInput, UntiledTask, Workload
@@ -32,7 +34,8 @@ BodyCompiler = Callable[[Graph], Program]
 
 
 def build_tasks(graph: Graph, target: Target, compile_body: BodyCompiler) -> Workload:
-    return TaskBuilder(graph, target, compile_body).workload()
+    workload = TaskBuilder(graph, target, compile_body).workload()
+    return with_bricks(workload) if target.npu.bus.output_run_channels else workload
 
 
 class TaskBuilder:
@@ -83,7 +86,8 @@ class TaskBuilder:
             self._add_call(Loop, unit.core, map(self._compile_body, parts))
         elif reason := self._host_reason(unit):
             reads = tuple(map(self._access, outside_inputs(unit.nodes)))
-            self._add_host_call(layer, unit.nodes, reads, tuple(map(self._new, unit.outputs)), reason)
+            call = partial(HostCall, layer, nodes=unit.nodes, reason=reason)
+            self._tasks.append(UntiledTask(layer, reads, tuple(map(self._new, unit.outputs)), call))
         elif isinstance(operator, ops.Tile):
             source = _repeated(self._access(unit.inputs[0]), operator.multiples)
             self._copy(layer, source, self._shaped(self._new(unit.core.output), source.shape, layer))
@@ -171,26 +175,10 @@ class TaskBuilder:
 
     def _add_call(self, kind: Callable[..., Handover], node: Node, bodies: Iterable[Program]) -> None:
         programs = list(bodies)
+        reads, writes = tuple(map(self._access, node.inputs)), tuple(map(self._new, node.outputs))
+        sram_bytes = max(program.sram_bytes for program in programs)
         self._tasks.append(
-            UntiledTask(
-                node.layer,
-                tuple(map(self._access, node.inputs)),
-                tuple(map(self._new, node.outputs)),
-                lambda reads, writes: kind(node.layer, reads, writes, *programs),
-                max(program.sram_bytes for program in programs),
-            )
-        )
-
-    def _add_host_call(
-        self,
-        layer: Layer,
-        nodes: tuple[Node, ...],
-        reads: tuple[TensorAccess, ...],
-        writes: tuple[TensorAccess, ...],
-        reason: str,
-    ) -> None:
-        self._tasks.append(
-            UntiledTask(layer, reads, writes, lambda r, w: HostCall(layer, r, w, nodes, reason))
+            UntiledTask(node.layer, reads, writes, lambda r, w: kind(node.layer, r, w, *programs), sram_bytes)
         )
 
     def _copy(self, layer: Layer, source: TensorAccess, destination: TensorAccess) -> None:
@@ -226,9 +214,8 @@ def _initialized(
     tensor: Tensor, values: np.ndarray, memory: Memory, persistent: bool = False
 ) -> TensorAccess:
     contents = (DType.INT8 if tensor.dtype is DType.INT4 else tensor.dtype).pack(values)
-    return TensorAccess.dense(
-        TensorBuffer(tensor.name, len(contents), memory, contents, persistent), tensor.type
-    )
+    buffer = TensorBuffer(tensor.name, len(contents), memory, contents, persistent)
+    return TensorAccess.dense(buffer, tensor.type)
 
 
 def _repeated(access: TensorAccess, multiples: Sequence[int]) -> TensorAccess:

@@ -9,13 +9,14 @@ import numpy as np
 from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, aligned
 from npu_sim.compiler.weights import ConstantWeights
 from npu_sim.ir import DType, Layer, Primitive, Shape, ops
-from npu_sim.ir.access import AccessPattern, granules, reduced_axes
+from npu_sim.ir.access import AccessPattern, AxisDependence, granules, reduced_axes
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Command, CommandStep, Dma
 
 OUTPUT = -1
 WEIGHTS = -2
 """A stream is one operand of a task. Inputs are numbered by position, and these number the other two."""
+Streams = frozenset[int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +67,9 @@ class NpuTask:
     @cached_property
     def access_pattern(self) -> AccessPattern:
         return self.operator.access_pattern(self.shapes)
+
+    def dependences_along(self, axis: int) -> list[AxisDependence]:
+        return [dep for stream in self.maps for dep in self.access_pattern[stream] if dep.axis == axis]
 
     @cached_property
     def granules(self) -> Shape:

@@ -7,10 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from npu_sim.compiler.buffers import aligned
-from npu_sim.ir import DType, Shape, ops
+from npu_sim.ir import DType, Layer, Shape, ops
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.machine.encodings import Encoded, PackedRecords, PackedWeights, Records, deflate
 from npu_sim.machine.memory import Memory, Region, View
+from npu_sim.machine.program import Dma
 
 GROUP_CHANNELS = 16
 """Channels are compressed in groups of this many, so that a chunk can start at any group."""
@@ -29,8 +30,8 @@ class WeightChunk:
     records: PackedRecords
     record_bytes: int
 
-    def bytes_in(self, region: Region) -> View:
-        return View.of_bytes(region, 0, self.region.size)
+    def load(self, layer: Layer, slot: Region) -> Dma:
+        return Dma(layer, *(View.of_bytes(end, 0, self.region.size) for end in (self.region, slot)))
 
     def read_from(self, region: Region) -> tuple[Encoded[np.ndarray], Encoded[Records]]:
         """How an operation reads the chunk from `region`: its own, or a buffer that holds a copy."""

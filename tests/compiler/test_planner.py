@@ -7,7 +7,6 @@ import random
 import pytest
 
 import npu_sim
-from npu_sim.compiler.brick_layout import with_bricks
 from npu_sim.compiler.scheduling.candidates import CandidateGenerator
 from npu_sim.compiler.scheduling.planner import Planner
 from npu_sim.compiler.scheduling.search_graph import SearchGraph
@@ -92,14 +91,9 @@ def test_sharing_sram_with_a_branch_never_gains_from_less(seed, name):
     assert len(set(cycles.values())) > 1
 
 
-def workload_for(model, target):
-    workload = build_tasks(model.graph, target, compile_body=None)
-    return with_bricks(workload) if target.npu.bus.output_run_channels else workload
-
-
 def search_graph(model, target):
     generator = CandidateGenerator(target)
-    return SearchGraph(workload_for(model, target), generator), generator
+    return SearchGraph(build_tasks(model.graph, target, None), generator), generator
 
 
 @pytest.mark.parametrize("name", builtin_names())
@@ -122,7 +116,7 @@ def test_no_lower_bound_exceeds_the_price(seed, name):
 def test_the_lazy_search_finds_what_pricing_every_option_finds(seed, name):
     network, target = RandomNetwork(seed), npu_sim.load_target(name)
     x = network.convolution(network.input((1, 5, 2, 3)), channels=3)
-    workload = workload_for(network.model(network.pool(network.table(x))), target)
+    workload = build_tasks(network.model(network.pool(network.table(x))).graph, target, None)
     graph, planner, prices = (
         SearchGraph(workload, CandidateGenerator(target)),
         Planner(workload, CandidateGenerator(target)),

@@ -28,7 +28,7 @@ class _Step(NamedTuple):
     layer: Layer
     nodes: list[Node]
     plan: MemoryPlan | None
-    """The plan in whose arena it works."""
+    """The memory plan whose arena holds its tensors."""
 
 
 class _Reservation(NamedTuple):
@@ -42,14 +42,13 @@ def reserve_memory(program: Program, graph: Graph, target: Target) -> Program:
 
     No command addresses these regions: they only reserve the memory.
     """
-    external, segments = target.memory.external, _segments(graph)
+    external, segments = target.memory.external, segments_of(graph)
     # The host's tensors lie where the NPU's do. Without a segment that is DRAM, if the target has any.
     default = Memory.EXTERNAL if external and external.writable else Memory.SRAM
     steps = _steps(graph)
     reservations = _reservations(graph, steps)
-    arena = Region(
-        "arena", next((segment.arena_memory for segment in segments), default), _high_water_mark(reservations)
-    )
+    arena_memory = segments[0].arena_memory if segments else default
+    arena = Region("arena", arena_memory, _high_water_mark(reservations))
     cache = Region("NPU cache", Memory.SRAM, max((segment.cache_bytes for segment in segments), default=0))
     blank = bytes(_constant_bytes(graph))
     constants = Region("constants", Memory.EXTERNAL if external else Memory.SRAM, len(blank), blank)
@@ -92,9 +91,8 @@ def adapters(graph: Graph) -> set[Node]:
 
 
 def _steps(graph: Graph) -> list[_Step]:
-    states, free = {state.tensor for state in graph.states}, adapters(graph)
+    states, free, producers = {state.tensor for state in graph.states}, adapters(graph), graph.producers()
     steps = []
-    producers = graph.producers()
 
     def step_of(unit: Unit) -> Unit | Layer:
         return unit if isinstance(unit.core.operator, Segment) else unit.core.layer
@@ -121,7 +119,7 @@ def _reservations(graph: Graph, steps: Sequence[_Step]) -> list[_Reservation]:
     spans |= {state.tensor.plan: throughout for state in graph.states if state.tensor.plan}
     needs = []
     for plan, span in spans.items():
-        own = [segment.arena_bytes for segment in _segments(graph) if segment.plan is plan]
+        own = [segment.arena_bytes for segment in segments_of(graph) if segment.plan is plan]
         name = "arena" if len(spans) == 1 else f"{steps[span.start].layer.name}: arena"
         needs.append((name, max([plan.arena_bytes, *own]), span))
     for moment, step in enumerate(steps):
@@ -169,7 +167,7 @@ def _outside_arenas(
 
 def _constant_bytes(graph: Graph) -> int:
     tensors = {tensor for node in graph.all_nodes() for tensor in (*node.inputs, *node.outputs)}
-    plans = {tensor.plan for tensor in tensors} | {segment.plan for segment in _segments(graph)}
+    plans = {tensor.plan for tensor in tensors} | {segment.plan for segment in segments_of(graph)}
     own = (t.dtype.packed_size(t.type.size) for t in tensors if t.is_constant and not t.plan)
     return sum(own) + sum(plan.constant_bytes for plan in plans if plan)
 
@@ -189,7 +187,7 @@ def _variables(nodes: Sequence[Node]) -> list[Tensor]:
     return list(dict.fromkeys(tensor for tensor in tensors if not tensor.is_constant))
 
 
-def _segments(graph: Graph) -> list[Segment]:
+def segments_of(graph: Graph) -> list[Segment]:
     return [node.operator for node in graph.all_nodes() if isinstance(node.operator, Segment)]
 
 

@@ -29,7 +29,7 @@ _ARENA_NAMES = {Memory.SRAM: "sram", Memory.EXTERNAL: "spill", Memory.TABLE: "ta
 
 
 @dataclass(frozen=True)
-class LinkStage:
+class StageCommands:
     """The commands of one stage of a plan, before their regions have addresses."""
 
     commands: list[Command]
@@ -39,7 +39,7 @@ class LinkStage:
     """SRAM that is set aside for sub-programs. No command addresses it."""
 
 
-def link(stages: Sequence[LinkStage], inputs: Sequence[View], outputs: Sequence[View]) -> Program:
+def link(stages: Sequence[StageCommands], inputs: Sequence[View], outputs: Sequence[View]) -> Program:
     lifetimes = _lifetimes(stages, inputs, outputs)
     locations = _pack_contents([region for region in lifetimes if region.contents is not None])
     overwrites = {new: old for stage in stages for new, old in stage.overwrites.items()}
@@ -60,7 +60,7 @@ def link(stages: Sequence[LinkStage], inputs: Sequence[View], outputs: Sequence[
                     Allocation(region.name, *locations[region], region.size, first, max(last, 0))
                 )
     return Program(
-        (*dict.fromkeys(arena for arena, _ in locations.values()), *_room_for_callees(stages)),
+        (*dict.fromkeys(arena for arena, _ in locations.values()), *_callee_regions(stages)),
         tuple(relocator.command(command) for stage in stages for command in stage.commands),
         relocator.views(inputs),
         relocator.views(outputs),
@@ -68,15 +68,15 @@ def link(stages: Sequence[LinkStage], inputs: Sequence[View], outputs: Sequence[
     )
 
 
-def _room_for_callees(stages: Sequence[LinkStage]) -> list[Region]:
+def _callee_regions(stages: Sequence[StageCommands]) -> list[Region]:
     """The external memory of sub-programs. Their SRAM is reserved by the stages that run them."""
-    handovers = (command for stage in stages for command in stage.commands if isinstance(command, Handover))
-    size = sum(program.bytes_in(Memory.EXTERNAL) for command in handovers for program in command.programs)
+    calls = (command for stage in stages for command in stage.commands if isinstance(command, Handover))
+    size = sum(program.bytes_in(Memory.EXTERNAL) for command in calls for program in command.programs)
     return [Region("sub-programs", Memory.EXTERNAL, size)] if size else []
 
 
 def _lifetimes(
-    stages: Sequence[LinkStage], inputs: Sequence[View], outputs: Sequence[View]
+    stages: Sequence[StageCommands], inputs: Sequence[View], outputs: Sequence[View]
 ) -> dict[Region, range]:
     """Each region's live range. It is counted in stages, because the commands within one run concurrently."""
     lifetimes = {view.region: range(1) for view in inputs}
@@ -100,9 +100,8 @@ def _pack_contents(regions: Sequence[Region]) -> dict[Region, tuple[Region, int]
     for memory, persistent in itertools.product(Memory, (False, True)):
         if members := [r for r in regions if (r.memory, r.persistent) == (memory, persistent)]:
             contents = b"".join((region.contents or b"").ljust(region.size, b"\0") for region in members)
-            arena = Region(
-                "state" if persistent else "constants", memory, len(contents), contents, persistent
-            )
+            name = "state" if persistent else "constants"
+            arena = Region(name, memory, len(contents), contents, persistent)
             bases = itertools.accumulate((region.size for region in members), initial=0)
             locations |= {region: (arena, base) for region, base in zip(members, bases, strict=False)}
     return locations
@@ -157,11 +156,9 @@ class _Relocator:
         return Encoded(self.views(encoded.ranges), encoded.encoding)
 
     def _operand(self, operand: Operand) -> Operand:
-        if not isinstance(operand.source, View):
-            return operand
-        return Operand(self._view(operand.source), operand.steps)
+        source = operand.source
+        return Operand(self._view(source), operand.steps) if isinstance(source, View) else operand
 
     def _step(self, step: CommandStep) -> CommandStep:
-        if not isinstance(step.operator, Encoded):
-            return step
-        return Step(step.layer, self._encoded(step.operator), step.dtype)
+        table = step.operator
+        return Step(step.layer, self._encoded(table), step.dtype) if isinstance(table, Encoded) else step

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable
 
 from npu_sim.compiler.allocation.footprint import adapters, kernels, reserve_memory
-from npu_sim.compiler.allocation.linker import LinkStage, link
-from npu_sim.compiler.buffers import TensorAccess, TensorBuffer
+from npu_sim.compiler.allocation.linker import StageCommands, link
+from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, views_of
 from npu_sim.compiler.placement import is_view
 from npu_sim.compiler.task_builder import TaskBuilder
 from npu_sim.compiler.tasks import UntiledTask
@@ -18,8 +18,6 @@ from npu_sim.target.schema import Target
 
 HostReason = Callable[[Layer], str]
 """Says why a layer runs on the host."""
-
-_NOTHING_RESIDENT = frozenset[TensorBuffer]()
 
 
 def left_by_compiler(layer: Layer) -> str:
@@ -34,18 +32,16 @@ def hosted_program(graph: Graph, target: Target, on_host: HostReason) -> Program
 def _commands(graph: Graph, target: Target, on_host: HostReason) -> Program:
     """A program whose values are all in `Memory.HOST`, so that it takes none of the target's memory."""
     workload = _HostTaskBuilder(graph, target, on_host).workload()
-
-    def views(accesses: list[TensorAccess] | tuple[TensorAccess, ...]) -> tuple[View, ...]:
-        return tuple(access.view(_NOTHING_RESIDENT) for access in accesses)
-
     tasks = [task for task in workload.tasks if isinstance(task, UntiledTask)]
-    stages = [LinkStage([task.command(views(task.reads), views(task.writes))]) for task in tasks]
-    program = link(stages, views(workload.inputs), views(workload.outputs))
+    stages = [StageCommands([task.command(views_of(task.reads), views_of(task.writes))]) for task in tasks]
+    program = link(stages, views_of(workload.inputs), views_of(workload.outputs))
     regions = tuple(region for region in program.regions if region.memory is Memory.HOST)
     return dataclasses.replace(program, regions=regions, allocations=())
 
 
 class _HostTaskBuilder(TaskBuilder):
+    """Makes a call of each compiled segment, and a host kernel of every other layer."""
+
     def __init__(self, graph: Graph, target: Target, on_host: HostReason) -> None:
         super().__init__(graph, target, lambda body: _commands(body, target, on_host))
         self._on_host = on_host

@@ -7,7 +7,7 @@ from npu_sim.compiler.buffers import Resident
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiling.buffering import BufferingScheme, slot_count, stream_name
 from npu_sim.compiler.tiling.cascades import ROW_AXIS, Cascade, split_rows, stripe
-from npu_sim.compiler.tiling.tiles import Tile
+from npu_sim.compiler.tiling.tiles import TaskTile
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Command, Compute, Dma, Queue, Wait
 from npu_sim.target.schema import Target
@@ -41,7 +41,7 @@ class TileCommands(NamedTuple):
 
 
 def tile_commands(
-    tile: Tile,
+    tile: TaskTile,
     target: Target,
     homes: dict[int, View],
     slots: dict[int, Slots],
@@ -60,12 +60,12 @@ def tile_commands(
                 loads.append(Dma(layer, home, views[stream]))
     if weights_in is None and WEIGHTS in slots and (chunk := tile.chunk):
         if slots[WEIGHTS].take(chunk):
-            loads.append(Dma(layer, chunk.bytes_in(chunk.region), chunk.bytes_in(slots[WEIGHTS].current)))
+            loads.append(chunk.load(layer, slots[WEIGHTS].current))
         weights_in = slots[WEIGHTS].current
     return TileCommands(loads, tile.compute(target, views, weights_in, follows_own_task), stores)
 
 
-def homes_of(tile: Tile, resident: Resident) -> dict[int, View]:
+def homes_of(tile: TaskTile, resident: Resident) -> dict[int, View]:
     maps = {at: access.view(resident, tile.sources[at]) for at, access in tile.task.maps.items()}
     return maps | {OUTPUT: tile.task.output.view(resident, tile.box)}
 
@@ -73,17 +73,13 @@ def homes_of(tile: Tile, resident: Resident) -> dict[int, View]:
 def write_tiles(scheme: BufferingScheme, resident: Resident, target: Target) -> list[TileCommands]:
     tiling, task = scheme.tiling, scheme.tiling.task
     usages = {stream: tiling.usage(stream) for stream in scheme.streams}
-    slots = {
-        s: Slots(task, s, usage.slot_bytes, slot_count(usage, scheme.double)) for s, usage in usages.items()
-    }
+    slots = {s: Slots(task, s, use.slot_bytes, slot_count(use, scheme.double)) for s, use in usages.items()}
     written: list[TileCommands] = []
     for tile in tiling.tiles():
-        in_prefetch = (
-            task.weights.prefetch_buffer if task.weights and tile.box[-1].start < tiling.prefetched else None
-        )
-        written.append(
-            tile_commands(tile, target, homes_of(tile, resident), slots, in_prefetch, bool(written))
-        )
+        homes, weights_in = homes_of(tile, resident), None
+        if task.weights and tile.box[-1].start < tiling.prefetched:
+            weights_in = task.weights.prefetch_buffer
+        written.append(tile_commands(tile, target, homes, slots, weights_in, bool(written)))
     return written
 
 

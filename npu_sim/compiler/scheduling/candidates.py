@@ -6,20 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 
-from npu_sim.compiler.buffers import Resident, aligned
+from npu_sim.compiler.buffers import Resident, aligned, views_of
 from npu_sim.compiler.codegen.npu_commands import interleave, with_waits, write_cascade, write_tiles
 from npu_sim.compiler.scheduling.stage_bounds import StageBounds
-from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Task, UntiledTask
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams, Task, UntiledTask
 from npu_sim.compiler.tiling.buffering import BufferingScheme, SchemeSearch, stream_name
 from npu_sim.compiler.tiling.cascades import STRIPE_ROWS, Cascade, CascadeMember
-from npu_sim.compiler.weights import ConstantWeights
-from npu_sim.ir import Layer
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Command, Dma
 from npu_sim.machine.timing.queues import count_cycles
 from npu_sim.target.schema import Target
 
-_Chain = tuple[tuple[NpuTask, int | None, frozenset[int]], ...]
+_Chain = tuple[tuple[NpuTask, int | None, Streams], ...]
 """For each task of a cascade: its input from the task before, and its streams in external memory."""
 
 
@@ -83,7 +81,7 @@ class CandidateGenerator:
         self.target = target
         external = target.memory.external
         self._direct = external is None or external.direct_access
-        self._bufferable = [frozenset[int](), frozenset({WEIGHTS})] if self._direct else [None]
+        self._bufferable = [Streams(), frozenset({WEIGHTS})] if self._direct else [None]
         self._bounds = StageBounds(target)
         self.for_task = cache(self._for_task)
         self.for_untiled_task = cache(self._for_untiled_task)
@@ -126,17 +124,12 @@ class CandidateGenerator:
         return {stream_name(task, stream): least.tiling.usage(stream).slot_bytes for stream in least.streams}
 
     def _for_untiled_task(self, task: UntiledTask, resident: Resident) -> CandidateSet:
-        reads, writes = (
-            tuple(access.view(resident) for access in side) for side in (task.reads, task.writes)
-        )
-        command = task.command(reads, writes)
+        command = task.command(views_of(task.reads, resident), views_of(task.writes, resident))
         if isinstance(command, Dma):
             candidate = Candidate(scratch_bytes=0, cycles=0, write=lambda: with_waits([command]))
         else:
             # A synchronous call costs the same in every plan, so it counts as zero here.
-            candidate = Candidate(
-                aligned(task.sram_bytes), cycles=0, write=lambda: [command], commands=[command]
-            )
+            candidate = Candidate(aligned(task.sram_bytes), 0, lambda: [command], commands=[command])
         return CandidateSet([CandidateGroup(0, lambda: [candidate])])
 
     def _for_task(
@@ -144,18 +137,17 @@ class CandidateGenerator:
     ) -> CandidateSet:
         """`prefetch` is the next task, if its first weights are to be fetched during this one."""
         external = self._external_streams(task, resident)
-        next_bytes = prefetch.weights.prefetch_buffer.size if prefetch and prefetch.weights else 0
+        weights = prefetch.weights if prefetch else None
+        next_bytes = weights.prefetch_buffer.size if weights else 0
         prefetched = len(task.weights.prefetched) if task.weights and has_prefetch else 0
 
         def write(scheme: BufferingScheme) -> list[Command]:
-            transfer = (
-                _prefetch_transfer(prefetch.layer, prefetch.weights)
-                if prefetch and prefetch.weights
-                else None
-            )
+            transfer = None
+            if prefetch and weights:
+                transfer = weights.chunk(weights.prefetched).load(prefetch.layer, weights.prefetch_buffer)
             return interleave(task, self._written(scheme, resident), scheme.double, transfer)
 
-        def list_candidates(streams: frozenset[int], double: bool, lower_bound: float) -> list[Candidate]:
+        def list_candidates(streams: Streams, double: bool, lower_bound: float) -> list[Candidate]:
             return [
                 Candidate(
                     scheme.scratch_bytes,
@@ -166,26 +158,19 @@ class CandidateGenerator:
                 for scheme in self._schemes(task, streams, prefetched, double)
             ]
 
-        groups = []
+        groups, bus_bound = [], self._bounds.of_traffic(task, external, prefetched, next_bytes)
         for streams in self._buffered_streams(task, external, prefetched):
             for double in (False, True) if streams else (False,):
-                lower_bound = self._bounds.of_group(task, external, streams, prefetched, double)
-                lower_bound = max(
-                    lower_bound, self._bounds.of_traffic(task, external, prefetched, next_bytes)
-                )
-                groups.append(
-                    CandidateGroup(lower_bound, partial(list_candidates, streams, double, lower_bound))
-                )
+                bound = max(self._bounds.of_group(task, external, streams, prefetched, double), bus_bound)
+                groups.append(CandidateGroup(bound, partial(list_candidates, streams, double, bound)))
         return CandidateSet(groups)
 
-    def _buffered_streams(
-        self, task: NpuTask, external: frozenset[int], prefetched: int
-    ) -> list[frozenset[int]]:
+    def _buffered_streams(self, task: NpuTask, external: Streams, prefetched: int) -> list[Streams]:
         """The sets of streams to buffer in SRAM. An NPU with direct external access may also buffer none."""
         if task.weights and prefetched == task.weights.channels:
             external -= {WEIGHTS}
         return list(
-            dict.fromkeys([external, external & {WEIGHTS}, frozenset[int]()] if self._direct else [external])
+            dict.fromkeys([external, external & {WEIGHTS}, Streams()] if self._direct else [external])
         )
 
     def _for_cascade(
@@ -199,10 +184,8 @@ class CandidateGenerator:
             for task, source in zip(tasks, inputs, strict=True)
         ]
         chain = tuple(zip(tasks, inputs, external, strict=True))
-        lower_bound = self._bounds.of_chain(self._cascade(chain, 1, self._bufferable[0]))
-        return CandidateSet(
-            [CandidateGroup(lower_bound, partial(self._list_cascades, chain, resident, lower_bound))]
-        )
+        bound = self._bounds.of_chain(self._cascade(chain, 1, self._bufferable[0]))
+        return CandidateSet([CandidateGroup(bound, partial(self._list_cascades, chain, resident, bound))])
 
     def _list_cascades(self, chain: _Chain, resident: Resident, lower_bound: float) -> list[Candidate]:
         tables = sum(load.destination.region.size for task, _, _ in chain for load in task.table_loads)
@@ -222,7 +205,7 @@ class CandidateGenerator:
             for cascade in [self._cascade(chain, rows, bufferable)]
         ]
 
-    def _cascade_of(self, chain: _Chain, rows: int, bufferable: frozenset[int] | None) -> Cascade:
+    def _cascade_of(self, chain: _Chain, rows: int, bufferable: Streams | None) -> Cascade:
         """The external streams in `bufferable` are buffered in SRAM. None stands for all of them."""
         (task, source, external), rest = chain[0], chain[1:]
         buffered = external if bufferable is None else external & bufferable
@@ -230,14 +213,9 @@ class CandidateGenerator:
         return Cascade(self._member(task, rows, source, external, buffered), tail)
 
 
-def _external_streams(task: NpuTask, resident: Resident) -> frozenset[int]:
+def _external_streams(task: NpuTask, resident: Resident) -> Streams:
     """The task's streams that lie in external memory."""
     memories = {stream: access.buffer.memory(resident) for stream, access in task.streams.items()}
     if task.weights:
         memories[WEIGHTS] = task.weights.memory
     return frozenset(stream for stream, memory in memories.items() if memory is Memory.EXTERNAL)
-
-
-def _prefetch_transfer(layer: Layer, weights: ConstantWeights) -> Dma:
-    chunk = weights.chunk(weights.prefetched)
-    return Dma(layer, chunk.bytes_in(chunk.region), chunk.bytes_in(weights.prefetch_buffer))

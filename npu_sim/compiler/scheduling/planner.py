@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from npu_sim.compiler.allocation.linker import LinkStage
+from npu_sim.compiler.allocation.linker import StageCommands
 from npu_sim.compiler.buffers import Resident
 from npu_sim.compiler.scheduling.candidates import Candidate, CandidateGenerator, CandidateSet
 from npu_sim.compiler.scheduling.search_graph import Edge, SearchGraph, SearchState
@@ -20,7 +20,7 @@ from npu_sim.compiler.tasks import UntiledTask, Workload
 
 
 class StagePlan(NamedTuple):
-    stages: list[LinkStage]
+    stages: list[StageCommands]
     resident: Resident
     """Every buffer that was put in SRAM."""
     peak_bytes: int
@@ -46,8 +46,7 @@ class Planner:
 
     @_without_collection()
     def fastest(self, budget: int, spill_all: bool = False) -> StagePlan | None:
-        """The fastest plan within `budget` bytes of SRAM. With `spill_all`, no tensor stays there between
-        stages.
+        """With `spill_all`, no tensor stays in SRAM from one stage to the next.
 
         Ties go by the order of edges and candidates, so every budget from the plan's peak up to `budget`
         gives this same plan.
@@ -100,15 +99,12 @@ class Planner:
             max((edge.held_bytes + candidate.scratch_bytes for edge, candidate in path), default=0),
         )
 
-    def _stage(self, edge: Edge, candidate: Candidate) -> LinkStage:
-        task = self._workload.tasks[edge.start.position]
+    def _stage(self, edge: Edge, candidate: Candidate) -> StageCommands:
+        task, resident = self._workload.tasks[edge.start.position], edge.resident
         assert candidate.commands is not None
-        overwrites = {
-            new.region(edge.resident): old.region(edge.resident) for new, old in edge.overwrites.items()
-        }
-        return LinkStage(
-            candidate.commands, overwrites, task.arena if isinstance(task, UntiledTask) else None
-        )
+        overwrites = {new.region(resident): old.region(resident) for new, old in edge.overwrites.items()}
+        reserved = task.arena if isinstance(task, UntiledTask) else None
+        return StageCommands(candidate.commands, overwrites, reserved)
 
 
 class _Paths:

@@ -6,12 +6,12 @@ plan that is found in one SRAM is a candidate in every larger one.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from npu_sim.compiler.buffers import Resident, TensorBuffer
+from npu_sim.compiler.buffers import Resident, TensorAccess, TensorBuffer
 from npu_sim.compiler.scheduling.candidates import CandidateGenerator, CandidateSet
 from npu_sim.compiler.tasks import NpuTask, Task, UntiledTask, Workload
 from npu_sim.compiler.tiling.cascades import chained_inputs
@@ -46,13 +46,11 @@ class SearchGraph:
 
     def __init__(self, workload: Workload, generator: CandidateGenerator) -> None:
         self._workload, self._generator = workload, generator
-        self._chained = chained_inputs(workload)
+        self._tasks, self._chained = workload.tasks, chained_inputs(workload)
         self._spill_classes = _spill_classes(workload)
         self._bytes, self._overwrites = cache(_bytes), cache(_overwrites)
         self._placements = cache(self._list_placements)
-        self.start = SearchState(
-            0, frozenset(access.buffer for access in workload.inputs if not access.buffer.pinned)
-        )
+        self.start = SearchState(0, _unpinned(workload.inputs))
         self.edges: list[Edge] = []
         reached: list[dict[SearchState, None]] = [{self.start: None}, *({} for _ in workload.tasks)]
         for states in reached[:-1]:
@@ -63,7 +61,7 @@ class SearchGraph:
         self.ends = list(reached[-1])
 
     def _edges_from(self, start: SearchState) -> Iterator[Edge]:
-        tasks, first = self._workload.tasks, start.position
+        tasks, first = self._tasks, start.position
         for resident, end in self._placements(start.resident, first):
             yield from self._task_edges(start, resident, end)
         if start.has_prefetch:
@@ -82,8 +80,8 @@ class SearchGraph:
 
         The task's results either stay in SRAM or are spilled.
         """
-        writes, lifetimes = self._workload.tasks[last].writes, self._workload.lifetimes
-        made = frozenset(access.buffer for access in writes if not access.buffer.pinned)
+        writes, lifetimes = self._tasks[last].writes, self._workload.lifetimes
+        made = _unpinned(writes)
         placements = []
         for resident in [before | made, before] if made and self._workload.can_spill else [before | made]:
             end = SearchState(last + 1, frozenset([b for b in resident if last + 1 in lifetimes[b]]))
@@ -92,16 +90,15 @@ class SearchGraph:
         return placements
 
     def _task_edges(self, start: SearchState, resident: Resident, end: SearchState) -> Iterator[Edge]:
-        task = self._workload.tasks[start.position]
+        task = self._tasks[start.position]
         used = _used(resident, task)
         if isinstance(task, UntiledTask):
-            yield Edge(
-                start, end, resident, self._bytes(resident), self._generator.for_untiled_task(task, used)
-            )
+            candidates = self._generator.for_untiled_task(task, used)
+            yield Edge(start, end, resident, self._bytes(resident), candidates)
             return
         overwrites = self._overwrites(task, used, used & end.resident)
         held = self._bytes(resident.difference(overwrites)) + start.has_prefetch * _prefetch_bytes(task)
-        following = self._workload.tasks[end.position] if end.position < len(self._workload.tasks) else None
+        following = self._tasks[end.position] if end.position < len(self._tasks) else None
         for prefetch in [None, following] if _prefetch_bytes(following) else [None]:
             candidates = self._generator.for_task(task, used, start.has_prefetch, prefetch)
             after = SearchState(end.position, end.resident, has_prefetch=prefetch is not None)
@@ -131,6 +128,10 @@ def _spill_classes(workload: Workload) -> list[list[set[TensorBuffer]]]:
 def _spills_in_order(resident: Resident, classes: list[set[TensorBuffer]]) -> bool:
     """Whether the first few classes are wholly resident, and the rest wholly spilled."""
     return all(map(resident.isdisjoint, itertools.dropwhile(resident.issuperset, classes)))
+
+
+def _unpinned(accesses: Iterable[TensorAccess]) -> Resident:
+    return frozenset(access.buffer for access in accesses if not access.buffer.pinned)
 
 
 def _bytes(buffers: Resident) -> int:

@@ -8,12 +8,11 @@ from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
-from npu_sim.compiler.buffers import whole
 from npu_sim.compiler.scheduling.tile_bounds import TileBounds, TransferBound
-from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams
 from npu_sim.compiler.tiling.buffering import BufferingScheme
-from npu_sim.compiler.tiling.cascades import STRIPE_ROWS, Cascade, CascadeMember, stripe
-from npu_sim.compiler.tiling.tiles import Tile, Tiling
+from npu_sim.compiler.tiling.cascades import ROW_AXIS, STRIPE_ROWS, Cascade, CascadeMember, stripe
+from npu_sim.compiler.tiling.tiles import TaskTile, Tiling
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.timing.bus import MemoryDemand, latency, memory_spec
@@ -21,9 +20,7 @@ from npu_sim.machine.timing.pipeline import issue_cycles
 from npu_sim.machine.timing.traffic import Traffic
 from npu_sim.target.schema import Target
 
-Streams = frozenset[int]
-
-_NO_TRANSFERS = TransferBound(0, 0, 0, 0, 0)
+_NO_TRANSFERS = TransferBound(0, 0)
 
 
 class _ComputeBound(NamedTuple):
@@ -57,23 +54,19 @@ class StageBounds:
         self._save_delay = self._save_fill + self._save_drain
         self._operation_issue = issue_cycles(target, control.operation_bytes)
         self._dma_issue = issue_cycles(target, control.dma_bytes)
-        self._transfer_cycles = cache(self._steady_transfers)
-        self._computing = cache(self._cycles_computing)
+        self._dma_cycles = cache(self._steady_dma_cycles)
+        self._computing = cache(self._compute_bound)
         self.of_group = cache(self._of_group)
-        self.of_traffic = cache(self._of_traffic)
-        self._scheme = cache(self._with_transfers)
-        self._whole = cache(
-            lambda task: self._tiles.least_for_any_tiling(Tile(task, whole(task.output.shape)))
-        )
+        self._scheme = cache(self._of_scheme)
         self._kinds = cache(self._kinds_of_stripes)
         self._chain = cache(self._least_of_chain)
         self.of_cascade = cache(self._of_cascade)
         self._operation_delay = cache(self._least_operation_delay)
-        self._stripes: dict[tuple[NpuTask, tuple[int, ...]], Tile] = {}
+        self._stripes: dict[tuple[NpuTask, tuple[int, ...]], TaskTile] = {}
         self._member = cache(self._cycles_of_member)
         self._costed = cache(lambda cascade: self._member(cascade.member, cascade.stripes))
 
-    def _of_traffic(self, task: NpuTask, external: Streams, prefetched: int, next_bytes: int) -> float:
+    def of_traffic(self, task: NpuTask, external: Streams, prefetched: int, next_bytes: int) -> float:
         """A bandwidth bound for all candidates of a task that prefetches `next_bytes` for the next one."""
         read, written = self._needed_bytes(task, external, prefetched)
         return self._bus_cycles(max(read + next_bytes, written))
@@ -87,7 +80,10 @@ class StageBounds:
         )
         before = self._load_delay if loads_first else 0
         after = self._save_delay if OUTPUT in buffered else 0
-        computing, loaded = self._whole(task), self._needed_bytes(task, buffered, prefetched)[0]
+        computing, loaded = (
+            self._tiles.least_for_task(task),
+            self._needed_bytes(task, buffered, prefetched)[0],
+        )
         cycles = max(before + computing, self._bus_cycles(loaded)) + after
         if not double:
             # Single buffering overlaps no transfer with compute, except weights after prefetched ones.
@@ -108,7 +104,7 @@ class StageBounds:
         cycles, fetched = self._scheme(scheme, external - scheme.streams if costed else None)
         return max(cycles, self._bus_cycles(fetched + next_bytes))
 
-    def _with_transfers(self, scheme: BufferingScheme, direct: Streams | None) -> tuple[float, float]:
+    def _of_scheme(self, scheme: BufferingScheme, direct: Streams | None) -> tuple[float, float]:
         """A scheme's bound without the prefetch, and the bytes that it reads from external memory."""
         tiling, control = scheme.tiling, self._target.npu.control
         computing = self._computing(tiling, direct, None if direct is None else scheme.streams - {WEIGHTS})
@@ -138,21 +134,18 @@ class StageBounds:
         if first_bytes := sum(each.first_bytes for each in loads):
             before = max(self._load_fill, self._bus_cycles(first_bytes)) + self._load_drain
         if saves.transfers:
-            after = self._save_delay + self._transfer_cycles(
-                TransferBound(1, saves.last_bytes, 0, 0, 0), True
-            )
+            after = self._save_delay + self._dma_cycles(TransferBound(1, saves.last_bytes), True)
         if count := sum(each.transfers for each in loads):
             # The last tile is computed after all loads, and at most `in_flight` loads overlap.
             in_flight = self._target.npu.control.dmas_in_flight
-            steady = sum(self._transfer_cycles(each, False) for each in loads)
+            steady = sum(self._dma_cycles(each, False) for each in loads)
             arriving = max(
                 steady + self._load_delay,
                 steady / in_flight + ceil_div(count, in_flight) * self._load_delay,
                 self._bus_cycles(sum(each.nbytes for each in loads)) + self._load_drain,
             )
         return max(
-            max(before + computing.total, arriving + computing.last) + after,
-            self._transfer_cycles(saves, True),
+            max(before + computing.total, arriving + computing.last) + after, self._dma_cycles(saves, True)
         )
 
     def _through_slots(
@@ -165,26 +158,22 @@ class StageBounds:
         if scheme.tiling.prefetched and (weights := loads.get(WEIGHTS, _NO_TRANSFERS)).transfers:
             # The slot is free while the prefetched weights are in use, so its first load may be hidden.
             hidden = scheme.tiling.usage(WEIGHTS).slot_bytes
-            loads[WEIGHTS] = TransferBound(weights.transfers - 1, max(weights.nbytes - hidden, 0), 0, 0, 0)
-        loading, saving = (
-            sum(self._transfer_cycles(each, False) for each in loads.values()),
-            self._transfer_cycles(saves, True),
-        )
+            loads[WEIGHTS] = TransferBound(weights.transfers - 1, max(weights.nbytes - hidden, 0))
+        loading = sum(self._dma_cycles(each, False) for each in loads.values())
+        saving = self._dma_cycles(saves, True)
         streams = [(each, False, loading, self._load_fill, self._load_drain) for each in loads.values()]
+        streams.append((saves, True, saving, self._save_fill, self._save_drain))
         bounds = []
-        for each, writes, one_way, fill, drain in [
-            *streams,
-            (saves, True, saving, self._save_fill, self._save_drain),
-        ]:
+        for each, writes, one_way, fill, drain in streams:
             filling, draining = each.transfers * fill, each.transfers * (drain + operation)
             if scheme.double:
-                bounds.append((filling + self._transfer_cycles(each, writes) + draining) / 2)
+                bounds.append((filling + self._dma_cycles(each, writes) + draining) / 2)
             else:
                 bounds.append(max(filling + one_way, self._bus_cycles(each.nbytes)) + draining)
                 bounds.append(loading + saving + each.transfers * operation)
         return max(bounds)
 
-    def _cycles_computing(
+    def _compute_bound(
         self, tiling: Tiling, direct: Streams | None, buffered: Streams | None
     ) -> _ComputeBound:
         total = steady = 0.0
@@ -192,14 +181,12 @@ class StageBounds:
             if direct is None or buffered is None:
                 steady = self._tiles.least_steady(tile)
             else:
-                in_prefetch = tiling.prefetched and tile.box[-1].start < tiling.prefetched
-                steady = self._tiles.cost(
-                    tile, direct - {WEIGHTS} if in_prefetch else direct, buffered
-                ).steady
+                in_sram = {WEIGHTS} if tiling.prefetched and tile.box[-1].start < tiling.prefetched else set()
+                steady = self._tiles.cost(tile, direct - in_sram, buffered).steady
             total += count * steady
         return _ComputeBound(total, steady)
 
-    def _steady_transfers(self, stream: TransferBound, writes: bool) -> float:
+    def _steady_dma_cycles(self, stream: TransferBound, writes: bool) -> float:
         """The steady-state cycles of a stream's DMAs. The cost is convex in size, so equal sizes bound it."""
         if not (stream.transfers and stream.nbytes):
             return 0
@@ -221,11 +208,8 @@ class StageBounds:
             return min(latency(memory, self._target, writes) for memory in memories)
 
         reading = max((least(stream in direct, writes=False) for stream in task.maps), default=0)
-        return (
-            self._target.npu.control.operation_cycles
-            + reading
-            + finishes * least(OUTPUT in direct, writes=True)
-        )
+        writing = least(OUTPUT in direct, writes=True) if finishes else 0
+        return self._target.npu.control.operation_cycles + reading + writing
 
     def _bus_cycles(self, nbytes: float) -> float:
         return nbytes / self._external.bytes_per_cycle
@@ -240,10 +224,8 @@ class StageBounds:
         computing, fetched, written = self._chain(finest.tail) if finest.tail else (0, 0, 0)
         member, rows = finest.member, len(finest.stripes)
         task, external = member.task, member.external
-        computing += self._whole(task) * rows / task.output.shape[1]
-        computing += ceil_div(rows, max(STRIPE_ROWS)) * self._operation_delay(
-            task, external - member.buffered
-        )
+        computing += self._tiles.least_for_task(task) * rows / task.output.shape[ROW_AXIS]
+        computing += ceil_div(rows, max(STRIPE_ROWS)) * self._operation_delay(task, member.direct)
         fetched += self._tiles.needed_bytes(task, WEIGHTS) if WEIGHTS in external and rows else 0
         return computing, fetched, written + (task.output.type.nbytes if OUTPUT in external else 0)
 
@@ -253,7 +235,7 @@ class StageBounds:
         own = sum(
             count * self._tiles.least_steady(tile) for tile, count in self._kinds(task, cascade.stripes)
         )
-        own += len(cascade.stripes) * self._operation_delay(task, member.external - member.buffered)
+        own += len(cascade.stripes) * self._operation_delay(task, member.direct)
         return own + (self.of_cascade(cascade.tail) if cascade.tail else 0)
 
     def of_costed_cascade(self, cascade: Cascade) -> float:
@@ -271,16 +253,16 @@ class StageBounds:
     def _cycles_of_member(self, member: CascadeMember, stripes: tuple[range, ...]) -> _MemberBound:
         total = longest = loading = 0.0
         for tile, count in self._kinds(member.task, stripes):
-            cost = self._tiles.cost(tile, member.external - member.buffered, member.buffered - {WEIGHTS})
+            cost = self._tiles.cost(tile, member.direct, member.buffered - {WEIGHTS})
             total += count * (cost.refill + cost.steady + cost.drain)
             longest = max(longest, cost.issue + cost.fill + cost.steady + cost.drain)
         if stripes and (nbytes := member.slot_sizes.get(WEIGHTS, 0)):
-            loading = self._load_delay + self._transfer_cycles(TransferBound(1, nbytes, 0, 0, 0), False)
+            loading = self._load_delay + self._dma_cycles(TransferBound(1, nbytes), False)
         return _MemberBound(total, longest, loading)
 
-    def _kinds_of_stripes(self, task: NpuTask, stripes: tuple[range, ...]) -> list[tuple[Tile, int]]:
+    def _kinds_of_stripes(self, task: NpuTask, stripes: tuple[range, ...]) -> list[tuple[TaskTile, int]]:
         """Group stripes by their numbers of output and input rows. Returns a sample and a count for each."""
-        deps = [dep for stream in task.maps for dep in task.access_pattern[stream] if dep.axis == 1]
+        deps = task.dependences_along(ROW_AXIS)
         kinds = [(len(rows), *[len(dep.under(rows)) for dep in deps]) for rows in stripes]
         for kind, rows in zip(kinds, stripes, strict=True):
             if (task, kind) not in self._stripes:

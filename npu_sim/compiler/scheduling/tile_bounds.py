@@ -5,16 +5,14 @@ from functools import cache
 from itertools import groupby, product
 from typing import NamedTuple
 
-from npu_sim.compiler.buffers import extents
-from npu_sim.compiler.geometry import describe
-from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
-from npu_sim.compiler.tiling.tiles import REDUCTION_AXIS, Tile, Tiling, cut_axis
+from npu_sim.compiler.buffers import extents, whole
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams
+from npu_sim.compiler.tiling.tiles import REDUCTION_AXIS, TaskTile, Tiling, cut_axis
 from npu_sim.ir.access import AxisDependence
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.timing.cost_cache import cost_model
 from npu_sim.machine.timing.mac_array import least_cycles, least_cycles_in_tiles
 from npu_sim.machine.timing.pipeline import Cost
-from npu_sim.machine.work import Work
 from npu_sim.target.schema import Target
 
 _ANYWHERE_IN = {memory: Region("", memory, 0) for memory in Memory}
@@ -25,11 +23,11 @@ class TransferBound(NamedTuple):
 
     transfers: int
     nbytes: float
-    runs: float
+    runs: float = 0
     """The number of contiguous runs of bytes."""
-    first_bytes: float
+    first_bytes: float = 0
     """The bytes of the first tile, as `last_bytes` has those of the last."""
-    last_bytes: float
+    last_bytes: float = 0
 
 
 class _LoopReads(NamedTuple):
@@ -43,40 +41,42 @@ class _LoopReads(NamedTuple):
 class TileBounds:
     def __init__(self, target: Target) -> None:
         self._target, self._model = target, cost_model(target)
+        self.least_for_task = cache(self._least_for_task)
         self.samples = cache(self._samples)
         self.least_steady = cache(self._least_steady)
         self.cost = cache(self._cost)
         self.transfers_of = cache(self._transfers_of)
         self.needed_bytes = cache(_needed_bytes)
         self.is_read_first = cache(_is_read_first)
-        self._tile = cache(Tile)
+        self._tile = cache(TaskTile)
         self._spans = cache(_sample_spans)
         self._axis = cache(_input_axis)
 
-    def least_for_any_tiling(self, tile: Tile) -> float:
-        """A bound on the total steady-state cycles of any tiles that cover this one."""
-        return least_cycles_in_tiles(_work(tile), self._target.npu)
+    def _least_for_task(self, task: NpuTask) -> float:
+        """A bound on the total steady-state cycles of a task's tiles, whatever the tiling."""
+        return least_cycles_in_tiles(TaskTile(task, whole(task.output.shape)).work(), self._target.npu)
 
-    def _samples(self, tiling: Tiling) -> list[tuple[Tile, int]]:
+    def _samples(self, tiling: Tiling) -> list[tuple[TaskTile, int]]:
         """For each shape of tile, the one with the least input and weights, and how many have that shape."""
         task = tiling.task
-        prefetches = [0] * (len(tiling.shape) - 1) + [tiling.prefetched]
-        axes = [self._spans(task, axis, step, prefetches[axis]) for axis, step in enumerate(tiling.shape)]
+        axes = [
+            self._spans(task, axis, step, tiling.first_spans[axis]) for axis, step in enumerate(tiling.shape)
+        ]
         parts: list[tuple[range | None, int]] = [(None, 1)]
         if tiling.terms:
             cuts = cut_axis(task.reduction_length, tiling.terms)
             parts = [(cuts[0], len(cuts) - 1), (cuts[-1], 1)]
         return [
-            (self._tile(task, tuple(span for span, _ in spans), part), turns * math.prod(n for _, n in spans))
+            (self._tile(task, tuple(span for span, _ in spans), part), trips * math.prod(n for _, n in spans))
             for spans in product(*axes)
-            for part, turns in parts
+            for part, trips in parts
         ]
 
-    def _least_steady(self, tile: Tile) -> float:
+    def _least_steady(self, tile: TaskTile) -> float:
         """The steady-state cycles with the best block and ideal memories. This is quicker than `cost`."""
-        return least_cycles(_work(tile), self._target.npu, finishes=not tile.is_partial)
+        return least_cycles(tile.work(), self._target.npu, finishes=not tile.is_partial)
 
-    def _cost(self, tile: Tile, direct: frozenset[int], buffered: frozenset[int]) -> Cost:
+    def _cost(self, tile: TaskTile, direct: Streams, buffered: Streams) -> Cost:
         """The tile's cost with `direct` streams in external memory, `buffered` ones in slots, all aligned."""
         views = {}
         for stream, access in tile.task.streams.items():
@@ -116,21 +116,16 @@ class TileBounds:
             dep.extent for at, dep in enumerate(deps) if dep.axis is None and at != summed
         )
         followed, transfers, changes = {dep.axis for dep in deps}, 1, False
-        for loop, turns in reversed(tiling.loops.items()):
+        for loop, trips in reversed(tiling.loops.items()):
             if loop == REDUCTION_AXIS and summed is not None and tiling.terms:
-                axis = _LoopReads(turns, task.reduction_length, tiling.terms)
+                axis = _LoopReads(trips, task.reduction_length, tiling.terms)
             elif loop in followed:
-                prefetched = tiling.prefetched if loop == len(tiling.shape) - 1 else 0
-                axis = self._axis(task, stream, loop, tiling.shape[loop], prefetched)
+                axis = self._axis(task, stream, loop, tiling.shape[loop], tiling.first_spans[loop])
             else:
-                axis = _LoopReads(turns, turns, 1) if changes else _LoopReads(1, 1, 1)
+                axis = _LoopReads(trips, trips, 1) if changes else _LoopReads(1, 1, 1)
             transfers, elements, first = transfers * axis.parts, elements * axis.total, first * axis.first
             changes = changes or axis.parts > 1
         return transfers, elements, first
-
-
-def _work(tile: Tile) -> Work:
-    return describe(tile.task, [extents(box) for box in tile.sources], extents(tile.box), 0)
 
 
 def _needed_bytes(task: NpuTask, stream: int) -> int:
@@ -160,25 +155,23 @@ def _is_read_first(task: NpuTask, stream: int) -> bool:
     return all(dep.span((range(1),) * len(task.output.shape)) for dep in task.access_pattern[stream])
 
 
-def _sample_spans(task: NpuTask, axis: int, step: int, prefetched: int) -> list[tuple[range, int]]:
+def _sample_spans(task: NpuTask, axis: int, step: int, first: int) -> list[tuple[range, int]]:
     """For each length of span along an axis, the span that needs least, and how many have that length."""
-    spans = cut_axis(task.output.shape[axis], step, prefetched)
-    deps = [dep for stream in task.maps for dep in task.access_pattern[stream] if dep.axis == axis]
+    spans = cut_axis(task.output.shape[axis], step, first)
+    deps = task.dependences_along(axis)
     weights = task.weights if axis == len(task.output.shape) - 1 else None
 
     def needs(span: range) -> tuple[int, int]:
         return sum(len(dep.under(span)) for dep in deps), weights.size(span) if weights else 0
 
-    own = [(spans.pop(0), 1)] if prefetched else []
+    own = [(spans.pop(0), 1)] if first else []
     by_length = (list(group) for _, group in groupby(spans, len))
     return own + [(min(group, key=needs), len(group)) for group in by_length]
 
 
-def _input_axis(task: NpuTask, stream: int, axis: int, step: int, prefetched: int) -> _LoopReads:
+def _input_axis(task: NpuTask, stream: int, axis: int, step: int, first: int) -> _LoopReads:
     deps = [dep for dep in task.access_pattern[stream] if dep.axis == axis]
-    sources = (
-        [dep.under(span) for dep in deps] for span in cut_axis(task.output.shape[axis], step, prefetched)
-    )
+    sources = ([dep.under(span) for dep in deps] for span in cut_axis(task.output.shape[axis], step, first))
     sizes = [math.prod(map(len, source)) for source, _ in groupby(sources)]
     return _LoopReads(sum(size > 0 for size in sizes), sum(sizes), sizes[0])
 
@@ -188,9 +181,6 @@ def _weight_transfers(tiling: Tiling) -> TransferBound:
     assert task.weights is not None
     sizes = task.weights.chunk_sizes(tiling.prefetched, tiling.shape[-1], tiling.terms)
     # The last tile along the reduction axis may be shorter, so only the full ones are counted.
-    full_parts = (
-        task.reduction_length // tiling.terms * tiling.terms / task.reduction_length if tiling.terms else 1
-    )
-    return TransferBound(
-        usage.transfers, usage.total_bytes * full_parts, 0, 0 if tiling.prefetched else sizes[0], 0
-    )
+    length = task.reduction_length if tiling.terms else 1
+    nbytes = usage.total_bytes * ((length - length % (tiling.terms or 1)) / length)
+    return TransferBound(usage.transfers, nbytes, first_bytes=0 if tiling.prefetched else sizes[0])

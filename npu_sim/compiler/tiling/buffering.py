@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams
 from npu_sim.compiler.tiling.tiles import StreamUsage, Tiling
 from npu_sim.compiler.weights import GROUP_CHANNELS
 from npu_sim.ir import EngineKind, Shape
@@ -29,7 +29,7 @@ class BufferingScheme:
     """A tiling with the streams that pass through slots in SRAM, two each if `double`."""
 
     tiling: Tiling
-    streams: frozenset[int]
+    streams: Streams
     double: bool
     scratch_bytes: int
 
@@ -50,7 +50,7 @@ class SchemeSearch:
         self._task, self._partial_sums = task, partial_sums
         self._known: dict[tuple[int, bool], list[Tiling]] = {}
 
-    def schemes(self, streams: frozenset[int], prefetched: int, double: bool) -> list[BufferingScheme]:
+    def schemes(self, streams: Streams, prefetched: int, double: bool) -> list[BufferingScheme]:
         """The Pareto front of SRAM against traffic, for each power of two of the tile count."""
         if not streams:
             uncut = Tiling(self._task, self._task.output.shape, prefetched=prefetched)
@@ -74,9 +74,7 @@ class SchemeSearch:
     def _tilings(self, prefetched: int, splits_maps: bool) -> list[Tiling]:
         if (prefetched, splits_maps) not in self._known:
             tilings = self._generate(prefetched, splits_maps)
-            self._known[prefetched, splits_maps] = [
-                tiling for tiling in tilings if tiling.count <= _MAX_TILES
-            ]
+            self._known[prefetched, splits_maps] = [each for each in tilings if each.count <= _MAX_TILES]
         return self._known[prefetched, splits_maps]
 
     def _generate(self, prefetched: int, splits_maps: bool) -> Iterator[Tiling]:
@@ -96,10 +94,8 @@ class SchemeSearch:
         if task.reduction_axes and not prefetched:
             for depth in {depths[-1], min(GROUP_CHANNELS, depths[0])}:
                 fitting = [area for area in areas if math.prod(area) * depth <= self._partial_sums]
-                largest_and_smallest = {*fitting[:1], *fitting[-1:]}
-                for area, terms in itertools.product(
-                    largest_and_smallest, _part_lengths(task.reduction_length)
-                ):
+                extreme_areas = {*fitting[:1], *fitting[-1:]}
+                for area, terms in itertools.product(extreme_areas, _part_lengths(task.reduction_length)):
                     yield Tiling(task, (*area, depth), terms=terms)
 
 

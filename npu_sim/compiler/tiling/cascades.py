@@ -8,11 +8,11 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from npu_sim.compiler.buffers import TensorAccess, aligned, whole
-from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Workload
-from npu_sim.compiler.tiling.tiles import Tile
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams, Workload
+from npu_sim.compiler.tiling.tiles import TaskTile
 from npu_sim.ir.access import AxisDependence, Box
 from npu_sim.machine.memory import Memory, Region, View, Wrap
 
@@ -47,9 +47,9 @@ def _reads_downwards(dep: AxisDependence) -> bool:
     return dep.axis == ROW_AXIS and dep.step > 0
 
 
-def stripe(task: NpuTask, rows: range) -> Tile:
+def stripe(task: NpuTask, rows: range) -> TaskTile:
     box = whole(task.output.shape)
-    return Tile(task, (box[0], rows, *box[2:]))
+    return TaskTile(task, (box[0], rows, *box[2:]))
 
 
 def split_rows(wanted: Iterable[range], rows: int, made: int = 0) -> list[range]:
@@ -60,6 +60,11 @@ def split_rows(wanted: Iterable[range], rows: int, made: int = 0) -> list[range]
             made = min(top + rows, span.stop)
             stripes.append(range(top, made))
     return stripes
+
+
+@lru_cache(1 << 12)
+def _stripes_feeding(consumer: AxisDependence, stripes: tuple[range, ...], rows: int) -> tuple[range, ...]:
+    return tuple(split_rows(map(consumer.under, stripes), rows))
 
 
 @dataclass(frozen=True)
@@ -99,10 +104,14 @@ class CascadeMember:
     rows: int
     chained: int | None
     """The input that comes from the member before."""
-    external: frozenset[int]
+    external: Streams
     """The streams that lie in external memory."""
-    buffered: frozenset[int]
+    buffered: Streams
     """The external streams that are copied through a slot in SRAM. Such weights are fetched once, whole."""
+
+    @property
+    def direct(self) -> Streams:
+        return self.external - self.buffered
 
     @cached_property
     def rolling(self) -> RollingBuffer | None:
@@ -138,13 +147,13 @@ class Cascade:
     def __init__(self, member: CascadeMember, tail: "Cascade | None") -> None:
         self.member, self.tail = member, tail
         self.scratch_bytes: int = member.scratch_bytes + (tail.scratch_bytes if tail else 0)
-        wanted = [range(member.task.output.shape[ROW_AXIS])]
-        if tail and tail.member.chained is not None:
-            wanted = list(
-                map(tail.member.task.access_pattern[tail.member.chained][ROW_AXIS].under, tail.stripes)
-            )
-        self.stripes: tuple[range, ...] = tuple(split_rows(wanted, member.rows))
+        self.stripes: tuple[range, ...]
         """The output rows of each of the first member's stripes, in order."""
+        if tail and tail.member.chained is not None:
+            consumer = tail.member.task.access_pattern[tail.member.chained][ROW_AXIS]
+            self.stripes = _stripes_feeding(consumer, tail.stripes, member.rows)
+        else:
+            self.stripes = tuple(split_rows([range(member.task.output.shape[ROW_AXIS])], member.rows))
 
     def __iter__(self) -> Iterator["Cascade"]:
         """This and each of its tails."""

@@ -1,10 +1,9 @@
-"""A `Tile` is one box of a task's output. A `Tiling` is a loop nest of tiles, with the traffic it causes."""
+"""Tiles, each one box of a task's output, and tilings: loop nests of tiles, with the traffic they cause."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -20,6 +19,7 @@ from npu_sim.ir.sizes import ceil_div
 from npu_sim.machine.memory import Region, View
 from npu_sim.machine.program import CommandStep, Compute, Operand, TileOf
 from npu_sim.machine.timing.block_config import with_best_block
+from npu_sim.machine.work import Work
 from npu_sim.target.schema import Target
 
 # Tiles of one task do not read each other's results, so they may overlap as far as an NPU allows.
@@ -28,7 +28,7 @@ REDUCTION_AXIS = -1
 
 
 @dataclass(frozen=True, eq=False)
-class Tile:
+class TaskTile:
     task: NpuTask
     box: Box
     part: range | None = None
@@ -51,6 +51,9 @@ class Tile:
     def chunk(self) -> WeightChunk | None:
         return self.task.weights.chunk(self.box[-1], self.part) if self.task.weights else None
 
+    def work(self, block_dependency: int = 0) -> Work:
+        return describe(self.task, list(map(extents, self.sources)), extents(self.box), block_dependency)
+
     def compute(
         self,
         target: Target,
@@ -65,8 +68,6 @@ class Tile:
             source = each.source if isinstance(each.source, np.ndarray) else views[position]
             operands.append(Operand(source, each.steps))
         weights, records = chunk.read_from(weights_in or chunk.region) if chunk else (None, None)
-        shapes = [extents(box) for box in self.sources]
-        work = describe(task, shapes, output.shape, _FULL_OVERLAP if follows_own_task else 0)
         start = tuple(span.start for span in self.box)
         return Compute(
             task.layer,
@@ -75,7 +76,7 @@ class Tile:
             task.dtype,
             tuple(map(self._for_channels, task.steps)),
             output,
-            with_best_block(work, target),
+            with_best_block(self.work(_FULL_OVERLAP if follows_own_task else 0), target),
             weights,
             records,
             resumes=self.part is not None and self.part.start > 0,
@@ -87,7 +88,7 @@ class Tile:
         if not isinstance(step.operator, Primitive):
             return step
         operator = step.operator.for_tile(self.box, self.box, ())
-        return step if operator is step.operator else dataclasses.replace(step, operator=operator)
+        return step if operator is step.operator else replace(step, operator=operator)
 
 
 class StreamUsage(NamedTuple):
@@ -109,12 +110,17 @@ class Tiling:
     """The tile size along the reduction axis, or None if that axis is not split."""
     prefetched: int = 0
     """The first tile has this many channels, whose weights were prefetched into SRAM."""
+    _usages: dict[int, StreamUsage] = field(default_factory=dict, repr=False)
+
+    @property
+    def first_spans(self) -> list[int]:
+        """For each axis, the length of an irregular first tile, or 0 if it has none."""
+        return [0] * (len(self.shape) - 1) + [self.prefetched]
 
     @cached_property
     def cuts(self) -> list[list[range]]:
         """The tiles' spans along each axis of the output."""
-        prefetches = [0] * (len(self.shape) - 1) + [self.prefetched]
-        return list(map(cut_axis, self.task.output.shape, self.shape, prefetches))
+        return list(map(cut_axis, self.task.output.shape, self.shape, self.first_spans))
 
     @cached_property
     def loops(self) -> dict[int, int]:
@@ -125,9 +131,9 @@ class Tiling:
             counts[-1] = 1 + ceil_div(output[-1] - self.prefetched, self.shape[-1])
         axes = list(range(len(counts)))
         loops = {axis: counts[axis] for axis in (axes[-1:] + axes[:-1] if self.channels_first else axes)}
-        return loops | (
-            {REDUCTION_AXIS: ceil_div(self.task.reduction_length, self.terms)} if self.terms else {}
-        )
+        if self.terms:
+            loops[REDUCTION_AXIS] = ceil_div(self.task.reduction_length, self.terms)
+        return loops
 
     @cached_property
     def count(self) -> int:
@@ -137,26 +143,21 @@ class Tiling:
     def largest(self) -> Shape:
         return (*self.shape[:-1], max(self.shape[-1], self.prefetched)) if self.prefetched else self.shape
 
-    def tiles(self) -> Iterator[Tile]:
+    def tiles(self) -> Iterator[TaskTile]:
         axes = [axis for axis in self.loops if axis != REDUCTION_AXIS]
         parts = cut_axis(self.task.reduction_length, self.terms) if self.terms else [None]
         for spans in itertools.product(*(self.cuts[axis] for axis in axes)):
             box: Box = (*spans[1:], *spans[:1]) if self.channels_first else spans
             for part in parts:
-                yield Tile(self.task, box, part)
+                yield TaskTile(self.task, box, part)
 
     def usage(self, stream: int) -> StreamUsage:
         if stream not in self._usages:
             self._usages[stream] = self._weight_usage() if stream == WEIGHTS else self._map_usage(stream)
         return self._usages[stream]
 
-    @cached_property
-    def _usages(self) -> dict[int, StreamUsage]:
-        return {}
-
     def _map_usage(self, stream: int) -> StreamUsage:
-        task = self.task
-        largest = self.largest
+        task, largest = self.task, self.largest
         if stream == OUTPUT:
             access, box, follows = task.output, list(largest), set(range(len(largest)))
         else:
@@ -185,7 +186,7 @@ class Tiling:
         assert weights is not None
         sizes = weights.chunk_sizes(self.prefetched, depth, self.terms)
         follows = {len(self.shape) - 1, REDUCTION_AXIS}
-        chunks = math.prod(turns for axis, turns in self.loops.items() if axis in follows)
+        chunks = math.prod(trips for axis, trips in self.loops.items() if axis in follows)
         rounds = self._transfers(follows) // chunks if len(sizes) > 1 or self.terms else 1
         transfers = rounds * len(sizes) * self.loops.get(REDUCTION_AXIS, 1)
         total = rounds * sum(sizes) * (self.task.reduction_length / self.terms if self.terms else 1)
@@ -193,16 +194,16 @@ class Tiling:
 
     def _transfers(self, follows: set[int]) -> int:
         """A stream is reloaded on each iteration of the innermost loop that indexes it."""
-        transfers = turns_so_far = 1
-        for axis, turns in self.loops.items():
-            turns_so_far *= turns
-            if axis in follows and turns > 1:
-                transfers = turns_so_far
+        transfers = trips_so_far = 1
+        for axis, trips in self.loops.items():
+            trips_so_far *= trips
+            if axis in follows and trips > 1:
+                transfers = trips_so_far
         return transfers
 
 
-def cut_axis(extent: int, step: int, prefetched: int = 0) -> list[range]:
-    """Spans of `step` positions, after a first span of `prefetched` positions if that is not zero."""
-    return [range(prefetched)] * bool(prefetched) + [
-        range(at, min(at + step, extent)) for at in range(prefetched, extent, step)
+def cut_axis(extent: int, step: int, first: int = 0) -> list[range]:
+    """Spans of `step` positions, after a span of `first` positions if that is not zero."""
+    return [range(first)] * bool(first) + [
+        range(i, min(i + step, extent)) for i in range(first, extent, step)
     ]

@@ -79,7 +79,6 @@ def _queues(tables: _Tables, sources: Mapping[str, Layer]) -> list[dict[int, Lay
     optimised = {row["id"]: sources.get(row["source_id"]) for row in tables.get("optimised", [])}
     queues: dict[int, dict[int, Layer | None]] = {}
     for row in tables.get("queue", []):
-        queues.setdefault(int(row["cmdstream_id"]), {})[int(row["offset"])] = optimised.get(
-            row["optimised_id"]
-        )
+        queue = queues.setdefault(int(row["cmdstream_id"]), {})
+        queue[int(row["offset"])] = optimised.get(row["optimised_id"])
     return [queues[number] for number in sorted(queues)]

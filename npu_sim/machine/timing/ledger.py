@@ -14,7 +14,7 @@ from npu_sim.machine.timing.cost_cache import job_start_cycles
 from npu_sim.machine.timing.host import dispatch_cycles, host_cycles
 from npu_sim.machine.timing.pipeline import Cause
 from npu_sim.machine.timing.queues import CommandTiming, simulate_queues
-from npu_sim.machine.timing.trip_counts import TripCounts
+from npu_sim.machine.timing.run_counts import RunCounts
 from npu_sim.target.schema import Target
 
 _DECIDES = "the host tests the condition"
@@ -67,7 +67,7 @@ class Ledger:
         self.notes: list[str] = []
         self.jobs = 0
         """How often the driver starts the NPU: at first, and again whenever the host has had control."""
-        self.counts = TripCounts(program, target, loop_count)
+        self.counts = RunCounts(program, target, loop_count)
         self._target = target
         self._npu_running = False
         self._engines_free: Counter[str] = Counter()
@@ -185,12 +185,8 @@ class Ledger:
         for each in program.allocations:
             if used := spans[max(each.first, 0) : each.last + 1]:
                 start, end = min(start for start, _ in used), max(end for _, end in used)
-                region = each.region
-                self.allocations.append(
-                    TimedAllocation(
-                        each.name, str(region.memory), region.name, each.base, each.size, start, end
-                    )
-                )
+                place = each.name, str(each.region.memory), each.region.name, each.base, each.size
+                self.allocations.append(TimedAllocation(*place, start, end))
 
 
 def _sram_in_use(program: Program) -> list[int]:

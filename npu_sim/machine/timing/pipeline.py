@@ -51,17 +51,17 @@ class Cost(NamedTuple):
     """The causes of the `steady` cycles, which add up to it."""
     drain: int
     """The pipeline's drain, until everything is written."""
-    slices: int
-    """A count of the input's slices, not of cycles."""
-    array: int
-    """The MAC array's cycles, stalls included."""
-    output: int
-    """The output stage's cycles, which no other operation can share."""
     busy: tuple[tuple[BusResource, int], ...]
     """How long it holds each resource of the memories."""
     read: dict[Memory, int]
     written: dict[Memory, int]
     """In bytes, as is `read`."""
+    slices: int = 1
+    """A count of the input's slices, not of cycles."""
+    array: int = 0
+    """The MAC array's cycles, stalls included."""
+    output: int = 0
+    """The output stage's cycles, which no other operation can share."""
 
 
 class OperationShape(NamedTuple):
@@ -77,14 +77,8 @@ class OperationShape(NamedTuple):
     @classmethod
     def of(cls, command: Compute) -> "OperationShape":
         inputs, output = tuple(map(Layout.of, command.feature_maps)), Layout.of(command.output)
-        return cls(
-            command.work,
-            inputs,
-            _location(command.weights),
-            _location(command.records),
-            output,
-            command.keeps,
-        )
+        weights, records = _location(command.weights), _location(command.records)
+        return cls(command.work, inputs, weights, records, output, command.keeps)
 
 
 def _location(encoded: Encoded | None) -> tuple[Memory, int] | None:
@@ -129,9 +123,7 @@ def operation_cost(target: Target, chain: tuple[OperationShape, ...]) -> Cost:
     fetching = transfers.fetching
     computing = active + stalled + changes
     finishing = max(output, transfers.writing)
-    first_slice = (
-        0 if _bypasses_input_buffer(work, target) else min(fetching, max(computing, finishing)) / slices
-    )
+    first_slice = 0 if _is_streamed(work, target) else min(fetching, max(computing, finishing)) / slices
     last_block = min(max(fetching, computing), finishing) / blocks if active else 0
     refill = npu.control.operation_cycles + transfers.input_latency + first_slice
     fill = max(refill, npu.control.operation_cycles + transfers.constant_latency)
@@ -144,7 +136,7 @@ def operation_cost(target: Target, chain: tuple[OperationShape, ...]) -> Cost:
     return cost._replace(slices=slices, array=math.ceil(computing), output=math.ceil(output))
 
 
-def _bypasses_input_buffer(work: Work, target: Target) -> bool:
+def _is_streamed(work: Work, target: Target) -> bool:
     """Whether the inputs go straight to the output stage, not through the input buffer."""
     return work.kind in block_geometry.BYPASSES_ARRAY and target.npu.bus.stream_buffer_bytes is not None
 
@@ -161,9 +153,7 @@ class _Transfers:
     def read_inputs(self, operation: OperationShape, slices: int) -> None:
         bus = self._bus
         own = (
-            bus.stream_buffer_bytes
-            if _bypasses_input_buffer(operation.work, self._target)
-            else bus.input_buffer_bytes
+            bus.stream_buffer_bytes if _is_streamed(operation.work, self._target) else bus.input_buffer_bytes
         )
         for position, layout in enumerate(operation.inputs):
             wanted = self._input_traffic(operation.work, position, layout)
@@ -175,15 +165,11 @@ class _Transfers:
 
     def read_constants(self, operation: OperationShape) -> None:
         """Weights and scale records are read again for each block of pixels."""
-        bus, (down, across, _) = self._bus, block_geometry.block_counts(operation.work)
-        passes = down * across * math.prod(operation.output.shape[:-3])
-        weight_buffer = (
-            bus.fast_weight_buffer_bytes if operation.work.fast_weights else bus.weight_buffer_bytes
-        )
-        for stored, per_core in (
-            (operation.weights, weight_buffer),
-            (operation.records, bus.record_buffer_bytes),
-        ):
+        bus, work = self._bus, operation.work
+        passes = math.prod(block_geometry.block_counts(work)[:2]) * math.prod(operation.output.shape[:-3])
+        weight_buffer = bus.fast_weight_buffer_bytes if work.fast_weights else bus.weight_buffer_bytes
+        buffers = weight_buffer, bus.record_buffer_bytes
+        for stored, per_core in zip((operation.weights, operation.records), buffers, strict=True):
             if stored:
                 memory, nbytes = stored
                 wanted = traffic.aligned_runs(passes, nbytes, memory_spec(memory, self._target))
@@ -227,9 +213,6 @@ class _Transfers:
             steady=sum(causes.values()),
             causes=causes,
             drain=math.ceil(drain),
-            slices=1,
-            array=0,
-            output=0,
             busy=tuple((resource, math.ceil(cycles)) for resource, cycles in demand.busy.items()),
             read={memory: round(nbytes) for memory, nbytes in demand.read.items()},
             written={memory: round(nbytes) for memory, nbytes in demand.written.items()},
@@ -238,7 +221,7 @@ class _Transfers:
     def _input_traffic(self, work: Work, position: int, layout: Layout) -> Traffic:
         spec, (down, across, _) = memory_spec(layout.memory, self._target), block_geometry.block_counts(work)
         if work.kind in block_geometry.BYPASSES_ARRAY:
-            run = self._bus.output_run_channels if _bypasses_input_buffer(work, self._target) else None
+            run = self._bus.output_run_channels if _is_streamed(work, self._target) else None
             return traffic.in_blocks(layout, spec, across, run or work.block[2])
         if position == 0:
             return traffic.windowed(layout, spec, work, self._target.npu.buffers)

@@ -1,4 +1,4 @@
-"""Resolves how many times each sub-program counts in an estimate: loop trip counts, and branches taken."""
+"""How often each sub-program counts in an estimate, where data decides a loop's trip count or a branch."""
 
 import functools
 from collections import Counter
@@ -12,7 +12,7 @@ from npu_sim.machine.turns import Either, Open, sub_program_runs
 from npu_sim.target.schema import Target
 
 
-class TripCounts:
+class RunCounts:
     """`loop_count` is the trip count of each loop that depends on data. Of such a branch, the slower side
     counts.
     """
