@@ -8,7 +8,8 @@ class Serializable:
     """A dataclass whose JSON holds its fields and its pydantic `computed_field` properties."""
 
     def to_dict(self) -> dict[str, Any]:
-        return _adapter(type(self)).dump_python(self, mode="json", by_alias=True)
+        kind: type = type(self)
+        return _adapter(kind).dump_python(self, mode="json", by_alias=True)
 
 
 @cache
