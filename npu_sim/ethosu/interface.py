@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from npu_sim.errors import InputError
 from npu_sim.ethosu.segment import EthosUSegment
-from npu_sim.ir import Graph, Layer, Node, State, Tensor, TensorType, ops
+from npu_sim.ir import Graph, Layer, Node, Tensor, TensorType, ops
+from npu_sim.ir.passes.copying import copy_graph
 
 
 def with_interface(graph: Graph, source: Graph) -> Graph:
     """A compiled graph with its source's inputs and outputs, which Vela may reorder, rename and reshape."""
-    graph = _copied(graph)
+    graph = dataclasses.replace(copy_graph(graph), signatures={})
     inputs = _paired(graph.inputs, source.inputs, "input")
     outputs = _paired(graph.outputs, source.outputs, "output")
     wanted = {tensor.name for tensor in (*source.inputs, *source.outputs)}
@@ -65,20 +66,6 @@ def _conversion(first: Tensor, last: Tensor, layer: Layer) -> list[Node]:
         return [Node(ops.Reshape(last.shape), (first,), (last,), layer)]
     between = Tensor(f"{last.name}/reshaped", TensorType(last.shape, first.dtype))
     return [*_conversion(first, between, layer), Node(ops.Cast(last.dtype), (between,), (last,), layer)]
-
-
-def _copied(graph: Graph) -> Graph:
-    """With tensors of its own, which can be renamed."""
-    new = {tensor: dataclasses.replace(tensor) for tensor in graph.tensors()}
-
-    def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [new[tensor] for tensor in tensors]
-
-    nodes = [
-        Node(n.operator, tuple(copies(n.inputs)), tuple(copies(n.outputs)), n.layer) for n in graph.nodes
-    ]
-    states = [State(new[state.tensor], state.initial, new[state.update]) for state in graph.states]
-    return Graph(graph.name, copies(graph.inputs), copies(graph.outputs), nodes, states, graph.cannot_run)
 
 
 def _paired(compiled: Sequence[Tensor], source: Sequence[Tensor], role: str) -> list[Tensor]:
