@@ -8,12 +8,12 @@ import importlib
 import sys
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from npu_sim.compiler.placement import has_operator
 from npu_sim.formats.tosa import legacy_schema, reader, schema
-from npu_sim.ir import DType, Operator, Primitive, ops
+from npu_sim.ir import DType, Primitive, ops
 from npu_sim.target.loader import builtin_names, load_target
 from npu_sim.target.support import Support
 
@@ -25,19 +25,15 @@ INTRODUCTION = """\
 
 ## By target
 
-Every format is lowered to these operators. A target's column lists the input types for which its NPU runs the
-operator; with any other type it runs on the host CPU. So does a use that exceeds one of the target's limits,
-and `npu-sim estimate` then names the limit. Types in brackets extend TOSA 1.0 for other formats' sake.
+Every format is lowered to the operators of the second table. A target's NPU runs a use of one if the first
+table lists its input type and does not list the operator. Any other use runs on the host CPU, as do the
+operators that take any type. So does a use beyond a target's limit, which `npu-sim estimate` then names.
 """
-OTHER_FORMATS = {
-    "TFLite": ("npu_sim.formats.tflite.reader", "LOWERINGS"),
-    "ONNX": ("npu_sim.formats.onnx.reader", "RULES"),
-    "Core ML (MIL)": ("npu_sim.formats.mil.translation", "KINDS"),
-}
+OTHER_FORMATS = {"TFLite": "tflite.reader", "ONNX": "onnx.reader", "Core ML (MIL)": "mil.translation"}
 
 
 def target_groups() -> dict[str, Support]:
-    """Targets that run the same operators and types share a column."""
+    """Targets that run the same operators and types share a row."""
     groups = defaultdict(list)
     for name in builtin_names():
         support = load_target(name).support
@@ -49,24 +45,35 @@ def listed(types: Iterable[DType]) -> str:
     return " ".join(map(str, types))
 
 
-def target_row(operator: type[Operator], supports: Iterable[Support]) -> list[str]:
-    if not issubclass(operator, Primitive):
-        return [operator.name, "any", *("host" for _ in supports)]
-    own = operator.tosa_types
-    extra = [each for each in operator.extra_types if each not in operator.tosa_types]
-    row = [operator.name, f"{listed(own)} ({listed(extra)})".removesuffix(" ()").strip()]
-    for support in supports:
-        on_npu = [each for each in (*own, *extra) if str(each) in support.types]
-        row.append((has_operator(support, operator.name) and listed(on_npu)) or "host")
-    return row
+def table(heading: list[str], rows: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (heading, ["---"] * len(heading), *rows))
 
 
 def by_target() -> str:
-    groups = target_groups()
-    classes = {kind.name: kind for kind in map(vars(ops).get, ops.__all__) if "name" in vars(kind)}
-    rows = [["Operator", "Input types", *groups], ["---"] * (2 + len(groups))]
-    rows += [target_row(classes[name], groups.values()) for name in sorted(classes)]
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    classes = [kind for kind in map(vars(ops).get, ops.__all__) if "name" in vars(kind)]
+    primitives = sorted((kind for kind in classes if issubclass(kind, Primitive)), key=lambda kind: kind.name)
+    targets = [
+        (
+            names,
+            listed(dtype for dtype in DType if str(dtype) in support.types),
+            " ".join(kind.name for kind in primitives if not has_operator(support, kind.name)) or "none",
+        )
+        for names, support in target_groups().items()
+    ]
+    by_types = defaultdict(list)
+    for kind in primitives:
+        extra = [each for each in kind.extra_types if each not in kind.tosa_types]
+        by_types[f"{listed(kind.tosa_types)} ({listed(extra)})".removesuffix(" ()").strip()].append(kind.name)
+    by_types["any"] = sorted(kind.name for kind in classes if not issubclass(kind, Primitive))
+    return "\n".join(
+        [
+            table(["Targets", "Types on the NPU", "Operators on the host"], targets),
+            "Types in brackets extend TOSA 1.0 for other formats' sake.\n",
+            table(
+                ["Input types", "Operators"], ((types, " ".join(names)) for types, names in by_types.items())
+            ),
+        ]
+    )
 
 
 def by_format() -> str:
@@ -75,8 +82,8 @@ def by_format() -> str:
         "TOSA 1.0": schema.ATTRIBUTES.keys() - reader.REFUSED.keys(),
         "TOSA 0.30 to 0.80": old - reader.REFUSED.keys(),
     }
-    for title, (module, table) in OTHER_FORMATS.items():
-        formats[title] = getattr(importlib.import_module(module), table)
+    for title, module in OTHER_FORMATS.items():
+        formats[title] = importlib.import_module(f"npu_sim.formats.{module}").LOWERINGS.supported()
     text = "## By format\n\nAny other operator is refused by name.\n"
     for title, names in formats.items():
         quoted = ", ".join(f"`{name}`" for name in sorted(names))

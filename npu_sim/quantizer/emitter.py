@@ -92,7 +92,7 @@ class Emitter:
         if bound * ratio > 2 * INT32_LIMIT:  # Such values would saturate anyway.
             bound = math.ceil(INT32_LIMIT / ratio)
             values = self.expr(values).clamp(offset - bound, offset + bound).tensor
-        result = rescaling.rescale(self.builder, values, ratio, RULE, params, input_zp=offset)
+        result = rescaling.rescale(self.expr(values), ratio, RULE, params, input_zp=offset).tensor
         self._bounds[result] = min(self.bound(result), math.ceil(bound * ratio))
         return result
 

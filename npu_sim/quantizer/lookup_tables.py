@@ -24,7 +24,7 @@ def lower_chain(emitter: Emitter, chain: Chain) -> Tensor:
     if source.dtype is DType.INT8:
         output = emitter.plan.params(chain.output, DType.INT8)
         reals = scale_of(source) * (quantized.INT8_CODES - zero_point(source))
-        result = quantized.lookup(emitter.builder, source, quantize_values(chain(reals), output), output)
+        result = quantized.lookup(emitter.expr(source), quantize_values(chain(reals), output), output).tensor
     elif (
         chain.is_steep
         and chain.root in emitter.plan.ranges
@@ -67,7 +67,7 @@ def _logarithmic_index(emitter: Emitter, values: Tensor) -> tuple[Tensor, np.nda
     zeros = positive.map(ops.Clz())
     leading = positive.map(ops.LogicalLeftShift(), zeros - 1).map(ops.ArithmeticRightShift(), 19)
     octave = (14 - zeros).map(ops.LogicalLeftShift(), 11)
-    index = rescaling.saturate(emitter.builder, (octave + leading).tensor, DType.INT16)
+    index = rescaling.saturate(octave + leading, DType.INT16).tensor
     octaves, parts = np.divmod(np.arange(INT16_ENTRIES), _KNOTS_PER_OCTAVE)
     return index, (2.0**octaves * (1 + parts / _KNOTS_PER_OCTAVE) - 1) * scale_of(values)
 

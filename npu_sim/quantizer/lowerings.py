@@ -68,7 +68,7 @@ def _requantized(emitter: Emitter, sums: Tensor, scales: ArrayLike, node: Node, 
     output = emitter.plan.params(node.output, emitter.plan.dtype)
     rule = INT48_RULE if sums.dtype is DType.INT48 else RULE
     ratios = np.divide(scales, output.scale)
-    return rescaling.rescale(emitter.builder, sums, ratios, rule, output, input_zp=offset)
+    return rescaling.rescale(emitter.expr(sums), ratios, rule, output, input_zp=offset).tensor
 
 
 def _matmul(emitter: Emitter, operator: ops.MatMul, node: Node) -> Tensor:

@@ -86,7 +86,7 @@ def test_indices_stay_integers(scheme, tmp_path):
         builder.input("tokens", (5,), DType.INT64),
         builder.constant(rng.standard_normal((9, 7)), DType.FP32),
     )
-    best = Expr(builder, movement.gather(builder, table, tokens, 0)).map(ops.ArgMax(1))
+    best = movement.gather(Expr(builder, table), Expr(builder, tokens), 0).map(ops.ArgMax(1))
     model, samples = npu_sim.Model(builder.finish([best.tensor])), {"tokens": rng.integers(0, 9, (4, 5))}
     small = npu_sim.quantize(model, samples, scheme)
     np.testing.assert_equal(run_each(small, samples), run_each(model, samples))

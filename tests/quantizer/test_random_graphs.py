@@ -30,7 +30,7 @@ STEPS = [
     lambda a, b: a + b.mean([0]),
     lambda a, b: a + b.reduce(ops.ReduceSum, [1]),
     lambda a, b: normalization.rms_normalize(a, [-1], 0.1),
-    lambda a, b: activations.tanh(a).then(floats.softmax) * 8,
+    lambda a, b: floats.softmax(activations.tanh(a)) * 8,
 ]
 
 

@@ -52,8 +52,8 @@ def pooled(pool):
 
 def attention(mask):
     def function(x):
-        scores = x.then(weighted.batch_matmul, dense(x).transpose(1, 0)) * 0.25
-        return mask(scores).then(floats.softmax).then(weighted.batch_matmul, x)
+        scores = weighted.batch_matmul(x, dense(x).transpose(1, 0)) * 0.25
+        return weighted.batch_matmul(floats.softmax(mask(scores)), x)
 
     return function
 
@@ -65,9 +65,8 @@ def lstm(x):
 
 
 def bilinear(x):
-    return x.then(
-        resizing.resize_bilinear,
-        *(resizing.Sampling.between(n, 2 * n, half_pixel=True) for n in x.shape[1:3]),
+    return resizing.resize_bilinear(
+        x, *(resizing.Sampling.between(n, 2 * n, half_pixel=True) for n in x.shape[1:3])
     )
 
 
@@ -95,15 +94,15 @@ LAYERS = {
     "average pool": (pooled(channels_first.average_pool), IMAGE),
     "global pool": (lambda x: channels_first.average_pool(x, channels_first.make_window(x, (8, 8))), IMAGE),
     "squeeze and excite": (lambda x: x * activations.sigmoid(conv(x.mean([2, 3]), 4)), IMAGE),
-    "prelu": (lambda x: conv(x).then(floats.leaky_relu, seeded(x, 6, 1, 1)), IMAGE),
+    "prelu": (lambda x: floats.leaky_relu(conv(x), seeded(x, 6, 1, 1)), IMAGE),
     "bilinear": (bilinear, IMAGE),
-    "nearest": (lambda x: x.then(resizing.resize_nearest, [np.arange(8) // 2, np.arange(16) // 2]), IMAGE),
+    "nearest": (lambda x: resizing.resize_nearest(x, [np.arange(8) // 2, np.arange(16) // 2]), IMAGE),
     "concat and pad": (
         lambda x, y: concatenate([dense(x), y * 3, seeded(x, 6, 2)], 1).pad(0, 1, 1, 7.5),
         ROWS,
         ROWS,
     ),
-    "slices": (lambda x: x.then(movement.strided_slice, [slice(None, None, -2), slice(1, 9)]), ROWS),
+    "slices": (lambda x: movement.strided_slice(x, [slice(None, None, -2), slice(1, 9)]), ROWS),
     "elementwise": (
         lambda x, y: (x * y - y).map(ops.Maximum(), x).map(ops.Minimum(), seeded(x, 16) + 2),
         ROWS,
@@ -113,10 +112,10 @@ LAYERS = {
     "power": (lambda x, y: (x.map(ops.Abs()) + 1).map(ops.Pow(), activations.tanh(y)), ROWS, ROWS),
     "select": (lambda x, y: x.where(x > y, y), ROWS, ROWS),
     "gelu": (lambda x: dense(activations.gelu(dense(x))), ROWS),
-    "hard swish": (lambda x: dense(x).then(floats.hard_swish), ROWS),
-    "softmax": (lambda x: x.then(floats.softmax), ROWS),
-    "wide softmax": (lambda x: x.then(floats.softmax), (4, 1000)),
-    "log softmax": (lambda x: dense(x).then(floats.log_softmax), ROWS),
+    "hard swish": (lambda x: floats.hard_swish(dense(x)), ROWS),
+    "softmax": (floats.softmax, ROWS),
+    "wide softmax": (floats.softmax, (4, 1000)),
+    "log softmax": (lambda x: floats.log_softmax(dense(x)), ROWS),
     "layer norm": (lambda x: normalization.standardize(dense(x), [-1], 1e-5) * seeded(x, 16), ROWS),
     "magnitude": (lambda x, y: (x * x + y * y).map(ops.Sqrt()), ROWS, ROWS),
     "constant matrix": (lambda x: x.reshape(1, 6, 16).map(ops.MatMul(), seeded(x, 1, 16, 5)), ROWS),

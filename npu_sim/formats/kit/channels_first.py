@@ -1,4 +1,4 @@
-"""Convolution and pooling of [N, C, *extents], for one to three extents, in floats or integers.
+"""Convolution and pooling of [N, C, *extents], with one to three spatial axes, in floats or integers.
 
 Each recipe stands between two transposes, most of which `passes.simplify` then cancels.
 """
@@ -48,6 +48,10 @@ def with_ceil_mode(window: Window, extents: Shape) -> Window:
     return dataclasses.replace(window, pad=tuple(pad))
 
 
+def is_global(x: Expr, window: Window) -> bool:
+    return window.kernel == x.shape[2:] and not any(window.pad)
+
+
 def convolution(
     x: Expr, weights: Expr, bias: Expr | None, window: Window, finish: Finish = unfinished
 ) -> Expr:
@@ -55,7 +59,7 @@ def convolution(
     data, window = _channels_last(x, window)
     kernels = weights.reshape(*weights.shape[:2], *window.kernel).move_axis(1, -1)
     shape = {"pad": window.pad, "stride": window.stride, "dilation": window.dilation}
-    return _channels_first(data.then(weighted.convolution, kernels, bias, finish=finish, **shape), x.rank)
+    return _channels_first(weighted.convolution(data, kernels, bias, finish=finish, **shape), x.rank)
 
 
 def transposed_convolution(
@@ -68,16 +72,16 @@ def transposed_convolution(
     kernels = weights.reshape(*weights.shape[:2], *window.kernel).move_axis(0, -1)
     for axis, gap in enumerate(window.dilation, start=1):
         spread = kernels.reshape(*kernels.shape_with(axis, -1, 1))
-        spread = spread.pad(axis + 1, 0, gap - 1, weighted.zero_point(weights.tensor))
+        spread = spread.pad(axis + 1, 0, gap - 1, weights.zero_point)
         kernels = spread.reshape(*kernels.shape_with(axis, -1)).narrow(axis, 0, window.reach[axis - 1])
-    shape = {"out_pad": [-edge for edge in window.pad], "stride": window.stride}
+    out_pad = [-edge for edge in window.pad]
     size, parts = weights.shape[1], []
     for group, (part, own) in enumerate(
         zip(data.chunks(-1, groups), kernels.chunks(-1, groups), strict=True)
     ):
         own_bias = bias and bias.narrow(0, group * size, size)
-        sums = part.then(weighted.transposed_convolution, own, own_bias, **shape)
-        parts.append(x.wrap(finish(sums.tensor, slice(group * size, (group + 1) * size))))
+        sums = weighted.transposed_convolution(part, own, own_bias, out_pad=out_pad, stride=window.stride)
+        parts.append(finish(sums, slice(group * size, (group + 1) * size)))
     return _channels_first(concatenate(parts, -1), x.rank)
 
 
@@ -91,19 +95,19 @@ def max_pool(x: Expr, window: Window) -> Expr:
 def average_pool(x: Expr, window: Window, counted: Sequence[int] = ()) -> Expr:
     """`counted` is the part of the window's padding that counts as zeros; the rest is left out."""
     require(set(window.dilation) == {1}, f"an average takes no dilation, not {list(window.dilation)}")
-    zero = weighted.zero_point(x.tensor)
+    zero = x.zero_point
     if any(counted):
         counted = [min(part, whole) for part, whole in zip(counted, window.pad, strict=True)]
-        x = x.then(movement.pad, (0, 0, 0, 0, *counted), zero)
+        x = x.pad_all((0, 0, 0, 0, *counted), zero)
         rest = (whole - part for part, whole in zip(counted, window.pad, strict=True))
         window = dataclasses.replace(window, pad=tuple(rest))
     return _pooled(x, window, functools.partial(ops.AvgPool2d, input_zp=zero, output_zp=zero))
 
 
 def taps(x: Expr, window: Window, fill: float) -> Expr:
-    """What each position of the window sees at every output, in row-major order on a new first axis."""
+    """im2col: the input under each kernel position, stacked in row-major order on a new first axis."""
     limits.check_unrolling(f"the positions of kernel {list(window.kernel)}", window.size)
-    padded = x.then(movement.pad, (0, 0, 0, 0, *window.pad), fill)
+    padded = x.pad_all((0, 0, 0, 0, *window.pad), fill)
     padded = padded.reshape(1, *padded.shape)
     per_axis = [
         [slice(tap * gap, tap * gap + max(extent - reach + 1, 0), stride) for tap in range(count)]
@@ -112,26 +116,26 @@ def taps(x: Expr, window: Window, fill: float) -> Expr:
         )
     ]
     picks = ([slice(None)] * 3 + list(position) for position in itertools.product(*per_axis))
-    return concatenate([padded.then(movement.strided_slice, pick) for pick in picks], 0)
+    return concatenate([movement.strided_slice(padded, pick) for pick in picks], 0)
 
 
 def _pooled(x: Expr, window: Window, pool: Callable[..., ops.Pool]) -> Expr:
     data, window = _channels_last(x, window)
 
     def over(images: Expr, kernel: Shape, stride: Shape, pad: Shape) -> Expr:
-        return x.wrap(geometry.pool(x.builder, pool(kernel=kernel, stride=stride, pad=pad), images.tensor))
+        return geometry.pool(pool(kernel=kernel, stride=stride, pad=pad), images)
 
     planes = over(data.reshape(-1, *data.shape[-3:]), window.kernel[-2:], window.stride[-2:], window.pad[-4:])
     if data.rank == 4:
         return _channels_first(planes, x.rank)
-    # A box's maximum or mean is that of its planes'.
+    # Pooling is separable, so a 3-D window pools each plane, and then pools across the planes.
     columns = planes.reshape(*data.shape[:2], -1, data.shape[-1])
     boxes = over(columns, (window.kernel[0], 1), (window.stride[0], 1), (*window.pad[:2], 0, 0))
     return _channels_first(boxes.reshape(*boxes.shape[:2], *planes.shape[1:]), x.rank)
 
 
 def _channels_last(x: Expr, window: Window) -> tuple[Expr, Window]:
-    """One extent becomes a single row."""
+    """A 1-D input and its window become 2-D, with a height of 1."""
     data = x.move_axis(1, -1)
     if x.rank > 3:
         return data, window

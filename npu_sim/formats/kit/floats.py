@@ -2,40 +2,51 @@
 
 from collections.abc import Sequence
 
-from npu_sim.formats.kit.emit import apply, elementwise, reduce
-from npu_sim.ir import GraphBuilder, Tensor, ops
+from npu_sim.formats.kit.expression import Expr, select
+from npu_sim.ir import ops
 
 
-def softmax(builder: GraphBuilder, data: Tensor, axis: int = -1, beta: float = 1.0) -> Tensor:
-    powers = apply(builder, ops.Exp(), _below_peak(builder, data, axis, beta))
-    total = reduce(builder, ops.ReduceSum(0), powers, [axis])
-    return elementwise(builder, ops.Mul(), powers, apply(builder, ops.Reciprocal(), total))
+def softmax(data: Expr, axis: int = -1, beta: float = 1.0) -> Expr:
+    powers = _minus_maximum(data, axis, beta).apply(ops.Exp())
+    total = powers.reduce(ops.ReduceSum, [axis])
+    return powers * total.apply(ops.Reciprocal())
 
 
-def log_softmax(builder: GraphBuilder, data: Tensor, axis: int = -1) -> Tensor:
-    lowered = _below_peak(builder, data, axis, 1.0)
-    total = reduce(builder, ops.ReduceSum(0), apply(builder, ops.Exp(), lowered), [axis])
-    return elementwise(builder, ops.Sub(), lowered, apply(builder, ops.Log(), total))
+def log_softmax(data: Expr, axis: int = -1) -> Expr:
+    shifted = _minus_maximum(data, axis, 1.0)
+    total = shifted.apply(ops.Exp()).reduce(ops.ReduceSum, [axis])
+    return shifted - total.apply(ops.Log())
 
 
-def mean(builder: GraphBuilder, data: Tensor, axes: Sequence[int]) -> Tensor:
-    """The axes stay, with an extent of 1."""
-    total = reduce(builder, ops.ReduceSum(0), data, axes)
-    return (
-        total if total is data else elementwise(builder, ops.Mul(), total, total.type.size / data.type.size)
-    )
+def log_sum_exp(data: Expr, axes: Sequence[int]) -> Expr:
+    """The maximum is subtracted first, so that no exponential overflows."""
+    peak = data.reduce(ops.ReduceMax, axes)
+    return (data - peak).map(ops.Exp()).reduce(ops.ReduceSum, axes).map(ops.Log()) + peak
 
 
-def leaky_relu(builder: GraphBuilder, data: Tensor, slope: Tensor | float) -> Tensor:
-    is_positive = elementwise(builder, ops.GreaterEqual(), data, 0)
-    return elementwise(builder, ops.Select(), is_positive, data, elementwise(builder, ops.Mul(), data, slope))
+def cumulative_sum(data: Expr, axis: int, *, exclusive: bool, reverse: bool) -> Expr:
+    """A Hillis-Steele scan, for integers too: each step adds the partial sums from twice as far back."""
+    extent = data.shape[data.axis(axis)]
+
+    def delayed(values: Expr, steps: int) -> Expr:
+        padded = values.pad(axis, 0, steps) if reverse else values.pad(axis, steps, 0)
+        return padded.narrow(axis, steps if reverse else 0, extent)
+
+    sums = delayed(data, 1) if exclusive else data
+    for power in range((extent - 1).bit_length()):
+        sums = sums + delayed(sums, 1 << power)
+    return sums
 
 
-def hard_swish(builder: GraphBuilder, data: Tensor) -> Tensor:
-    gate = apply(builder, ops.Clamp(0, 6), elementwise(builder, ops.Add(), data, 3))
-    return elementwise(builder, ops.Mul(), elementwise(builder, ops.Mul(), data, gate), 1 / 6)
+def leaky_relu(data: Expr, slope: Expr | float) -> Expr:
+    return select(data >= 0, data, data * slope)
 
 
-def _below_peak(builder: GraphBuilder, data: Tensor, axis: int, beta: float) -> Tensor:
-    lowered = elementwise(builder, ops.Sub(), data, reduce(builder, ops.ReduceMax(0), data, [axis]))
-    return lowered if beta == 1 else elementwise(builder, ops.Mul(), lowered, beta)
+def hard_swish(data: Expr) -> Expr:
+    gate = (data + 3).apply(ops.Clamp(0, 6))
+    return data * gate * (1 / 6)
+
+
+def _minus_maximum(data: Expr, axis: int, beta: float) -> Expr:
+    shifted = data - data.reduce(ops.ReduceMax, [axis])
+    return shifted if beta == 1 else shifted * beta

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from npu_sim.formats.kit.movement import crop
-from npu_sim.ir import GraphBuilder, Tensor, ops, require
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.ir import ops, require
 from npu_sim.ir.ops import rules
 from npu_sim.ir.ops.windows import Window
 
@@ -17,7 +17,10 @@ def same_padding(
     *,
     extra_first: bool = False,
 ) -> tuple[int, ...]:
-    """Before and after for each axis, to give ceil(extent / stride) outputs. An odd total ends with more."""
+    """Before and after for each axis, to give ceil(extent / stride) outputs.
+
+    Of an odd total, the extra element goes after the data, or before it with `extra_first`.
+    """
     rules.require_values("stride", stride, len(extents), least=1)
     padding: list[int] = []
     for extent, taps, step, gap in zip(extents, kernel, stride, dilation, strict=True):
@@ -28,13 +31,12 @@ def same_padding(
 
 
 def fit_windows(
-    builder: GraphBuilder,
-    data: Tensor,
+    data: Expr,
     kernel: Sequence[int],
     stride: Sequence[int],
     dilation: Sequence[int],
     pad: Sequence[int],
-) -> tuple[Tensor, tuple[int, ...]]:
+) -> tuple[Expr, tuple[int, ...]]:
     """Drop what lies beyond the last window, padding first: TOSA wants the stride to divide exactly."""
     rules.require_rank(data.type, len(kernel) + 2)
     rules.require_values("stride", stride, len(kernel), least=1)
@@ -47,10 +49,10 @@ def fit_windows(
         after = padding[2 * axis + 1] - (padded - reach) % stride[axis]
         padding[2 * axis + 1] = max(after, 0)
         shape[1 + axis] += min(after, 0)
-    return crop(builder, data, [0] * len(shape), shape), tuple(padding)
+    return data.crop([0] * len(shape), shape), tuple(padding)
 
 
-def pool(builder: GraphBuilder, operator: ops.Pool, data: Tensor) -> Tensor:
+def pool(operator: ops.Pool, data: Expr) -> Expr:
     """Pool with any padding and stride. The result keeps the input's quantization."""
-    data, pad = fit_windows(builder, data, operator.kernel, operator.stride, (1, 1), operator.pad)
-    return builder.add(replace(operator, pad=pad), data, quantization=data.quantization)
+    data, pad = fit_windows(data, operator.kernel, operator.stride, (1, 1), operator.pad)
+    return data.emit(replace(operator, pad=pad), quantization=data.quantization)

@@ -42,5 +42,5 @@ def local_response_norm(x: Expr, size: int, alpha: float, beta: float, bias: flo
     squares = (
         (wide * wide).pad(1, (size - 1) // 2, size // 2).reshape(x.shape[0], x.shape[1] + size - 1, 1, -1)
     )
-    means = x.wrap(x.builder.add(ops.AvgPool2d(kernel=(size, 1)), squares.tensor)).reshape(*x.shape)
+    means = squares.emit(ops.AvgPool2d(kernel=(size, 1))).reshape(*x.shape)
     return (wide * (means * alpha + bias).map(ops.Pow(), -beta)).cast(x.dtype)

@@ -8,15 +8,15 @@ from npu_sim.formats.kit import activations, weighted
 from npu_sim.formats.kit.expression import Expr, concatenate
 
 Activation = Callable[[Expr], Expr]
-Carried = tuple[Expr, ...]
-"""What one step hands to the next, each [batch, hidden]. The first is the step's output."""
+CellState = tuple[Expr, ...]
+"""The recurrent state, each part [batch, hidden]. The first part is also the step's output."""
 
 _LEAST_OPERATORS_PER_STEP = 8
 
 
 def linear(x: Expr, weights: Expr, bias: Expr | None = None) -> Expr:
     """[..., K] by [M, K]."""
-    return x.then(weighted.fully_connected, weights, bias).reshape(*x.shape[:-1], weights.shape[0])
+    return weighted.fully_connected(x, weights, bias).reshape(*x.shape[:-1], weights.shape[0])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,13 +28,13 @@ class Cell:
     gate: Activation = activations.sigmoid
     candidate: Activation = activations.tanh
 
-    def step(self, projected: Expr, carried: Carried) -> Carried:
-        return (self.candidate(projected + linear(carried[0], self.weights, self.bias)),)
+    def step(self, projected: Expr, state: CellState) -> CellState:
+        return (self.candidate(projected + linear(state[0], self.weights, self.bias)),)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LstmCell(Cell):
-    """Carries the output and the cell state."""
+    """Its state is the output and the cell state."""
 
     order: str = "iofc"
     """Of the input, output and forget gates and the candidate, in the weights."""
@@ -42,15 +42,15 @@ class LstmCell(Cell):
     peepholes: Expr | None = None
     """[3 * hidden], for the gates in their order."""
 
-    def step(self, projected: Expr, carried: Carried) -> Carried:
-        hidden, cell = carried
+    def step(self, projected: Expr, state: CellState) -> CellState:
+        hidden, cell = state
         sums = (projected + linear(hidden, self.weights, self.bias)).chunks(-1, 4)
         gates = dict(zip(self.order, sums, strict=True))
         peepholes = self.peepholes.chunks(-1, 3) if self.peepholes else []
         peeping = dict(zip(self.order.replace("c", ""), peepholes, strict=False))
 
-        def opened(name: str, state: Expr) -> Expr:
-            return self.gate(gates[name] + state * peeping[name] if peeping else gates[name])
+        def opened(name: str, peeked: Expr) -> Expr:
+            return self.gate(gates[name] + peeked * peeping[name] if peeping else gates[name])
 
         cell = opened("f", cell) * cell + opened("i", cell) * self.candidate(gates["c"])
         return opened("o", cell) * self.output(cell), cell
@@ -63,8 +63,8 @@ class GruCell(Cell):
     reset_after: bool = False
     """Whether the reset gate acts on the recurrent product, and not on its input."""
 
-    def step(self, projected: Expr, carried: Carried) -> Carried:
-        (hidden,) = carried
+    def step(self, projected: Expr, state: CellState) -> CellState:
+        (hidden,) = state
         sizes = (2 * hidden.shape[-1], hidden.shape[-1])
         inputs, weights = projected.split(-1, sizes), self.weights.split(0, sizes)
         biases: Sequence[Expr | None] = self.bias.split(0, sizes) if self.bias else (None, None)
@@ -81,8 +81,8 @@ def check_steps(steps: int) -> None:
     limits.check_unrolling(f"{steps:,} time steps", _LEAST_OPERATORS_PER_STEP * steps)
 
 
-def unroll(cell: Cell, projected: Expr, carried: Carried, *, reverse: bool = False) -> tuple[Expr, Carried]:
-    """Every step's output as [time, batch, hidden], and what the last one carries.
+def unroll(cell: Cell, projected: Expr, state: CellState, *, reverse: bool = False) -> tuple[Expr, CellState]:
+    """Every step's output as [time, batch, hidden], and the final state.
 
     `projected` is the input times its weights, which needs no loop: [time, batch, gates * hidden].
     """
@@ -90,6 +90,6 @@ def unroll(cell: Cell, projected: Expr, carried: Carried, *, reverse: bool = Fal
     direction = -1 if reverse else 1
     outputs = []
     for step in projected.chunks(0, projected.shape[0])[::direction]:
-        carried = cell.step(step.reshape(*step.shape[1:]), carried)
-        outputs.append(carried[0].reshape(1, *carried[0].shape))
-    return concatenate(outputs[::direction], 0), carried
+        state = cell.step(step.reshape(*step.shape[1:]), state)
+        outputs.append(state[0].reshape(1, *state[0].shape))
+    return concatenate(outputs[::direction], 0), state

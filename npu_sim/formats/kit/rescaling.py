@@ -1,7 +1,6 @@
-"""Recipes that turn integers at one scale into codes at another. Each operand carries its `quantization`."""
+"""Recipes that requantise: they take integers at one scale to another."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,61 +8,28 @@ from numpy.typing import ArrayLike
 from npu_sim.fixedpoint.arithmetic import Rule
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.formats.kit.emit import apply, cast, clamp, elementwise
-from npu_sim.formats.kit.movement import concat, crop_axis
-from npu_sim.formats.kit.weighted import Finish, zero_point
-from npu_sim.ir import DType, GraphBuilder, Quantization, Tensor, ops, require
+from npu_sim.formats.kit.expression import Expr, concatenate
+from npu_sim.formats.kit.quantized_type import PLAIN_INT32, QuantizedType
+from npu_sim.formats.kit.weighted import Finish
+from npu_sim.ir import DType, Quantization, ops, require
 
-UNSIGNED_OFFSET = 128
-"""uint8 codes are held as int8, this much lower."""
-
-
-@dataclass(frozen=True)
-class Codes:
-    """What a quantised layer writes: its type, their meaning, and the limits of a fused activation."""
-
-    dtype: DType
-    quantization: Quantization | None = None
-    low: float = -math.inf
-    high: float = math.inf
-
-    @property
-    def scale(self) -> float:
-        return known(self.quantization, "the output").scale
-
-    @property
-    def zero_point(self) -> int:
-        return self.quantization.zero_point if self.quantization else 0
-
-
-RAW = Codes(DType.INT32)
-"""Plain int32 numbers, between the steps of a recipe."""
-
-
-def known(quantization: Quantization | None, owner: str) -> Quantization:
-    require(quantization, f"{owner} needs a scale and a zero point")
-    assert quantization
-    return quantization
-
-
-def scale_of(tensor: Tensor) -> float:
-    return known(tensor.quantization, f"'{tensor.name}'").scale
+SIGNED_TYPES = {DType.UINT8: DType.INT8, DType.UINT16: DType.INT16}
+"""TOSA computes only on signed integers, so a graph holds each unsigned type as a signed one."""
 
 
 def multiply(
-    builder: GraphBuilder,
-    values: Tensor,
+    values: Expr,
     multiplier: ArrayLike,
     shift: ArrayLike,
     rounding: Rounding = Rounding.SINGLE,
-    output: Codes = RAW,
+    output: QuantizedType = PLAIN_INT32,
     *,
     input_zp: int = 0,
     scale32: bool = True,
-) -> Tensor:
+) -> Expr:
     """RESCALE and CLAMP. TOSA gives zero points to 8-bit types only, so others take an ADD or a SUB."""
     if input_zp and values.dtype.bits > 8:
-        values, input_zp = elementwise(builder, ops.Sub(), cast(builder, values, DType.INT32), input_zp), 0
+        values, input_zp = values.cast(DType.INT32) - input_zp, 0
     direct = output.dtype.bits == 8 or not output.zero_point
     operator = ops.Rescale(
         dtype=output.dtype if direct else DType.INT32,
@@ -74,108 +40,92 @@ def multiply(
         rounding=rounding,
         scale32=scale32,
     )
-    result = builder.add(operator, values)
+    result = values.emit(operator)
     if not direct:
-        result = saturate(builder, elementwise(builder, ops.Add(), result, output.zero_point), output.dtype)
-    result.quantization = output.quantization
-    return clamp(builder, result, output.low, output.high)
+        result = saturate(result + output.zero_point, output.dtype)
+    return result.annotate(output.quantization).clamp(output.low, output.high)
 
 
-def shifted(
-    builder: GraphBuilder, values: Tensor, bits: int = 0, output: Codes = RAW, *, input_zp: int = 0
-) -> Tensor:
+def shifted(values: Expr, bits: int = 0, output: QuantizedType = PLAIN_INT32, *, input_zp: int = 0) -> Expr:
     """(values - input_zp) * 2**bits, as a RESCALE, which fuses with its neighbour. By default, to int32."""
-    return multiply(builder, values, 1 << 30, 30 - bits, output=output, input_zp=input_zp)
+    return multiply(values, 1 << 30, 30 - bits, output=output, input_zp=input_zp)
 
 
-def rescale(
-    builder: GraphBuilder, values: Tensor, real: ArrayLike, rule: Rule, output: Codes, *, input_zp: int = 0
-) -> Tensor:
+def rescale(values: Expr, real: ArrayLike, rule: Rule, output: QuantizedType, *, input_zp: int = 0) -> Expr:
     """(values - input_zp) * real by `rule`. There is one real scale, or one for each channel."""
     reals = np.ravel(real)
     largest = float(reals.max())
     require(reals.min() >= 0 and largest < 2**30, f"the scales give a factor of {largest}, not 0 to 2**30")
     if rule.lanes > 1 and values.shape[-1] % rule.lanes:
-        return _rescale_in_lanes(builder, values, reals, rule, output, input_zp)
+        return _rescale_in_lanes(values, reals, rule, output, input_zp)
     multipliers, shifts = zip(*map(rule.factors, reals.tolist()), strict=True)
     scale32 = rule.multiplier_bits > 16
-    return multiply(
-        builder, values, multipliers, shifts, rule.rounding, output, input_zp=input_zp, scale32=scale32
-    )
+    return multiply(values, multipliers, shifts, rule.rounding, output, input_zp=input_zp, scale32=scale32)
 
 
-def requantize(builder: GraphBuilder, data: Tensor, rule: Rule, output: Codes) -> Tensor:
-    """The same real values in other codes. Nothing is added where the codes are the same."""
+def requantize(data: Expr, rule: Rule, output: QuantizedType) -> Expr:
+    """The same real values in another quantised type. If the type is the same, it is only clamped."""
     if (data.dtype, data.quantization) == (output.dtype, output.quantization):
-        return clamp(builder, data, output.low, output.high)
-    real = rule.real_scale(scale_of(data), 1.0, output.scale)
-    return rescale(builder, data, real, rule, output, input_zp=zero_point(data))
+        return data.clamp(output.low, output.high)
+    real = rule.real_scale(data.scale, 1.0, output.scale)
+    return rescale(data, real, rule, output, input_zp=data.zero_point)
 
 
-def finish_with(
-    builder: GraphBuilder, rule: Rule, input_scale: float, weight_scales: ArrayLike, output: Codes
-) -> Finish:
-    """The output stage for a recipe of `lowering.weighted`, with one weight scale or one a channel."""
+def finish_with(rule: Rule, input_scale: float, weight_scales: ArrayLike, output: QuantizedType) -> Finish:
+    """The output stage for a recipe of `weighted`, with per-tensor or per-channel weight scales."""
     reals = np.ravel(rule.real_scale(input_scale, weight_scales, output.scale))
 
-    def finish(accumulators: Tensor, channels: slice) -> Tensor:
-        return rescale(builder, accumulators, reals[channels] if len(reals) > 1 else reals, rule, output)
+    def finish(accumulators: Expr, channels: slice) -> Expr:
+        return rescale(accumulators, reals[channels] if len(reals) > 1 else reals, rule, output)
 
     return finish
 
 
-def centred(builder: GraphBuilder, data: Tensor) -> Tensor:
-    """Codes less their zero point, as int32."""
-    if data.dtype is DType.INT32 and not zero_point(data):
+def centred(data: Expr) -> Expr:
+    """Quantised values less their zero point, as int32."""
+    if data.dtype is DType.INT32 and (not data.zero_point):
         return data
-    return shifted(builder, data, input_zp=zero_point(data))
+    return shifted(data, input_zp=data.zero_point)
 
 
-def saturate(builder: GraphBuilder, values: Tensor, dtype: DType) -> Tensor:
+def saturate(values: Expr, dtype: DType) -> Expr:
     if values.dtype is dtype:
         return values
     # A 16-bit multiplier, because TOSA limits the input of a 32-bit one to half of 2**shift.
-    return multiply(builder, values, 1 << 14, 14, output=Codes(dtype), scale32=False)
+    return multiply(values, 1 << 14, 14, output=QuantizedType(dtype), scale32=False)
 
 
-def to_signed(builder: GraphBuilder, data: Tensor) -> Tensor:
-    """uint8 codes as the int8 codes that stand for them inside a graph."""
-    return _change_sign(builder, data, DType.INT8, -UNSIGNED_OFFSET)
+def unsigned_offset(dtype: DType) -> int:
+    """What is subtracted from values of `dtype` to hold them in a signed type."""
+    return 1 << (dtype.bits - 1) if dtype in SIGNED_TYPES else 0
 
 
-def to_unsigned(builder: GraphBuilder, data: Tensor) -> Tensor:
-    return _change_sign(builder, data, DType.UINT8, UNSIGNED_OFFSET)
+def change_signedness(data: Expr, dtype: DType) -> Expr:
+    """Convert between an unsigned type and its signed form. The zero point moves with the values."""
+    before, after = unsigned_offset(data.dtype), unsigned_offset(dtype)
+    operator = ops.Rescale(dtype=dtype, multiplier=(1 << 30,), shift=(30,), input_zp=before, output_zp=after)
+    moved = data.quantization and Quantization(data.scale, data.zero_point + after - before)
+    return data.apply(operator, quantization=moved)
 
 
-def quantize(builder: GraphBuilder, data: Tensor, output: Codes, ties: Ties) -> Tensor:
+def quantize(data: Expr, output: QuantizedType, ties: Ties) -> Expr:
     operator = ops.Quantize(dtype=output.dtype, scale=output.scale, zero_point=output.zero_point, ties=ties)
-    return clamp(
-        builder, apply(builder, operator, data, quantization=output.quantization), output.low, output.high
-    )
+    return data.apply(operator, quantization=output.quantization).clamp(output.low, output.high)
 
 
-def dequantize(builder: GraphBuilder, data: Tensor) -> Tensor:
-    return apply(builder, ops.Dequantize(scale=scale_of(data), zero_point=zero_point(data)), data)
-
-
-def _change_sign(builder: GraphBuilder, data: Tensor, dtype: DType, offset: int) -> Tensor:
-    meaning = data.quantization and Quantization(data.quantization.scale, zero_point(data) + offset)
-    input_zp = UNSIGNED_OFFSET if offset < 0 else 0
-    operator = ops.Rescale(
-        dtype=dtype, multiplier=(1 << 30,), shift=(30,), input_zp=input_zp, output_zp=input_zp + offset
-    )
-    return apply(builder, operator, data, quantization=meaning)
+def dequantize(data: Expr) -> Expr:
+    return data.apply(ops.Dequantize(scale=data.scale, zero_point=data.zero_point))
 
 
 def _rescale_in_lanes(
-    builder: GraphBuilder, values: Tensor, reals: np.ndarray, rule: Rule, output: Codes, input_zp: int
-) -> Tensor:
+    values: Expr, reals: np.ndarray, rule: Rule, output: QuantizedType, input_zp: int
+) -> Expr:
+    """A SIMD kernel rounds whole vectors of channels by its rule, and the channels left over by DOUBLE."""
     channels = values.shape[-1]
     whole, reals = channels - channels % rule.lanes, np.broadcast_to(reals, channels)
     parts = [
         rescale(
-            builder,
-            crop_axis(builder, values, -1, start, end - start),
+            values.narrow(-1, start, end - start),
             reals[start:end],
             replace(rule, rounding=rounding, lanes=1),
             output,
@@ -184,4 +134,4 @@ def _rescale_in_lanes(
         for start, end, rounding in ((0, whole, rule.rounding), (whole, channels, Rounding.DOUBLE))
         if start < end
     ]
-    return concat(builder, parts, -1)
+    return concatenate(parts, -1)

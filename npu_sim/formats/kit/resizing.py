@@ -7,8 +7,9 @@ from typing import Self
 
 import numpy as np
 
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.movement import gather
-from npu_sim.ir import DType, GraphBuilder, RuleError, Tensor, ops
+from npu_sim.ir import DType, RuleError, ops
 from npu_sim.ir.ops import rules
 
 
@@ -33,7 +34,7 @@ class Sampling:
         return cls(size, 2 * unit // common, 2 * step // common, offset // common)
 
 
-def resize_operator(data: Tensor, rows: Sampling, columns: Sampling, *, bilinear: bool) -> ops.Resize:
+def resize_operator(data: Expr, rows: Sampling, columns: Sampling, *, bilinear: bool) -> ops.Resize:
     rules.require_rank(data.type, 4)
     border = (
         (axis.size - 1) * axis.step + axis.offset - (extent - 1) * axis.unit
@@ -47,12 +48,12 @@ def resize_operator(data: Tensor, rows: Sampling, columns: Sampling, *, bilinear
     )
 
 
-def resize_bilinear(builder: GraphBuilder, data: Tensor, rows: Sampling, columns: Sampling) -> Tensor:
+def resize_bilinear(data: Expr, rows: Sampling, columns: Sampling) -> Expr:
     """An integer result is left multiplied by both units."""
-    return builder.add(resize_operator(data, rows, columns, bilinear=True), data)
+    return data.emit(resize_operator(data, rows, columns, bilinear=True))
 
 
-def resize_nearest(builder: GraphBuilder, data: Tensor, sources: Sequence[np.ndarray]) -> Tensor:
+def resize_nearest(data: Expr, sources: Sequence[np.ndarray]) -> Expr:
     """`sources` holds the input row of each output row, and likewise the columns.
 
     Runtimes find them in float32 and by many rules. This uses RESIZE if it can pick the same, else GATHER.
@@ -62,9 +63,9 @@ def resize_nearest(builder: GraphBuilder, data: Tensor, sources: Sequence[np.nda
     if rows and columns:
         operator = resize_operator(data, rows, columns, bilinear=False)
         if _is_tosa(operator, data):
-            return builder.add(operator, data, quantization=data.quantization)
+            return data.emit(operator, quantization=data.quantization)
     for axis, picks in enumerate(sources, 1):
-        data = gather(builder, data, builder.constant(picks, DType.INT32), axis)
+        data = gather(data, data.constant(picks, DType.INT32), axis)
     return data
 
 
@@ -80,7 +81,7 @@ def _sampling_for(extent: int, picks: np.ndarray) -> Sampling | None:
     return None
 
 
-def _is_tosa(operator: ops.Resize, data: Tensor) -> bool:
+def _is_tosa(operator: ops.Resize, data: Expr) -> bool:
     try:
         operator.output_types([data.type])
         operator.check_tosa([data.type])

@@ -6,15 +6,16 @@ only 7, so it is read on both sides of the argument, and the last bits are inter
 
 import math
 from collections.abc import Collection
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
 from npu_sim.fixedpoint.activations import sigmoid_knots
 from npu_sim.fixedpoint.tables import FRACTION_BITS
-from npu_sim.formats.kit.emit import elementwise
-from npu_sim.formats.kit.rescaling import Codes, multiply, saturate, shifted
-from npu_sim.ir import DType, GraphBuilder, Quantization, Tensor, ops, require
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.formats.kit.quantized_type import QuantizedType
+from npu_sim.formats.kit.rescaling import multiply, saturate, shifted
+from npu_sim.ir import DType, Quantization, ops, require
 
 _OUTPUT = Quantization(2.0**-15)
 _JUST_ABOVE_ONE = (1 << 30) + 1
@@ -36,41 +37,31 @@ def power_of_two_factors(exponent: int) -> tuple[int, int]:
     return 3 << max(exponent + 12, 0), max(-12 - exponent, 0)
 
 
-def logistic(builder: GraphBuilder, data: Tensor, multiplier: int, shift: int) -> Tensor:
-    odd_part = _interpolate(builder, data, multiplier, shift, 9)
+def logistic(data: Expr, multiplier: int, shift: int) -> Expr:
+    odd_part = _interpolate(data, multiplier, shift, 9)
     result = multiply(
-        builder, odd_part, _JUST_ABOVE_ONE, 40, output=Codes(DType.INT16, Quantization(1, 16384), 1)
+        odd_part, _JUST_ABOVE_ONE, 40, output=QuantizedType(DType.INT16, Quantization(1, 16384), 1)
     )
-    result.quantization = _OUTPUT
-    return result
+    return result.annotate(_OUTPUT)
 
 
-def tanh(builder: GraphBuilder, data: Tensor, multiplier: int, shift: int) -> Tensor:
+def tanh(data: Expr, multiplier: int, shift: int) -> Expr:
     """tanh(x) = 2 logistic(2x) - 1."""
-    odd_part = _interpolate(builder, data, multiplier, shift, 8)
-    return multiply(builder, odd_part, _JUST_ABOVE_ONE, 38, output=Codes(DType.INT16, _OUTPUT))
+    odd_part = _interpolate(data, multiplier, shift, 8)
+    return multiply(odd_part, _JUST_ABOVE_ONE, 38, output=QuantizedType(DType.INT16, _OUTPUT))
 
 
-def _interpolate(
-    builder: GraphBuilder, data: Tensor, multiplier: int, shift: int, fraction_bits: int
-) -> Tensor:
+def _interpolate(data: Expr, multiplier: int, shift: int, fraction_bits: int) -> Expr:
     """The logistic function less one half, with 16 + `fraction_bits` fraction bits."""
     require(
         multiplier < 1 << 16, f"the input's scale is too large for int16: it gives a factor of {multiplier}"
     )
-    step, extra = partial(elementwise, builder), fraction_bits - FRACTION_BITS
-    argument = (
-        multiply(builder, data, multiplier << 15, shift + 15)
-        if shift
-        else step(ops.Mul(), shifted(builder, data), multiplier)
-    )
-    coarse = step(ops.ArithmeticRightShift(), argument, extra)
-    before, after = (
-        builder.add(_table(), saturate(builder, position, DType.INT16))
-        for position in (coarse, step(ops.Add(), coarse, 1))
-    )
-    rise = step(ops.Mul(), step(ops.Sub(), after, before), step(ops.BitwiseAnd(), argument, (1 << extra) - 1))
-    return step(ops.Add(), shifted(builder, before, extra), rise)
+    extra = fraction_bits - FRACTION_BITS
+    argument = multiply(data, multiplier << 15, shift + 15) if shift else shifted(data) * multiplier
+    coarse = argument >> extra
+    before, after = (saturate(position, DType.INT16).emit(_table()) for position in (coarse, coarse + 1))
+    rise = (after - before) * argument.map(ops.BitwiseAnd(), (1 << extra) - 1)
+    return shifted(before, extra) + rise
 
 
 @cache

@@ -1,7 +1,6 @@
 """Quantised softmax along the last axis, with TFLite's exact arithmetic."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -10,11 +9,12 @@ from npu_sim.fixedpoint.arithmetic import Method, Rule
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.multiplier import to_multiplier
 from npu_sim.formats.kit import newton
-from npu_sim.formats.kit.emit import axis_of, elementwise, reduce
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.movement import gather
 from npu_sim.formats.kit.quantized import interpolated, ties_of
-from npu_sim.formats.kit.rescaling import RAW, Codes, multiply, quantize, rescale, saturate, scale_of, shifted
-from npu_sim.ir import DType, GraphBuilder, Quantization, Tensor, ops, require
+from npu_sim.formats.kit.quantized_type import PLAIN_INT32, QuantizedType
+from npu_sim.formats.kit.rescaling import multiply, quantize, rescale, saturate, shifted
+from npu_sim.ir import DType, Quantization, ops, require
 from npu_sim.ir.ops import rules
 from npu_sim.ir.ops.float32_sum import Float32Sum
 
@@ -24,49 +24,49 @@ _SUM_BITS = 12
 """The integer bits of the exponentials' sum."""
 
 
-def softmax(builder: GraphBuilder, data: Tensor, rule: Rule, output: Codes, beta: float = 1.0) -> Tensor:
+def softmax(data: Expr, rule: Rule, output: QuantizedType, beta: float = 1.0) -> Expr:
     """int8 gives int8 or int16 codes that span [0, 1); int16 gives int16 at a scale of 2**-15."""
-    steepness = beta * scale_of(data)
+    steepness = beta * data.scale
     require(0 < steepness < np.inf, f"beta must be positive and finite, not {beta}")
     if data.dtype is DType.INT16:
-        return _softmax_int16(builder, data, steepness, rule, output)
+        return _softmax_int16(data, steepness, rule, output)
     if rule.method is Method.FLOAT:
-        return _softmax_in_floats(builder, data, steepness, ties_of(rule), output)
-    return _softmax_int8(builder, data, steepness, output)
+        return _softmax_in_floats(data, steepness, ties_of(rule), output)
+    return _softmax_int8(data, steepness, output)
 
 
-def _softmax_int8(builder: GraphBuilder, data: Tensor, steepness: float, output: Codes) -> Tensor:
-    step, levels = partial(elementwise, builder), 1 << output.dtype.bits
+def _softmax_int8(data: Expr, steepness: float, output: QuantizedType) -> Expr:
+    levels = 1 << output.dtype.bits
     require(
         abs(output.scale * levels - 1) < 1e-3 and output.zero_point == -levels // 2,
         f"the output must have the scale 1/{levels} and its lowest code for 0, not {output.quantization}",
     )
-    powers = _look_up_int32(builder, _below_peak(builder, data, 127), _exponentials(steepness))
-    total = _total(builder, powers)
-    zeros = step(ops.Clz(), total)
-    inverse = newton.reciprocal(builder, step(ops.LogicalLeftShift(), total, step(ops.Sub(), zeros, 1)))
+    powers = _look_up_int32(_minus_maximum(data, 127), _exponentials(steepness))
+    total = _total(powers)
+    zeros = total.map(ops.Clz())
+    inverse = newton.reciprocal(total << (zeros - 1))
     # One rounding shift by 43 - zeros - bits can exceed 31, so it is split; flooring first loses nothing.
     rest = max(_SUM_BITS - output.dtype.bits, 1)
-    first = step(ops.Sub(), 31 + _SUM_BITS - output.dtype.bits - rest, zeros)
-    shares = step(ops.ArithmeticRightShift(), step(ops.Mul(31), powers, inverse), first)
-    return shifted(builder, shares, -rest, output)
+    first = 31 + _SUM_BITS - output.dtype.bits - rest - zeros
+    shares = powers.high_mul(inverse) >> first
+    return shifted(shares, -rest, output)
 
 
-def log_softmax(builder: GraphBuilder, data: Tensor, output: Codes) -> Tensor:
+def log_softmax(data: Expr, output: QuantizedType) -> Expr:
     """int8 gives int8 codes at a scale of 1/16 and a zero point of 127."""
     rules.require_type(data.type, (DType.INT8,))
-    step, positions = partial(elementwise, builder), _below_peak(builder, data, 127)
-    total = _total(builder, _look_up_int32(builder, positions, _exponentials(scale_of(data))))
-    arguments, fits = _arguments(scale_of(data))
+    positions = _minus_maximum(data, 127)
+    total = _total(_look_up_int32(positions, _exponentials(data.scale)))
+    arguments, fits = _arguments(data.scale)
     # Anything from -16 down gives the lowest code, so the table stops there and the sum cannot overflow.
     depths = np.where(fits, np.minimum(-arguments, 16 << 26), 16 << 26)
-    loss = step(ops.Add(), _look_up_int32(builder, positions, depths), newton.log(builder, total, _SUM_BITS))
-    codes = step(ops.Sub(), 127, shifted(builder, loss, -22))
-    return saturate(builder, codes, output.dtype)
+    loss = _look_up_int32(positions, depths) + newton.log(total, _SUM_BITS)
+    codes = 127 - shifted(loss, -22)
+    return saturate(codes, output.dtype)
 
 
-def _total(builder: GraphBuilder, powers: Tensor) -> Tensor:
-    return reduce(builder, ops.ReduceSum(0), shifted(builder, powers, -_SUM_BITS), [-1])
+def _total(powers: Expr) -> Expr:
+    return shifted(powers, -_SUM_BITS).reduce(ops.ReduceSum, [-1])
 
 
 def _arguments(steepness: float) -> tuple[np.ndarray, np.ndarray]:
@@ -83,53 +83,42 @@ def _exponentials(steepness: float) -> np.ndarray:
     return fits * functions.exp_of_negative(arguments, _DIFFERENCE_BITS)
 
 
-def _below_peak(builder: GraphBuilder, data: Tensor, peak_at: int) -> Tensor:
+def _minus_maximum(data: Expr, peak_at: int) -> Expr:
     """int32 codes, moved so that each row's largest is `peak_at`."""
-    peak = reduce(builder, ops.ReduceMax(0), data, [-1])
-    codes = shifted(builder, data)
-    return builder.add(ops.Sub(), codes, shifted(builder, peak, input_zp=peak_at))
+    peak = data.reduce(ops.ReduceMax, [-1])
+    codes = shifted(data)
+    return codes.emit(ops.Sub(), shifted(peak, input_zp=peak_at))
 
 
-def _look_up_int32(builder: GraphBuilder, positions: Tensor, entries: np.ndarray) -> Tensor:
+def _look_up_int32(positions: Expr, entries: np.ndarray) -> Expr:
     """entries[position + 128], for non-negative 31-bit entries, from two int16 tables.
 
     Each position hits an entry exactly, and the next entry repeats it, so that no slope can overflow.
     The halves are signed, and entry = low - high * 2**16, because only -2**31 fits int32.
     """
     low = ((entries + 32768) & 0xFFFF) - 32768
-    index = shifted(builder, positions, 8, Codes(DType.INT16))
+    index = shifted(positions, 8, QuantizedType(DType.INT16))
     halves = [
-        multiply(
-            builder,
-            builder.add(ops.Table((*half.repeat(2).tolist(), 0)), index),
-            1 << 14,
-            shift,
-            scale32=False,
-        )
+        multiply(index.emit(ops.Table((*half.repeat(2).tolist(), 0))), 1 << 14, shift, scale32=False)
         for half, shift in ((low, 21), ((low - entries) >> 16, 5))
     ]
-    return builder.add(ops.Sub(), *halves)
+    return halves[0] - halves[1]
 
 
-def _softmax_int16(
-    builder: GraphBuilder, data: Tensor, steepness: float, rule: Rule, output: Codes
-) -> Tensor:
+def _softmax_int16(data: Expr, steepness: float, rule: Rule, output: QuantizedType) -> Expr:
     """One table spans exp on [-10, 0]; the other spans 1 / (1 + x) on [0, 1]."""
-    step = partial(elementwise, builder)
-    arguments = rescale(builder, _below_peak(builder, data, 0), steepness / (10 / 65535), rule, RAW)
-    index = saturate(builder, step(ops.Add(), arguments, 32767), DType.INT16)
-    powers = interpolated(builder, index, _table(np.exp, 10, 32767, rule), RAW)
-    total = reduce(builder, ops.ReduceSum(0), powers, [-1])
-    zeros = step(ops.Clz(), total)
-    normalised = step(ops.LogicalLeftShift(), total, step(ops.Sub(), zeros, 1))
-    index = shifted(builder, step(ops.Sub(), normalised, 3 << 29), -14, Codes(DType.INT16))
+    arguments = rescale(_minus_maximum(data, 0), steepness / (10 / 65535), rule, PLAIN_INT32)
+    index = saturate(arguments + 32767, DType.INT16)
+    powers = interpolated(index, _table(np.exp, 10, 32767, rule), PLAIN_INT32)
+    total = powers.reduce(ops.ReduceSum, [-1])
+    zeros = total.map(ops.Clz())
+    normalised = total << (zeros - 1)
+    index = shifted(normalised - (3 << 29), -14, QuantizedType(DType.INT16))
     inverse = interpolated(
-        builder, index, _table(lambda x: 1 / (1 + x).astype(rule.tables.number), 1, -32768, rule), RAW
+        index, _table(lambda x: 1 / (1 + x).astype(rule.tables.number), 1, -32768, rule), PLAIN_INT32
     )
-    shares = step(
-        ops.ArithmeticRightShift(True), step(ops.Mul(), powers, inverse), step(ops.Sub(), 31, zeros)
-    )
-    return saturate(builder, shares, output.dtype)
+    shares = (powers * inverse).map(ops.ArithmeticRightShift(True), 31 - zeros)
+    return saturate(shares, output.dtype)
 
 
 def _table(
@@ -138,16 +127,12 @@ def _table(
     return tables.balanced_table(function, span / 65535, zero_point, 2 / 65535, rule.tables.number)
 
 
-def _softmax_in_floats(
-    builder: GraphBuilder, data: Tensor, steepness: float, ties: Ties, output: Codes
-) -> Tensor:
+def _softmax_in_floats(data: Expr, steepness: float, ties: Ties, output: QuantizedType) -> Expr:
     """A float32 table of exponentials, summed in order."""
-    step = partial(elementwise, builder)
     table = np.exp((np.float32(steepness) * np.arange(-255, 1, dtype=np.float32)).astype(np.float64))
-    positions = step(ops.Add(), _below_peak(builder, data, 0), 255)
-    powers = gather(builder, builder.constant(table, DType.FP32), positions, 0)
-    total = builder.add(Float32Sum(axis_of(data, -1)), powers)
-    steps = step(ops.Mul(), powers, builder.add(ops.Reciprocal(), step(ops.Mul(), total, output.scale)))
-    result = quantize(builder, steps, Codes(output.dtype, Quantization(1.0, output.zero_point)), ties)
-    result.quantization = output.quantization
-    return result
+    positions = _minus_maximum(data, 0) + 255
+    powers = gather(data.constant(table, DType.FP32), positions, 0)
+    total = powers.emit(Float32Sum(data.axis(-1)))
+    steps = powers * (total * output.scale).emit(ops.Reciprocal())
+    result = quantize(steps, QuantizedType(output.dtype, Quantization(1.0, output.zero_point)), ties)
+    return result.annotate(output.quantization)

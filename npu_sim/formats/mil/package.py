@@ -11,12 +11,12 @@ from npu_sim.extras import import_extra
 from npu_sim.formats.mil.program import (
     Argument,
     Blob,
-    Block,
     Flexibility,
     Function,
     Literal,
-    Operation,
-    Program,
+    MilBlock,
+    MilOperation,
+    MilProgram,
     ValueType,
     Variable,
 )
@@ -38,7 +38,7 @@ def root_model(bundle: Path) -> Path:
         raise ModelError(f"{manifest} does not name the package's model ({cause!r})") from cause
 
 
-def parse_model(path: Path) -> Program:
+def parse_model(path: Path) -> MilProgram:
     from google.protobuf.message import DecodeError
 
     try:
@@ -55,7 +55,7 @@ def parse_model(path: Path) -> Program:
             raise ModelError(f"{path}: function '{name}' has no body for its opset '{function.opset}'")
         body = _block(function.block_specializations[function.opset], function.inputs)
         functions[name] = Function(body, _flexibility(described.get(name, model.description).input))
-    return Program(functions, model.description.defaultFunctionName or "main")
+    return MilProgram(functions, model.description.defaultFunctionName or "main")
 
 
 def _messages() -> Any:
@@ -69,12 +69,12 @@ def _messages() -> Any:
         logger.setLevel(level)
 
 
-def _block(block: Any, inputs: Any) -> Block:
-    return Block(_variables(inputs), list(map(_operation, block.operations)), list(block.outputs))
+def _block(block: Any, inputs: Any) -> MilBlock:
+    return MilBlock(_variables(inputs), list(map(_operation, block.operations)), list(block.outputs))
 
 
-def _operation(operation: Any) -> Operation:
-    return Operation(
+def _operation(operation: Any) -> MilOperation:
+    return MilOperation(
         operation.type,
         _variables(operation.outputs),
         {name: _argument(argument) for name, argument in operation.inputs.items()},

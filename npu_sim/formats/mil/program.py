@@ -48,18 +48,18 @@ class Variable:
 
 
 @dataclass(frozen=True, eq=False)
-class Operation:
+class MilOperation:
     kind: str
     results: Sequence[Variable]
     arguments: Mapping[str, Argument]
     attributes: Mapping[str, Argument]
-    blocks: Sequence["Block"] = ()
+    blocks: Sequence["MilBlock"] = ()
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class MilBlock:
     inputs: Sequence[Variable]
-    operations: Sequence[Operation]
+    operations: Sequence[MilOperation]
     outputs: Sequence[str]
 
     def mentions(self) -> Iterator[str]:
@@ -87,11 +87,11 @@ class Flexibility:
 
 @dataclass(frozen=True)
 class Function:
-    body: Block
+    body: MilBlock
     flexibility: Flexibility
 
 
 @dataclass(frozen=True)
-class Program:
+class MilProgram:
     functions: Mapping[str, Function]
     default_function: str = "main"

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from npu_sim import files
 from npu_sim.errors import InputError, ModelError, UnsupportedError
-from npu_sim.formats.mil.program import Program
+from npu_sim.formats.mil.program import MilProgram
 from npu_sim.formats.mil.shapes import bind_shapes, open_signatures
 from npu_sim.formats.mil.translation import translate
-from npu_sim.formats.mil.weights import Weights
+from npu_sim.formats.mil.weights import WeightStore
 from npu_sim.formats.open_shapes import lowering_placeholders
 from npu_sim.formats.options import LoadOptions
 from npu_sim.ir import Graph
@@ -32,14 +32,14 @@ def read(path: Path, options: LoadOptions) -> Graph:
     return dataclasses.replace(simplify(graph), signatures=signatures)
 
 
-def _open_package(bundle: Path) -> tuple[Program, Weights]:
+def _open_package(bundle: Path) -> tuple[MilProgram, WeightStore]:
     from npu_sim.formats.mil.package import parse_model, root_model
 
     model = root_model(bundle)
-    return parse_model(model), Weights(bundle, model.parent)
+    return parse_model(model), WeightStore(bundle, model.parent)
 
 
-def _open_compiled(path: Path) -> tuple[Program, Weights]:
+def _open_compiled(path: Path) -> tuple[MilProgram, WeightStore]:
     from npu_sim.formats.mil.text import parse_program
 
     source = path / "model.mil" if path.is_dir() else path
@@ -54,7 +54,7 @@ def _open_compiled(path: Path) -> tuple[Program, Weights]:
     program = parse_program(source)
     if len(program.functions) > 1 and (folder / "metadata.json").is_file():
         program = dataclasses.replace(program, default_function=_stated_default(folder / "metadata.json"))
-    return program, Weights(around if is_stage else folder, folder)
+    return program, WeightStore(around if is_stage else folder, folder)
 
 
 def _stated_default(metadata: Path) -> str:
@@ -64,7 +64,7 @@ def _stated_default(metadata: Path) -> str:
         raise ModelError(f"{metadata} is damaged ({cause!r})") from cause
 
 
-def _function_name(program: Program, wanted: str | None, path: Path) -> str:
+def _function_name(program: MilProgram, wanted: str | None, path: Path) -> str:
     names = list(program.functions)
     if not names:
         raise ModelError(f"{path.name} has no function")

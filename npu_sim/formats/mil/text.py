@@ -10,12 +10,12 @@ from npu_sim import files
 from npu_sim.errors import ModelError
 from npu_sim.formats.mil.program import (
     Blob,
-    Block,
     Flexibility,
     Function,
     Literal,
-    Operation,
-    Program,
+    MilBlock,
+    MilOperation,
+    MilProgram,
     ValueType,
     Variable,
 )
@@ -61,7 +61,7 @@ STRING: /"(\\.|[^"\\])*"/s
 _WORDS = {"true": True, "false": False, "inf": float("inf"), "nan": float("nan")}
 
 
-def parse_program(path: Path) -> Program:
+def parse_program(path: Path) -> MilProgram:
     try:
         return _parser().parse(files.read_text(path, ModelError))  # type: ignore[return-value]
     except lark.UnexpectedCharacters as cause:
@@ -85,8 +85,8 @@ def _parser() -> lark.Lark:
 class _ToProgram(lark.Transformer):
     """One method for each rule of the grammar."""
 
-    def start(self, version: str, attributes: object, *functions: tuple[str, Function]) -> Program:
-        return Program(dict(functions))
+    def start(self, version: str, attributes: object, *functions: tuple[str, Function]) -> MilProgram:
+        return MilProgram(dict(functions))
 
     def function(
         self, name: str, opset: str, inputs: Any, attributes: Any, body: Any
@@ -96,13 +96,13 @@ class _ToProgram(lark.Transformer):
             self.block(inputs, body), _flexibility(dict(stated.content if stated else ()))
         )
 
-    def block(self, inputs: Any, body: Any) -> Block:
+    def block(self, inputs: Any, body: Any) -> MilBlock:
         operations, outputs = body
-        return Block(inputs or (), operations, tuple(map(str, outputs or ())))
+        return MilBlock(inputs or (), operations, tuple(map(str, outputs or ())))
 
-    def operation(self, *parts: Any) -> Operation:
+    def operation(self, *parts: Any) -> MilOperation:
         kind, arguments, attributes, *blocks = parts[-1]
-        return Operation(
+        return MilOperation(
             str(kind), parts[0] if len(parts) > 1 else (), arguments or {}, attributes or {}, blocks
         )
 

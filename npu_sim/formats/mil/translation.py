@@ -1,17 +1,19 @@
 """Lowers a function's operations in turn. Each is one layer, and rounds once, to its declared type."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from npu_sim import limits
-from npu_sim.errors import ModelError, UnsupportedError
+from npu_sim.errors import ModelError
 from npu_sim.formats.kit.expression import Expr
+from npu_sim.formats.kit.registry import Refusals, refuse
 from npu_sim.formats.mil import control_flow
-from npu_sim.formats.mil.control_flow import Scope, Unknown
-from npu_sim.formats.mil.operators import (  # noqa: F401  (They fill RULES.)
+from npu_sim.formats.mil.arguments import LOWERINGS, Result, Value, call_lowering, tensor
+from npu_sim.formats.mil.control_flow import RefusedOperand, Variables
+from npu_sim.formats.mil.operators import (  # noqa: F401  (They fill LOWERINGS.)
     activations,
     compression,
     elementwise,
@@ -23,30 +25,28 @@ from npu_sim.formats.mil.operators import (  # noqa: F401  (They fill RULES.)
     reductions,
     windows,
 )
-from npu_sim.formats.mil.program import Argument, Block, Literal, Operation, Variable
-from npu_sim.formats.mil.rules import RULES, Result, Value, tensor
-from npu_sim.formats.mil.weights import ELEMENTS, Weights, element_named
-from npu_sim.formats.refusals import Refusal, refuse
-from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Origin, RuleError, Shape, Tensor, ops, require
+from npu_sim.formats.mil.program import Argument, Literal, MilBlock, MilOperation, Variable
+from npu_sim.formats.mil.weights import ELEMENTS, WeightStore, element_named
+from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Origin, Shape, Tensor, ops, require
 
 _STATE_ARGUMENTS = {"write_state": ("input", "data"), "coreml_update_state": ("state", "value")}
-KINDS = {*RULES, "const", "read_state", *_STATE_ARGUMENTS, *control_flow.KINDS}
 
 
-def translate(name: str, body: Block, shapes: Mapping[str, Shape], weights: Weights, title: str) -> Graph:
+def translate(
+    name: str, body: MilBlock, shapes: Mapping[str, Shape], weights: WeightStore, title: str
+) -> Graph:
     translator = _Translator(GraphBuilder(name), weights)
-    scope: Scope = {each.name: translator.declare(each, shapes[each.name]) for each in body.inputs}
+    scope: Variables = {each.name: translator.declare(each, shapes[each.name]) for each in body.inputs}
     translator.lower(body, scope)
-    if translator.refusals:
-        raise UnsupportedError("\n  ".join([f"{title} cannot be loaded:", *translator.refusals]))
+    translator.refusals.raise_if_any(f"{title} cannot be loaded")
     return translator.finish(body, scope)
 
 
 @dataclasses.dataclass
 class _Translator:
     builder: GraphBuilder
-    weights: Weights
-    refusals: dict[str, None] = dataclasses.field(default_factory=dict)
+    weights: WeightStore
+    refusals: Refusals = dataclasses.field(default_factory=Refusals)
     layer: Layer | None = None
     """The loop or branch that is being lowered. The operations inside it belong to its layer."""
     depth: int = 0
@@ -56,9 +56,7 @@ class _Translator:
 
     def declare(self, variable: Variable, shape: Shape) -> Expr | None:
         if variable.type.element not in ELEMENTS:
-            self.refusals[f"input '{variable.name}': its type, {variable.type.element}, is not supported"] = (
-                None
-            )
+            self.refusals.add(f"input '{variable.name}': its type, {variable.type.element}, is not supported")
             return None
         dtype = ELEMENTS[variable.type.element].held
         if not variable.type.is_state:
@@ -69,7 +67,7 @@ class _Translator:
         state = self.builder.state(variable.name, np.zeros(shape, dtype.numpy), dtype)
         return self.states.setdefault(state, Expr(self.builder, state))
 
-    def lower(self, block: Block, scope: Scope) -> None:
+    def lower(self, block: MilBlock, scope: Variables) -> None:
         """Adds the block's variables to `scope`. Those that depend on a refused operation are None."""
         position = 0
         for operation in block.operations:
@@ -86,12 +84,16 @@ class _Translator:
                 else own
             )
             scope.update(dict.fromkeys(each.name for each in operation.results))
-            with self.builder.layer(layer.name, layer.kind, layer.index), self._blaming(place):
+            with (
+                self.builder.layer(layer.name, layer.kind, layer.index),
+                self.refusals.collecting(place),
+                suppress(RefusedOperand),
+            ):
                 results = self._results(operation, scope, layer)
                 for variable, result in zip(operation.results, results, strict=False):
                     scope[variable.name] = self._as_declared(variable, result, layer)
 
-    def inline(self, block: Block, scope: Scope, builder: GraphBuilder) -> list[Expr]:
+    def inline(self, block: MilBlock, scope: Variables, builder: GraphBuilder) -> list[Expr]:
         """The outputs of a nested block. Only one that is inlined in this graph can touch a state."""
         limits.check_limit("the nesting of blocks", self.depth + 1, limits.NESTING_DEPTH)
         assert self.layer
@@ -99,7 +101,7 @@ class _Translator:
         dataclasses.replace(self, builder=builder, depth=self.depth + 1, states=states).lower(block, scope)
         return [tensor(self._value(name, scope), name) for name in block.outputs]
 
-    def finish(self, body: Block, scope: Scope) -> Graph:
+    def finish(self, body: MilBlock, scope: Variables) -> Graph:
         """Each output is a tensor of its own, with the file's name. `simplify` removes the copies."""
         outputs = []
         for name in dict.fromkeys(body.outputs):
@@ -116,10 +118,9 @@ class _Translator:
             self.builder.update_state(state, value.tensor)
         return self.builder.finish(outputs)
 
-    def _results(self, operation: Operation, scope: Scope, layer: Layer) -> Sequence[Result | Value]:
+    def _results(self, operation: MilOperation, scope: Variables, layer: Layer) -> Sequence[Result | Value]:
         kind = operation.kind
-        if kind not in KINDS:
-            refuse("this operator is not supported")
+        LOWERINGS.require_supported(kind)
         # The constants of older opsets have their operands among the attributes.
         stated = (
             {**operation.attributes, **operation.arguments}
@@ -133,11 +134,11 @@ class _Translator:
         elif kind in control_flow.KINDS:
             nested = dataclasses.replace(self, layer=layer)
             results = control_flow.KINDS[kind](
-                control_flow.Nest(self.builder, scope, nested.inline), operation, given
+                control_flow.EnclosingScope(self.builder, scope, nested.inline), operation, given
             )
-        elif kind in RULES:
-            results = RULES[kind].apply(
-                compression.made_consistent(kind, given) if self.weights.missing else given
+        elif kind in LOWERINGS:
+            results = call_lowering(
+                kind, compression.made_consistent(kind, given) if self.weights.missing else given
             )
         else:
             results = [self._use_state(kind, given)]
@@ -157,7 +158,7 @@ class _Translator:
             self.states[state] = tensor(given[source], source)
         return self.states[state]
 
-    def _value(self, argument: Argument, scope: Scope) -> Value:
+    def _value(self, argument: Argument, scope: Variables) -> Value:
         if isinstance(argument, tuple):
             return tuple(self._value(item, scope) for item in argument)
         if isinstance(argument, Literal):
@@ -165,11 +166,11 @@ class _Translator:
         require(argument in scope, f"reads '{argument}', which nothing before it writes")
         value = scope[argument]
         if value is None:
-            raise Unknown
+            raise RefusedOperand
         return value
 
     def _literal(self, literal: Literal) -> Value:
-        """Class labels are the only strings and lists, and no rule looks at those."""
+        """Class labels are the only strings and lists, and no lowering looks at those."""
         if literal.type.element in ("string", "list"):
             content = literal.content
             return str(content[0] if isinstance(content, tuple) and content else content)
@@ -200,17 +201,3 @@ class _Translator:
         if made.origin is None and made.name.startswith(f"{layer.name}/"):
             self.builder.rename(made, name)
             made.origin = None if made.is_constant else Origin(name, made.shape, made.dtype)
-
-    @contextmanager
-    def _blaming(self, place: object) -> Iterator[None]:
-        """A rule relies on the types and counts that MIL prescribes, which a damaged file may break."""
-        try:
-            yield
-        except Unknown:
-            pass
-        except Refusal as refusal:
-            self.refusals[f"{place}: {refusal}"] = None
-        except RuleError as broken:
-            raise ModelError(f"{place}: {broken}") from None
-        except (ArithmeticError, LookupError, TypeError, ValueError, RecursionError) as cause:
-            raise ModelError(f"{place}: its arguments are malformed ({cause!r})") from cause

@@ -9,8 +9,8 @@ import numpy as np
 
 from npu_sim import files, limits
 from npu_sim.errors import ModelError
+from npu_sim.formats.kit.registry import refuse
 from npu_sim.formats.mil.program import Blob, Literal
-from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType, Shape, require
 
 HEADER = struct.Struct("<II56x")
@@ -75,7 +75,7 @@ def unpack_bits(data: np.ndarray, bits: int, count: int) -> np.ndarray:
     return np.packbits(stream.reshape(count, bits), axis=1, bitorder="little").ravel()
 
 
-class Weights:
+class WeightStore:
     """`folder` is what the program calls @model_path."""
 
     def __init__(self, bundle: Path, folder: Path) -> None:

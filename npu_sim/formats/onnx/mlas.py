@@ -13,8 +13,9 @@ from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.formats.kit import channels_first, movement, rescaling
 from npu_sim.formats.kit.expression import Expr
-from npu_sim.formats.kit.weighted import zero_point
-from npu_sim.formats.onnx.codes import Encoding, described, offset_of
+from npu_sim.formats.kit.qdq.views import TensorEncoding, with_quantization
+from npu_sim.formats.kit.quantized_type import QuantizedType
+from npu_sim.formats.kit.rescaling import unsigned_offset
 from npu_sim.ir import DType, Quantization, ops
 from npu_sim.ir.ops.float32_sum import Float32Sum
 from npu_sim.ir.ops.windows import Window
@@ -39,14 +40,13 @@ _DENOMINATOR = (
 )
 
 
-def add(left: Expr, right: Expr, output: Encoding) -> Expr:
+def add(left: Expr, right: Expr, output: TensorEncoding) -> Expr:
     """The kernel swaps its operands when the first is the one that is repeated along the innermost run."""
     extents = zip(*(((1,) * 8 + side.shape)[:-9:-1] for side in (left, right)), strict=True)
     if next((own for own, other in extents if max(own, other) > 1), 1) == 1:
         left, right = right, left
     (a_ratio, a_zp), (b_ratio, b_zp) = (
-        (_F32(rescaling.scale_of(side.tensor)) / _F32(output.scale), _zero_point(side, output))
-        for side in (left, right)
+        (_F32(side.scale) / _F32(output.scale), _zero_point(side, output)) for side in (left, right)
     )
     fixed = _F32(output.zero_point) - _fma(a_ratio, a_zp, b_ratio * b_zp)
     # The last step is a fused multiply-add: an exact sum, kept here in fixed point, rounded once to float32.
@@ -54,22 +54,24 @@ def add(left: Expr, right: Expr, output: Encoding) -> Expr:
     terms = codes * float(a_ratio), _fma(codes, b_ratio, fixed).astype(np.float64)
     fraction_bits = _SUM_BITS - int(np.abs(terms).max()).bit_length()
     first, second = (
-        side.constant(np.rint(np.ldexp(table, fraction_bits)), DType.INT64).then(
-            movement.gather, side.then(rescaling.shifted, input_zp=-128), 0
+        movement.gather(
+            side.constant(np.rint(np.ldexp(table, fraction_bits)), DType.INT64),
+            rescaling.shifted(side, input_zp=-128),
+            0,
         )
         for side, table in zip((left, right), terms, strict=True)
     )
-    held = rescaling.Codes(DType.INT8, Quantization(1.0, -offset_of(output.dtype)))
-    total = (first + second).then(rescaling.multiply, 1, fraction_bits, Rounding.FLOAT32_EVEN, held)
-    return described(total, output.held.quantization)
+    held = QuantizedType(DType.INT8, Quantization(1.0, -unsigned_offset(output.dtype)))
+    total = rescaling.multiply(first + second, 1, fraction_bits, Rounding.FLOAT32_EVEN, held)
+    return with_quantization(total, output.signed.quantization)
 
 
-def mul(left: Expr, right: Expr, output: Encoding) -> Expr:
+def mul(left: Expr, right: Expr, output: TensorEncoding) -> Expr:
     """The zero point is added before the rounding."""
-    a_scale, b_scale = (_F32(rescaling.scale_of(side.tensor)) for side in (left, right))
-    products = (left.then(rescaling.centred) * right.then(rescaling.centred)).cast(DType.FP32)
+    a_scale, b_scale = (_F32(side.scale) for side in (left, right))
+    products = (rescaling.centred(left) * rescaling.centred(right)).cast(DType.FP32)
     steps = products * float(a_scale * b_scale / _F32(output.scale)) + output.zero_point
-    return _rounded(steps, output, -offset_of(output.dtype))
+    return _rounded(steps, output, -unsigned_offset(output.dtype))
 
 
 def logistic(values: np.ndarray) -> np.ndarray:
@@ -78,18 +80,18 @@ def logistic(values: np.ndarray) -> np.ndarray:
     return np.clip(numerator * x / denominator + _F32(0.5), 0, 1)
 
 
-def softmax(codes: Expr, output: Encoding) -> Expr:
+def softmax(codes: Expr, output: TensorEncoding) -> Expr:
     """Along the last axis. The exponentials are lifted as high as their float32 sum allows."""
-    scale = rescaling.scale_of(codes.tensor)
+    scale = codes.scale
     lift = max(float(np.log(np.finfo(_F32).max / _F32(codes.shape[-1]))) - 5, 0) / scale
     table = codes.constant(np.exp((np.arange(-255, 1) + lift) * scale), DType.FP32)
     positions = codes.cast(DType.INT32) - codes.reduce(ops.ReduceMax, [-1]).cast(DType.INT32) + 255
-    powers = table.then(movement.gather, positions, 0)
+    powers = movement.gather(table, positions, 0)
     steps = powers * math.floor(_F32(1) / _F32(output.scale)) / powers.reduce(Float32Sum, [-1])
-    return _rounded(steps, output, output.held.zero_point)
+    return _rounded(steps, output, output.signed.zero_point)
 
 
-def average_pool(real: Expr, window: Window, *, count_padding: bool, output: Encoding) -> Expr:
+def average_pool(real: Expr, window: Window, *, count_padding: bool, output: TensorEncoding) -> Expr:
     """Dequantised values are added in order, and the zero point is added before the rounding."""
 
     def summed(values: Expr) -> Expr:
@@ -100,17 +102,17 @@ def average_pool(real: Expr, window: Window, *, count_padding: bool, output: Enc
         math.prod(window.kernel) if count_padding else summed(real.constant(np.ones((1, 1, *real.shape[2:]))))
     )
     return _rounded(
-        summed(real) / counts / output.scale + output.zero_point, output, -offset_of(output.dtype)
+        summed(real) / counts / output.scale + output.zero_point, output, -unsigned_offset(output.dtype)
     )
 
 
-def _rounded(steps: Expr, output: Encoding, addend: int) -> Expr:
-    codes = steps.then(rescaling.quantize, rescaling.Codes(DType.INT8, Quantization(1.0, addend)), Ties.EVEN)
-    return described(codes, output.held.quantization)
+def _rounded(steps: Expr, output: TensorEncoding, addend: int) -> Expr:
+    codes = rescaling.quantize(steps, QuantizedType(DType.INT8, Quantization(1.0, addend)), Ties.EVEN)
+    return with_quantization(codes, output.signed.quantization)
 
 
-def _zero_point(codes: Expr, output: Encoding) -> np.float32:
-    return _F32(zero_point(codes.tensor) + offset_of(output.dtype))
+def _zero_point(codes: Expr, output: TensorEncoding) -> np.float32:
+    return _F32(codes.zero_point + unsigned_offset(output.dtype))
 
 
 def _fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> np.ndarray:

@@ -9,9 +9,9 @@ from typing import Any
 
 from onnx import TensorProto
 
+from npu_sim.formats.kit.registry import refuse
 from npu_sim.formats.onnx.file import type_name
 from npu_sim.formats.onnx.nodes import SourceNode
-from npu_sim.formats.refusals import refuse
 
 CODE_RANGES: dict[int, tuple[int, int]] = {TensorProto.INT4: (-8, 7), TensorProto.UINT4: (0, 15)}
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,7 +14,6 @@ from npu_sim.errors import ModelError
 from npu_sim.formats.onnx.file import is_widened, to_array
 from npu_sim.ir import Layer
 
-_Target = TypeVar("_Target")
 _OWN_DOMAINS = ("", "ai.onnx", "com.microsoft")
 
 
@@ -75,28 +74,6 @@ def readers_of(nodes: Iterable[SourceNode]) -> dict[str, list[SourceNode]]:
         for name in node.reads():
             readers[name].append(node)
     return readers
-
-
-def destinations(
-    body: Body,
-    target_of: Callable[[SourceNode], _Target | None],
-    passing: Callable[[SourceNode], Sequence[str]],
-) -> dict[str, _Target]:
-    """The tensors whose every reader leads to one and the same target.
-
-    A node either is a target, or hands the inputs that `passing` names on to its outputs.
-    """
-    found: dict[str, set[_Target | None]] = defaultdict(set, {name: {None} for name in body.outputs})
-    for node in reversed(body.nodes):
-        if node.kind in ("Shape", "Size"):
-            continue
-        target, passed = target_of(node), passing(node)
-        onward = {target} if target else set().union(*(found[name] for name in node.outputs))
-        for name in node.reads():
-            found[name] |= onward if target or name in passed else {None}
-    return {
-        name: target for name, options in found.items() if len(options) == 1 and (target := options.pop())
-    }
 
 
 def _record(index: int, node: onnx.NodeProto) -> SourceNode:

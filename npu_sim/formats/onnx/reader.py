@@ -2,8 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +13,15 @@ from npu_sim import limits
 from npu_sim.errors import ModelError, UnsupportedError
 from npu_sim.fixedpoint.arithmetic import arithmetic_named
 from npu_sim.formats.kit.expression import Expr
+from npu_sim.formats.kit.qdq.context import Dataflow, propagate_targets
+from npu_sim.formats.kit.qdq.views import TensorEncoding
+from npu_sim.formats.kit.registry import Refusals, Trait, refuse
+from npu_sim.formats.kit.rescaling import unsigned_offset
 from npu_sim.formats.onnx import interface, narrow_types
-from npu_sim.formats.onnx.codes import Codebook, Encoding, offset_of
+from npu_sim.formats.onnx.context import LOWERINGS, NodeContext, known
 from npu_sim.formats.onnx.file import load_proto
-from npu_sim.formats.onnx.nodes import Body, SourceNode, destinations, text
-from npu_sim.formats.onnx.operators import (  # noqa: F401  (They fill RULES.)
+from npu_sim.formats.onnx.nodes import Body, SourceNode, text
+from npu_sim.formats.onnx.operators import (  # noqa: F401  (They fill LOWERINGS.)
     einsum,
     elementwise,
     indexing,
@@ -32,11 +35,9 @@ from npu_sim.formats.onnx.operators import (  # noqa: F401  (They fill RULES.)
     resizing,
     shapes,
 )
-from npu_sim.formats.onnx.site import ORDER_PRESERVING, RULES, Site, known
 from npu_sim.formats.open_shapes import lowering_placeholders
 from npu_sim.formats.options import LoadOptions
-from npu_sim.formats.refusals import Refusal
-from npu_sim.ir import Graph, GraphBuilder, Layer, Origin, RuleError, Tensor, ops, require
+from npu_sim.ir import Graph, GraphBuilder, Layer, Origin, Tensor, ops, require
 from npu_sim.ir.passes.simplify import simplify
 
 DEFAULT_ARITHMETIC = "single-rounding"
@@ -56,12 +57,11 @@ def read(path: Path, options: LoadOptions) -> Graph:
     builder = GraphBuilder(text(model.graph.name) or path.stem)
     arithmetic = arithmetic_named(options.arithmetic or DEFAULT_ARITHMETIC)
     inputs, signatures = interface.declare_inputs(builder, model.graph, options.shapes)
-    reader = _Reader(Site(builder, Codebook(), arithmetic, opset, kind=""), inputs)
+    reader = _GraphReader(NodeContext(builder=builder, arithmetic=arithmetic, opset=opset), inputs)
     body = Body.of(model.graph)
     with lowering_placeholders(signatures):
         results = reader.lower(body, {tensor.name: Expr(builder, tensor) for tensor in inputs})
-    if reader.refusals:
-        raise UnsupportedError("\n  ".join([f"{path.name} cannot be loaded:", *reader.refusals]))
+    reader.refusals.raise_if_any(f"{path.name} cannot be loaded")
     graph = simplify(builder.finish(reader.outputs(body, results)))
     return dataclasses.replace(graph, signatures=signatures)
 
@@ -92,12 +92,12 @@ def _check_expansion(model: onnx.ModelProto) -> None:
     visit(model.graph.node, 0)
 
 
-class _Reader:
+class _GraphReader:
     """A value is None if it depends on a refused node, so that every other refusal is still found."""
 
-    def __init__(self, site: Site, inputs: list[Tensor]) -> None:
-        self.refusals: list[str] = []
-        self._site, self._inputs = site, inputs
+    def __init__(self, context: NodeContext, inputs: list[Tensor]) -> None:
+        self.refusals = Refusals()
+        self._context, self._inputs = context, inputs
         self._layers: dict[str, Layer] = {}
         self._narrow: dict[str, int] = {}
         self._depth = 0
@@ -114,10 +114,13 @@ class _Reader:
                 self._lower_node(node, values, layer or node.layer, None)
             else:
                 varying.append(node)
-        varying = products.with_biases(varying, values, body.outputs)
-        targets = destinations(
-            dataclasses.replace(body, nodes=varying), lambda node: self._target(node, values), _passed_on
-        )
+        varying = products.fuse_biases(varying, values, body.outputs)
+        dataflow = [
+            Dataflow([*node.reads()], node.outputs, self._target(node, values), _commuting_inputs(node))
+            for node in varying
+            if node.kind not in ("Shape", "Size")  # These do not read their input's values.
+        ]
+        targets = propagate_targets(dataflow, body.outputs)
         for node in varying:
             target = targets.get(node.outputs[0])
             self._lower_node(node, values, layer or self._group_of(node, targets), target)
@@ -128,7 +131,7 @@ class _Reader:
 
     def outputs(self, body: Body, results: list[Expr | None]) -> list[Tensor]:
         """Each output is a tensor of its own, with the file's name. `simplify` removes the copies."""
-        builder, outputs = self._site.builder, {}
+        builder, outputs = self._context.builder, {}
         for name, value in zip(body.outputs, results, strict=True):
             assert value
             outputs[name] = value.tensor
@@ -141,19 +144,19 @@ class _Reader:
         return list(outputs.values())
 
     def _constant(self, name: str, data: np.ndarray) -> Expr:
-        value = self._site.constant(data)
-        self._site.builder.rename(value.tensor, name)
+        value = self._context.constant(data)
+        self._context.builder.rename(value.tensor, name)
         return value
 
-    def _target(self, node: SourceNode, values: Mapping[str, Expr | None]) -> Encoding | None:
+    def _target(self, node: SourceNode, values: Mapping[str, Expr | None]) -> TensorEncoding | None:
         if node.kind != "QuantizeLinear" or not all(values.get(name) for name in node.inputs[1:] if name):
             return None
-        with self._blaming(node):
+        with self.refusals.collecting(node.layer):
             scale, zero_point, *_ = (*map(values.get, node.inputs[1:]), None)
             return quantization.constant_encoding(scale, zero_point, node.attributes.get("output_dtype", 0))
         return None
 
-    def _group_of(self, node: SourceNode, targets: Mapping[str, Encoding]) -> Layer:
+    def _group_of(self, node: SourceNode, targets: Mapping[str, TensorEncoding]) -> Layer:
         """An activation between an operator and its QuantizeLinear is part of that operator's layer."""
         if node.kind not in ("Relu", "Clip") or targets.keys().isdisjoint(node.inputs[:1]):
             return node.layer
@@ -161,7 +164,7 @@ class _Reader:
         return node.layer if before.kind == "DequantizeLinear" else before
 
     def _lower_node(
-        self, node: SourceNode, values: dict[str, Expr | None], layer: Layer, target: Encoding | None
+        self, node: SourceNode, values: dict[str, Expr | None], layer: Layer, target: TensorEncoding | None
     ) -> None:
         for name in filter(None, node.inputs):
             if name not in values:
@@ -169,23 +172,23 @@ class _Reader:
         inputs = [values[name] if name else None for name in node.inputs]
         computable = all(values[name] for name in node.inputs if name)
         values.update(dict.fromkeys(filter(None, node.outputs)))
-        if not computable and (node.kind in RULES or node.kind == "If"):
+        if not computable and LOWERINGS.supports(node.kind):
             return
-        site = dataclasses.replace(self._site, kind=node.kind, results=len(node.outputs), target=target)
-        with site.builder.layer(layer.name, layer.kind, layer.index), self._blaming(node):
+        context = dataclasses.replace(self._context, kind=node.kind, results=len(node.outputs), target=target)
+        with context.builder.layer(layer.name, layer.kind, layer.index), self.refusals.collecting(node.layer):
             if narrow := narrow_types.result_type(node, self._narrow):
                 self._narrow |= dict.fromkeys(node.outputs, narrow)
             if node.kind == "If":
                 results = self._branch(node, inputs, values, layer)
             else:
                 attributes = narrow_types.attributes_for(node, narrow)
-                results = [*quantization.lower_with_tables(site, inputs, attributes)]
+                results = [*context.lower(inputs, attributes)]
             if any(node.outputs[len(results) :]):
-                raise Refusal(f"only its first {len(results)} outputs are supported")
+                refuse(f"only its first {len(results)} outputs are supported")
             for name, value in zip(node.outputs, results, strict=False):
                 if name and value:
                     values[name], self._layers[name] = value, layer
-                    self._record(name, value, rounded=bool(target and site.book.codes_of(value)))
+                    self._record(name, value, rounded=bool(target and context.views.codes_of(value)))
 
     def _branch(
         self, node: SourceNode, inputs: list[Expr | None], values: Mapping[str, Expr | None], layer: Layer
@@ -203,30 +206,19 @@ class _Reader:
         return results
 
     def _record(self, name: str, value: Expr, *, rounded: bool) -> None:
-        """Say which of the file's tensors a result is. One that was `rounded` early is none of them."""
-        held = self._site.book.signed(value).tensor if offset_of(value.dtype) else value.tensor
+        """Record a result's origin. A `rounded` one was quantised earlier than in the file, and has none."""
+        held = self._context.views.signed(value).tensor if unsigned_offset(value.dtype) else value.tensor
         if self._depth or rounded or held.is_constant or held.origin or held in self._inputs:
             return
         if name in self._narrow:  # NumPy has no such type, so a runtime could not show the tensor.
             return
-        held.origin = Origin(name, value.shape, value.dtype, offset=offset_of(value.dtype))
-        self._site.builder.rename(held, name)
-
-    @contextmanager
-    def _blaming(self, node: SourceNode) -> Iterator[None]:
-        """A rule relies on the types and counts that ONNX prescribes, which a damaged file may break."""
-        try:
-            yield
-        except Refusal as refusal:
-            self.refusals.append(f"{node.layer}: {refusal}")
-        except RuleError as broken:
-            raise ModelError(f"{node.layer}: {broken}") from None
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as cause:
-            raise ModelError(f"{node.layer}: its inputs or attributes are malformed: {cause}") from cause
+        held.origin = Origin(name, value.shape, value.dtype, offset=unsigned_offset(value.dtype))
+        self._context.builder.rename(held, name)
 
 
-def _passed_on(node: SourceNode) -> tuple[str, ...]:
+def _commuting_inputs(node: SourceNode) -> tuple[str, ...]:
+    """The inputs that may be quantised before the node instead of after it."""
     interpolates = node.kind in ("Resize", "Upsample") and node.attributes.get("mode", "nearest") != "nearest"
-    if node.kind not in ORDER_PRESERVING or interpolates:
+    if interpolates or not LOWERINGS.has_trait(node.kind, Trait.ORDER_PRESERVING):
         return ()
     return node.inputs if node.kind == "Concat" else node.inputs[:1]

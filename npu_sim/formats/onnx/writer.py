@@ -5,10 +5,9 @@ from pathlib import Path
 import onnx
 from onnx import helper, numpy_helper
 
-from npu_sim.errors import UnsupportedError
 from npu_sim.files import write_file
-from npu_sim.formats.onnx.export import elementwise, structure, windows  # noqa: F401  (They fill RULES.)
-from npu_sim.formats.onnx.export.emitter import Emitter, value_info
+from npu_sim.formats.onnx.export import elementwise, structure, windows  # noqa: F401  (They fill EXPORTS.)
+from npu_sim.formats.onnx.export.emitter import OnnxEmitter, value_info
 from npu_sim.ir import Graph, State
 from npu_sim.ir.ops.interpreter import require_runnable
 
@@ -24,11 +23,10 @@ def export(graph: Graph) -> onnx.ModelProto:
     """A state becomes an input that defaults to its initial value, and an output after the graph's own."""
     require_runnable(graph)
     updates = [_update_name(state) for state in graph.states]
-    out = Emitter([*(tensor.name for tensor in graph.tensors()), *updates])
+    out = OnnxEmitter([*(tensor.name for tensor in graph.tensors()), *updates])
     inputs = [*graph.inputs, *(state.tensor for state in graph.states)]
     values = out.graph(graph, [out.declare(tensor.name, tensor.dtype) for tensor in inputs], keep_names=True)
-    if out.refusals:
-        raise UnsupportedError("\n  ".join([f"cannot export '{graph.name}' to ONNX:", *out.refusals]))
+    out.refusals.raise_if_any(f"cannot export '{graph.name}' to ONNX")
     names = [*(tensor.name for tensor in graph.outputs), *updates]
     results = dict(zip(names, zip(values, graph.results, strict=True), strict=True))
     body = helper.make_graph(

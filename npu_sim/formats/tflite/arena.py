@@ -19,7 +19,7 @@ _HEADER_WORDS = 3
 _ALIGNMENT = 16
 
 
-class _Block(NamedTuple):
+class _ArenaBlock(NamedTuple):
     start: int
     stop: int
     lifetime: range
@@ -86,7 +86,7 @@ class Arena:
         writable = [t for t in lifetimes if t.content is None and t not in caches]
         floating = [tensor for tensor in writable if tensor not in self.offsets and not tensor.is_variable]
         blocks = [
-            _Block(self.offsets[tensor], self.offsets[tensor] + _room(tensor), lifetimes[tensor])
+            _ArenaBlock(self.offsets[tensor], self.offsets[tensor] + _room(tensor), lifetimes[tensor])
             for tensor in writable
             if tensor in self.offsets
         ]
@@ -128,11 +128,11 @@ def _room(tensor: FileTensor) -> int:
     return round_up(size_of(tensor), _ALIGNMENT)
 
 
-def _lowest_gap(blocks: list[_Block], size: int, lifetime: range) -> _Block:
+def _lowest_gap(blocks: list[_ArenaBlock], size: int, lifetime: range) -> _ArenaBlock:
     start = 0
     for other in sorted(blocks, key=lambda block: block.start):
         if other.lifetime.start < lifetime.stop and lifetime.start < other.lifetime.stop:
             if start + size <= other.start:
                 break
             start = max(start, other.stop)
-    return _Block(start, start + size, lifetime)
+    return _ArenaBlock(start, start + size, lifetime)

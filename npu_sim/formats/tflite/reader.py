@@ -4,24 +4,36 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from npu_sim import files
-from npu_sim.errors import InputError, ModelError, UnsupportedError
+from npu_sim.errors import InputError, ModelError
 from npu_sim.fixedpoint.arithmetic import arithmetic_named
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.formats.kit.registry import Refusals
 from npu_sim.formats.open_shapes import lowering_placeholders, with_placeholders
 from npu_sim.formats.options import LoadOptions
-from npu_sim.formats.tflite.call import Call
 from npu_sim.formats.tflite.container import FileOperator, FileTensor, ModelFile, Subgraph, parse
-from npu_sim.formats.tflite.operators import LOWERINGS
+from npu_sim.formats.tflite.context import LOWERINGS, OperatorContext
+from npu_sim.formats.tflite.operators import (  # noqa: F401  (They fill LOWERINGS.)
+    activations,
+    arithmetic,
+    control,
+    conversions,
+    layout,
+    recurrent,
+    reductions,
+    resizing,
+    weighted,
+)
 from npu_sim.formats.tflite.scope import Scope
-from npu_sim.ir import Graph, Layer, Shape, Tensor, require
+from npu_sim.ir import Graph, Layer, Shape, require
 
 DEFAULT_ARITHMETIC = "tflm"
 
 
 def read(path: Path, options: LoadOptions) -> Graph:
-    arithmetic = arithmetic_named(options.arithmetic or DEFAULT_ARITHMETIC)
+    rules = arithmetic_named(options.arithmetic or DEFAULT_ARITHMETIC)
     file = parse(files.read_bytes(path, ModelError), str(path))
     _require_supported(file, path)
-    scope = Scope(file, entry_point(file, options.function), arithmetic, _lower)
+    scope = Scope(file, entry_point(file, options.function), rules, _lower)
     inputs = {scope.name_of(tensor): tensor for tensor in scope.subgraph.inputs}
     shapes = {name: _shape(tensor, name, options) for name, tensor in inputs.items()}
     dynamic = {name: [extent == -1 for extent in tensor.signature] for name, tensor in inputs.items()}
@@ -52,14 +64,12 @@ def _shape(tensor: FileTensor, name: str, options: LoadOptions) -> Shape:
 
 
 def _require_supported(file: ModelFile, path: Path) -> None:
-    missing = [
-        f"  {layer_of(operator)}" + (f" in subgraph {index}" if index else "")
-        for index, subgraph in enumerate(file.subgraphs)
-        for operator in subgraph.operators
-        if operator.kind not in LOWERINGS
-    ]
-    if missing:
-        raise UnsupportedError("\n".join([f"{path.name} has operators that are not supported:", *missing]))
+    refusals = Refusals()
+    for index, subgraph in enumerate(file.subgraphs):
+        for operator in subgraph.operators:
+            with refusals.collecting(f"{layer_of(operator)}" + (f" in subgraph {index}" if index else "")):
+                LOWERINGS.require_supported(operator.kind)
+    refusals.raise_if_any(f"{path.name} cannot be loaded")
 
 
 def layer_of(operator: FileOperator) -> Layer:
@@ -80,9 +90,9 @@ def _lower(scope: Scope, shapes: Sequence[Shape]) -> Graph:
 
 
 def _lower_operator(scope: Scope, operator: FileOperator) -> None:
-    made = LOWERINGS[operator.kind](Call(scope, operator))
-    results = [made] if isinstance(made, Tensor) else made
+    made = LOWERINGS[operator.kind](OperatorContext(scope, operator))
+    results = [made] if isinstance(made, Expr) else made
     outputs = [tensor for tensor in operator.outputs if tensor not in scope.handles]
     require(len(results) == len(outputs), f"gives {len(results)} results, but has {len(outputs)} outputs")
     for tensor, value in zip(outputs, results, strict=True):
-        scope.assign(tensor, value)
+        scope.assign(tensor, value.tensor)

@@ -9,7 +9,8 @@ import numpy as np
 from npu_sim import limits
 from npu_sim.errors import ModelError
 from npu_sim.fixedpoint.arithmetic import Arithmetic
-from npu_sim.formats.kit.rescaling import UNSIGNED_OFFSET, to_signed, to_unsigned
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.formats.kit.rescaling import change_signedness, unsigned_offset
 from npu_sim.formats.tflite.arena import Arena
 from npu_sim.formats.tflite.container import FileTensor, ModelFile, Subgraph
 from npu_sim.ir import DType, Graph, GraphBuilder, Origin, Quantization, Shape, Tensor, ops, require
@@ -72,7 +73,7 @@ class Scope:
         """The current value, with uint8 held as int8."""
         if tensor not in self._held:
             if tensor in self._unsigned:
-                self._held[tensor] = to_signed(self.builder, self._unsigned[tensor])
+                self._held[tensor] = self._converted(self._unsigned[tensor], DType.INT8)
                 self._named.add(self._held[tensor])
             else:
                 self._held[tensor] = self._state(tensor) if self._is_state(tensor) else self._constant(tensor)
@@ -82,7 +83,7 @@ class Scope:
         """The current value, in the file's own type."""
         if tensor.dtype is not DType.UINT8:
             return self.tensor(tensor)
-        return self._unsigned.get(tensor) or to_unsigned(self.builder, self.tensor(tensor))
+        return self._unsigned.get(tensor) or self._converted(self.tensor(tensor), DType.UINT8)
 
     def assign(self, tensor: FileTensor, value: Tensor) -> None:
         """Make `value`, in the held or the file's type, the result that an operator writes to `tensor`."""
@@ -95,7 +96,7 @@ class Scope:
         if value.dtype is not tensor.dtype and is_stored:
             self._describe(tensor, value)
             self._held[tensor] = value
-            value = to_unsigned(self.builder, value)
+            value = self._converted(value, DType.UINT8)
         self._bind(tensor, value)
         for variable in self.arena_variables:
             if self.arena.is_twin(tensor, variable):
@@ -121,7 +122,7 @@ class Scope:
         require(self._is_state(tensor), f"keeps its state in {tensor}, which must be a variable")
         self.tensor(tensor)
         if value.dtype is DType.UINT8:
-            value = to_signed(self.builder, value)
+            value = self._converted(value, DType.INT8)
         self._held[tensor] = self.keep(self._states[tensor], value)
 
     def keep(self, state: Tensor, value: Tensor) -> Tensor:
@@ -132,9 +133,11 @@ class Scope:
         self._named.add(value)
         return value
 
-    def new_state(self, name: str, initial: np.ndarray, dtype: DType, meaning: Quantization | None) -> Tensor:
+    def new_state(
+        self, name: str, initial: np.ndarray, dtype: DType, quantization: Quantization | None
+    ) -> Tensor:
         require(not self.outer, f"state '{name}' inside a subgraph is not supported")
-        state = self.builder.state(name, initial, dtype, meaning)
+        state = self.builder.state(name, initial, dtype, quantization)
         self._named.add(state)
         return state
 
@@ -164,6 +167,9 @@ class Scope:
         """Lower this scope's subgraph, for inputs of these shapes."""
         return self._lower(self, shapes)
 
+    def _converted(self, value: Tensor, dtype: DType) -> Tensor:
+        return change_signedness(Expr(self.builder, value), dtype).tensor
+
     def _is_state(self, tensor: FileTensor) -> bool:
         return tensor.is_variable or tensor in self.arena_variables
 
@@ -177,7 +183,7 @@ class Scope:
         (self._unsigned if value.dtype is DType.UINT8 else self._held)[tensor] = value
 
     def _describe(self, tensor: FileTensor, value: Tensor) -> None:
-        offset = 0 if value.dtype is tensor.dtype else UNSIGNED_OFFSET
+        offset = 0 if value.dtype is tensor.dtype else offset_of(tensor)
         value.quantization = quantization_of(tensor, offset)
         if not self.outer and not value.is_constant:
             value.origin = Origin(self.name_of(tensor), value.shape, tensor.dtype, None, offset, tensor.index)
@@ -194,7 +200,7 @@ class Scope:
         return tensor.shape if fits else value.shape
 
     def _unshared(self, value: Tensor, shape: Shape) -> Tensor:
-        """A tensor of its own for each of the file's, even where an operator changes nothing."""
+        """Give each of the file's tensors its own graph tensor, even where an operator changes nothing."""
         if value.data is not None:
             return self.builder.constant(value.data.reshape(shape), value.dtype)
         if value in self._named or shape != value.shape:
@@ -212,25 +218,25 @@ class Scope:
 
     def _state(self, tensor: FileTensor) -> Tensor:
         limits.check_shape(tensor.name, tensor.shape)
-        meaning = quantization_of(tensor, offset_of(tensor))
+        quantization = quantization_of(tensor, offset_of(tensor))
         initial = self.arena.initial_value(tensor)
         if initial is None:
             initial = reset_value(tensor, tensor.shape)
         elif offset_of(tensor):
-            initial = initial.astype(np.int16) - UNSIGNED_OFFSET
-        state = self.new_state("state", initial, held_type(tensor), meaning)
+            initial = initial.astype(np.int16) - offset_of(tensor)
+        state = self.new_state("state", initial, held_type(tensor), quantization)
         state.name, self._states[tensor] = self._reserve(f"{self.name_of(tensor)}/state"), state
         return state
 
 
 def reset_value(tensor: FileTensor, shape: Shape) -> np.ndarray:
     """What tflite-micro puts in a variable that has no first value, in the held type."""
-    meaning = quantization_of(tensor, offset_of(tensor))
-    return np.full(shape, meaning.zero_point if meaning and tensor.dtype.bits == 8 else 0)
+    quantization = quantization_of(tensor, offset_of(tensor))
+    return np.full(shape, quantization.zero_point if quantization and tensor.dtype.bits == 8 else 0)
 
 
 def offset_of(tensor: FileTensor) -> int:
-    return UNSIGNED_OFFSET if tensor.dtype is DType.UINT8 else 0
+    return unsigned_offset(DType.UINT8) if tensor.dtype is DType.UINT8 else 0
 
 
 def held_type(tensor: FileTensor) -> DType:
@@ -238,7 +244,7 @@ def held_type(tensor: FileTensor) -> DType:
 
 
 def quantization_of(tensor: FileTensor, offset: int = 0) -> Quantization | None:
-    """For codes that are `offset` below the file's. None unless the tensor has one usable scale."""
+    """For values that are `offset` below the file's. None unless the tensor has one usable scale."""
     if len(tensor.scales) != 1 or not tensor.dtype.is_integer or tensor.scales[0] == 0:
         return None
     scale, zero_point, (low, high) = tensor.scales[0], tensor.zero_points[0], tensor.dtype.range

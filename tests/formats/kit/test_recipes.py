@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_sim.formats.kit import geometry, movement, resizing
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.ir import Context, DType, GraphBuilder, ops
 from npu_sim.ir.ops.interpreter import run_graph
 
@@ -15,9 +16,8 @@ IMAGE = np.arange(2 * 5 * 6 * 4, dtype=np.int32).reshape(2, 5, 6, 4).astype(np.i
 def lowered(recipe, *arguments, **options):
     """The result on IMAGE, and the operators."""
     builder = GraphBuilder()
-    graph = builder.finish(
-        [recipe(builder, builder.input("x", IMAGE.shape, DType.INT16), *arguments, **options)]
-    )
+    x = Expr(builder, builder.input("x", IMAGE.shape, DType.INT16))
+    graph = builder.finish([recipe(x, *arguments, **options).tensor])
     return run_graph(graph, [IMAGE], Context())[0], [type(node.operator) for node in graph.nodes]
 
 
@@ -31,9 +31,7 @@ def test_a_strided_slice_is_numpys(slices):
 
 @pytest.mark.parametrize("indices", [[-1, 0], [[1, 2], [3, 4]], 3])
 def test_a_gather_is_numpys_take(indices):
-    result, _ = lowered(
-        lambda builder, x: movement.gather(builder, x, builder.constant(indices, DType.INT64), 2)
-    )
+    result, _ = lowered(lambda x: movement.gather(x, x.constant(indices, DType.INT64), 2))
     np.testing.assert_array_equal(result, IMAGE.take(indices, 2))
 
 
@@ -58,6 +56,8 @@ def test_same_padding_puts_an_odd_element_where_asked():
 
 def test_constants_fold():
     builder = GraphBuilder()
-    result = movement.mirror_pad(builder, builder.constant([1, 2, 3], DType.INT8), (2, 1), repeat_edge=False)
+    result = movement.mirror_pad(
+        Expr(builder, builder.constant([1, 2, 3], DType.INT8)), (2, 1), repeat_edge=False
+    )
     assert result.data.tolist() == [3, 2, 1, 2, 3, 2]
     assert not builder.finish([]).nodes

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim.formats.mil.translation import RULES
+from npu_sim.formats.mil.translation import LOWERINGS
 from tests.formats.mil.cases import case, ints, normal, onnx_node, positive, twin
 from tests.formats.mil.programs import save_package
 
@@ -432,5 +432,5 @@ def test_operator(given, tmp_path):
 
 
 def test_every_operator_has_a_case():
-    elsewhere = {"classify", *(kind for kind in RULES if kind.startswith("constexpr_"))}
-    assert RULES.keys() - elsewhere == {given.kind for given in CASES}
+    elsewhere = {"classify", *(kind for kind in LOWERINGS if kind.startswith("constexpr_"))}
+    assert LOWERINGS.keys() - elsewhere == {given.kind for given in CASES}

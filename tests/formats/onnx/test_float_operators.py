@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from npu_sim.check.oracles.onnx_runtime import OnnxRuntime
-from npu_sim.formats.onnx.reader import RULES
+from npu_sim.formats.onnx.reader import LOWERINGS
 from npu_sim.model import evaluate_layers, load
 from tests.formats.onnx.models import Net
 from tests.support import ROOT
@@ -69,7 +69,7 @@ CASES = {
         *map(unary, PLAIN.split()),
         *map(binary, BINARY.split()),
         *(unary(kind, positive) for kind in ("Log", "Sqrt", "Reciprocal")),
-        *(reduction(kind) for kind in RULES if kind.startswith("Reduce")),
+        *(reduction(kind) for kind in LOWERINGS if kind.startswith("Reduce")),
         *(pair(kind, flags) for kind in ("And", "Or", "Xor", "Equal")),
         *(pair(kind, whole) for kind in ("Add", "Mul", "Max", "Less")),
         *(unary(kind, axis=2, keepdims=0, select_last_index=1) for kind in ("ArgMax", "ArgMin")),
@@ -276,8 +276,10 @@ def test_an_fp16_model_keeps_its_type(tmp_path):
 def test_every_rule_is_tested():
     tested = {kind for case in FLAT for kind in kinds_of(*case)}
     tested |= {"Conv", "ConvTranspose", "MaxPool", "AveragePool"}
-    assert [kind for kind in RULES.keys() - tested if not (kind[0] == "Q" or kind.endswith("Integer"))] == []
+    assert [
+        kind for kind in LOWERINGS.keys() - tested if not (kind[0] == "Q" or kind.endswith("Integer"))
+    ] == []
 
 
 def test_the_manual_lists_every_operator():
-    assert RULES.keys() <= set(re.findall(r"\w+", (ROOT / "docs" / "onnx.md").read_text()))
+    assert LOWERINGS.keys() <= set(re.findall(r"\w+", (ROOT / "docs" / "onnx.md").read_text()))

@@ -8,7 +8,7 @@ from npu_sim.check.oracles.onnx_runtime import OnnxRuntime
 from npu_sim.errors import UnsupportedError
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.formats.onnx.export.emitter import RULES
+from npu_sim.formats.onnx.export.emitter import EXPORTS
 from npu_sim.formats.onnx.writer import export
 from npu_sim.ir import DType, GraphBuilder, Operator, ops
 from npu_sim.model import Model, evaluate
@@ -137,7 +137,7 @@ def test_operator(operator, operands):
 
 
 def test_every_rule_has_a_case():
-    assert set(RULES) - {type(operator) for operator, _ in CASES} == {ops.CondIf, ops.WhileLoop}
+    assert set(EXPORTS) - {type(operator) for operator, _ in CASES} == {ops.CondIf, ops.WhileLoop}
 
 
 def test_fp16_is_rounded_after_each_operator():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim.formats.tflite.operators import LOWERINGS
+from npu_sim.formats.tflite.reader import LOWERINGS
 from tests.formats.tflite.cases import CASES, Draw, drawn
 from tests.formats.tflite.support import KERNELS, assert_matches_runtime, runtime_for, saved
 

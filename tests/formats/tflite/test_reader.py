@@ -191,8 +191,8 @@ def test_unsupported_operators_are_all_listed(tmp_path):
     with pytest.raises(npu_sim.UnsupportedError) as caught:
         npu_sim.load(saved(draw, tmp_path))
     assert str(caught.value).splitlines()[1:] == [
-        "  layer 0 'unique' (UNIQUE)",
-        "  layer 2 'mykernel' (MyKernel)",
+        "  layer 0 'unique' (UNIQUE): this operator is not supported",
+        "  layer 2 'mykernel' (MyKernel): this operator is not supported",
     ]
 
 

@@ -1,1 +1,1 @@
-"""How each MIL operation is lowered. Importing a module here fills `rules.RULES`."""
+"""How each MIL operation is lowered. Importing a module here fills `arguments.LOWERINGS`."""

@@ -3,14 +3,14 @@
 from npu_sim.formats.kit import activations, floats
 from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.normalization import per_channel
-from npu_sim.formats.mil.rules import Operands, lowers
-from npu_sim.formats.refusals import choice
+from npu_sim.formats.kit.registry import Trait, choice
+from npu_sim.formats.mil.arguments import lowers
 
 lowers("relu")(activations.relu)
-lowers("elu", operands=Operands.WIDE)(activations.elu)
-lowers("sigmoid_hard", operands=Operands.WIDE)(activations.hard_sigmoid)
-lowers("softplus", operands=Operands.WIDE)(activations.softplus)
-lowers("softsign", operands=Operands.WIDE)(activations.softsign)
+lowers("elu", traits=Trait.IN_FP32)(activations.elu)
+lowers("sigmoid_hard", traits=Trait.IN_FP32)(activations.hard_sigmoid)
+lowers("softplus", traits=Trait.IN_FP32)(activations.softplus)
+lowers("softsign", traits=Trait.IN_FP32)(activations.softsign)
 
 _GELUS = {
     "EXACT": activations.gelu,
@@ -41,7 +41,7 @@ def _thresholded_relu(x: Expr, alpha: Expr) -> Expr:
 
 @lowers("leaky_relu")
 def _leaky_relu(x: Expr, alpha: Expr | None = None) -> Expr:
-    return x.then(floats.leaky_relu, alpha or 0.01)
+    return floats.leaky_relu(x, alpha or 0.01)
 
 
 @lowers("clamped_relu")
@@ -54,31 +54,31 @@ def _prelu(x: Expr, alpha: Expr) -> Expr:
     return _leaky_relu(x, per_channel(alpha, x))
 
 
-@lowers("gelu", operands=Operands.WIDE)
+@lowers("gelu", traits=Trait.IN_FP32)
 def _gelu(x: Expr, mode: str = "EXACT") -> Expr:
     return choice(_GELUS, mode, "mode")(x)
 
 
-@lowers("silu", operands=Operands.WIDE)
+@lowers("silu", traits=Trait.IN_FP32)
 def _silu(x: Expr) -> Expr:
     return x * activations.sigmoid(x)
 
 
-@lowers("linear_activation", operands=Operands.WIDE)
+@lowers("linear_activation", traits=Trait.IN_FP32)
 def _linear_activation(x: Expr, alpha: float, beta: float = 0.0) -> Expr:
     return x * alpha + beta
 
 
-@lowers("scaled_tanh", operands=Operands.WIDE)
+@lowers("scaled_tanh", traits=Trait.IN_FP32)
 def _scaled_tanh(x: Expr, alpha: float = 1.0, beta: float = 1.0) -> Expr:
     return activations.tanh(x * beta) * alpha
 
 
-@lowers("softplus_parametric", operands=Operands.WIDE)
+@lowers("softplus_parametric", traits=Trait.IN_FP32)
 def _softplus_parametric(x: Expr, alpha: Expr, beta: Expr) -> Expr:
     return activations.softplus(x * per_channel(beta, x)) * per_channel(alpha, x)
 
 
-@lowers("softmax", operands=Operands.WIDE)
+@lowers("softmax", traits=Trait.IN_FP32)
 def _softmax(x: Expr, axis: int = -1) -> Expr:
-    return x.then(floats.softmax, axis)
+    return floats.softmax(x, axis)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from npu_sim import limits
-from npu_sim.formats.mil.rules import Ints, Value, known, lowers, tensor
+from npu_sim.formats.mil.arguments import Ints, Value, known, lowers, tensor
 from npu_sim.formats.mil.weights import unpack_bits
 from npu_sim.ir import Shape, require
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from npu_sim.formats.kit.expression import Expr
-from npu_sim.formats.mil.rules import Operands, lowers
+from npu_sim.formats.kit.registry import Trait, refuse
+from npu_sim.formats.mil.arguments import lowers
 from npu_sim.formats.mil.weights import element_named
-from npu_sim.formats.refusals import refuse
 from npu_sim.ir import DType, Primitive, ops
 
 _UNARY: dict[str, Primitive] = {
@@ -93,7 +93,7 @@ def _inverse(x: Expr, epsilon: float | None = None) -> Expr:
     return _guarded(x, ops.Reciprocal(), _default(x, epsilon, 1e-4))
 
 
-@lowers("identity", operands=Operands.AS_GIVEN)
+@lowers("identity", traits=Trait.KEEPS_TYPES)
 def _identity(x: Expr) -> Expr:
     return x
 
@@ -108,28 +108,28 @@ def _sign(x: Expr) -> Expr:
     return x.constant(1).where(x > 0, x.constant(-1).where(x < 0, x))
 
 
-@lowers("exp2", operands=Operands.WIDE)
+@lowers("exp2", traits=Trait.IN_FP32)
 def _exp2(x: Expr) -> Expr:
     return (x * math.log(2)).map(ops.Exp())
 
 
-@lowers("tan", operands=Operands.WIDE)
+@lowers("tan", traits=Trait.IN_FP32)
 def _tan(x: Expr) -> Expr:
     return x.map(ops.Sin()) / x.map(ops.Cos())
 
 
-@lowers("cosh", operands=Operands.WIDE)
+@lowers("cosh", traits=Trait.IN_FP32)
 def _cosh(x: Expr) -> Expr:
     return (x.map(ops.Exp()) + (-x).map(ops.Exp())) * 0.5
 
 
-@lowers("sinh", operands=Operands.WIDE)
+@lowers("sinh", traits=Trait.IN_FP32)
 def _sinh(x: Expr) -> Expr:
     """A difference of exponentials would cancel near 0."""
     return x.map(ops.Tanh()) * _cosh(x)
 
 
-@lowers("atanh", operands=Operands.WIDE)
+@lowers("atanh", traits=Trait.IN_FP32)
 def _atanh(x: Expr) -> Expr:
     """Near 0 the logarithm's argument loses the bits of `x`, so the series is used there."""
     series = x + x * x * x * (x * x * 0.2 + 1 / 3)
@@ -150,7 +150,7 @@ def _pow(x: Expr, y: Expr) -> Expr:
     return (size * y.constant(np.where(exponents % 2, -1, 1))).where(x < 0, size)
 
 
-@lowers("floor_div", operands=Operands.WIDE)
+@lowers("floor_div", traits=Trait.IN_FP32)
 def _floor_div(x: Expr, y: Expr) -> Expr:
     quotient = x / y
     if x.dtype.is_float:
@@ -159,18 +159,18 @@ def _floor_div(x: Expr, y: Expr) -> Expr:
     return (quotient - 1).where((-rest).where(y < 0, rest) < 0, quotient)
 
 
-@lowers("mod", operands=Operands.WIDE)
+@lowers("mod", traits=Trait.IN_FP32)
 def _mod(x: Expr, y: Expr) -> Expr:
     """The result has the divisor's sign."""
     return x - _floor_div(x, y) * y
 
 
-@lowers("select", operands=Operands.AS_GIVEN)
+@lowers("select", traits=Trait.KEEPS_TYPES)
 def _select(cond: Expr, a: Expr, b: Expr) -> Expr:
     return a.where(cond.cast(DType.BOOL), b)
 
 
-@lowers("cast", operands=Operands.AS_GIVEN)
+@lowers("cast", traits=Trait.KEEPS_TYPES)
 def _cast(x: Expr, dtype: str) -> Expr:
     """A float becomes an integer by truncation."""
     wanted = element_named(dtype).held
@@ -188,7 +188,7 @@ def _along(x: Expr, values: np.ndarray | None, axis: int | None) -> Expr:
     return x.constant(np.reshape(0 if values is None else values, shape), DType.FP32)
 
 
-@lowers("quantize", operands=Operands.AS_GIVEN)
+@lowers("quantize", traits=Trait.KEEPS_TYPES)
 def _quantize(
     input: Expr,
     scale: np.ndarray,
@@ -200,7 +200,7 @@ def _quantize(
     return (steps + _along(input, zero_point, axis)).cast(element_named(output_dtype).held)
 
 
-@lowers("dequantize", operands=Operands.AS_GIVEN)
+@lowers("dequantize", traits=Trait.KEEPS_TYPES)
 def _dequantize(
     input: Expr, scale: np.ndarray, zero_point: np.ndarray | None = None, axis: int | None = None
 ) -> Expr:

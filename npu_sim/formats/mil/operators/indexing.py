@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from npu_sim import limits
-from npu_sim.formats.kit import emit, movement
+from npu_sim.formats.kit import movement
 from npu_sim.formats.kit.expression import Expr, concatenate
+from npu_sim.formats.kit.registry import choice, refuse
+from npu_sim.formats.mil.arguments import Ints, known
 from npu_sim.formats.mil.operators.elementwise import BINARY
 from npu_sim.formats.mil.operators.layout import moves
-from npu_sim.formats.mil.rules import Ints, known
-from npu_sim.formats.refusals import choice, refuse
 from npu_sim.ir import DType, ops, require
 
 _COMBINATIONS = {
@@ -23,13 +23,6 @@ _COMBINATIONS = {
     "min": BINARY["minimum"],
 }
 _MOST_TURNS = 1024
-
-
-def _from_start(indices: Expr, extent: Expr | int) -> Expr:
-    """int32 indices, of which the negative ones no longer count from the end."""
-    require(indices.dtype.is_integer, f"the indices must be integers, not {indices.dtype}")
-    narrow = indices.cast(DType.INT32)
-    return (narrow + extent).where(narrow < 0, narrow)
 
 
 def _picks(
@@ -63,7 +56,7 @@ def _slice_by_index(
     end_mask: Ints = (),
     squeeze_mask: Ints = (),
 ) -> Expr:
-    part = x.then(movement.strided_slice, _picks(x, begin, end, stride, begin_mask, end_mask, squeeze_mask))
+    part = movement.strided_slice(x, _picks(x, begin, end, stride, begin_mask, end_mask, squeeze_mask))
     return part.reshape(
         *(n for axis, n in enumerate(part.shape) if not (squeeze_mask and squeeze_mask[axis]))
     )
@@ -74,13 +67,13 @@ def _slice_by_size(x: Expr, begin: Expr, size: Ints) -> Expr:
     """A size of -1 reaches the end. A beginning that depends on the inputs makes it a gather."""
     for axis, (start, count) in enumerate(zip(begin.chunks(0, x.rank), size, strict=True)):
         extent = x.shape[axis]
-        first = _from_start(start, extent)
+        first = movement.wrap_indices(start, extent)
         if first.data is not None or count == -1:
             at = int(known(first, "begin").item())
             x = x.narrow(axis, at, extent - at if count == -1 else count)
         elif count != extent:
             require(0 < count < extent, f"cannot take {count} of {extent} values")
-            x = x.then(movement.gather, first + first.constant(np.arange(count)), axis)
+            x = movement.gather(x, first + first.constant(np.arange(count)), axis)
     return x
 
 
@@ -110,7 +103,7 @@ def _updated(x: Expr, update: Expr, ranges: Sequence[range], axis: int = 0) -> E
         return concatenate([before, _updated(middle, update, ranges, axis + 1), after], axis)
     indices = x.constant(chosen, DType.INT32)
     return _scatter(
-        x, indices, _updated(x.then(movement.gather, indices, axis), update, ranges, axis + 1), axis, "update"
+        x, indices, _updated(movement.gather(x, indices, axis), update, ranges, axis + 1), axis, "update"
     )
 
 
@@ -119,7 +112,7 @@ def _sliding_windows(x: Expr, axis: int, size: int, stride: int = 1) -> Expr:
     starts = np.arange(0, x.shape[x.axis(axis)] - size + 1, stride)
     require(starts.size and size > 0, f"no window of {size} fits axis {axis} of {list(x.shape)}")
     limits.check_shape("windows", (starts.size, size))
-    return x.then(movement.gather, x.constant(starts[:, None] + np.arange(size), DType.INT32), axis)
+    return movement.gather(x, x.constant(starts[:, None] + np.arange(size), DType.INT32), axis)
 
 
 @moves("band_part")
@@ -148,33 +141,28 @@ def _one_hot(
 def _gather(
     x: Expr, indices: Expr, axis: int = 0, batch_dims: int = 0, validate_indices: bool = False
 ) -> Expr:
-    return x.then(movement.gather, _from_start(indices, x.shape[x.axis(axis)]), axis, batch_dims)
+    return movement.gather(x, movement.wrap_indices(indices, x.shape[x.axis(axis)]), axis, batch_dims)
 
 
 @moves("gather_along_axis")
 def _gather_along_axis(x: Expr, indices: Expr, axis: int = 0, validate_indices: bool = False) -> Expr:
-    chosen = _from_start(indices, x.shape[x.axis(axis)]).move_axis(axis, -1)
-    return x.move_axis(axis, -1).then(movement.gather, chosen, -1, x.rank - 1).move_axis(-1, axis)
+    chosen = movement.wrap_indices(indices, x.shape[x.axis(axis)]).move_axis(axis, -1)
+    return movement.gather(x.move_axis(axis, -1), chosen, -1, x.rank - 1).move_axis(-1, axis)
 
 
 @moves("gather_nd")
 def _gather_nd(x: Expr, indices: Expr, batch_dims: int = 0, validate_indices: bool = False) -> Expr:
     extents = x.shape[batch_dims : batch_dims + indices.shape[-1]]
     rows = x.reshape(*x.shape[:batch_dims], -1, *x.shape[batch_dims + len(extents) :])
-    return rows.then(movement.gather, _row_numbers(indices, extents), batch_dims, batch_dims)
-
-
-def _row_numbers(indices: Expr, extents: Ints) -> Expr:
-    """Coordinates on the last axis, as positions in the flattened `extents`."""
-    steps = indices.constant([math.prod(extents[axis + 1 :]) for axis in range(len(extents))], DType.INT32)
-    offsets = _from_start(indices, steps.constant(extents)) * steps
-    return offsets.reduce(ops.ReduceSum, [-1]).reshape(*indices.shape[:-1])
+    return movement.gather(
+        rows, movement.flat_indices(indices, extents).reshape(*indices.shape[:-1]), batch_dims, batch_dims
+    )
 
 
 def _scattered(rows: Expr, indices: Expr, updates: Expr, mode: str) -> Expr:
     """[N, K, C], [N, W] and [N, W, C], as for TOSA's SCATTER, which lets no index occur twice."""
     if mode == "update":
-        return rows.wrap(emit.apply(rows.builder, ops.Scatter(), rows.tensor, indices.tensor, updates.tensor))
+        return rows.apply(ops.Scatter(), indices, updates)
     combine = choice(_COMBINATIONS, mode, "a mode other than 'update'")
     are_distinct = indices.data is not None and np.diff(np.sort(indices.data)).all()
     turns = 1 if are_distinct else indices.shape[1]
@@ -183,7 +171,7 @@ def _scattered(rows: Expr, indices: Expr, updates: Expr, mode: str) -> Expr:
     if turns > 1 and rows.dtype.is_float:
         rows, updates = rows.cast(DType.FP32), updates.cast(DType.FP32)
     for chosen, update in zip(indices.chunks(1, turns), updates.chunks(1, turns), strict=True):
-        rows = _scattered(rows, chosen, combine(rows.then(movement.gather, chosen, 1, 1), update), "update")
+        rows = _scattered(rows, chosen, combine(movement.gather(rows, chosen, 1, 1), update), "update")
     return rows
 
 
@@ -192,7 +180,7 @@ def _scatter(
     data: Expr, indices: Expr, updates: Expr, axis: int = 0, mode: str = "add", validate_indices: bool = False
 ) -> Expr:
     outer, extent = math.prod(data.shape[: data.axis(axis)]), data.shape[axis]
-    chosen = _from_start(indices, extent).reshape(1, -1).then(movement.tile, (outer, 1))
+    chosen = movement.tile(movement.wrap_indices(indices, extent).reshape(1, -1), (outer, 1))
     rows = _scattered(data.reshape(outer, extent, -1), chosen, updates.reshape(outer, indices.size, -1), mode)
     return rows.reshape(*data.shape)
 
@@ -202,7 +190,7 @@ def _scatter_along_axis(
     data: Expr, indices: Expr, updates: Expr, axis: int = 0, mode: str = "add", validate_indices: bool = False
 ) -> Expr:
     moved, count = data.move_axis(axis, -1), indices.shape[axis]
-    chosen = _from_start(indices, moved.shape[-1]).move_axis(axis, -1).reshape(-1, count)
+    chosen = movement.wrap_indices(indices, moved.shape[-1]).move_axis(axis, -1).reshape(-1, count)
     values = updates.move_axis(axis, -1).reshape(-1, count, 1)
     rows = _scattered(moved.reshape(-1, moved.shape[-1], 1), chosen, values, mode)
     return rows.reshape(*moved.shape).move_axis(-1, axis)
@@ -213,7 +201,7 @@ def _scatter_nd(
     data: Expr, indices: Expr, updates: Expr, mode: str = "add", validate_indices: bool = False
 ) -> Expr:
     extents = data.shape[: indices.shape[-1]]
-    chosen = _row_numbers(indices, extents).reshape(1, -1)
+    chosen = movement.flat_indices(indices, extents).reshape(*indices.shape[:-1]).reshape(1, -1)
     rows = _scattered(
         data.reshape(1, math.prod(extents), -1), chosen, updates.reshape(1, chosen.size, -1), mode
     )

@@ -6,13 +6,13 @@ import math
 import numpy as np
 
 from npu_sim import limits
-from npu_sim.formats.kit import emit, movement
+from npu_sim.formats.kit import movement
 from npu_sim.formats.kit.expression import Expr, concatenate
-from npu_sim.formats.mil.rules import Ints, Operands, known, lowers
-from npu_sim.formats.refusals import choice
+from npu_sim.formats.kit.registry import Trait, choice
+from npu_sim.formats.mil.arguments import Ints, known, lowers
 from npu_sim.ir import require
 
-moves = functools.partial(lowers, operands=Operands.AS_GIVEN)
+moves = functools.partial(lowers, traits=Trait.KEEPS_TYPES)
 
 
 @moves("shape")
@@ -63,7 +63,7 @@ def _flatten2d(x: Expr, axis: int = 1) -> Expr:
 @moves("expand_dims")
 def _expand_dims(x: Expr, axes: Ints) -> Expr:
     shape = list(x.shape)
-    for axis in sorted(emit.axis_of(x.tensor, axis, len(axes)) for axis in axes):
+    for axis in sorted(x.axis(axis, len(axes)) for axis in axes):
         shape.insert(axis, 1)
     return x.reshape(*shape)
 
@@ -83,13 +83,13 @@ def _transpose(x: Expr, perm: Ints) -> Expr:
 @moves("reverse")
 def _reverse(x: Expr, axes: Ints | None = None) -> Expr:
     for axis in range(x.rank) if axes is None else axes:
-        x = x.then(movement.reverse, axis)
+        x = movement.reverse(x, axis)
     return x
 
 
 @moves("tile")
 def _tile(x: Expr, reps: Ints) -> Expr:
-    return x.then(movement.tile, (1,) * (x.rank - len(reps)) + reps)
+    return movement.tile(x, (1,) * (x.rank - len(reps)) + reps)
 
 
 @moves("stack")
@@ -115,7 +115,7 @@ def _split(x: Expr, axis: int, num_splits: int = 0, split_sizes: Ints = ()) -> l
 def _replicated(x: Expr, padding: Ints) -> Expr:
     for axis, extent in enumerate(x.shape):
         first, last = (
-            [x.narrow(axis, edge, 1).then(movement.broadcast_to, x.shape_with(axis, count))] if count else []
+            [movement.broadcast_to(x.narrow(axis, edge, 1), x.shape_with(axis, count))] if count else []
             for edge, count in zip((0, extent - 1), padding[2 * axis : 2 * axis + 2], strict=True)
         )
         x = concatenate([*first, x, *last], axis)
@@ -126,10 +126,8 @@ def _replicated(x: Expr, padding: Ints) -> Expr:
 def _pad(x: Expr, pad: Ints, mode: str = "constant", constant_val: float = 0) -> Expr:
     padding = (0,) * (2 * x.rank - len(pad)) + pad
     recipes = {
-        "constant": lambda: x.then(
-            movement.pad, padding, constant_val if x.dtype.is_float else int(constant_val)
-        ),
-        "reflect": lambda: x.then(movement.mirror_pad, padding, repeat_edge=False),
+        "constant": lambda: x.pad_all(padding, constant_val if x.dtype.is_float else int(constant_val)),
+        "reflect": lambda: movement.mirror_pad(x, padding, repeat_edge=False),
         "replicate": lambda: _replicated(x, padding),
     }
     return choice(recipes, mode, "mode")()
@@ -144,19 +142,17 @@ def _crop(x: Expr, crop_height: Ints, crop_width: Ints) -> Expr:
 
 @moves("depth_to_space")
 def _depth_to_space(x: Expr, block_size: int) -> Expr:
-    return x.move_axis(1, -1).then(movement.depth_to_space, block_size).move_axis(-1, 1)
+    return movement.depth_to_space(x.move_axis(1, -1), block_size).move_axis(-1, 1)
 
 
 @moves("space_to_depth")
 def _space_to_depth(x: Expr, block_size: int) -> Expr:
-    return x.move_axis(1, -1).then(movement.space_to_depth, block_size).move_axis(-1, 1)
+    return movement.space_to_depth(x.move_axis(1, -1), block_size).move_axis(-1, 1)
 
 
 @moves("pixel_shuffle")
 def _pixel_shuffle(x: Expr, upscale_factor: int) -> Expr:
-    return (
-        x.move_axis(1, -1).then(movement.depth_to_space, upscale_factor, channel_major=True).move_axis(-1, 1)
-    )
+    return movement.depth_to_space(x.move_axis(1, -1), upscale_factor, channel_major=True).move_axis(-1, 1)
 
 
 @moves("pixel_unshuffle")

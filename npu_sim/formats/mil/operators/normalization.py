@@ -3,11 +3,12 @@
 from npu_sim.formats.kit import normalization
 from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.normalization import per_channel, scaled, standardize
-from npu_sim.formats.mil.rules import Ints, Operands, lowers
+from npu_sim.formats.kit.registry import Trait
+from npu_sim.formats.mil.arguments import Ints, lowers
 from npu_sim.ir import ops
 
 
-@lowers("batch_norm", operands=Operands.WIDE)
+@lowers("batch_norm", traits=Trait.IN_FP32)
 def _batch_norm(
     x: Expr,
     mean: Expr,
@@ -20,7 +21,7 @@ def _batch_norm(
     return scaled(x, *normalization.batch_norm_terms(x, gain, bias, mean, variance, epsilon))
 
 
-@lowers("instance_norm", operands=Operands.WIDE)
+@lowers("instance_norm", traits=Trait.IN_FP32)
 def _instance_norm(
     x: Expr, gamma: Expr | None = None, beta: Expr | None = None, epsilon: float = 1e-5
 ) -> Expr:
@@ -28,7 +29,7 @@ def _instance_norm(
     return scaled(standard, gamma and per_channel(gamma, x), beta and per_channel(beta, x))
 
 
-@lowers("layer_norm", operands=Operands.WIDE)
+@lowers("layer_norm", traits=Trait.IN_FP32)
 def _layer_norm(
     x: Expr,
     axes: Ints | None = None,
@@ -43,11 +44,11 @@ def _layer_norm(
     )
 
 
-@lowers("l2_norm", operands=Operands.WIDE)
+@lowers("l2_norm", traits=Trait.IN_FP32)
 def _l2_norm(x: Expr, epsilon: float = 1e-6) -> Expr:
     return x * ((x * x).reduce(ops.ReduceSum, [-3, -2, -1]) + epsilon).map(ops.Rsqrt())
 
 
-@lowers("local_response_norm", operands=Operands.WIDE)
+@lowers("local_response_norm", traits=Trait.IN_FP32)
 def _local_response_norm(x: Expr, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Expr:
     return normalization.local_response_norm(x, size, alpha, beta, k)

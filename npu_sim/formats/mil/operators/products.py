@@ -5,8 +5,8 @@ import math
 from npu_sim.formats.kit import floats, weighted
 from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.recurrent import linear
-from npu_sim.formats.mil.rules import Operands, lowers
-from npu_sim.formats.refusals import refuse
+from npu_sim.formats.kit.registry import Trait, refuse
+from npu_sim.formats.mil.arguments import lowers
 from npu_sim.ir import DType, require
 
 
@@ -32,10 +32,7 @@ def _linear(x: Expr, weight: Expr, bias: Expr | None = None) -> Expr:
 def _matmul(x: Expr, y: Expr, transpose_x: bool = False, transpose_y: bool = False) -> Expr:
     _require_floats(x)
     x, y = _swapped(x) if transpose_x else x, _swapped(y) if transpose_y else y
-    left, right = x.reshape(1, -1) if x.rank == 1 else x, y.reshape(-1, 1) if y.rank == 1 else y
-    total = left.then(weighted.batch_matmul, right)
-    columns = y.shape[-1:] if y.rank > 1 else ()
-    return total.reshape(*total.shape[:-2], *x.shape[-2:-1], *columns)
+    return weighted.matmul(x, y)
 
 
 @lowers("einsum")
@@ -48,9 +45,9 @@ def _einsum(values: list[Expr], equation: str) -> Expr:
     return _matmul(x.move_axis(-2, -3), y.move_axis(-2, -3)).move_axis(-3, -2)
 
 
-@lowers("scaled_dot_product_attention", operands=Operands.WIDE)
+@lowers("scaled_dot_product_attention", traits=Trait.IN_FP32)
 def _attention(query: Expr, key: Expr, value: Expr, attn_mask: Expr | None = None) -> Expr:
     scores = _matmul(query, key, transpose_y=True) * (1 / math.sqrt(query.shape[-1]))
     if attn_mask:
         scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype is DType.BOOL else scores + attn_mask
-    return _matmul(scores.then(floats.softmax), value)
+    return _matmul(floats.softmax(scores), value)

@@ -4,9 +4,9 @@ import math
 
 from npu_sim.formats.kit import activations
 from npu_sim.formats.kit.expression import Expr, concatenate
-from npu_sim.formats.kit.recurrent import Activation, Carried, Cell, GruCell, LstmCell, linear, unroll
-from npu_sim.formats.mil.rules import Operands, lowers
-from npu_sim.formats.refusals import choice, refuse
+from npu_sim.formats.kit.recurrent import Activation, Cell, CellState, GruCell, LstmCell, linear, unroll
+from npu_sim.formats.kit.registry import Trait, choice, refuse
+from npu_sim.formats.mil.arguments import lowers
 from npu_sim.ir import require
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -24,12 +24,14 @@ def _activation(name: str) -> Activation:
     return choice(_ACTIVATIONS, name.lower(), "an activation")
 
 
-def _run(cell: Cell, projected: Expr, carried: Carried, direction: str, output_sequence: bool) -> list[Expr]:
+def _run(
+    cell: Cell, projected: Expr, carried: CellState, direction: str, output_sequence: bool
+) -> list[Expr]:
     sequence, last = unroll(cell, projected, carried, reverse=choice(_RUNS_BACKWARDS, direction, "direction"))
     return [sequence if output_sequence else last[0].reshape(1, *last[0].shape), *last]
 
 
-@lowers("rnn", operands=Operands.WIDE)
+@lowers("rnn", traits=Trait.IN_FP32)
 def _rnn(
     x: Expr,
     initial_h: Expr,
@@ -44,7 +46,7 @@ def _rnn(
     return _run(cell, linear(x, weight_ih, bias), (initial_h,), direction, output_sequence)
 
 
-@lowers("gru", operands=Operands.WIDE)
+@lowers("gru", traits=Trait.IN_FP32)
 def _gru(
     x: Expr,
     initial_h: Expr,
@@ -71,7 +73,7 @@ def _gru(
     return _run(cell, projected, (initial_h,), direction, output_sequence)
 
 
-@lowers("lstm", operands=Operands.WIDE)
+@lowers("lstm", traits=Trait.IN_FP32)
 def _lstm(
     x: Expr,
     initial_h: Expr,
@@ -96,7 +98,7 @@ def _lstm(
     gate, candidate, output = map(_activation, (recurrent_activation, cell_activation, activation))
 
     def one_way(
-        projected: Expr, weights: Expr, peepholes: Expr | None, state: Carried, way: str
+        projected: Expr, weights: Expr, peepholes: Expr | None, state: CellState, way: str
     ) -> list[Expr]:
         cell = LstmCell(
             weights=weights, order="ifoc", gate=gate, candidate=candidate, output=output, peepholes=peepholes

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from npu_sim import limits
-from npu_sim.formats.kit import movement
+from npu_sim.formats.kit import floats, movement
 from npu_sim.formats.kit.expression import Expr, concatenate
-from npu_sim.formats.mil.rules import Ints, Operands, lowers
+from npu_sim.formats.kit.registry import Trait
+from npu_sim.formats.mil.arguments import Ints, lowers
 from npu_sim.ir import DType, ops, require
 
 _Reduction = Callable[[Expr, Sequence[int]], Expr]
@@ -32,31 +33,26 @@ def _mean(x: Expr, axes: Sequence[int]) -> Expr:
     if x.dtype is DType.FP32 or last - first + 1 != len(axes):
         return x.cast(DType.FP32).mean(axes)
     columns = x.reshape(int(np.prod(x.shape[:first])), count, 1, -1)
-    means = x.wrap(x.builder.add(ops.AvgPool2d(kernel=(count, 1)), columns.tensor))
+    means = columns.emit(ops.AvgPool2d(kernel=(count, 1)))
     return means.reshape(*(1 if axis in axes else extent for axis, extent in enumerate(x.shape)))
 
 
-def _log_sum_exp(x: Expr, axes: Sequence[int]) -> Expr:
-    peak = x.reduce(ops.ReduceMax, axes)
-    return _sum((x - peak).map(ops.Exp()), axes).map(ops.Log()) + peak
-
-
-_REDUCTIONS: dict[str, tuple[_Reduction, Operands]] = {
-    "reduce_sum": (_sum, Operands.COMMON),
-    "reduce_mean": (_mean, Operands.COMMON),
-    "reduce_prod": (lambda x, axes: _unrounded(x, axes, ops.ReduceProduct), Operands.COMMON),
-    "reduce_max": (lambda x, axes: x.reduce(ops.ReduceMax, axes), Operands.COMMON),
-    "reduce_min": (lambda x, axes: x.reduce(ops.ReduceMin, axes), Operands.COMMON),
-    "reduce_l1_norm": (lambda x, axes: _sum(x.map(ops.Abs()), axes), Operands.COMMON),
-    "reduce_sum_square": (lambda x, axes: _sum(x * x, axes), Operands.WIDE),
-    "reduce_l2_norm": (lambda x, axes: _sum(x * x, axes).map(ops.Sqrt()), Operands.WIDE),
-    "reduce_log_sum": (lambda x, axes: _sum(x, axes).map(ops.Log()), Operands.WIDE),
-    "reduce_log_sum_exp": (_log_sum_exp, Operands.WIDE),
+_REDUCTIONS: dict[str, tuple[_Reduction, Trait]] = {
+    "reduce_sum": (_sum, Trait.NONE),
+    "reduce_mean": (_mean, Trait.NONE),
+    "reduce_prod": (lambda x, axes: _unrounded(x, axes, ops.ReduceProduct), Trait.NONE),
+    "reduce_max": (lambda x, axes: x.reduce(ops.ReduceMax, axes), Trait.NONE),
+    "reduce_min": (lambda x, axes: x.reduce(ops.ReduceMin, axes), Trait.NONE),
+    "reduce_l1_norm": (lambda x, axes: _sum(x.map(ops.Abs()), axes), Trait.NONE),
+    "reduce_sum_square": (lambda x, axes: _sum(x * x, axes), Trait.IN_FP32),
+    "reduce_l2_norm": (lambda x, axes: _sum(x * x, axes).map(ops.Sqrt()), Trait.IN_FP32),
+    "reduce_log_sum": (lambda x, axes: _sum(x, axes).map(ops.Log()), Trait.IN_FP32),
+    "reduce_log_sum_exp": (floats.log_sum_exp, Trait.IN_FP32),
 }
 
 
-def _register(kind: str, reduction: _Reduction, operands: Operands) -> None:
-    @lowers(kind, operands=operands)
+def _register(kind: str, reduction: _Reduction, traits: Trait) -> None:
+    @lowers(kind, traits=traits)
     def lowering(x: Expr, axes: Ints | None = None, keep_dims: bool = False) -> Expr:
         over = sorted(range(x.rank) if axes is None else set(map(x.axis, axes)))
         if kind == "reduce_prod" and x.data is not None and x.dtype.is_integer:
@@ -88,19 +84,9 @@ def _classify(probabilities: Expr, classes: object) -> list[Expr]:
     return [_argmax(row, keep_dims=True), row]
 
 
-@lowers("cumsum", operands=Operands.WIDE)
+@lowers("cumsum", traits=Trait.IN_FP32)
 def _cumsum(x: Expr, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Expr:
-    """Each step adds the sums from twice as far back."""
-    extent = x.shape[x.axis(axis)]
-
-    def delayed(values: Expr, steps: int) -> Expr:
-        padded = values.pad(axis, 0, steps) if reverse else values.pad(axis, steps, 0)
-        return padded.narrow(axis, steps if reverse else 0, extent)
-
-    sums = delayed(x, 1) if exclusive else x
-    for power in range((extent - 1).bit_length()):
-        sums = sums + delayed(sums, 1 << power)
-    return sums
+    return floats.cumulative_sum(x, axis, exclusive=exclusive, reverse=reverse)
 
 
 @lowers("topk")
@@ -119,16 +105,14 @@ def _topk(
     limits.check_limit("the number of operators", 8 * k, limits.OPERATORS)
     positions = x.constant(np.arange(rows.shape[-1]), DType.INT32)
     left, picks = -rows if ascending else rows, []
-    # Infinities are brought in, so that a value which was taken ranks below every other.
+    # A value that has been taken is set to -inf, so a real -inf is first raised to the lowest finite value.
     left = left.clamp(low=float(np.finfo(x.dtype.numpy).min)) if x.dtype.is_float else left
     for _ in range(k):
         picks.append(_argmax(left, keep_dims=True))
         taken = x.constant(-np.inf if x.dtype.is_float else x.dtype.range[0])
         left = taken.where(positions.map(ops.Equal(), picks[-1]), left)
     indices = concatenate(picks, -1)
-    return [
-        each.move_axis(-1, axis) for each in (rows.then(movement.gather, indices, -1, x.rank - 1), indices)
-    ]
+    return [each.move_axis(-1, axis) for each in (movement.gather(rows, indices, -1, x.rank - 1), indices)]
 
 
 @lowers("argsort")

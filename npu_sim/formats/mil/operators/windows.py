@@ -10,9 +10,9 @@ from npu_sim import limits
 from npu_sim.formats.kit import channels_first, resizing
 from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.geometry import same_padding
+from npu_sim.formats.kit.registry import Trait, choice, refuse
 from npu_sim.formats.kit.resizing import Sampling
-from npu_sim.formats.mil.rules import Ints, Operands, lowers
-from npu_sim.formats.refusals import choice, refuse
+from npu_sim.formats.mil.arguments import Ints, lowers
 from npu_sim.ir import DType, ops, require
 from npu_sim.ir.ops.windows import Window
 
@@ -72,8 +72,8 @@ def _conv_transpose(
     return channels_first.transposed_convolution(x, weight, bias, window, groups)
 
 
-def _register_pool(kind: str, pool: Callable[[Expr, Window, Ints], Expr], operands: Operands) -> None:
-    @lowers(kind, operands=operands)
+def _register_pool(kind: str, pool: Callable[[Expr, Window, Ints], Expr], traits: Trait) -> None:
+    @lowers(kind, traits=traits)
     def lowering(
         x: Expr,
         kernel_sizes: Ints,
@@ -97,9 +97,9 @@ def _l2_pool(x: Expr, window: Window, counted: Ints) -> Expr:
     return (_average_pool(x * x, window, window.pad) * math.prod(window.kernel)).map(ops.Sqrt())
 
 
-_register_pool("max_pool", lambda x, window, counted: channels_first.max_pool(x, window), Operands.COMMON)
-_register_pool("avg_pool", _average_pool, Operands.COMMON)
-_register_pool("l2_pool", _l2_pool, Operands.WIDE)
+_register_pool("max_pool", lambda x, window, counted: channels_first.max_pool(x, window), Trait.NONE)
+_register_pool("avg_pool", _average_pool, Trait.NONE)
+_register_pool("l2_pool", _l2_pool, Trait.IN_FP32)
 
 _SAMPLINGS: dict[str, Callable[[int, int], Sampling]] = {
     "DEFAULT": Sampling.between,
@@ -136,7 +136,7 @@ def _bilinear(
     sizes = (target_size_height, target_size_width)
     sampling = choice(_SAMPLINGS, sampling_mode, "sampling_mode")
     return _resized(
-        x, sizes, lambda images: images.then(resizing.resize_bilinear, *map(sampling, x.shape[-2:], sizes))
+        x, sizes, lambda images: resizing.resize_bilinear(images, *map(sampling, x.shape[-2:], sizes))
     )
 
 
@@ -146,7 +146,7 @@ def _nearest(x: Expr, target_size_height: int, target_size_width: int) -> Expr:
 
     def recipe(images: Expr) -> Expr:
         sources = [np.arange(size) * extent // size for extent, size in zip(x.shape[-2:], sizes, strict=True)]
-        return images.then(resizing.resize_nearest, sources)
+        return resizing.resize_nearest(images, sources)
 
     return _resized(x, sizes, recipe)
 

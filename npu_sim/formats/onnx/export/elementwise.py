@@ -7,7 +7,7 @@ from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.multiplier import LONGEST_SHIFT
 from npu_sim.fixedpoint.rounding import Rounding, addend
 from npu_sim.fixedpoint.tables import FRACTION_BITS
-from npu_sim.formats.onnx.export.emitter import Emitter, exports, operator_of
+from npu_sim.formats.onnx.export.emitter import OnnxEmitter, exports, operator_of
 from npu_sim.ir import DType, Node, Operator, ops, require
 
 _NAMESAKES: dict[type[Operator], str] = {
@@ -43,30 +43,30 @@ _NAMESAKES: dict[type[Operator], str] = {
 }
 
 
-def floor_divide(out: Emitter, value: str, divisor: str) -> str:
+def floor_divide(out: OnnxEmitter, value: str, divisor: str) -> str:
     """ONNX's Div truncates, and its BitShift takes no signed type; its Mod has the divisor's sign."""
     return out.op("Div", out.op("Sub", value, out.op("Mod", value, divisor)), divisor)
 
 
-def shift_right(out: Emitter, value: str, shifts: ArrayLike, *, rounded: bool = False) -> str:
+def shift_right(out: OnnxEmitter, value: str, shifts: ArrayLike, *, rounded: bool = False) -> str:
     powers = np.int64(1) << np.asarray(shifts, np.int64)
     return floor_divide(out, out.apply("Add", value, powers >> 1) if rounded else value, out.constant(powers))
 
 
-def less_zero_point(out: Emitter, value: str, zero_point: int) -> str:
+def less_zero_point(out: OnnxEmitter, value: str, zero_point: int) -> str:
     return out.apply("Sub", out.widen(value), zero_point) if zero_point else out.widen(value)
 
 
-def saturate(out: Emitter, value: str, zero_point: int, limits: tuple[int, int]) -> str:
+def saturate(out: OnnxEmitter, value: str, zero_point: int, limits: tuple[int, int]) -> str:
     return out.apply("Clip", out.apply("Add", value, zero_point) if zero_point else value, *limits)
 
 
-def _saturate_float(out: Emitter, whole: str, zero_point: int, limits: tuple[int, int]) -> str:
+def _saturate_float(out: OnnxEmitter, whole: str, zero_point: int, limits: tuple[int, int]) -> str:
     bounded = out.apply("Clip", whole, -(2.0**62), 2.0**62)
     return saturate(out, out.cast(bounded, DType.INT64), zero_point, limits)
 
 
-def without_nan(out: Emitter, node: Node, value: str, substitute: float) -> str:
+def without_nan(out: OnnxEmitter, node: Node, value: str, substitute: float) -> str:
     """The widened value, with NaN replaced if the operator ignores it."""
     value = out.widen(value)
     if not (getattr(node.operator, "ignore_nan", False) and node.inputs[0].dtype.is_float):
@@ -75,18 +75,18 @@ def without_nan(out: Emitter, node: Node, value: str, substitute: float) -> str:
 
 
 @exports(*_NAMESAKES)
-def _namesake(out: Emitter, node: Node, *inputs: str) -> str:
+def _namesake(out: OnnxEmitter, node: Node, *inputs: str) -> str:
     dtype = DType.BOOL if isinstance(node.operator, ops.Comparison) else None
     return out.op(_NAMESAKES[type(node.operator)], *map(out.widen, inputs), dtype=dtype)
 
 
 @exports(ops.Rsqrt)
-def _rsqrt(out: Emitter, node: Node, x: str) -> str:
+def _rsqrt(out: OnnxEmitter, node: Node, x: str) -> str:
     return out.op("Reciprocal", out.op("Sqrt", out.widen(x)))
 
 
 @exports(ops.Mul)
-def _mul(out: Emitter, node: Node, a: str, b: str) -> str:
+def _mul(out: OnnxEmitter, node: Node, a: str, b: str) -> str:
     shift = operator_of(node, ops.Mul).shift
     require(shift <= LONGEST_SHIFT, f"a shift of {shift} does not fit ONNX's int64")
     product = out.op("Mul", out.widen(a), out.widen(b))
@@ -94,13 +94,13 @@ def _mul(out: Emitter, node: Node, a: str, b: str) -> str:
 
 
 @exports(ops.Maximum, ops.Minimum)
-def _extremum(out: Emitter, node: Node, a: str, b: str) -> str:
+def _extremum(out: OnnxEmitter, node: Node, a: str, b: str) -> str:
     kind, neutral = ("Max", -np.inf) if isinstance(node.operator, ops.Maximum) else ("Min", np.inf)
     return out.op(kind, without_nan(out, node, a, neutral), without_nan(out, node, b, neutral))
 
 
 @exports(ops.Negate)
-def _negate(out: Emitter, node: Node, x: str) -> str:
+def _negate(out: OnnxEmitter, node: Node, x: str) -> str:
     negate, dtype = operator_of(node, ops.Negate), node.output.dtype
     negated = out.op("Neg", less_zero_point(out, x, negate.input_zp))
     return (
@@ -111,7 +111,7 @@ def _negate(out: Emitter, node: Node, x: str) -> str:
 
 
 @exports(ops.Clamp)
-def _clamp(out: Emitter, node: Node, x: str) -> str:
+def _clamp(out: OnnxEmitter, node: Node, x: str) -> str:
     clamp = operator_of(node, ops.Clamp)
     with np.errstate(over="ignore"):
         low, high = np.array([clamp.low, clamp.high]).astype(node.output.dtype.numpy)
@@ -119,13 +119,13 @@ def _clamp(out: Emitter, node: Node, x: str) -> str:
 
 
 @exports(ops.Select)
-def _select(out: Emitter, node: Node, condition: str, *choices: str) -> str:
+def _select(out: OnnxEmitter, node: Node, condition: str, *choices: str) -> str:
     dtype = DType.FP32 if node.output.dtype.is_float else DType.INT64
     return out.where(condition, *(out.cast(value, dtype) for value in choices))
 
 
 @exports(ops.Table)
-def _table(out: Emitter, node: Node, x: str) -> str:
+def _table(out: OnnxEmitter, node: Node, x: str) -> str:
     entries = operator_of(node, ops.Table).array
     position = less_zero_point(out, x, node.inputs[0].dtype.range[0])
     if node.output.dtype is DType.INT8:
@@ -137,7 +137,7 @@ def _table(out: Emitter, node: Node, x: str) -> str:
 
 
 @exports(ops.Cast)
-def _cast(out: Emitter, node: Node, x: str) -> str:
+def _cast(out: OnnxEmitter, node: Node, x: str) -> str:
     dtype = node.output.dtype
     require(dtype is not DType.INT48 or node.inputs[0].dtype.bits < 64, "ONNX cannot wrap to 48 bits")
     if not (node.inputs[0].dtype.is_float and dtype.is_integer):
@@ -146,7 +146,7 @@ def _cast(out: Emitter, node: Node, x: str) -> str:
 
 
 @exports(ops.Quantize)
-def _quantize(out: Emitter, node: Node, x: str) -> str:
+def _quantize(out: OnnxEmitter, node: Node, x: str) -> str:
     quantize = operator_of(node, ops.Quantize)
     if quantize.ties == Ties.EVEN and quantize.dtype.bits == 8:
         scale = out.constant(quantize.scale, DType.FP32)
@@ -161,7 +161,7 @@ def _quantize(out: Emitter, node: Node, x: str) -> str:
 
 
 @exports(ops.Dequantize)
-def _dequantize(out: Emitter, node: Node, x: str) -> str:
+def _dequantize(out: OnnxEmitter, node: Node, x: str) -> str:
     dequantize = operator_of(node, ops.Dequantize)
     if node.inputs[0].dtype.bits == 8:
         scale = out.constant(dequantize.scale, DType.FP32)
@@ -172,7 +172,7 @@ def _dequantize(out: Emitter, node: Node, x: str) -> str:
 
 
 @exports(ops.Rescale)
-def _rescale(out: Emitter, node: Node, x: str) -> str:
+def _rescale(out: OnnxEmitter, node: Node, x: str) -> str:
     rescale, source = operator_of(node, ops.Rescale), node.inputs[0].dtype
     if rescale.input_unsigned:
         x = out.apply("Mod", out.widen(x), 1 << source.bits)
@@ -188,7 +188,7 @@ def _rescale(out: Emitter, node: Node, x: str) -> str:
     return saturate(out, shift_right(out, product, shifts), rescale.output_zp, limits)
 
 
-def _addend(out: Emitter, x: str, shifts: np.ndarray, rounding: Rounding) -> str:
+def _addend(out: OnnxEmitter, x: str, shifts: np.ndarray, rounding: Rounding) -> str:
     """What a rule adds before the flooring shift, for the rules where that depends on the sign alone."""
     by_sign = not rounding.uses_floats and rounding is not Rounding.HALF_EVEN
     require(by_sign, f"ONNX cannot express '{rounding}' rounding exactly")
@@ -199,7 +199,7 @@ def _addend(out: Emitter, x: str, shifts: np.ndarray, rounding: Rounding) -> str
 
 
 @exports(ops.ArithmeticRightShift, ops.LogicalRightShift, ops.LogicalLeftShift)
-def _shift(out: Emitter, node: Node, x: str, counts: str) -> str:
+def _shift(out: OnnxEmitter, node: Node, x: str, counts: str) -> str:
     bits = node.output.dtype.bits
     require(bits < 64, "ONNX cannot shift int64 exactly")
     x, power = out.widen(x), out.op("Gather", out.constant(1 << np.arange(bits)), out.widen(counts))
@@ -214,7 +214,7 @@ def _shift(out: Emitter, node: Node, x: str, counts: str) -> str:
 
 
 @exports(ops.Clz)
-def _clz(out: Emitter, node: Node, x: str) -> str:
+def _clz(out: OnnxEmitter, node: Node, x: str) -> str:
     """A value has as many leading zeros as there are powers of two above it."""
     last = out.constant([-1])
     unsigned = out.op("Unsqueeze", out.apply("Mod", out.widen(x), 1 << 32), last)

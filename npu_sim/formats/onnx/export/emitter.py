@@ -10,23 +10,15 @@ from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
 from npu_sim.errors import UnsupportedError
+from npu_sim.formats.kit.registry import Refusals, Registry
 from npu_sim.ir import DType, Graph, Node, Operator, Tensor, require
 from npu_sim.ir.graph import blaming
 
-Rule = Callable[..., str | Sequence[str]]
-"""Takes the emitter, the node and the name of each input's value; gives the names of the results."""
-_Rule = TypeVar("_Rule", bound=Rule)
 _Operator = TypeVar("_Operator", bound=Operator)
 
-RULES: dict[type[Operator], Rule] = {}
-
-
-def exports(*operators: type[Operator]) -> Callable[[_Rule], _Rule]:
-    def register(rule: _Rule) -> _Rule:
-        RULES.update(dict.fromkeys(operators, rule))
-        return rule
-
-    return register
+EXPORTS: Registry[type[Operator], str | Sequence[str]] = Registry()
+"""Each function takes the emitter, the node and the name of each input, and gives the results' names."""
+exports = EXPORTS.register
 
 
 def operator_of(node: Node, kind: type[_Operator]) -> _Operator:
@@ -47,13 +39,13 @@ def working_type(dtype: DType) -> DType:
     return DType.FP32 if dtype.is_float else DType.INT64 if dtype.is_integer else dtype
 
 
-class Emitter:
+class OnnxEmitter:
     """Values are known by name. Their types are tracked, so that a cast is written only where needed."""
 
     def __init__(self, reserved: Iterable[str]) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
-        self.refusals: list[str] = []
+        self.refusals = Refusals()
         self._reserved = set(reserved)
         self._numbers = itertools.count()
         self._types: dict[str, DType] = {}
@@ -149,9 +141,9 @@ class Emitter:
         self._prefix = f"{node.layer.name}/"
         try:
             with blaming(node.layer, node.operator.name, UnsupportedError):
-                require(type(node.operator) in RULES, "has no equivalent in ONNX")
-                results = RULES[type(node.operator)](self, node, *inputs)
+                require(type(node.operator) in EXPORTS, "has no equivalent in ONNX")
+                results = EXPORTS[type(node.operator)](self, node, *inputs)
         except UnsupportedError as refusal:
-            self.refusals.append(str(refusal))
+            self.refusals.add(str(refusal))
             return [self.fresh(tensor.dtype, "refused") for tensor in node.outputs]
         return [results] if isinstance(results, str) else results

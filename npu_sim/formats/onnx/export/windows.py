@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from npu_sim.formats.onnx.export.elementwise import less_zero_point, saturate, shift_right, without_nan
-from npu_sim.formats.onnx.export.emitter import Emitter, exports, operator_of
+from npu_sim.formats.onnx.export.emitter import OnnxEmitter, exports, operator_of
 from npu_sim.ir import DType, Node, ops, require
 from npu_sim.ir.ops.windows import Window
 
@@ -14,11 +14,11 @@ from npu_sim.ir.ops.windows import Window
 _EXACT_TERMS = (2**31 - 1) // 255**2
 
 
-def _channels_first(out: Emitter, value: str, rank: int = 4) -> str:
+def _channels_first(out: OnnxEmitter, value: str, rank: int = 4) -> str:
     return out.transpose(value, (0, rank - 1, *range(1, rank - 1)))
 
 
-def _channels_last(out: Emitter, value: str, rank: int = 4) -> str:
+def _channels_last(out: OnnxEmitter, value: str, rank: int = 4) -> str:
     return out.transpose(value, (0, *range(2, rank), 1))
 
 
@@ -28,7 +28,7 @@ def _geometry(window: Window) -> dict[str, Any]:
 
 
 def _integer_convolution(
-    out: Emitter, x: str, dtype: DType, input_zp: int, weights: str, weight_zp: int, **attributes: Any
+    out: OnnxEmitter, x: str, dtype: DType, input_zp: int, weights: str, weight_zp: int, **attributes: Any
 ) -> str:
     """Exact int64 sums, a byte of the input at a time. Unsigned bytes are exact on every processor."""
     weights = out.cast(less_zero_point(out, weights, -128), DType.UINT8)
@@ -46,7 +46,7 @@ def _integer_convolution(
 
 
 @exports(ops.Conv2d, ops.Conv3d, ops.DepthwiseConv2d)
-def _convolution(out: Emitter, node: Node, x: str, weights: str, bias: str) -> str:
+def _convolution(out: OnnxEmitter, node: Node, x: str, weights: str, bias: str) -> str:
     conv, dtype, shape = operator_of(node, ops.Convolution), node.inputs[0].dtype, node.inputs[1].shape
     attributes: dict[str, Any] = _geometry(conv.window(shape)) | {"dilations": conv.dilation}
     if isinstance(conv, ops.DepthwiseConv2d):
@@ -64,7 +64,7 @@ def _convolution(out: Emitter, node: Node, x: str, weights: str, bias: str) -> s
 
 
 @exports(ops.TransposeConv2d)
-def _transposed_convolution(out: Emitter, node: Node, x: str, weights: str, bias: str) -> str:
+def _transposed_convolution(out: OnnxEmitter, node: Node, x: str, weights: str, bias: str) -> str:
     conv = operator_of(node, ops.TransposeConv2d)
     if not node.output.dtype.is_float:
         return out.op("Add", _integer_transposed_convolution(out, node, x, weights), out.widen(bias))
@@ -75,7 +75,7 @@ def _transposed_convolution(out: Emitter, node: Node, x: str, weights: str, bias
     return out.op("Add", _channels_last(out, total), out.widen(bias))
 
 
-def _integer_transposed_convolution(out: Emitter, node: Node, x: str, weights: str) -> str:
+def _integer_transposed_convolution(out: OnnxEmitter, node: Node, x: str, weights: str) -> str:
     """ONNX has none, so the input is spread out with its zero point and convolved with the flipped kernel."""
     conv, data, kernel = operator_of(node, ops.TransposeConv2d), node.inputs[0], node.inputs[1].shape
     _require_exact_sum(data.dtype, math.prod(kernel[1:]))
@@ -100,19 +100,19 @@ def _require_exact_sum(dtype: DType, terms: int) -> None:
 
 
 @exports(ops.MatMul)
-def _matmul(out: Emitter, node: Node, a: str, b: str) -> str:
+def _matmul(out: OnnxEmitter, node: Node, a: str, b: str) -> str:
     matmul = operator_of(node, ops.MatMul)
     return out.op("MatMul", less_zero_point(out, a, matmul.a_zp), less_zero_point(out, b, matmul.b_zp))
 
 
 @exports(ops.MaxPool2d)
-def _max_pool(out: Emitter, node: Node, x: str) -> str:
+def _max_pool(out: OnnxEmitter, node: Node, x: str) -> str:
     x = _channels_first(out, out.cast(without_nan(out, node, x, -np.inf), DType.FP32))
     return _channels_last(out, out.op("MaxPool", x, **_geometry(operator_of(node, ops.MaxPool2d).window)))
 
 
 @exports(ops.AvgPool2d)
-def _average_pool(out: Emitter, node: Node, x: str) -> str:
+def _average_pool(out: OnnxEmitter, node: Node, x: str) -> str:
     pool, data = operator_of(node, ops.AvgPool2d), node.inputs[0]
     x, geometry = _channels_first(out, x), _geometry(pool.window)
     if data.dtype.is_float:
@@ -125,7 +125,7 @@ def _average_pool(out: Emitter, node: Node, x: str) -> str:
 
 
 @exports(ops.Resize)
-def _resize(out: Emitter, node: Node, x: str) -> str:
+def _resize(out: OnnxEmitter, node: Node, x: str) -> str:
     """ONNX's Resize cannot say every scale, offset and border, so the samples are gathered."""
     resize = operator_of(node, ops.Resize)
     x = out.widen(x)

@@ -4,13 +4,13 @@ import math
 
 from npu_sim.formats.kit import weighted
 from npu_sim.formats.kit.expression import Expr
-from npu_sim.formats.onnx.site import Site, lowers
-from npu_sim.formats.refusals import refuse
+from npu_sim.formats.kit.registry import refuse
+from npu_sim.formats.onnx.context import NodeContext, lowers
 from npu_sim.ir import ops, require
 
 
 @lowers("Einsum")
-def _einsum(at: Site, first: Expr, *others: Expr, equation: str) -> Expr:
+def _einsum(context: NodeContext, first: Expr, *others: Expr, equation: str) -> Expr:
     """Operands are multiplied from left to right, each pair as one batched matrix product."""
     operands = [first, *others]
     terms, arrow, wanted = equation.replace(" ", "").partition("->")
@@ -43,4 +43,4 @@ def _contracted(a: Expr, a_labels: str, b: Expr, b_labels: str, needed: str) -> 
     left = stacked(a, a_labels, batch, rows, summed)
     right = stacked(b, b_labels, batch, summed, columns)
     held = "".join(batch + rows + columns)
-    return left.then(weighted.batch_matmul, right).reshape(*(extents[label] for label in held)), held
+    return weighted.batch_matmul(left, right).reshape(*(extents[label] for label in held)), held

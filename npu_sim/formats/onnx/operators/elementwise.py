@@ -5,21 +5,17 @@ import math
 import operator
 from collections.abc import Callable
 
-import numpy as np
-
-from npu_sim.fixedpoint.arithmetic import Kind, Method
-from npu_sim.formats.kit import activations, floats, quantized, rescaling
+from npu_sim.formats.kit import activations, floats
 from npu_sim.formats.kit.expression import Expr
-from npu_sim.formats.kit.weighted import zero_point
+from npu_sim.formats.kit.qdq import operators as folded
+from npu_sim.formats.kit.registry import Trait, choice
+from npu_sim.formats.kit.rescaling import unsigned_offset
 from npu_sim.formats.onnx import mlas
-from npu_sim.formats.onnx.codes import described, offset_of
+from npu_sim.formats.onnx.context import NodeContext, held_type, lowers
 from npu_sim.formats.onnx.file import numpy_type
-from npu_sim.formats.onnx.operators.quantization import affine, encoded
-from npu_sim.formats.onnx.site import ELEMENTWISE, ORDER_PRESERVING, Site, held_type, lowers
-from npu_sim.formats.refusals import choice
-from npu_sim.ir import DType, Primitive, Quantization, ops
+from npu_sim.ir import DType, Primitive, ops
 
-_NAMESAKES: dict[str, Primitive] = {
+_ONE_TO_ONE: dict[str, Primitive] = {
     "Abs": ops.Abs(),
     "And": ops.LogicalAnd(),
     "BitwiseAnd": ops.BitwiseAnd(),
@@ -60,9 +56,9 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Cosh": lambda x: (x.map(ops.Exp()) + (-x).map(ops.Exp())) * 0.5,
     "Elu": activations.elu,
     "HardSigmoid": activations.hard_sigmoid,
-    "HardSwish": lambda x: x.then(floats.hard_swish),
+    "HardSwish": floats.hard_swish,
     "IsNaN": lambda x: x.map(ops.Equal(), x).map(ops.LogicalNot()),
-    "LeakyRelu": lambda x, alpha=0.01: x.then(floats.leaky_relu, alpha),
+    "LeakyRelu": lambda x, alpha=0.01: floats.leaky_relu(x, alpha),
     "Mish": activations.mish,
     "Neg": operator.neg,
     "QuickGelu": lambda x, alpha=1.702: x * activations.sigmoid(x * alpha),
@@ -76,8 +72,6 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Tan": lambda x: x.map(ops.Sin()) / x.map(ops.Cos()),
     "ThresholdedRelu": activations.thresholded_relu,
 }
-# 16-bit codes less their zero point have 17 bits, and their sum must stay inside TOSA's limit on a rescale.
-_INT16_HEADROOM = 12
 
 
 def widened(x: Expr) -> Expr:
@@ -85,81 +79,56 @@ def widened(x: Expr) -> Expr:
     return x.cast(DType.INT32) if x.dtype.bits < 32 and not x.dtype.is_float else x
 
 
-@lowers(*_NAMESAKES, group=ELEMENTWISE)
-def _namesake(at: Site, x: Expr, *others: Expr) -> Expr:
+@lowers(*_ONE_TO_ONE, traits=Trait.ELEMENTWISE)
+def _one_to_one(context: NodeContext, x: Expr, *others: Expr) -> Expr:
     first, *rest = (widened(value) if x.dtype.is_integer else value for value in (x, *others))
-    return first.map(_NAMESAKES[at.kind], *rest).cast(x.dtype)
+    return first.map(_ONE_TO_ONE[context.kind], *rest).cast(x.dtype)
 
 
-@lowers(*_FORMULAS, group=ELEMENTWISE)
-def _formula(at: Site, x: Expr, **attributes: float) -> Expr:
-    result = _FORMULAS[at.kind](widened(x), **attributes)
+@lowers(*_FORMULAS, traits=Trait.ELEMENTWISE)
+def _formula(context: NodeContext, x: Expr, **attributes: float) -> Expr:
+    result = _FORMULAS[context.kind](widened(x), **attributes)
     return result.cast(x.dtype) if result.dtype.is_integer else result
 
 
 @lowers(*_COMPARISONS)
-def _compare(at: Site, a: Expr, b: Expr) -> Expr:
-    comparison, order = _COMPARISONS[at.kind]
+def _compare(context: NodeContext, a: Expr, b: Expr) -> Expr:
+    comparison, order = _COMPARISONS[context.kind]
     first, second = (widened(a), widened(b))[::order]
     return first.map(comparison, second)
 
 
-@lowers(*_VARIADIC, group=ELEMENTWISE)
-def _variadic(at: Site, x: Expr, *others: Expr) -> Expr:
-    if at.kind == "Sum" and len(others) == 1:
-        return _add(at, x, *others)
-    result = functools.reduce(lambda a, b: a.map(_VARIADIC[at.kind], b), map(widened, (x, *others)))
-    return (result / (1 + len(others)) if at.kind == "Mean" else result).cast(x.dtype)
+@lowers(*_VARIADIC, traits=Trait.ELEMENTWISE)
+def _variadic(context: NodeContext, x: Expr, *others: Expr) -> Expr:
+    if context.kind == "Sum" and len(others) == 1:
+        return _add(context, x, *others)
+    result = functools.reduce(lambda a, b: a.map(_VARIADIC[context.kind], b), map(widened, (x, *others)))
+    return (result / (1 + len(others)) if context.kind == "Mean" else result).cast(x.dtype)
 
 
-@lowers("Add", "Sub", group=ELEMENTWISE)
-def _add(at: Site, a: Expr, b: Expr) -> Expr:
-    subtract = at.kind == "Sub"
+@lowers("Add", "Sub", traits=Trait.ELEMENTWISE)
+def _add(context: NodeContext, a: Expr, b: Expr) -> Expr:
+    subtract = context.kind == "Sub"
+    if context.target and not subtract and (codes := context.mlas_operands(a, b)):
+        return context.views.dequantized(mlas.add(codes[0], codes[1], context.target), a.dtype)
     combine = ops.Sub() if subtract else ops.Add()
-    codes = at.operands(a, b)
-    if not (codes and at.target):
-        sign = -1 if subtract else 1
-        with_constant = (affine(at, a, 1, b * sign) or affine(at, b, sign, a)) if at.target else None
-        return with_constant or widened(a).map(combine, widened(b)).cast(a.dtype)
-    left, right = codes
-    rule, output = at.rule(Kind.SUB if subtract else Kind.ADD, left), at.target.held
-    if left.dtype is right.dtype is output.dtype is DType.INT8:
-        if at.as_onnxruntime and not subtract:
-            return at.book.dequantized(mlas.add(left, right, at.target), a.dtype)
-        return at.book.dequantized(left.then(quantized.add, right, rule, output, subtract=subtract), a.dtype)
-    if rule.method is Method.FLOAT:
-        return a.map(combine, b)
-    common = max(rescaling.scale_of(term.tensor) for term in codes) / 2**_INT16_HEADROOM
-    wide = rescaling.Codes(DType.INT32, Quantization(common))
-    left, right = (term.then(rescaling.requantize, rule, wide) for term in codes)
-    total = left.map(combine, right).then(rescaling.rescale, common / output.scale, rule, output)
-    return at.book.dequantized(total, a.dtype)
+    return folded.add(context, a, b, subtract=subtract) or widened(a).map(combine, widened(b)).cast(a.dtype)
 
 
-@lowers("Mul", group=ELEMENTWISE)
-def _mul(at: Site, a: Expr, b: Expr) -> Expr:
-    codes = at.operands(a, b)
-    if not (codes and at.target) or math.prod(map(_largest_step, codes)) >= 2**31:
-        return affine(at, a, b, 0) or affine(at, b, a, 0) or (widened(a) * widened(b)).cast(a.dtype)
-    left, right = codes
-    if at.as_onnxruntime and left.dtype is right.dtype is at.target.held.dtype is DType.INT8:
-        return at.book.dequantized(mlas.mul(left, right, at.target), a.dtype)
-    return at.book.dequantized(
-        left.then(quantized.mul, right, at.rule(Kind.MUL, left), at.target.held), a.dtype
-    )
+@lowers("Mul", traits=Trait.ELEMENTWISE)
+def _mul(context: NodeContext, a: Expr, b: Expr) -> Expr:
+    if context.target and (codes := context.mlas_operands(a, b)):
+        return context.views.dequantized(mlas.mul(codes[0], codes[1], context.target), a.dtype)
+    return folded.mul(context, a, b) or (widened(a) * widened(b)).cast(a.dtype)
 
 
-def _largest_step(codes: Expr) -> int:
-    return max(abs(limit - zero_point(codes.tensor)) for limit in codes.dtype.range)
-
-
-@lowers("Div", group=ELEMENTWISE)
-def _div(at: Site, a: Expr, b: Expr) -> Expr:
+@lowers("Div", traits=Trait.ELEMENTWISE)
+def _div(context: NodeContext, a: Expr, b: Expr) -> Expr:
     return (widened(a) / widened(b)).cast(a.dtype)
 
 
 @lowers("Mod")
-def _mod(at: Site, a: Expr, b: Expr, *, fmod: int = 0) -> Expr:
+def _mod(context: NodeContext, a: Expr, b: Expr, *, fmod: int = 0) -> Expr:
     """The result has the dividend's sign with `fmod`, and otherwise the divisor's."""
     dividend, divisor = widened(a), widened(b)
     rest = dividend - _truncated(dividend / divisor) * divisor
@@ -168,8 +137,8 @@ def _mod(at: Site, a: Expr, b: Expr, *, fmod: int = 0) -> Expr:
     return rest.cast(a.dtype)
 
 
-@lowers("Pow", group=ELEMENTWISE)
-def _pow(at: Site, x: Expr, exponent: Expr) -> Expr:
+@lowers("Pow", traits=Trait.ELEMENTWISE)
+def _pow(context: NodeContext, x: Expr, exponent: Expr) -> Expr:
     base = x if x.dtype.is_float else x.cast(DType.FP32)
     if exponent.data is not None and exponent.rank <= x.rank and exponent.data.tolist() in (2, [2]):
         return (base * base).cast(x.dtype)
@@ -177,38 +146,36 @@ def _pow(at: Site, x: Expr, exponent: Expr) -> Expr:
 
 
 @lowers("IsInf")
-def _is_inf(at: Site, x: Expr, *, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
+def _is_inf(context: NodeContext, x: Expr, *, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
     wanted = x.clamp(-math.inf if detect_negative else 0, math.inf if detect_positive else 0)
     return wanted.map(ops.Abs()).map(ops.Equal(), math.inf)
 
 
-@lowers("Sigmoid", group=ELEMENTWISE)
-def _sigmoid(at: Site, x: Expr) -> Expr:
-    if at.as_onnxruntime and x.data is not None:
+@lowers("Sigmoid", traits=Trait.ELEMENTWISE)
+def _sigmoid(context: NodeContext, x: Expr) -> Expr:
+    if context.as_onnxruntime and x.data is not None:
         return x.constant(mlas.logistic(x.data))
     return activations.sigmoid(x)
 
 
-@lowers("Gelu", group=ELEMENTWISE)
-def _gelu(at: Site, x: Expr, *, approximate: str = "none") -> Expr:
+@lowers("Gelu", traits=Trait.ELEMENTWISE)
+def _gelu(context: NodeContext, x: Expr, *, approximate: str = "none") -> Expr:
     return choice({"none": activations.gelu, "tanh": activations.gelu_by_tanh}, approximate, "approximate")(x)
 
 
-@lowers("PRelu", group=ELEMENTWISE)
-def _prelu(at: Site, x: Expr, slope: Expr) -> Expr:
-    return affine(at, x, 1, 0, slope) or x.then(floats.leaky_relu, slope)
+@lowers("PRelu", traits=Trait.ELEMENTWISE)
+def _prelu(context: NodeContext, x: Expr, slope: Expr) -> Expr:
+    return folded.affine(context, x, 1, 0, slope) or floats.leaky_relu(x, slope)
 
 
-@lowers("Relu", group=ELEMENTWISE)
-def _relu(at: Site, x: Expr) -> Expr:
-    if at.target is None and at.book.codes_of(x):
-        return at.book.moved(x, lambda codes: [codes.clamp(low=zero_point(codes.tensor))])[0]
-    return _clip(at, x, min=0)
+@lowers("Relu", traits=Trait.ELEMENTWISE | Trait.ORDER_PRESERVING)
+def _relu(context: NodeContext, x: Expr) -> Expr:
+    return folded.relu(context, x) or _clip(context, x, min=0)
 
 
-@lowers("Clip", group=ELEMENTWISE)
+@lowers("Clip", traits=Trait.ELEMENTWISE | Trait.ORDER_PRESERVING)
 def _clip(
-    at: Site,
+    context: NodeContext,
     x: Expr,
     low: Expr | None = None,
     high: Expr | None = None,
@@ -217,43 +184,37 @@ def _clip(
     max: float = math.inf,
 ) -> Expr:
     if any(limit and limit.data is None for limit in (low, high)):
-        raised = widened(x).map(ops.Maximum(), widened(low)) if low else widened(x)
-        return (raised.map(ops.Minimum(), widened(high)) if high else raised).cast(x.dtype)
+        raised = widened(x).maximum(widened(low)) if low else widened(x)
+        return (raised.minimum(widened(high)) if high else raised).cast(x.dtype)
     least, greatest = (
         limit.data.item() if limit and limit.data is not None else default
         for limit, default in ((low, min), (high, max))
     )
     least = least if least <= greatest else greatest
-    codes = at.book.codes_of(x)
-    # Other int8 codes are left to a table, which clamps and requantises at once.
-    if at.target and codes and (at.target.holds(codes) or codes.dtype is not DType.INT8):
-        limits = at.target.encode(np.array([least, greatest])).tolist()
-        return at.book.dequantized(encoded(at, x, at.target).clamp(*limits), x.dtype)
-    offset = offset_of(x.dtype)
-    return at.book.in_file_type(at.book.signed(x).clamp(least - offset, greatest - offset), x.dtype)
-
-
-ORDER_PRESERVING.update(("Relu", "Clip"))
+    if result := folded.clamp(context, x, least, greatest):
+        return result
+    offset = unsigned_offset(x.dtype)
+    return context.views.in_file_type(
+        context.views.signed(x).clamp(least - offset, greatest - offset), x.dtype
+    )
 
 
 @lowers("Where")
-def _where(at: Site, condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
-    if at.target and at.operands(chosen, otherwise):
-        first, second = (encoded(at, value, at.target) for value in (chosen, otherwise))
-        codes = described(first.where(condition, second), at.target.held.quantization)
-        return at.book.dequantized(codes, chosen.dtype)
-    return at.book.in_file_type(
-        at.book.signed(chosen).where(condition, at.book.signed(otherwise)), chosen.dtype
+def _where(context: NodeContext, condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+    if result := folded.select(context, condition, chosen, otherwise):
+        return result
+    return context.views.in_file_type(
+        context.views.signed(chosen).where(condition, context.views.signed(otherwise)), chosen.dtype
     )
 
 
 @lowers("Cast")
-def _cast(at: Site, x: Expr, *, to: int, saturate: int = 1) -> Expr:
+def _cast(context: NodeContext, x: Expr, *, to: int, saturate: int = 1) -> Expr:
     return _converted(x, held_type(numpy_type(to, "the result of a Cast")))
 
 
 @lowers("CastLike")
-def _cast_like(at: Site, x: Expr, like: Expr, *, saturate: int = 1) -> Expr:
+def _cast_like(context: NodeContext, x: Expr, like: Expr, *, saturate: int = 1) -> Expr:
     return _converted(x, like.dtype)
 
 

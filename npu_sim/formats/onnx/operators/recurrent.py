@@ -8,8 +8,8 @@ import numpy as np
 from npu_sim.formats.kit import recurrent
 from npu_sim.formats.kit.activations import relu, sigmoid, tanh
 from npu_sim.formats.kit.expression import Expr, concatenate
-from npu_sim.formats.onnx.site import Site, known, lowers
-from npu_sim.formats.refusals import choice, refuse
+from npu_sim.formats.kit.registry import choice, refuse
+from npu_sim.formats.onnx.context import NodeContext, known, lowers
 
 _ACTIVATIONS = {"relu": relu, "sigmoid": sigmoid, "tanh": tanh}
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -23,7 +23,7 @@ _CELLS: dict[str, tuple[type[recurrent.Cell], tuple[str, ...]]] = {
 
 @lowers(*_CELLS)
 def _recurrent(
-    at: Site,
+    context: NodeContext,
     x: Expr,
     w: Expr,
     r: Expr,
@@ -44,7 +44,7 @@ def _recurrent(
     x, hidden = x.move_axis(0, 1) if layout else x, r.shape[-1]
     if input_forget or (lengths and (known(lengths, "the sequence lengths") != x.shape[0]).any()):
         refuse("input_forget and sequences of different lengths are not supported")
-    kind, roles = _CELLS[at.kind]
+    kind, roles = _CELLS[context.kind]
     directions = choice(_REVERSED, direction, "direction")
     zeros = x.constant(np.zeros((len(directions), x.shape[1], hidden)))
     initial = [state.move_axis(0, layout) if state else zeros for state in (initial_h, initial_c)]
@@ -59,7 +59,7 @@ def _recurrent(
         fields |= {"peepholes": _own(peepholes, index)} if peepholes else {}
         input_bias, recurrent_bias = _own(bias, index).chunks(0, 2) if bias else (None, None)
         cell = kind(weights=_own(r, index), bias=recurrent_bias, **fields)
-        carried = tuple(_own(state, index) for state in initial[: 1 + (at.kind == "LSTM")])
+        carried = tuple(_own(state, index) for state in initial[: 1 + (context.kind == "LSTM")])
         steps, carried = recurrent.unroll(
             cell, recurrent.linear(x, _own(w, index), input_bias), carried, reverse=reverse
         )

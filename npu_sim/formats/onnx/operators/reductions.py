@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from npu_sim.fixedpoint.arithmetic import Kind
-from npu_sim.formats.kit import emit, movement, rescaling
+from npu_sim.formats.kit import floats, movement
 from npu_sim.formats.kit.expression import Expr
-from npu_sim.formats.onnx.site import Site, integers, known, lowers
+from npu_sim.formats.kit.qdq import operators as folded
+from npu_sim.formats.onnx.context import NodeContext, integers, known, lowers
 from npu_sim.ir import DType, ops
 
 
@@ -26,17 +26,12 @@ def _product(x: Expr, axes: Sequence[int]) -> Expr:
     return x.constant(np.prod(known(x, "a product of integers"), tuple(axes), keepdims=True))
 
 
-def _log_sum_exp(x: Expr, axes: Sequence[int]) -> Expr:
-    peak = x.reduce(ops.ReduceMax, axes)
-    return _sum((x - peak).map(ops.Exp()), axes).map(ops.Log()) + peak
-
-
 _EXTREMES: dict[str, type[ops.Reduction]] = {"ReduceMax": ops.ReduceMax, "ReduceMin": ops.ReduceMin}
 _SUMS: dict[str, Callable[[Expr, Sequence[int]], Expr]] = {
     "ReduceL1": lambda x, axes: _sum(x.map(ops.Abs()), axes),
     "ReduceL2": lambda x, axes: _sum(x * x, axes).map(ops.Sqrt()),
     "ReduceLogSum": lambda x, axes: _sum(x, axes).map(ops.Log()),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSumExp": floats.log_sum_exp,
     "ReduceMean": _mean,
     "ReduceProd": _product,
     "ReduceSum": _sum,
@@ -46,7 +41,7 @@ _SUMS: dict[str, Callable[[Expr, Sequence[int]], Expr]] = {
 
 @lowers(*_EXTREMES, *_SUMS)
 def _reduce(
-    at: Site,
+    context: NodeContext,
     x: Expr,
     axes: Expr | Sequence[int] | None = None,
     *,
@@ -54,42 +49,24 @@ def _reduce(
     noop_with_empty_axes: int = 0,
 ) -> Expr:
     chosen = integers(axes, "the axes") or ([] if noop_with_empty_axes else range(x.rank))
-    result = reduced(at, at.kind, x, chosen)
+    result = reduced(context, context.kind, x, chosen)
     shape = [
         extent for axis, extent in enumerate(result.shape) if keepdims or axis not in map(x.axis, chosen)
     ]
-    return at.book.moved(result, lambda data: [data.reshape(*shape)])[0]
+    return context.views.moved(result, lambda data: data.reshape(*shape))
 
 
-def reduced(at: Site, kind: str, x: Expr, chosen: Iterable[int]) -> Expr:
+def reduced(context: NodeContext, kind: str, x: Expr, chosen: Iterable[int]) -> Expr:
     """The axes stay, with an extent of 1."""
     axes = sorted(set(map(x.axis, chosen)))
     if kind in _EXTREMES:
         reduction = _EXTREMES[kind]
-        (result,) = at.book.moved(x, lambda data: [_ordered(data).reduce(reduction, axes).cast(data.dtype)])
-        return result
-    count, operands = math.prod(x.shape[axis] for axis in axes), at.operands(x)
-    if (
-        operands
-        and at.target
-        and kind in ("ReduceMean", "ReduceSum")
-        and count << operands[0].dtype.bits < 2**31
+        return context.views.moved(x, lambda data: _ordered(data).reduce(reduction, axes).cast(data.dtype))
+    if kind in ("ReduceMean", "ReduceSum") and (
+        result := folded.total(context, x, axes, average=kind == "ReduceMean")
     ):
-        (codes,), output = operands, at.target.held
-        rule = at.rule(Kind.MEAN, codes)
-        divisor = np.float32(output.scale) * np.float32(count if kind == "ReduceMean" else 1)
-        real = rule.real_scale(rescaling.scale_of(codes.tensor), 1.0, float(divisor))
-        sums = _summed(codes, axes).then(rescaling.rescale, real, rule, output)
-        shape = (1 if axis in axes else extent for axis, extent in enumerate(x.shape))
-        return at.book.dequantized(sums.reshape(*shape), x.dtype)
+        return result
     return _SUMS[kind](x.cast(DType.FP32) if x.dtype.is_float else x, axes).cast(x.dtype)
-
-
-def _summed(codes: Expr, axes: Sequence[int]) -> Expr:
-    """Neighbouring axes are merged, so that no int32 partial sum has to be stored."""
-    if axes and axes[-1] - axes[0] == len(axes) - 1:
-        codes, axes = codes.reshape(*codes.shape[: axes[0]], -1, *codes.shape[axes[-1] + 1 :]), axes[:1]
-    return _sum(codes.then(rescaling.centred), axes)
 
 
 def _ordered(x: Expr) -> Expr:
@@ -98,27 +75,22 @@ def _ordered(x: Expr) -> Expr:
 
 
 @lowers("ArgMax", "ArgMin")
-def _arg_extreme(at: Site, x: Expr, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Expr:
-    data, axis = _ordered(at.book.codes_of(x) or at.book.signed(x)), x.axis(axis)
-    if at.kind == "ArgMin":
+def _arg_extreme(
+    context: NodeContext, x: Expr, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Expr:
+    data, axis = _ordered(context.views.codes_of(x) or context.views.signed(x)), x.axis(axis)
+    if context.kind == "ArgMin":
         data = -data if data.dtype.is_float else data.map(ops.BitwiseNot())
     if select_last_index:
-        data = data.then(movement.reverse, axis)
-    index = data.wrap(emit.apply(at.builder, ops.ArgMax(axis), data.tensor))
+        data = movement.reverse(data, axis)
+    index = data.apply(ops.ArgMax(axis))
     index = x.shape[axis] - 1 - index if select_last_index else index
     return index.cast(DType.INT64).reshape(*x.shape_with(axis, *[1] * bool(keepdims)))
 
 
 @lowers("CumSum")
-def _cumulative_sum(at: Site, x: Expr, axis: Expr, *, exclusive: int = 0, reverse: int = 0) -> Expr:
-    """By doubling: after each step, every element holds the sum of twice as many as before."""
-    along = x.axis(integers(axis, "the axis")[0])
-    extent = x.shape[along]
-
-    def shifted(values: Expr, by: int) -> Expr:
-        return values.pad(along, by * (not reverse), by * reverse).narrow(along, by * reverse, extent)
-
-    total = shifted(x, 1) if exclusive else x
-    for step in range((extent - 1).bit_length()):
-        total = total + shifted(total, 1 << step)
-    return total
+def _cumulative_sum(
+    context: NodeContext, x: Expr, axis: Expr, *, exclusive: int = 0, reverse: int = 0
+) -> Expr:
+    along = integers(axis, "the axis")[0]
+    return floats.cumulative_sum(x, along, exclusive=bool(exclusive), reverse=bool(reverse))

@@ -12,10 +12,9 @@ from npu_sim.fixedpoint.arithmetic import Kind
 from npu_sim.fixedpoint.rounding import round_half_away
 from npu_sim.formats.kit import movement, rescaling, resizing
 from npu_sim.formats.kit.expression import Expr
-from npu_sim.formats.kit.weighted import zero_point
-from npu_sim.formats.onnx.codes import offset_of
-from npu_sim.formats.onnx.site import ORDER_PRESERVING, Site, integers, known, lowers
-from npu_sim.formats.refusals import choice, refuse
+from npu_sim.formats.kit.registry import Trait, choice, refuse
+from npu_sim.formats.kit.rescaling import unsigned_offset
+from npu_sim.formats.onnx.context import NodeContext, integers, known, lowers
 from npu_sim.ir import DType, require
 
 _HALF = np.float32(0.5)
@@ -29,7 +28,7 @@ _NEAREST: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class _Axis:
+class _ResizedAxis:
     extent: int
     size: int
     scale: np.float32
@@ -58,17 +57,25 @@ class _Axis:
         return dataclasses.replace(exact, size=self.size)
 
 
-@lowers("Upsample", group=ORDER_PRESERVING)
-def _upsample(at: Site, x: Expr, scales: Expr | Sequence[float], *, mode: str = "nearest") -> Expr:
-    factors = scales if isinstance(scales, Expr) else at.constant(scales)
+@lowers("Upsample", traits=Trait.ORDER_PRESERVING)
+def _upsample(
+    context: NodeContext, x: Expr, scales: Expr | Sequence[float], *, mode: str = "nearest"
+) -> Expr:
+    factors = scales if isinstance(scales, Expr) else context.constant(scales)
     return _resize(
-        at, x, None, factors, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+        context,
+        x,
+        None,
+        factors,
+        mode=mode,
+        coordinate_transformation_mode="asymmetric",
+        nearest_mode="floor",
     )
 
 
-@lowers("Resize", group=ORDER_PRESERVING)
+@lowers("Resize", traits=Trait.ORDER_PRESERVING)
 def _resize(
-    at: Site,
+    context: NodeContext,
     x: Expr,
     roi: Expr | None = None,
     scales: Expr | None = None,
@@ -85,7 +92,7 @@ def _resize(
     extrapolation_value: float = 0.0,
 ) -> Expr:
     if roi and not (scales or sizes):  # Opset 10 has the scales in second place, and Upsample's rules.
-        return _upsample(at, x, roi, mode=mode)
+        return _upsample(context, x, roi, mode=mode)
     if antialias or keep_aspect_ratio_policy != "stretch":
         refuse("antialias and keep_aspect_ratio_policy are not supported")
     changed = _changed_axes(x, list(axes or range(x.rank)), scales, sizes, coordinate_transformation_mode)
@@ -95,15 +102,15 @@ def _resize(
             index: pick(axis.sources()).clip(0, axis.extent - 1).astype(int)
             for index, axis in changed.items()
         }
-        return at.book.moved(x, lambda data: [_nearest(data, picks)])[0]
+        return context.views.moved(x, lambda data: _nearest(data, picks))
     if len(changed) > 2:
         refuse(f"linear interpolation runs along at most two axes, not {len(changed)}")
-    return _linear(at, x, {index: axis.sampling() for index, axis in changed.items()})
+    return _linear(context, x, {index: axis.sampling() for index, axis in changed.items()})
 
 
 def _changed_axes(
     x: Expr, axes: Sequence[int], scales: Expr | None, sizes: Expr | None, transformation: str
-) -> dict[int, _Axis]:
+) -> dict[int, _ResizedAxis]:
     extents = np.array([x.shape[x.axis(axis)] for axis in axes], np.float32)
     if sizes and sizes.size:
         wanted = integers(sizes, "the sizes")
@@ -116,7 +123,7 @@ def _changed_axes(
     require(min(wanted) >= 1, f"cannot resize {list(x.shape)} to {wanted}")
     limits.check_shape("Resize", wanted)
     return {
-        x.axis(axis): _Axis(x.shape[axis], size, factor, transformation)
+        x.axis(axis): _ResizedAxis(x.shape[axis], size, factor, transformation)
         for axis, size, factor in zip(axes, wanted, factors, strict=True)
         if factor != 1
     }
@@ -137,32 +144,33 @@ def _as_image(x: Expr, axes: Sequence[int], resize: Callable[[Expr], Expr]) -> E
 def _nearest(x: Expr, picks: dict[int, np.ndarray]) -> Expr:
 
     for axis in sorted(picks)[:-2]:
-        x = x.then(movement.gather, x.constant(picks[axis], DType.INT32), axis)
+        x = movement.gather(x, x.constant(picks[axis], DType.INT32), axis)
     axes = sorted(picks)[-2:]
     sources = [np.zeros(1, int)] * (2 - len(axes)) + [picks[axis] for axis in axes]
-    return _as_image(x, axes, lambda image: image.then(resizing.resize_nearest, sources)) if axes else x
+    return _as_image(x, axes, lambda image: resizing.resize_nearest(image, sources)) if axes else x
 
 
-def _linear(at: Site, x: Expr, samplings: dict[int, resizing.Sampling]) -> Expr:
+def _linear(context: NodeContext, x: Expr, samplings: dict[int, resizing.Sampling]) -> Expr:
     axes = sorted(samplings)
     rows, columns = [resizing.Sampling(1, 1, 1)] * (2 - len(axes)) + [samplings[axis] for axis in axes]
     gain = rows.unit * columns.unit
 
     def interpolated(image: Expr) -> Expr:
-        return image.then(resizing.resize_bilinear, rows, columns)
+        return resizing.resize_bilinear(image, rows, columns)
 
     if x.dtype.is_integer:  # ONNX interpolates plain integers too, and truncates.
-        whole = _as_image(at.book.signed(x), axes, interpolated).cast(DType.INT32) + offset_of(x.dtype) * gain
+        whole = (
+            _as_image(context.views.signed(x), axes, interpolated).cast(DType.INT32)
+            + unsigned_offset(x.dtype) * gain
+        )
         return (whole / gain).cast(x.dtype)
-    operands = at.operands(x)
-    if not (operands and at.target and operands[0].dtype is DType.INT8):
+    operands = context.operands(x)
+    if not (operands and context.target and operands[0].dtype is DType.INT8):
         return _as_image(x, axes, interpolated)
-    codes, output = operands[0], at.target.held
-    real, rule = rescaling.scale_of(codes.tensor) / (gain * output.scale), at.rule(Kind.OTHER, codes)
+    codes, output = operands[0], context.target.signed
+    real, rule = codes.scale / (gain * output.scale), context.rule(Kind.OTHER, codes)
 
     def rescaled(image: Expr) -> Expr:
-        return interpolated(image).then(
-            rescaling.rescale, real, rule, output, input_zp=zero_point(codes.tensor) * gain
-        )
+        return rescaling.rescale(interpolated(image), real, rule, output, input_zp=codes.zero_point * gain)
 
-    return at.book.dequantized(_as_image(codes, axes, rescaled), x.dtype)
+    return context.views.dequantized(_as_image(codes, axes, rescaled), x.dtype)

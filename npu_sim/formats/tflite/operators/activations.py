@@ -9,162 +9,178 @@ from npu_sim.fixedpoint import activations
 from npu_sim.fixedpoint.arithmetic import Method
 from npu_sim.fixedpoint.rounding import scale
 from npu_sim.formats.kit import floats, quantized, sigmoid
-from npu_sim.formats.kit.emit import clamp, same_rank
+from npu_sim.formats.kit.expression import Expr, elementwise, same_rank, select
 from npu_sim.formats.kit.movement import gather
-from npu_sim.formats.kit.rescaling import RAW, Codes, centred, multiply, rescale, scale_of, shifted
+from npu_sim.formats.kit.quantized_type import PLAIN_INT32, QuantizedType
+from npu_sim.formats.kit.rescaling import centred, multiply, rescale, shifted
 from npu_sim.formats.kit.softmax import log_softmax, softmax
-from npu_sim.formats.kit.weighted import zero_point
-from npu_sim.formats.tflite.call import ACTIVATION_LIMITS, Call, Lowering, is_quantized, with_limits
-from npu_sim.ir import DType, Primitive, Tensor, ops, require
+from npu_sim.formats.tflite.context import (
+    ACTIVATION_LIMITS,
+    Lowering,
+    OperatorContext,
+    is_quantized,
+    lowers,
+    with_limits,
+)
+from npu_sim.ir import DType, Primitive, ops, require
 
 _GELU_CUBIC = 0.044715
 RealFunction = Callable[[np.ndarray], np.ndarray]
 
 
-def _all_values(data: Tensor) -> np.ndarray:
+def _all_inputs(data: Expr) -> np.ndarray:
     """Every code of the input's type, less its zero point."""
     low, high = data.dtype.range
-    return np.arange(low, high + 1) - zero_point(data)
+    return np.arange(low, high + 1) - data.zero_point
 
 
-def _by_table(call: Call, values: np.ndarray) -> Tensor:
-    """`values` are the results for `_all_values`, less the output's zero point."""
-    data, output = call.input(), call.output
+def _by_table(context: OperatorContext, values: np.ndarray) -> Expr:
+    """`values` are the results for `_all_inputs`, less the output's zero point."""
+    data, output = context.input(), context.output
     if data.dtype is DType.INT8:
-        return quantized.lookup(call.builder, data, values + output.zero_point, output)
-    table = call.builder.constant(np.clip(values + output.zero_point, *output.dtype.range), output.dtype)
-    positions = call.step(ops.Add(), shifted(call.builder, data), -data.dtype.range[0])
-    return gather(call.builder, table, positions, 0)
+        return quantized.lookup(data, values + output.zero_point, output)
+    table = context.new_constant(np.clip(values + output.zero_point, *output.dtype.range), output.dtype)
+    positions = shifted(data) + -data.dtype.range[0]
+    return gather(table, positions, 0)
 
 
-def _by_function(call: Call, function: RealFunction) -> Tensor:
-    return quantized.tabulated(
-        call.builder, call.input(), function, call.output, quantized.ties_of(call.rule())
-    )
+def _by_function(context: OperatorContext, function: RealFunction) -> Expr:
+    return quantized.tabulated(context.input(), function, context.output, quantized.ties_of(context.rule()))
 
 
-def _rectifier(call: Call) -> Tensor:
-    data, output = call.input(), call.limited(call.operator.kind)
+@lowers("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1")
+def _rectifier(context: OperatorContext) -> Expr:
+    data, output = context.input(), context.limited(context.operator.kind)
     if not is_quantized(data):
-        return clamp(call.builder, data, output.low, output.high)
-    if call.rule().method is Method.CLAMPED or data.quantization == output.quantization:
-        own = with_limits(Codes(data.dtype, data.quantization), *ACTIVATION_LIMITS[call.operator.kind])
-        return clamp(call.builder, data, own.low, own.high)
-    return rescale(call.builder, data, _gain(call), call.rule(), output, input_zp=zero_point(data))
+        return data.clamp(output.low, output.high)
+    if context.rule().method is Method.CLAMPED or data.quantization == output.quantization:
+        own = with_limits(
+            QuantizedType(data.dtype, data.quantization), *ACTIVATION_LIMITS[context.operator.kind]
+        )
+        return data.clamp(own.low, own.high)
+    return rescale(data, _gain(context), context.rule(), output, input_zp=data.zero_point)
 
 
-def _gain(call: Call, factor: float = 1.0) -> float:
-    return float(call.rule().real_scale(scale_of(call.input()), factor, call.output.scale))
+def _gain(context: OperatorContext, factor: float = 1.0) -> float:
+    return float(context.rule().real_scale(context.input().scale, factor, context.output.scale))
 
 
-def _leaky_relu(call: Call) -> Tensor:
-    data, alpha, rule = call.input(), call.option("alpha", 0.0), call.rule()
+@lowers("LEAKY_RELU")
+def _leaky_relu(context: OperatorContext) -> Expr:
+    data, alpha, rule = context.input(), context.option("alpha", 0.0), context.rule()
     if not is_quantized(data):
-        return floats.leaky_relu(call.builder, data, alpha)
-    gains, values = (_gain(call), _gain(call, abs(alpha))), _all_values(data)
+        return floats.leaky_relu(data, alpha)
+    gains, values = (_gain(context), _gain(context, abs(alpha))), _all_inputs(data)
     require(all(gain < 2**30 for gain in gains), f"alpha and the scales give factors of {gains}")
     above, below = (scale(values, *rule.factors(gain), rule.rounding) for gain in gains)
     # TFLite negates the rounded product; XNNPACK rounds the negated one.
     negated = scale(-values, *rule.factors(gains[1]), rule.rounding) if rule.fraction_bits else -below
     results = np.where(values >= 0, above, below if alpha >= 0 else negated)
     if data.dtype is DType.INT8:
-        return _by_table(call, results)
+        return _by_table(context, results)
     takes_larger = np.array_equal(results, np.maximum(above, below))  # The usual case, and one NPU operation.
     combine = ops.Maximum() if takes_larger else ops.Add() if alpha >= 0 else ops.Sub()
-    sides = (data, data) if takes_larger else _halves(call, data)
+    sides = (data, data) if takes_larger else _halves(context, data)
     terms = (
-        rescale(call.builder, side, gain, rule, RAW, input_zp=zero_point(data))
+        rescale(side, gain, rule, PLAIN_INT32, input_zp=data.zero_point)
         for side, gain in zip(sides, gains, strict=True)
     )
-    return _as_output(call, call.builder.add(combine, *terms))
+    return _as_output(context, elementwise(combine, *terms))
 
 
-def _prelu(call: Call) -> Tensor:
-    data, alpha = same_rank(call.builder, call.input(0), call.input(1))
+@lowers("PRELU")
+def _prelu(context: OperatorContext) -> Expr:
+    data, alpha = same_rank(context.input(0), context.input(1))
     if not is_quantized(data):
-        return floats.leaky_relu(call.builder, data, alpha)
-    above, below = _halves(call, data)
-    product = call.builder.add(ops.Mul(), centred(call.builder, below), centred(call.builder, alpha))
-    kept = rescale(call.builder, above, _gain(call), call.rule(), RAW, input_zp=zero_point(data))
-    leaked = rescale(call.builder, product, _gain(call, scale_of(alpha)), call.rule(), RAW)
-    return _as_output(call, call.builder.add(ops.Add(), kept, leaked))
+        return floats.leaky_relu(data, alpha)
+    above, below = _halves(context, data)
+    product = centred(below).emit(ops.Mul(), centred(alpha))
+    kept = rescale(above, _gain(context), context.rule(), PLAIN_INT32, input_zp=data.zero_point)
+    leaked = rescale(product, _gain(context, alpha.scale), context.rule(), PLAIN_INT32)
+    return _as_output(context, kept.emit(ops.Add(), leaked))
 
 
-def _halves(call: Call, data: Tensor) -> tuple[Tensor, Tensor]:
+def _halves(context: OperatorContext, data: Expr) -> tuple[Expr, Expr]:
     """The part above the zero point, and the part below."""
-    middle = zero_point(data)
-    return clamp(call.builder, data, middle, math.inf), clamp(call.builder, data, -math.inf, middle)
+    middle = data.zero_point
+    return data.clamp(middle, math.inf), data.clamp(-math.inf, middle)
 
 
-def _as_output(call: Call, values: Tensor) -> Tensor:
-    return multiply(call.builder, values, 1 << 14, 14, output=call.output, scale32=False)
+def _as_output(context: OperatorContext, values: Expr) -> Expr:
+    return multiply(values, 1 << 14, 14, output=context.output, scale32=False)
 
 
-def _abs(call: Call) -> Tensor:
-    data = call.input()
+@lowers("ABS")
+def _abs(context: OperatorContext) -> Expr:
+    data = context.input()
     if data.dtype.is_float or data.dtype.bits > 16:
-        return call.step(ops.Abs(), data)
-    size = call.step(ops.Abs(), centred(call.builder, data))
-    return rescale(call.builder, size, _gain(call) if is_quantized(data) else 1.0, call.rule(), call.output)
+        return data.map(ops.Abs())
+    size = centred(data).map(ops.Abs())
+    return rescale(size, _gain(context) if is_quantized(data) else 1.0, context.rule(), context.output)
 
 
-def _rsqrt(call: Call) -> Tensor:
-    data = call.input()
+@lowers("RSQRT")
+def _rsqrt(context: OperatorContext) -> Expr:
+    data = context.input()
     if not is_quantized(data):
-        return call.step(ops.Rsqrt(), data)
-    if call.rule().method is Method.TABLE:
+        return data.map(ops.Rsqrt())
+    if context.rule().method is Method.TABLE:
         return _by_function(
-            call, lambda x: np.where(x > 0, 1 / np.sqrt(x).astype(np.float32), 32767 * call.output.scale)
+            context,
+            lambda x: np.where(x > 0, 1 / np.sqrt(x).astype(np.float32), 32767 * context.output.scale),
         )
-    return _by_table(call, activations.rsqrt(_all_values(data), scale_of(data), call.output.scale))
+    return _by_table(context, activations.rsqrt(_all_inputs(data), data.scale, context.output.scale))
 
 
-def _hard_swish(call: Call) -> Tensor:
-    data = call.input()
+@lowers("HARD_SWISH")
+def _hard_swish(context: OperatorContext) -> Expr:
+    data = context.input()
     if not is_quantized(data):
-        return floats.hard_swish(call.builder, data)
-    if call.rule().method is Method.FLOAT or data.dtype is not DType.INT8:
-        return _by_function(call, lambda x: x * np.clip(x + 3, 0, 6) / 6)
+        return floats.hard_swish(data)
+    if context.rule().method is Method.FLOAT or data.dtype is not DType.INT8:
+        return _by_function(context, lambda x: x * np.clip(x + 3, 0, 6) / 6)
     return _by_table(
-        call, activations.hard_swish(_all_values(data), scale_of(data), call.output.scale, call.rule())
+        context, activations.hard_swish(_all_inputs(data), data.scale, context.output.scale, context.rule())
     )
 
 
-def _logistic(call: Call) -> Tensor:
-    data = call.input()
+@lowers("LOGISTIC")
+def _logistic(context: OperatorContext) -> Expr:
+    data = context.input()
     if not is_quantized(data):
-        return call.step(ops.Sigmoid(), data)
+        return data.map(ops.Sigmoid())
     if data.dtype is DType.INT16:
-        return sigmoid.logistic(call.builder, data, *sigmoid.input_factors(scale_of(data), (-12,)))
-    if call.rule().method is Method.FLOAT:
-        return _by_function(call, lambda x: 1 / (1 + np.exp(-x)))
-    codes = activations.logistic(_all_values(data), scale_of(data))
-    return quantized.lookup(call.builder, data, codes, call.output)
+        return sigmoid.logistic(data, *sigmoid.input_factors(data.scale, (-12,)))
+    if context.rule().method is Method.FLOAT:
+        return _by_function(context, lambda x: 1 / (1 + np.exp(-x)))
+    codes = activations.logistic(_all_inputs(data), data.scale)
+    return quantized.lookup(data, codes, context.output)
 
 
-def _tanh(call: Call) -> Tensor:
-    data = call.input()
+@lowers("TANH")
+def _tanh(context: OperatorContext) -> Expr:
+    data = context.input()
     if not is_quantized(data):
-        return call.step(ops.Tanh(), data)
+        return data.map(ops.Tanh())
     if data.dtype is DType.INT16:
-        return sigmoid.tanh(call.builder, data, *sigmoid.input_factors(scale_of(data), (-12, -11)))
-    if call.rule().method is Method.FLOAT:
-        return _by_function(call, np.tanh)
-    return quantized.lookup(
-        call.builder, data, activations.tanh(_all_values(data), scale_of(data)), call.output
-    )
+        return sigmoid.tanh(data, *sigmoid.input_factors(data.scale, (-12, -11)))
+    if context.rule().method is Method.FLOAT:
+        return _by_function(context, np.tanh)
+    return quantized.lookup(data, activations.tanh(_all_inputs(data), data.scale), context.output)
 
 
-def _elu(call: Call) -> Tensor:
-    data = call.input()
+@lowers("ELU")
+def _elu(context: OperatorContext) -> Expr:
+    data = context.input()
     if is_quantized(data):
-        return _by_function(call, lambda x: np.where(x < 0, np.exp(x).astype(np.float32) - 1, x))
-    below = call.step(ops.Sub(), call.step(ops.Exp(), call.step(ops.Minimum(), data, 0)), 1)
-    return call.step(ops.Select(), call.step(ops.GreaterEqual(), data, 0), data, below)
+        return _by_function(context, lambda x: np.where(x < 0, np.exp(x).astype(np.float32) - 1, x))
+    below = data.minimum(0).map(ops.Exp()) - 1
+    return select(data >= 0, data, below)
 
 
-def _gelu(call: Call) -> Tensor:
-    data, approximate, gain = call.input(), call.option("approximate"), math.sqrt(2 / math.pi)
+@lowers("GELU")
+def _gelu(context: OperatorContext) -> Expr:
+    data, approximate, gain = context.input(), context.option("approximate"), math.sqrt(2 / math.pi)
 
     def function(x: np.ndarray) -> np.ndarray:
         odd = (
@@ -173,67 +189,51 @@ def _gelu(call: Call) -> Tensor:
         return x * (1 + odd).astype(np.float32) / 2
 
     if is_quantized(data):
-        return _by_function(call, function)
+        return _by_function(context, function)
     if approximate:
-        cubic = call.step(ops.Mul(), call.step(ops.Mul(), data, data), _GELU_CUBIC * gain)
-        odd = call.step(ops.Tanh(), call.step(ops.Mul(), data, call.step(ops.Add(), cubic, gain)))
+        cubic = data * data * (_GELU_CUBIC * gain)
+        odd = (data * (cubic + gain)).map(ops.Tanh())
     else:
-        odd = call.step(ops.Erf(), call.step(ops.Mul(), data, math.sqrt(0.5)))
-    return call.step(ops.Mul(), call.step(ops.Mul(), data, 0.5), call.step(ops.Add(), odd, 1))
+        odd = (data * math.sqrt(0.5)).map(ops.Erf())
+    return data * 0.5 * (odd + 1)
 
 
-def _sqrt(call: Call) -> Tensor:
-    data = call.input()
+@lowers("SQRT")
+def _sqrt(context: OperatorContext) -> Expr:
+    data = context.input()
     if not is_quantized(data):
-        return call.step(ops.Sqrt(), data)
-    reals = np.float32(scale_of(data)) * np.maximum(_all_values(data), 0).astype(np.float32)
-    steps = np.sqrt(reals) / np.float32(call.output.scale)
-    return _by_table(call, np.floor(steps))  # LiteRT truncates.
+        return data.map(ops.Sqrt())
+    reals = np.float32(data.scale) * np.maximum(_all_inputs(data), 0).astype(np.float32)
+    steps = np.sqrt(reals) / np.float32(context.output.scale)
+    return _by_table(context, np.floor(steps))  # LiteRT truncates.
 
 
 def _function(operator: Primitive, function: RealFunction) -> Lowering:
-    def lower(call: Call) -> Tensor:
-        if is_quantized(call.input()):
-            return _by_function(call, function)
-        return call.step(operator, *[call.input()] * (operator.arity or 1))
+    def lower(context: OperatorContext) -> Expr:
+        if is_quantized(context.input()):
+            return _by_function(context, function)
+        return elementwise(operator, *[context.input()] * (operator.arity or 1))
 
     return lower
 
 
-def _softmax(call: Call) -> Tensor:
-    data, beta = call.input(), call.option("beta", 0.0)
+@lowers("SOFTMAX")
+def _softmax(context: OperatorContext) -> Expr:
+    data, beta = context.input(), context.option("beta", 0.0)
     if not is_quantized(data):
-        return floats.softmax(call.builder, data, beta=beta)
-    return softmax(call.builder, data, call.rule(), call.output, beta)
+        return floats.softmax(data, beta=beta)
+    return softmax(data, context.rule(), context.output, beta)
 
 
-def _log_softmax(call: Call) -> Tensor:
-    data = call.input()
-    return (
-        log_softmax(call.builder, data, call.output)
-        if is_quantized(data)
-        else floats.log_softmax(call.builder, data)
-    )
+@lowers("LOG_SOFTMAX")
+def _log_softmax(context: OperatorContext) -> Expr:
+    data = context.input()
+    return log_softmax(data, context.output) if is_quantized(data) else floats.log_softmax(data)
 
 
-LOWERINGS: dict[str, Lowering] = {
-    **dict.fromkeys(("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1"), _rectifier),
-    "LEAKY_RELU": _leaky_relu,
-    "PRELU": _prelu,
-    "ABS": _abs,
-    "RSQRT": _rsqrt,
-    "HARD_SWISH": _hard_swish,
-    "LOGISTIC": _logistic,
-    "TANH": _tanh,
-    "ELU": _elu,
-    "GELU": _gelu,
-    "EXP": _function(ops.Exp(), np.exp),
-    "LOG": _function(ops.Log(), np.log),
-    "SQRT": _sqrt,
-    "SIN": _function(ops.Sin(), np.sin),
-    "COS": _function(ops.Cos(), np.cos),
-    "NEG": _function(ops.Negate(), np.negative),
-    "SQUARE": _function(ops.Mul(), np.square),
-    "SOFTMAX": _softmax,
-    "LOG_SOFTMAX": _log_softmax,
-}
+lowers("EXP")(_function(ops.Exp(), np.exp))
+lowers("LOG")(_function(ops.Log(), np.log))
+lowers("SIN")(_function(ops.Sin(), np.sin))
+lowers("COS")(_function(ops.Cos(), np.cos))
+lowers("NEG")(_function(ops.Negate(), np.negative))
+lowers("SQUARE")(_function(ops.Mul(), np.square))

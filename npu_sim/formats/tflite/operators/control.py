@@ -6,98 +6,103 @@ from collections.abc import Sequence
 import numpy as np
 
 from npu_sim import limits
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.tflite.arena import size_of
-from npu_sim.formats.tflite.call import Call, Lowering
+from npu_sim.formats.tflite.context import OperatorContext, lowers
 from npu_sim.formats.tflite.scope import held_type, reset_value
 from npu_sim.ir import Context, DType, Graph, Tensor, ops, require
 from npu_sim.ir.ops.interpreter import run_graph
 
 
-def _operands(call: Call) -> list[Tensor]:
-    return [call.scope.file_typed(call.source(position)) for position in range(len(call.operator.inputs))]
+def _operands(context: OperatorContext) -> list[Tensor]:
+    return [
+        context.scope.file_typed(context.source(position)) for position in range(len(context.operator.inputs))
+    ]
 
 
-def _body(call: Call, option: str, operands: Sequence[Tensor]) -> Graph:
-    return call.scope.inner(call.option(option)).lower([operand.shape for operand in operands])
+def _results(context: OperatorContext, tensors: Sequence[Tensor]) -> list[Expr]:
+    return [Expr(context.builder, tensor) for tensor in tensors]
 
 
-def _if(call: Call) -> Sequence[Tensor]:
-    operands = _operands(call)
-    branches = (_body(call, f"{branch}SubgraphIndex", operands[1:]) for branch in ("then", "else"))
-    return call.builder.add_node(ops.CondIf(*branches), operands)
+def _body(context: OperatorContext, option: str, operands: Sequence[Tensor]) -> Graph:
+    return context.scope.inner(context.option(option)).lower([operand.shape for operand in operands])
 
 
-def _while(call: Call) -> Sequence[Tensor]:
-    operands = _operands(call)
-    graphs = (_body(call, f"{part}SubgraphIndex", operands) for part in ("cond", "body"))
-    return call.builder.add_node(ops.WhileLoop(*graphs), operands)
+@lowers("IF")
+def _if(context: OperatorContext) -> Sequence[Expr]:
+    operands = _operands(context)
+    branches = (_body(context, f"{branch}SubgraphIndex", operands[1:]) for branch in ("then", "else"))
+    return _results(context, context.builder.add_node(ops.CondIf(*branches), operands))
 
 
-def _call_once(call: Call) -> Sequence[Tensor]:
+@lowers("WHILE")
+def _while(context: OperatorContext) -> Sequence[Expr]:
+    operands = _operands(context)
+    graphs = (_body(context, f"{part}SubgraphIndex", operands) for part in ("cond", "body"))
+    return _results(context, context.builder.add_node(ops.WhileLoop(*graphs), operands))
+
+
+@lowers("CALL_ONCE")
+def _call_once(context: OperatorContext) -> Sequence[Expr]:
     """The subgraph gives resource variables their first values, so it runs while the model is read."""
-    setup = call.scope.inner(call.option("initSubgraphIndex"))
-    graph, arena = setup.lower([]), call.scope.arena
+    setup = context.scope.inner(context.option("initSubgraphIndex"))
+    graph, arena = setup.lower([]), context.scope.arena
     # A variable that Vela moved onto the NPU is an address in the arena, which this subgraph writes.
     written = [t for operator in setup.subgraph.operators for t in operator.outputs if t in arena.offsets]
     stored = {tensor: setup.file_typed(tensor) for tensor in written if size_of(tensor)}
     graph = dataclasses.replace(graph, outputs=[*setup.variables.values(), *stored.values()])
     values = dict(zip(graph.outputs, run_graph(graph, [], Context()), strict=True))
     for name, value in setup.variables.items():
-        _declare(call, name, values[value], value.dtype)
+        _declare(context, name, values[value], value.dtype)
     for tensor, value in stored.items():
         arena.initial_bytes[arena.offsets[tensor]] = value.dtype.pack(values[value])
     return []
 
 
-def _var_handle(call: Call) -> Sequence[Tensor]:
-    parts = (call.option(option, None) or b"" for option in ("container", "sharedName"))
-    call.scope.handles[call.target] = b"/".join(filter(None, parts)).decode(errors="replace") or "variable"
+@lowers("VAR_HANDLE")
+def _var_handle(context: OperatorContext) -> Sequence[Expr]:
+    parts = (context.option(option, None) or b"" for option in ("container", "sharedName"))
+    context.scope.handles[context.target] = (
+        b"/".join(filter(None, parts)).decode(errors="replace") or "variable"
+    )
     return []
 
 
-def _variable(call: Call) -> str:
-    require(call.source(0) in call.scope.handles, f"{call.source(0)} must come from a VAR_HANDLE")
-    return call.scope.handles[call.source(0)]
+def _variable(context: OperatorContext) -> str:
+    require(context.source(0) in context.scope.handles, f"{context.source(0)} must come from a VAR_HANDLE")
+    return context.scope.handles[context.source(0)]
 
 
-def _declare(call: Call, name: str, initial: np.ndarray, dtype: DType) -> None:
-    state = call.scope.new_state(name, initial, dtype, None)
-    call.scope.variables[name] = call.scope.variable_states[name] = state
+def _declare(context: OperatorContext, name: str, initial: np.ndarray, dtype: DType) -> None:
+    state = context.scope.new_state(name, initial, dtype, None)
+    context.scope.variables[name] = context.scope.variable_states[name] = state
 
 
-def _read_variable(call: Call) -> Tensor:
-    name = _variable(call)
-    if name not in call.scope.variables:
-        limits.check_shape(name, call.target.shape)
-        _declare(call, name, reset_value(call.target, call.target.shape), held_type(call.target))
-    return call.scope.variables[name]
+@lowers("READ_VARIABLE")
+def _read_variable(context: OperatorContext) -> Expr:
+    name = _variable(context)
+    if name not in context.scope.variables:
+        limits.check_shape(name, context.target.shape)
+        _declare(context, name, reset_value(context.target, context.target.shape), held_type(context.target))
+    return Expr(context.builder, context.scope.variables[name])
 
 
-def _assign_variable(call: Call) -> Sequence[Tensor]:
-    scope, name, value = call.scope, _variable(call), call.input(1)
+@lowers("ASSIGN_VARIABLE")
+def _assign_variable(context: OperatorContext) -> Sequence[Expr]:
+    scope, name, value = context.scope, _variable(context), context.input(1)
     if scope.outer:
         require(not scope.subgraph.inputs, f"assigning variable '{name}' inside a subgraph is not supported")
-        scope.variables[name] = value
+        scope.variables[name] = value.tensor
         return []
     if name not in scope.variables:
-        _declare(call, name, reset_value(call.source(1), value.shape), value.dtype)
-    copy = call.builder.add(ops.Identity(), value, quantization=value.quantization)
-    scope.variables[name] = scope.keep(scope.variable_states[name], copy)
+        _declare(context, name, reset_value(context.source(1), value.shape), value.dtype)
+    copy = value.emit(ops.Identity(), quantization=value.quantization)
+    scope.variables[name] = scope.keep(scope.variable_states[name], copy.tensor)
     return []
 
 
-def _ethos_u(call: Call) -> Sequence[Tensor]:
+@lowers("ethos-u")
+def _ethos_u(context: OperatorContext) -> Sequence[Expr]:
     from npu_sim.formats.tflite.compiled import lower_ethos_u
 
-    return lower_ethos_u(call.scope, call.operator)
-
-
-LOWERINGS: dict[str, Lowering] = {
-    "IF": _if,
-    "WHILE": _while,
-    "CALL_ONCE": _call_once,
-    "VAR_HANDLE": _var_handle,
-    "READ_VARIABLE": _read_variable,
-    "ASSIGN_VARIABLE": _assign_variable,
-    "ethos-u": _ethos_u,
-}
+    return _results(context, lower_ethos_u(context.scope, context.operator))

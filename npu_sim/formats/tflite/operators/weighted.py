@@ -1,131 +1,129 @@
 """Convolutions and matrix products."""
 
 from npu_sim.formats.kit import weighted
-from npu_sim.formats.kit.emit import cast, reshape
-from npu_sim.formats.kit.movement import transpose
-from npu_sim.formats.kit.rescaling import finish_with, saturate, scale_of
-from npu_sim.formats.tflite.call import Call, Lowering
+from npu_sim.formats.kit.expression import Expr
+from npu_sim.formats.kit.movement import transpose_or_reshape
+from npu_sim.formats.kit.rescaling import finish_with, saturate
 from npu_sim.formats.tflite.container import enum_name
+from npu_sim.formats.tflite.context import OperatorContext, lowers
 from npu_sim.formats.tflite.operators.conversions import real_values
-from npu_sim.ir import DType, Tensor, require
+from npu_sim.ir import DType, require
 from npu_sim.ir.ops import rules
 
 
-def _convolution(call: Call) -> Tensor:
-    data = call.input()
-    weights, dilation = weights_for(call, data, 1), _dilation(call)
+@lowers("CONV_2D")
+def _convolution(context: OperatorContext) -> Expr:
+    data = context.input()
+    weights, dilation = weights_for(context, data, 1), _dilation(context)
     return weighted.convolution(
-        call.builder,
         data,
         weights,
-        call.optional(2),
-        pad=call.padding(data.shape[1:-1], weights.shape[1:-1], dilation),
-        stride=call.stride,
+        context.optional(2),
+        pad=context.padding(data.shape[1:-1], weights.shape[1:-1], dilation),
+        stride=context.stride,
         dilation=dilation,
-        finish=_finish(call, data, weights.shape[0], _sums_in_int32(call)),
+        finish=_finish(context, data, weights.shape[0], _sums_in_int32(context)),
     )
 
 
-def _depthwise(call: Call) -> Tensor:
-    data = call.input()
-    weights, dilation = weights_for(call, data, 1), _dilation(call)
-    pad = call.padding(data.shape[1:-1], weights.shape[1:-1], dilation)
+@lowers("DEPTHWISE_CONV_2D")
+def _depthwise(context: OperatorContext) -> Expr:
+    data = context.input()
+    weights, dilation = weights_for(context, data, 1), _dilation(context)
+    pad = context.padding(data.shape[1:-1], weights.shape[1:-1], dilation)
     return weighted.depthwise(
-        call.builder,
         data,
-        reshape(call.builder, weights, (*weights.shape[1:3], data.shape[-1], -1)),
-        call.optional(2),
+        weights.reshape(*weights.shape[1:3], data.shape[-1], -1),
+        context.optional(2),
         pad=pad,
-        stride=call.stride,
+        stride=context.stride,
         dilation=dilation,
-        finish=_finish(call, data, weights.shape[-1]),
+        finish=_finish(context, data, weights.shape[-1]),
     )
 
 
-def _transposed(call: Call) -> Tensor:
+@lowers("TRANSPOSE_CONV")
+def _transposed(context: OperatorContext) -> Expr:
     """The declared output shape counts, as in tflite-micro, whatever the shape input holds."""
-    data = call.input(2)
-    weights = weights_for(call, data, 1)
-    shape = call.integers(0, 4) if call.scope.resized or not call.target.shape else call.target.shape
+    data = context.input(2)
+    weights = weights_for(context, data, 1)
+    shape = (
+        context.integers(0, 4) if context.scope.resized or not context.target.shape else context.target.shape
+    )
     rules.require_rank(data.type, 4)
-    pad, out_pad = call.padding(shape[1:-1], weights.shape[1:-1]), []
-    for axis, step in enumerate(call.stride, 1):
+    pad, out_pad = context.padding(shape[1:-1], weights.shape[1:-1]), []
+    for axis, step in enumerate(context.stride, 1):
         before = pad[2 * axis - 2]
         out_pad += [-before, shape[axis] + before - (data.shape[axis] - 1) * step - weights.shape[axis]]
-    finish = _finish(call, data, weights.shape[0])
+    finish = _finish(context, data, weights.shape[0])
     return weighted.transposed_convolution(
-        call.builder, data, weights, call.optional(3), out_pad=out_pad, stride=call.stride, finish=finish
+        data, weights, context.optional(3), out_pad=out_pad, stride=context.stride, finish=finish
     )
 
 
-def _fully_connected(call: Call) -> Tensor:
-    data = call.input()
-    weights = weights_for(call, data, 1)
+@lowers("FULLY_CONNECTED")
+def _fully_connected(context: OperatorContext) -> Expr:
+    data = context.input()
+    weights = weights_for(context, data, 1)
     rules.require_rank(weights.type, 2, "weights")
-    require(not call.option("weightsFormat"), "shuffled weights are not supported")
-    require(not call.option("quantSpec"), "weights with a quant_spec are not supported")
-    finish = _finish(call, data, weights.shape[0], _sums_in_int32(call))
-    rows = weighted.fully_connected(call.builder, data, weights, call.optional(2), finish)
-    leading = data.shape[:-1] if call.option("keepNumDims") else (-1,)
-    return reshape(call.builder, rows, (*leading, weights.shape[0]))
+    require(not context.option("weightsFormat"), "shuffled weights are not supported")
+    require(not context.option("quantSpec"), "weights with a quant_spec are not supported")
+    finish = _finish(context, data, weights.shape[0], _sums_in_int32(context))
+    rows = weighted.fully_connected(data, weights, context.optional(2), finish)
+    leading = data.shape[:-1] if context.option("keepNumDims") else (-1,)
+    return rows.reshape(*leading, weights.shape[0])
 
 
-def _batch_matmul(call: Call) -> Tensor:
-    sides = [call.input(), weights_for(call, call.input(), 1)]
+@lowers("BATCH_MATMUL")
+def _batch_matmul(context: OperatorContext) -> Expr:
+    sides = [context.input(), weights_for(context, context.input(), 1)]
     for position, option in enumerate(("adjX", "adjY")):
-        rank = sides[position].type.rank
+        rank = sides[position].rank
         require(rank >= 2, f"input {position} must have rank 2 or more, not {rank}")
-        if call.option(option):
-            sides[position] = transpose(call.builder, sides[position], (*range(rank - 2), -1, -2))
+        if context.option(option):
+            sides[position] = transpose_or_reshape(sides[position], (*range(rank - 2), -1, -2))
     left, right = sides
-    return weighted.batch_matmul(call.builder, left, right, _finish(call, call.input(), right.shape[-1]))
+    return weighted.batch_matmul(left, right, _finish(context, context.input(), right.shape[-1]))
 
 
-def weights_for(call: Call, data: Tensor, position: int) -> Tensor:
+def weights_for(context: OperatorContext, data: Expr, position: int) -> Expr:
     """Float activations take quantised weights at their real values."""
-    weights = call.input(position)
-    require(weights.type.size, f"input {position} has no elements")
+    weights = context.input(position)
+    require(weights.size, f"input {position} has no elements")
     if data.dtype.is_float:
-        return real_values(call, position)
+        return real_values(context, position)
     if (
-        "CONV" in call.operator.kind
-        and call.source(position).dtype is DType.INT8
+        "CONV" in context.operator.kind
+        and context.source(position).dtype is DType.INT8
         and weights.data is not None
     ):
-        return call.builder.constant(weights.data, DType.INT8)  # These kernels ignore a zero point.
+        return context.new_constant(weights.data, DType.INT8)  # These kernels ignore a zero point.
     is_narrow = weights.dtype is DType.INT4 and data.dtype is DType.INT16
-    return cast(call.builder, weights, DType.INT8) if is_narrow else weights
+    return weights.cast(DType.INT8) if is_narrow else weights
 
 
-def _dilation(call: Call) -> tuple[int, int]:
-    return call.option("dilationHFactor", 1), call.option("dilationWFactor", 1)
+def _dilation(context: OperatorContext) -> tuple[int, int]:
+    return context.option("dilationHFactor", 1), context.option("dilationWFactor", 1)
 
 
-def _sums_in_int32(call: Call) -> bool:
+def _sums_in_int32(context: OperatorContext) -> bool:
     """With int16 activations, the type of the bias chooses the kernel's accumulator."""
-    if call.input().dtype is not DType.INT16:
+    if context.input().dtype is not DType.INT16:
         return False
-    if call.has(2):
-        return call.source(2).dtype is DType.INT32
-    return enum_name("TensorType", call.option("quantizedBiasType")) == "INT32"
+    if context.has(2):
+        return context.source(2).dtype is DType.INT32
+    return enum_name("TensorType", context.option("quantizedBiasType")) == "INT32"
 
 
-def _finish(call: Call, data: Tensor, channels: int, sums_in_int32: bool = False) -> weighted.Finish:
+def _finish(
+    context: OperatorContext, data: Expr, channels: int, sums_in_int32: bool = False
+) -> weighted.Finish:
     if data.dtype.is_float:
-        return lambda sums, _: call.activated(sums)
-    scales = call.source(1).scales
+        return lambda sums, _: context.activated(sums)
+    scales = context.source(1).scales
     require(len(scales) in (1, channels), f"the weights must have 1 or {channels} scales, not {len(scales)}")
-    rule = call.undelegated_rule() if sums_in_int32 else call.rule()
-    finish = finish_with(call.builder, rule, scale_of(data), scales, call.output)
+    rule = context.undelegated_rule() if sums_in_int32 else context.rule()
+    finish = finish_with(rule, data.scale, scales, context.output)
     if not sums_in_int32:
         return finish
-    return lambda sums, part: finish(saturate(call.builder, sums, DType.INT32), part)
-
-
-LOWERINGS: dict[str, Lowering] = {
-    "CONV_2D": _convolution,
-    "DEPTHWISE_CONV_2D": _depthwise,
-    "TRANSPOSE_CONV": _transposed,
-    "FULLY_CONNECTED": _fully_connected,
-    "BATCH_MATMUL": _batch_matmul,
-}
+    return lambda sums, part: finish(saturate(sums, DType.INT32), part)

@@ -1,4 +1,4 @@
-"""One operator of the file, as its lowering sees it."""
+"""The registry of TFLite lowerings, and the context that each is called with: one operator of the file."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,15 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from npu_sim.fixedpoint.arithmetic import Kind, Rule
 from npu_sim.fixedpoint.rounding import round_half_away
-from npu_sim.formats.kit.emit import clamp, elementwise
+from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.geometry import same_padding
-from npu_sim.formats.kit.rescaling import Codes
+from npu_sim.formats.kit.quantized_type import QuantizedType
+from npu_sim.formats.kit.registry import Registry
 from npu_sim.formats.tflite.container import FileOperator, FileTensor, enum_name
 from npu_sim.formats.tflite.scope import Scope, held_type, offset_of, quantization_of
-from npu_sim.ir import GraphBuilder, Primitive, RuleError, Tensor, require
+from npu_sim.ir import DType, GraphBuilder, RuleError, require
 
 ACTIVATION_LIMITS = {
     "NONE": (-math.inf, math.inf),
@@ -26,7 +28,7 @@ ACTIVATION_LIMITS = {
 
 
 @dataclass(frozen=True)
-class Call:
+class OperatorContext:
     scope: Scope
     operator: FileOperator
 
@@ -43,13 +45,17 @@ class Call:
             raise RuleError(f"input {position} is missing")
         return tensor
 
-    def input(self, position: int = 0) -> Tensor:
-        return self.scope.tensor(self.source(position))
+    def input(self, position: int = 0) -> Expr:
+        return Expr(self.builder, self.scope.tensor(self.source(position)))
 
-    def optional(self, position: int) -> Tensor | None:
+    def file_typed(self, position: int) -> Expr:
+        """An input in the file's own type, where `input` gives uint8 as int8."""
+        return Expr(self.builder, self.scope.file_typed(self.source(position)))
+
+    def optional(self, position: int) -> Expr | None:
         return self.input(position) if self.has(position) else None
 
-    def inputs(self) -> list[Tensor]:
+    def inputs(self) -> list[Expr]:
         return [self.input(position) for position in range(max(len(self.operator.inputs), 1))]
 
     def constant(self, position: int) -> np.ndarray:
@@ -57,6 +63,9 @@ class Call:
         if values is None:
             raise RuleError(f"input {position}, {self.source(position)}, must be a constant")
         return values
+
+    def new_constant(self, data: ArrayLike, dtype: DType) -> Expr:
+        return Expr(self.builder, self.builder.constant(data, dtype))
 
     def integers(self, position: int, count: int | None = None) -> list[int]:
         values = self.constant(position)
@@ -77,17 +86,17 @@ class Call:
         return enum_name("ActivationFunctionType", self.option("fusedActivationFunction"))
 
     @property
-    def output(self) -> Codes:
+    def output(self) -> QuantizedType:
         """The first output, with the limits of the fused activation."""
         return self.limited(self.activation)
 
-    def limited(self, activation: str) -> Codes:
+    def limited(self, activation: str) -> QuantizedType:
         require(activation in ACTIVATION_LIMITS, f"the fused activation {activation} is not supported")
-        codes = Codes(held_type(self.target), quantization_of(self.target, offset_of(self.target)))
-        return with_limits(codes, *ACTIVATION_LIMITS[activation])
+        output = QuantizedType(held_type(self.target), quantization_of(self.target, offset_of(self.target)))
+        return with_limits(output, *ACTIVATION_LIMITS[activation])
 
-    def activated(self, tensor: Tensor) -> Tensor:
-        return clamp(self.builder, tensor, self.output.low, self.output.high)
+    def activated(self, tensor: Expr) -> Expr:
+        return tensor.clamp(self.output.low, self.output.high)
 
     def rule(self, kind: Kind | None = None) -> Rule:
         """The arithmetic's rule for this kind of operator and the width of its data."""
@@ -97,9 +106,6 @@ class Call:
     def undelegated_rule(self) -> Rule:
         """The 8-bit rule of the runtime's own kernel, for a form of the operator that a delegate declines."""
         return (self.scope.arithmetic.fallback or self.scope.arithmetic).rule(Kind.of(self.operator.kind))
-
-    def step(self, operator: Primitive, *operands: Tensor | float) -> Tensor:
-        return elementwise(self.builder, operator, *operands)
 
     @property
     def stride(self) -> tuple[int, ...]:
@@ -113,18 +119,20 @@ class Call:
         return same_padding(extents, kernel, self.stride, dilation) if is_same else (0, 0, 0, 0)
 
 
-Lowering = Callable[[Call], Tensor | Sequence[Tensor]]
+Lowering = Callable[[OperatorContext], Expr | Sequence[Expr]]
+LOWERINGS: Registry[str, Expr | Sequence[Expr]] = Registry()
+lowers = LOWERINGS.register
 
 
-def with_limits(codes: Codes, low: float, high: float) -> Codes:
-    """Real limits as codes, rounded as TFLite does."""
-    if not codes.quantization:
-        return replace(codes, low=low, high=high)
+def with_limits(output: QuantizedType, low: float, high: float) -> QuantizedType:
+    """Quantise an activation's real limits, rounding as TFLite does."""
+    if not output.quantization:
+        return replace(output, low=low, high=high)
     with np.errstate(over="ignore"):
-        steps = round_half_away(np.array([low, high], np.float32) / np.float32(codes.scale))
-    return replace(codes, low=float(steps[0]) + codes.zero_point, high=float(steps[1]) + codes.zero_point)
+        steps = round_half_away(np.array([low, high], np.float32) / np.float32(output.scale))
+    return replace(output, low=float(steps[0]) + output.zero_point, high=float(steps[1]) + output.zero_point)
 
 
-def is_quantized(tensor: Tensor) -> bool:
-    """TFLite's kernels take 8- and 16-bit integers as codes, and wider ones as plain numbers."""
+def is_quantized(tensor: Expr) -> bool:
+    """TFLite's kernels take 8- and 16-bit integers as quantised values, and wider ones as plain numbers."""
     return tensor.dtype.is_integer and tensor.dtype.bits <= 16 and tensor.quantization is not None

@@ -1,40 +1,23 @@
-"""The table of lowering rules, and what a rule may know and ask."""
+"""The registry of ONNX lowerings, and the context that each is called with."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from npu_sim.fixedpoint.arithmetic import Arithmetic, Kind, Rule
 from npu_sim.formats.kit.expression import Expr
-from npu_sim.formats.onnx.codes import Codebook, Encoding
-from npu_sim.formats.refusals import refuse
+from npu_sim.formats.kit.qdq.context import QdqContext
+from npu_sim.formats.kit.registry import Registry, Trait, refuse
 from npu_sim.ir import DType, GraphBuilder, require
 
-Lowering = Callable[..., Expr | Sequence[Expr]]
-"""Takes the `Site` and the node's inputs, None for one left out, then its attributes by keyword."""
-_Lowering = TypeVar("_Lowering", bound=Lowering)
-
-RULES: dict[str, Lowering] = {}
-ELEMENTWISE: set[str] = set()
-"""Operators whose chains on one quantised tensor become a table."""
-ORDER_PRESERVING: set[str] = set()
-"""Operators that give the same codes whether their data is quantised before them or after."""
+LOWERINGS: Registry[str, Expr | Sequence[Expr]] = Registry(handled_by_reader={"If"})
+"""A lowering takes the `NodeContext` and the inputs, None for one left out, then attributes by keyword."""
+lowers = LOWERINGS.register
 
 # Constants of these types are only ever shapes, indices and Python's numbers.
 _HELD_AS = {"float64": "float32", "uint32": "int64", "uint64": "int64"}
-
-
-def lowers(*kinds: str, group: set[str] | None = None) -> Callable[[_Lowering], _Lowering]:
-    def register(rule: _Lowering) -> _Lowering:
-        RULES.update(dict.fromkeys(kinds, rule))
-        if group is not None:
-            group.update(kinds)
-        return rule
-
-    return register
 
 
 def held_type(dtype: np.dtype) -> DType:
@@ -52,48 +35,56 @@ def integers(value: Expr | Sequence[int] | None, role: str) -> list[int]:
     return [int(item) for item in (known(value, role).ravel() if isinstance(value, Expr) else value or ())]
 
 
-@dataclass(frozen=True)
-class Site:
+@dataclass(frozen=True, kw_only=True)
+class NodeContext(QdqContext):
     builder: GraphBuilder
-    book: Codebook
-    arithmetic: Arithmetic
     opset: int
-    kind: str
+    kind: str = ""
     results: int = 1
     """How many outputs the node names."""
-    target: Encoding | None = None
-    """The codes that the node's float result is bound to become, so that it may be computed in them."""
 
     @property
     def as_onnxruntime(self) -> bool:
         return self.arithmetic.name == "onnxruntime"
 
-    def rule(self, kind: Kind, data: Expr) -> Rule:
-        return self.arithmetic.rule(kind, data.dtype.bits)
+    def mlas_operands(self, *values: Expr) -> list[Expr]:
+        """The codes behind `values` if onnxruntime's 8-bit kernel is to be followed; otherwise none."""
+        operands = (
+            self.operands(*values)
+            if self.as_onnxruntime and self.target and self.target.dtype.bits == 8
+            else []
+        )
+        return operands if all(codes.dtype is DType.INT8 for codes in operands) else []
 
     def constant(self, data: Any) -> Expr:
         values = np.asarray(data)
         with np.errstate(over="ignore"):
             return Expr(self.builder, self.builder.constant(values, held_type(values.dtype)))
 
-    def operands(self, *values: Expr) -> list[Expr]:
-        """The codes behind `values` if all have some and the result is to be quantised; otherwise none."""
-        found = [codes for value in values if (codes := self.book.codes_of(value))]
-        return found if self.target and len(found) == len(values) else []
-
     def lower(self, inputs: Sequence[Expr | None], attributes: dict[str, Any]) -> list[Expr]:
-        if self.kind not in RULES:
-            refuse("this operator is not supported")
-        rule = RULES[self.kind]
-        _check_arguments(inspect.signature(rule), inputs, attributes)
-        results = rule(self, *inputs, **attributes)
-        return [results] if isinstance(results, Expr) else list(results)
+        """Lower the node. An elementwise function of one quantised tensor also becomes a lookup table."""
+        LOWERINGS.require_supported(self.kind)
+        lowering = LOWERINGS[self.kind]
+        _check_arguments(inspect.signature(lowering), inputs, attributes)
+        result = lowering(self, *inputs, **attributes)
+        if not isinstance(result, Expr):
+            return list(result)
+        is_folded_clamp = self.kind in ("Relu", "Clip") and self.views.codes_of(result)
+        if (
+            LOWERINGS.has_trait(self.kind, Trait.ELEMENTWISE)
+            and result.dtype.is_float
+            and not is_folded_clamp
+        ):
+            return [
+                self.tabulate(result, inputs, lambda context, samples: context.lower(samples, attributes)[0])
+            ]
+        return [result]
 
 
 def _check_arguments(
     signature: inspect.Signature, inputs: Sequence[Expr | None], attributes: dict[str, Any]
 ) -> None:
-    """A rule's signature says which inputs are needed, and which attributes it understands."""
+    """A lowering's signature says which inputs are needed, and which attributes it understands."""
     _, *parameters = signature.parameters.values()
     if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
         for name in attributes.keys() - {parameter.name for parameter in parameters}:
