@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import Field, SerializerFunctionWrapHandler, computed_field, model_serializer
+from pydantic import Field, computed_field
 
 from npu_sim.check.bounds import Bounds, sum_bounds, worst_range
 from npu_sim.check.computation import Computation
 from npu_sim.check.meter import Meter, MeterReading
+from npu_sim.check.results import inline
 from npu_sim.emulator import Emulator, TargetLike
 from npu_sim.errors import UnpredictableError
 from npu_sim.fixedpoint.accumulator import bits_needed
@@ -50,10 +51,7 @@ class LayerHeadroom(Serializable):
     def saturated(self) -> int:
         return self.saturated_low + self.saturated_high
 
-    @model_serializer(mode="wrap")
-    def _with_layer_inline(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        fields = serialize(self)
-        return fields.pop("layer") | fields
+    _serializer = inline("layer")
 
 
 @dataclass
@@ -77,10 +75,7 @@ class OutputCost(Serializable):
             self.rankings += agree.size
             self.agreeing_rankings += int(agree.sum())
 
-    @model_serializer(mode="wrap")
-    def _with_difference_inline(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        fields = serialize(self)
-        return {"name": self.name} | fields.pop("difference") | fields
+    _serializer = inline("difference")
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,10 @@ class Value(NamedTuple):
     type: TensorType
     held: ScratchBuffer | np.ndarray
 
+    @classmethod
+    def of_array(cls, values: np.ndarray, dtype: DType | None = None) -> "Value":
+        return cls(TensorType(values.shape, dtype or DType.from_numpy(values.dtype)), values)
+
     @property
     def shape(self) -> Shape:
         return self.type.shape

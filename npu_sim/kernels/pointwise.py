@@ -21,8 +21,7 @@ _SHORTEST_PERIOD = 512
 
 
 def constant(values: Any) -> Value:
-    array = np.asarray(values, np.int64)
-    return Value(TensorType(array.shape, DType.INT64), array)
+    return Value.of_array(np.asarray(values, np.int64), DType.INT64)
 
 
 def operate(
@@ -85,9 +84,7 @@ def _varying_axes(shape: Shape) -> int:
     return next((len(shape) - axis for axis, extent in enumerate(shape) if extent > 1), 0)
 
 
-def accumulated(
-    builder: RoutineBuilder, exact: Value, dtype: DType, layer: Layer, zero_point: int = 0
-) -> Value:
+def accumulated(builder: RoutineBuilder, exact: Value, dtype: DType, layer: Layer) -> Value:
     """What the accumulator holds of exact sums, as `Context.accumulated` gives and reports it."""
     bits = min(dtype.bits, builder.datapath.accumulator_bits)
     wraps = builder.datapath.overflow == Overflow.WRAP
@@ -103,7 +100,6 @@ def accumulated(
         TensorType(exact.shape, dtype),
         Narrowing.SATURATE,
         bounds=signed_range(bits),
-        zero_points=(zero_point, 0),
         parameter=bits if wraps else 64,
         table=counter.slot,
     )

@@ -1,12 +1,11 @@
 """Pooling and reductions, as calls of the reduce kernel."""
 
 from collections.abc import Callable
-from typing import cast
 
 import numpy as np
 
 from npu_sim.fixedpoint.accumulator import bits_needed
-from npu_sim.ir import DType, Primitive, TensorType, ops
+from npu_sim.ir import DType, TensorType, ops
 from npu_sim.ir.fused import Step
 from npu_sim.kernels import pointwise
 from npu_sim.kernels.builder import RoutineBuilder, Value, bias_of, require_supported
@@ -16,8 +15,10 @@ from npu_sim.kernels.scaling import IntegerScale
 from npu_sim.kernels.windows import padded_positions, require_bounded_padding, window_offsets
 
 
-def _reduce_axis(builder: RoutineBuilder, step: Step[Primitive], data: Value, result: TensorType) -> Value:
-    operator = cast(ops.Reduction, step.operator)
+def _reduce_axis(
+    builder: RoutineBuilder, step: Step[ops.Reduction], data: Value, result: TensorType
+) -> Value:
+    operator = step.operator
     sums, extent = isinstance(operator, ops.ReduceSum), data.shape[operator.axis]
     channels = int(np.prod(data.shape[operator.axis + 1 :]))
     rows = numbered((result.size // max(channels, 1),)) * extent
@@ -25,13 +26,15 @@ def _reduce_axis(builder: RoutineBuilder, step: Step[Primitive], data: Value, re
     return pointwise.accumulated(builder, reduced, result.dtype, step.layer) if sums else reduced
 
 
-def _max_pool(builder: RoutineBuilder, step: Step[Primitive], data: Value, result: TensorType) -> Value:
+def _max_pool(builder: RoutineBuilder, step: Step[ops.Pool], data: Value, result: TensorType) -> Value:
     require_supported(data.dtype.is_integer)
-    return _pool(builder, cast(ops.Pool, step.operator), data, result, data.dtype.range[0], sums=False)
+    return _pool(builder, step.operator, data, result, data.dtype.range[0], sums=False)
 
 
-def _average_pool(builder: RoutineBuilder, step: Step[Primitive], data: Value, result: TensorType) -> Value:
-    operator = cast(ops.AvgPool2d, step.operator)
+def _average_pool(
+    builder: RoutineBuilder, step: Step[ops.AvgPool2d], data: Value, result: TensorType
+) -> Value:
+    operator = step.operator
     require_supported(data.dtype.is_integer)
     (low, high), taps = data.dtype.range, int(np.prod(operator.kernel))
     require_supported(low <= operator.input_zp <= high)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from npu_sim.ir import DType, Primitive, TensorType, ops
+from npu_sim.ir import DType, TensorType, ops
 from npu_sim.ir.fused import Step
 from npu_sim.kernels import pointwise
 from npu_sim.kernels.builder import RoutineBuilder, Value, require_supported
@@ -10,9 +10,8 @@ from npu_sim.kernels.calls import Opcode
 from npu_sim.kernels.movement import checked_shape, move, numbered, rearrange
 
 
-def resize(builder: RoutineBuilder, step: Step[Primitive], data: Value, result: TensorType) -> Value:
+def resize(builder: RoutineBuilder, step: Step[ops.Resize], data: Value, result: TensorType) -> Value:
     operator = step.operator
-    assert isinstance(operator, ops.Resize)
     if not operator.bilinear:
         return move(builder, operator, [data], result)
     require_supported(data.dtype.is_integer)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from npu_sim.ir import Primitive, Shape, TensorType, ops
 from npu_sim.ir.fused import FusedOperation, Pipeline
@@ -12,7 +12,7 @@ from npu_sim.kernels.tabulation import tabulate
 from npu_sim.kernels.windows import require_bounded_padding
 
 # These take the whole step, so that they can report an accumulator overflow against its layer.
-_SUMMING = pooling.EMITTERS | {ops.Resize: resizing.resize}
+_SUMMING: dict[type, Callable[..., Value]] = pooling.EMITTERS | {ops.Resize: resizing.resize}
 _EMITTERS = pointwise.EMITTERS | dict.fromkeys(movement.OPERATORS, movement.move)
 
 

@@ -26,10 +26,10 @@ class HasEquivalent(Protocol):
 
 
 class TunedOperations:
-    """The routines that it builds share one arena, so they must run on one thread."""
+    """The routines that it builds share their scratch memory, so they must run on one thread."""
 
     def __init__(self, isa: InstructionSet) -> None:
-        self._isa, self._arena = isa, ScratchMemory()
+        self._isa, self._scratch = isa, ScratchMemory()
 
     def build(
         self,
@@ -50,12 +50,13 @@ class TunedOperations:
                 core, *after = _equivalents(operation.pipeline)
                 operation = FusedOperation(tuple(map(_equivalents, operation.before)), core, tuple(after))
             operands = [
-                builder.take(each) if isinstance(each, TensorType) else _constant(each) for each in sources
+                builder.take(each) if isinstance(each, TensorType) else Value.of_array(each)
+                for each in sources
             ]
             if constants:
                 require_supported(isinstance(operation.core.operator, ops.Weighted) and len(constants) == 2)
                 dtype = operation.core.dtype
-                operands += map(_constant, constants, (dtype if dtype.is_float else DType.INT8, dtype))
+                operands += map(Value.of_array, constants, (dtype if dtype.is_float else DType.INT8, dtype))
             types = [
                 _checked(steps, [each.type]) for steps, each in zip(operation.before, operands, strict=True)
             ]
@@ -63,11 +64,7 @@ class TunedOperations:
             builder.give(selection.emit(builder, operation, operands, result.shape))
         except (NoKernelError, RuleError):
             return None
-        return Routine(builder, self._arena)
-
-
-def _constant(values: np.ndarray, dtype: DType | None = None) -> Value:
-    return Value(TensorType(values.shape, dtype or DType.from_numpy(values.dtype)), values)
+        return Routine(builder, self._scratch)
 
 
 def _equivalents(steps: Pipeline) -> Pipeline:

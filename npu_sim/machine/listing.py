@@ -3,19 +3,10 @@
 import textwrap
 
 from npu_sim.ir import Primitive
+from npu_sim.ir.fused import Step
 from npu_sim.ir.printer import format_operator
 from npu_sim.machine.encodings import Encoded
-from npu_sim.machine.program import (
-    Command,
-    CommandStep,
-    Compute,
-    Dma,
-    Handover,
-    HostCall,
-    IndexedDma,
-    Program,
-    Wait,
-)
+from npu_sim.machine.program import Command, Compute, Dma, Handover, HostCall, IndexedDma, Program, Wait
 
 
 def format_program(program: Program) -> str:
@@ -49,7 +40,7 @@ def format_command(command: Command) -> str:
     return f"{type(command).__name__.lower()} {flow}"
 
 
-def _step_name(step: CommandStep) -> str:
+def _step_name(step: Step) -> str:
     if isinstance(step.operator, Encoded):
         return "TABLE"
     return (step.operator if isinstance(step.operator, Primitive) else step.operator.template).name

@@ -53,10 +53,6 @@ class Case:
         return self.tiles[0].command.layer
 
     @property
-    def start(self) -> tuple[int, ...]:
-        return self.tiles[0].start if len(self.tiles) == 1 else (0,) * len(self.computation.shape)
-
-    @property
     def views(self) -> dict[str, View]:
         """Where its inputs lie in memory. Empty for a whole layer, whose inputs are never there at once."""
         operands = self.tiles[0].command.operands if len(self.tiles) == 1 else ()

@@ -52,7 +52,7 @@ class Unit:
     @property
     def operation(self) -> FusedOperation:
         """The arithmetic of the nodes, without their tensors. The core must be a `Primitive`."""
-        core, *after = _pipeline((self.core,)) + _pipeline(steps_of(self.after))
+        core, *after = _pipeline([self.core, *steps_of(self.after)])
         return FusedOperation(tuple(_pipeline(steps_of(chain)) for chain in self.before), core, tuple(after))
 
 
