@@ -216,15 +216,11 @@ class _OracleComparison:
             self.layers[key].total.add((streamed or unforced)[key], theirs[key], zero_points[key])
         differing = not all(np.array_equal(unforced[key], theirs[key]) for key in theirs)
         state_before = dict(self._forced_state)
-        forced = (
-            self._stepper.step(sample, self._forced_state, theirs)
-            if differing or self._own_state
-            else unforced
-        )
+        forced = unforced
+        if differing or self._own_state:
+            forced = self._stepper.step(sample, self._forced_state, theirs)
         known = {key for key in theirs if self.layers[key].own.differing}
-        wrong = {
-            key for key in theirs if self.layers[key].own.add(forced[key], theirs[key], zero_points[key])
-        }
+        wrong = {k for k in theirs if self.layers[k].own.add(forced[k], theirs[k], zero_points[k])}
         if wrong - known or (wrong and len(self._differing_steps) < _STEPS_KEPT):
             self._differing_steps.append(DifferingStep(sample, state_before, theirs))
 
@@ -246,9 +242,8 @@ class _OracleComparison:
                 row.rule = rule_of(model, model.arithmetic, row.layer)
         explain_layers(model, self._emulator.target.datapath, self.layers, self._differing_steps, oracle)
         if self._stream:
-            self._stream.attribute_errors(
-                self.layers, any(row.total.differing for row in self.outputs.values())
-            )
+            outputs_differ = any(row.total.differing for row in self.outputs.values())
+            self._stream.attribute_errors(self.layers, outputs_differ)
 
     def _step_size(self, tensor: Tensor) -> float:
         """The distance between the values of a float tensor that holds dequantised integers; otherwise 0."""

@@ -64,18 +64,15 @@ UNSET_PADDING = Explanation(
     "tflite-micro's SPACE_TO_BATCH_ND padding",
     "it pads with unset memory in place of the zero point. Ours is right, and a board that runs this layer "
     "on its CPU has the fault",
-    False,
 )
 _DYNAMIC_RANGE = Explanation(
     "dynamic range quantisation",
     "the runtime quantises this layer's float input to 8 bits as it runs, where npu-sim keeps the floats",
-    False,
 )
 _ONNXRUNTIME = Explanation(
     "onnxruntime's arithmetic",
     "it computes the layer in float32, which moves a rare value by 1 LSB. --arithmetic onnxruntime compares "
     "its integer kernels, and --tolerance 1 --layers-only allows for the difference",
-    False,
 )
 
 
@@ -95,7 +92,7 @@ def known_gap(model: Model, oracle: OracleInfo, row: LayerCheck) -> Explanation 
     gap = _litert_gap(model, str(oracle.settings.get("kernels")), row.layer, row.dtype)
     if gap is None or row.own.largest_error > gap.largest_lsb:
         return None
-    return Explanation(f"LiteRT's {row.layer.kind}", gap.rule, False)
+    return Explanation(f"LiteRT's {row.layer.kind}", gap.rule)
 
 
 def departs_from_litert_reference(model: Model) -> bool:

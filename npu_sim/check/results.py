@@ -18,6 +18,16 @@ FORMAT_VERSION = 1
 _FLOAT_SHARES = {DType.FP32: 1e-4, DType.FP16: 1e-2}
 
 
+def inline(name: str) -> Any:
+    """A serializer that replaces the field `name` by that field's own keys, as version 1 JSON has them."""
+
+    def flatten(self: object, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = serialize(self)
+        return (fields.pop(name) or {}) | fields
+
+    return model_serializer(mode="wrap")(flatten)
+
+
 @dataclass(frozen=True)
 class Tolerance:
     """What passes. It applies to the outputs, and to the error that each layer makes itself."""
@@ -51,7 +61,7 @@ class ComparisonResult(Serializable):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def status(self) -> str:
-        return self._status()
+        raise NotImplementedError
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -62,9 +72,6 @@ class ComparisonResult(Serializable):
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
-
-    def _status(self) -> str:
-        raise NotImplementedError
 
 
 @dataclass
@@ -78,10 +85,7 @@ class TensorCheck(Serializable):
     """From running the whole model, so with the error inherited from earlier layers."""
     allowed_error: int | float = 0
 
-    @model_serializer(mode="wrap")
-    def _with_layer_inline(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        fields = serialize(self)
-        return (fields.pop("layer") or {}) | fields
+    _serializer = inline("layer")
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ class Explanation:
     name: str
     """An arithmetic, or a setting of the datapath."""
     rule: str
-    explains_all: bool
+    explains_all: bool = False
     """Whether it does so for every other layer too."""
     option: Annotated[str | None, Field(exclude=True)] = None
     """The command-line options that select it. A known gap has none."""
@@ -160,7 +164,8 @@ class CheckResult(ComparisonResult):
         """The first layer in which Vela's program is off by more than 1 LSB."""
         return next((each for each in self.departures if each.is_miscompiled), None)
 
-    def _status(self) -> str:
+    @property
+    def status(self) -> str:
         outputs = [] if self.tolerance.layers_only and self.layers else self.outputs
         passes = [row.passed for row in self.layers] + [row.passed for row in outputs]
         return "match" if passes and all(passes) else "mismatch"

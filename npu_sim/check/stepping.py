@@ -50,13 +50,9 @@ class Stepper:
             if self.watched.get(key) is not tensor:
                 return value
             seen[key] = as_in_file(tensor, value)
-            if replacements is None or key not in replacements:
+            if not replacements or (forced := replacements.get(key)) is None:
                 return value
-            return (
-                tensor.origin.from_file(replacements[key], tensor.type)
-                if tensor.origin
-                else replacements[key]
-            )
+            return tensor.origin.from_file(forced, tensor.type) if tensor.origin else forced
 
         context = _PlacedContext(self._datapath, self._on_host)
         run_graph(self.graph, bind_inputs(self.graph, sample), context, state, watch)

@@ -76,10 +76,9 @@ def check(
     A board that does not answer ends this with exit 2, after 10 s with the default time-out.
     """
     from npu_sim.check.board.check import DEFAULT_SAMPLES, check_board
-    from npu_sim.formats.datasets import open_dataset
 
     loaded = options.open_model(model, shapes, arithmetic, tosa_version, function, inputs)
-    dataset = open_dataset(loaded.graph, inputs, many=is_dataset, quantize=quantize_input) if inputs else None
+    dataset = options.open_inputs(loaded, inputs, is_dataset, quantize_input, 0, 0) if inputs else None
 
     def compare() -> "BoardReport":
         with progress_bar("Samples", samples or (len(dataset) if dataset else DEFAULT_SAMPLES)) as advance:
@@ -137,10 +136,9 @@ def import_(
     Wrong outputs give exit 1, and a damaged capture exit 2.
     """
     from npu_sim.check.board.importer import import_log
-    from npu_sim.formats.datasets import open_dataset
 
     loaded = options.open_model(model, shapes, arithmetic, tosa_version, function, inputs)
-    dataset = open_dataset(loaded.graph, inputs, many=is_dataset, quantize=quantize_input) if inputs else None
+    dataset = options.open_inputs(loaded, inputs, is_dataset, quantize_input, 0, 0) if inputs else None
     _conclude(
         lambda: import_log(
             log,

@@ -8,8 +8,6 @@ from npu_sim import files
 from npu_sim.cli import options
 from npu_sim.cli.output import print_json, progress_bar, show
 
-_SEEDED_SAMPLES = 10
-
 
 def check(
     model_path: options.ModelPath,
@@ -70,10 +68,11 @@ def check(
 
     Exits 1 on a mismatch, and 2 if the oracle is unavailable.
     """
+    from npu_sim.check.comparison import DEFAULT_SAMPLES
     from npu_sim.check.oracles.registry import NAMES
     from npu_sim.formats.labels import read_labels
     from npu_sim.report.comparison import on_terminal
-    from npu_sim.vectors.dumps import vectors_target
+    from npu_sim.vectors.manifest import read_manifest
 
     if sequence is False and not labels:
         raise npu_sim.InputError("without --labels, check takes the samples as one sequence")
@@ -86,8 +85,8 @@ def check(
     if against and against not in NAMES and Path(against).is_dir():
         if labels:
             raise npu_sim.InputError("--labels needs an oracle, and does not apply to a folder of dumps")
-        if settings and not target and (made_for := vectors_target(against)):
-            chosen = npu_sim.load_target(made_for, options.parse_pairs("--set", settings))
+        if settings and not target and (manifest := read_manifest(Path(against))):
+            chosen = npu_sim.load_target(manifest.recipe.target, options.parse_pairs("--set", settings))
         saved = options.open_inputs(model, inputs, many, quantize, 1, seed) if inputs else None
         result = npu_sim.check_dumps(
             model, against, saved, samples=samples, tolerance=tolerance, target=chosen, compiler=compiler
@@ -95,7 +94,7 @@ def check(
     else:
         original = options.open_model(source, shapes, arithmetic, inputs=inputs) if source else None
         given = options.open_inputs(
-            original or model, inputs, many, quantize, samples or _SEEDED_SAMPLES, seed
+            original or model, inputs, many, quantize, samples or DEFAULT_SAMPLES, seed
         )
         dataset = given.first(samples or len(given))
         with progress_bar("Checking", len(dataset)) as advance:

@@ -15,6 +15,7 @@ from npu_sim.serialization import Serializable
 
 # JSON has no infinity, so an infinite figure is written as null.
 _Figure = Annotated[float, PlainSerializer(lambda value: value if math.isfinite(value) else None)]
+_Mask = np.ndarray | bool
 _Internal = Annotated[float, Field(exclude=True)]
 
 
@@ -44,7 +45,7 @@ class Difference(Serializable):
 
     @classmethod
     def between(
-        cls, ours: np.ndarray, reference: np.ndarray, allowed: ArrayLike = 0, unknown: ArrayLike = False
+        cls, ours: np.ndarray, reference: np.ndarray, allowed: ArrayLike = 0, unknown: _Mask = False
     ) -> Self:
         """The difference of a single pair of arrays."""
         difference = cls()
@@ -58,7 +59,7 @@ class Difference(Serializable):
         zero_point: int = 0,
         *,
         allowed: ArrayLike = 0,
-        unknown: ArrayLike = False,
+        unknown: _Mask = False,
     ) -> int:
         """Count one more sample, and return how many of its elements differ.
 

@@ -22,7 +22,7 @@ from npu_sim.ir import Context, Layer, ops
 from npu_sim.model import Model
 from npu_sim.vectors.groups import Group, folder_of, make_groups
 from npu_sim.vectors.manifest import NAME, GroupEntry, Manifest, checksum, describe_tiles
-from npu_sim.vectors.places import Location, locate, locate_stored
+from npu_sim.vectors.places import Location, locate, locate_in_run
 from npu_sim.vectors.results import DumpCause, VectorCheck, WrongFile
 from npu_sim.vectors.stored import emulator_of, is_untouched, stored_tensor
 
@@ -136,9 +136,8 @@ class _DumpComparison:
             tensors = {name: changed[name] for name in tensors}
         elif group.case and not self._clipped and self._clips(group.case.computation):
             self._clipped = group.case.layer
-        place = partial(locate, self._emulator, group)
-        if is_replanned and not group.case:
-            place = partial(locate_stored, entry)
+        by_manifest = group.case or is_replanned
+        place = partial(locate, entry) if by_manifest else partial(locate_in_run, self._emulator, group)
         for name, path in self._dumps(entry, self._files(entry)):
             dump = self._compare(entry, name, tensors[name], path, place)
             if dump and computation:
@@ -156,7 +155,7 @@ class _DumpComparison:
                     "computed on another datapath; write the vectors anew"
                 )
             tensor = stored_tensor(self._folder, entry, name, [each for of, each in found if of == name])
-            self._compare(entry, name, tensor, path, partial(locate_stored, entry))
+            self._compare(entry, name, tensor, path, partial(locate, entry))
             self._result.stored_files += 1
 
     def finish(self) -> VectorCheck:

@@ -13,16 +13,9 @@ from npu_sim.errors import InputError
 from npu_sim.formats.datasets import Dataset, dataset_for
 from npu_sim.model import Model, PathLike
 from npu_sim.target.loader import load_target
-from npu_sim.target.schema import Target
 from npu_sim.vectors.comparison import check_vectors
 from npu_sim.vectors.manifest import read_manifest
 from npu_sim.vectors.results import VectorCheck
-
-
-def vectors_target(folder: PathLike) -> Target | None:
-    """The target that a folder of vectors was made for. None for a folder of saved tensors."""
-    manifest = read_manifest(Path(folder))
-    return manifest.recipe.target if manifest else None
 
 
 def check_dumps(

@@ -1,8 +1,8 @@
 """Maps an element of a vector file to its layer, tile, coordinate and address."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from npu_sim.machine.memory import Memory, Region, View, Wrap
 from npu_sim.machine.segment import Segment
 from npu_sim.vectors.groups import Group, image_names
 from npu_sim.vectors.manifest import GroupEntry
-from npu_sim.vectors.recording import Case, Recording, Tile
+from npu_sim.vectors.recording import Recording
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,8 @@ class Location:
     """For an accumulator, that of the output which it becomes."""
 
 
-def locate(emulator: Emulator, group: Group, name: str, index: int) -> Location:
-    coordinate = _coordinate(index, group.tensors[name].values.shape)
-    if group.case:
-        return _in_case(group.case, name, coordinate)
+def locate_in_run(emulator: Emulator, group: Group, name: str, index: int) -> Location:
+    """An element of one of the model's inputs or outputs, or a byte of a memory image."""
     if group.run and group.kind == "memory":
         return _in_memory(group.run, name, index)
     graph, program = emulator.graph, emulator.program
@@ -40,47 +38,34 @@ def locate(emulator: Emulator, group: Group, name: str, index: int) -> Location:
     stems = files.file_stems(tensor.name for tensor in tensors)
     tensor, view = next(pair for pair in zip(tensors, views, strict=True) if stems[pair[0].name] == name)
     layer, tile = _producing_tile(emulator, group.run, tensor, index) if group.run else (None, None)
-    return Location(
-        coordinate, layer, tile, view.region.name, view.address_of(_coordinate(index, view.shape))
-    )
+    coordinate, inside = (_coordinate(index, each.shape) for each in (group.tensors[name].values, view))
+    return Location(coordinate, layer, tile, view.region.name, view.address_of(inside))
 
 
-def locate_stored(group: GroupEntry, name: str, index: int) -> Location:
-    """As `locate`, but from the manifest alone, for an operation that the compiler no longer makes."""
+def locate(group: GroupEntry, name: str, index: int) -> Location:
+    """From the manifest alone, which has addresses only for the tensors of an operation."""
     coordinate = _coordinate(index, tuple(group.tensors[name].shape))
-    if not group.operation:
+    if not (operation := group.operation):
         return Location(coordinate)
-    layer, tiles = Layer(**group.operation["layer"]), group.operation["tiles"]
-    if not _has_output_layout(name):
-        return Location(coordinate, layer, tiles[0]["number"] if len(tiles) == 1 else None)
-    whole = np.add(coordinate, tiles[0]["start"] if len(tiles) == 1 else 0)
-    for tile in reversed(tiles):  # Where a sum is split, the last of its tiles writes it.
-        stored, inside = tile["output"], whole - tile["start"]
-        if ((inside >= 0) & (inside < stored["shape"])).all():
-            region = Region(stored["region"], Memory.SRAM, 0)
-            layout = stored["strides"], stored["brick_stride"], tuple(Wrap(**box) for box in stored["wraps"])
-            view = View(region, stored["address"], stored["shape"], DType.UINT8, *layout)
-            return Location(
-                whole.tolist(), layer, tile["number"], region.name, view.address_of(inside.tolist())
-            )
-    return Location(whole.tolist(), layer)
+    layer, tiles = Layer(**operation["layer"]), operation["tiles"]
+    only, start = (tiles[0]["number"], tiles[0]["start"]) if len(tiles) == 1 else (None, 0)
+    if view := operation["inputs"].get(name):
+        return Location(coordinate, layer, only, view["region"], _address_in(view, coordinate))
+    if name in ("accumulator", "output", "carried") or name.removeprefix("step").isdigit():
+        coordinate = np.add(coordinate, start).tolist()
+        # Where a sum is split, only the last of its tiles writes to memory.
+        for tile in () if operation["keeps_sums"] else reversed(tiles):
+            view, inside = tile["output"], np.subtract(coordinate, tile["start"]).tolist()
+            if all(0 <= at < extent for at, extent in zip(inside, view["shape"], strict=True)):
+                return Location(coordinate, layer, tile["number"], view["region"], _address_in(view, inside))
+    return Location(coordinate, layer, only)
 
 
-def _has_output_layout(name: str) -> bool:
-    return name in ("accumulator", "output", "carried") or name.removeprefix("step").isdigit()
-
-
-def _in_case(case: Case, name: str, coordinate: list[int]) -> Location:
-    only = case.tiles[0].number if len(case.tiles) == 1 else None
-    if _has_output_layout(name):
-        whole = [at + first for at, first in zip(coordinate, case.start, strict=True)]
-        for tile in case.tiles:
-            if (inside := tile.inside(whole)) is not None:
-                return _written_by(tile, inside)
-        return Location(whole, case.layer, only)
-    if view := case.views.get(name):
-        return Location(coordinate, case.layer, only, view.region.name, view.address_of(coordinate))
-    return Location(coordinate, case.layer, only)
+def _address_in(view: dict[str, Any], coordinate: list[int]) -> int:
+    """`view` is as the manifest describes it. Strides are in bytes, so the element type does not matter."""
+    region = Region(view["region"], Memory.SRAM, 0)
+    layout = view["strides"], view["brick_stride"], tuple(Wrap(**box) for box in view["wraps"])
+    return View(region, view["address"], view["shape"], DType.UINT8, *layout).address_of(coordinate)
 
 
 def _in_memory(run: Recording, name: str, address: int) -> Location:
@@ -90,7 +75,8 @@ def _in_memory(run: Recording, name: str, address: int) -> Location:
         (tile,) = case.tiles
         for view in tile.command.writes:
             if view.region is region and (inside := _element_at(view, address)) is not None:
-                return _written_by(tile, inside)
+                whole, start = np.add(inside, tile.start).tolist(), tile.command.output.address_of(inside)
+                return Location(whole, case.layer, tile.number, region.name, start)
     return Location([address], region=region.name, address=address)
 
 
@@ -114,12 +100,6 @@ def _producing_tile(
             return node.layer, None
         tensor = node.inputs[0]
     return None, None
-
-
-def _written_by(tile: Tile, inside: Sequence[int]) -> Location:
-    view = tile.command.output
-    whole = [at + first for at, first in zip(inside, tile.start, strict=True)]
-    return Location(whole, tile.command.layer, tile.number, view.region.name, view.address_of(inside))
 
 
 def _element_at(view: View, address: int) -> list[int] | None:

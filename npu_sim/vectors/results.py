@@ -1,11 +1,10 @@
 """What a comparison with a testbench's dumps found."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from pydantic import SerializerFunctionWrapHandler, computed_field, model_serializer
+from pydantic import computed_field
 
-from npu_sim.check.results import ComparisonResult
+from npu_sim.check.results import ComparisonResult, inline
 from npu_sim.vectors.places import Location
 
 
@@ -26,11 +25,7 @@ class WrongFile:
     expected: bool | int | float
     found: int | float | None
 
-    @model_serializer(mode="wrap")
-    def _with_place_inline(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        fields = serialize(self)
-        place = fields.pop("place")
-        return fields | place
+    _serializer = inline("place")
 
 
 @dataclass
@@ -63,7 +58,8 @@ class VectorCheck(ComparisonResult):
     ignored: list[str] = field(default_factory=list)
     """Files that look like dumps, but are named after no tensor."""
 
-    def _status(self) -> str:
+    @property
+    def status(self) -> str:
         return "mismatch" if self.wrong else "match"
 
     @computed_field  # type: ignore[prop-decorator]

@@ -78,9 +78,8 @@ def _at_ties(solver: Solver) -> Computation:
     sums = computation.accumulator(Context())[anchor].astype(np.int64)
     outputs = scale.outputs(sums) + np.arange(-_OUTPUTS_TRIED, _OUTPUTS_TRIED)[:, None]
     candidates = scale.sums_around(np.clip(outputs, scale.low, scale.high - 1) + 0.5)
-    is_tie = ties_after(
-        computation.operation.after, candidates.astype(computation.operation.core.dtype.numpy), datapath
-    )
+    operation = computation.operation
+    is_tie = ties_after(operation.after, candidates.astype(operation.core.dtype.numpy), datapath)
     # Where a multiplier allows no tie, the sums on either side of a step are the next best thing.
     ties = [np.unique(candidates[is_tie[:, c] | ~is_tie[:, c].any(), c]) for c in range(channels)]
 

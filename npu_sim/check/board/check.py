@@ -17,7 +17,7 @@ from npu_sim.check.board.results import BoardLostError, BoardReport
 from npu_sim.check.board.stimulus import sensitive_inputs
 from npu_sim.emulator import TargetLike
 from npu_sim.errors import InputError, LinkError
-from npu_sim.formats.datasets import Dataset, Progress, array_dataset
+from npu_sim.formats.datasets import Dataset, Progress, dataset_for
 from npu_sim.formats.tensors.numpy_files import save_npy
 from npu_sim.ir.ops.interpreter import require_runnable
 from npu_sim.model import Model, PathLike
@@ -73,9 +73,9 @@ def check_board(
         try:
             check.run(chosen, progress)
         except LinkError as error:
-            check.conclude()
+            report.explain(expectation, check.answers)
             raise BoardLostError(str(error), report) from error
-    check.conclude()
+    report.explain(expectation, check.answers)
     return report
 
 
@@ -88,9 +88,7 @@ def _given_inputs(
         size = sum(tensor.type.nbytes for tensor in model.graph.inputs)
         limits.check_limit("the size of all samples in bytes", (samples or 1) * size, limits.FILE_BYTES)
         return None
-    dataset = inputs if isinstance(inputs, Dataset) else array_dataset(model.graph, inputs)
-    if not len(dataset):
-        raise InputError("the inputs hold no sample")
+    dataset = dataset_for(model.graph, inputs, 0, 0)
     return dataset.first(samples or len(dataset))
 
 
@@ -98,17 +96,14 @@ class _BoardComparison:
     def __init__(self, client: Client, expectation: Expectation, output_dir: Path | None) -> None:
         self._client, self._expectation, self._output_dir = client, expectation, output_dir
         self._report = client.report
-        self._answers: list[BoardAnswer] = []
+        self.answers: list[BoardAnswer] = []
 
     def run(self, samples: Iterable[Tensors], progress: Progress | None) -> None:
         for index, inputs in enumerate(samples):
             self._sample(index, inputs)
             if progress:
                 progress(1)
-        self._client.measure(self._answers[0][0])
-
-    def conclude(self) -> None:
-        self._report.explain(self._expectation, self._answers)
+        self._client.measure(self.answers[0][0])
 
     def _sample(self, index: int, inputs: Tensors) -> None:
         what, expectation = f"sample {index}", self._expectation
@@ -121,7 +116,7 @@ class _BoardComparison:
         if not (expectation.agrees(readings, expected) or self._report.mismatches):
             located = self._first_wrong_tensor(inputs, what)
         self._report.add_sample(index, expectation.compare(readings, expected), located)
-        self._answers.append((inputs, readings))
+        self.answers.append((inputs, readings))
         if self._output_dir:
             _save(self._output_dir / f"input-{index}", inputs)
             _save(self._output_dir / f"board-{index}", {each.tensor.name: each.values for each in readings})

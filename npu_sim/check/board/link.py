@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import serial
 from serial.tools import list_ports as enumeration
@@ -50,7 +50,7 @@ def list_ports() -> list[SerialPort]:
     return [SerialPort(port.device, port.description, port.hwid) for port in sorted(enumeration.comports())]
 
 
-class SerialLink:
+class SerialLink(contextlib.AbstractContextManager["SerialLink"]):
     """`port` is a device's name or one of pyserial's URLs. Without `baud`, the usual rates are tried."""
 
     def __init__(self, port: str, baud: int | None, timeout: float, infer_timeout: float) -> None:
@@ -72,9 +72,6 @@ class SerialLink:
             # pyserial's RFC 2217 client refuses a write time-out, and has a network one of its own.
             if not port.lower().startswith("rfc2217:"):
                 self._serial.write_timeout = timeout
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         with contextlib.suppress(OSError):

@@ -93,11 +93,9 @@ class Printed(BoardReading):
         return BoardReading(self.tensor, self._quantized()) if distinct and self.is_representable() else self
 
     def _quantized(self) -> np.ndarray:
-        values = np.rint(np.nan_to_num(self.values / (self.tensor.scale or 1))) + (
-            self.tensor.zero_point or 0
-        )
+        steps = np.rint(np.nan_to_num(self.values / (self.tensor.scale or 1)))
         bounds = np.iinfo(self.tensor.dtype)
-        return np.clip(values, bounds.min, bounds.max).astype(self.tensor.dtype)
+        return np.clip(steps + (self.tensor.zero_point or 0), bounds.min, bounds.max).astype(bounds.dtype)
 
     def _ours(self, tensors: Tensors) -> np.ndarray:
         return real_values(self.tensor, super()._ours(tensors))

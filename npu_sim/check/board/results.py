@@ -70,7 +70,8 @@ class BoardReport(ComparisonResult):
     def mismatches(self) -> int:
         return sum(not sample.matches for sample in self.samples)
 
-    def _status(self) -> str:
+    @property
+    def status(self) -> str:
         if self.message:
             return "unfinished"
         return "mismatch" if self.mismatches else "match" if self.samples else "not compared"

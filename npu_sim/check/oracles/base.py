@@ -1,9 +1,9 @@
 """What `check` needs of an oracle."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Self
 
 import numpy as np
 
@@ -15,7 +15,7 @@ class OracleInfo:
     settings: Mapping[str, object] = field(default_factory=dict)
 
 
-class Oracle(ABC):
+class Oracle(AbstractContextManager["Oracle"]):
     """One model in one runtime. Raises UnavailableError if the runtime is missing or cannot run it."""
 
     info: OracleInfo
@@ -28,14 +28,11 @@ class Oracle(ABC):
         State carries on from the previous step.
         """
 
-    def reset(self) -> None:  # noqa: B027
+    def reset(self) -> None:
         """Put the model's state back to what it was before the first step."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Release processes and files."""
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -9,6 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from npu_sim.check.oracles.base import Oracle, OracleInfo
+from npu_sim.check.stepping import as_in_file
 from npu_sim.errors import InputError, ModelError, UnavailableError
 from npu_sim.formats.onnx.file import load_proto, to_array
 from npu_sim.formats.onnx.writer import OPSET, export
@@ -81,9 +82,7 @@ class OnnxRuntime(Oracle):
         self._state = {state.tensor.name: value for state, value in zip(graph.states, updates, strict=False)}
         values = dict(zip(self._outputs, results, strict=True))
         inner = {
-            tensor.name: tensor.origin.to_file(values[name])
-            if self._exported and tensor.origin
-            else values[name]
+            tensor.name: as_in_file(tensor, values[name]) if self._exported else values[name]
             for tensor, name in self._shown.items()
         }
         return inner | {tensor.name: values[tensor.name] for tensor in graph.outputs}

@@ -1,9 +1,8 @@
 """Tensors that a board or another simulator saved in files, standing as an oracle."""
 
-import functools
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -92,14 +91,14 @@ class SavedTensors(Oracle):
     def _read_folder(self, folder: Path) -> dict[Tensor, StoredArray]:
         found: dict[Tensor, StoredArray] = {}
         for path in visible_entries(folder):
-            for name, opened in _arrays_in(path):
+            for name in _names_in(path):
                 tensor = self._names.find(name)
                 if tensor is None:
                     self._ignored.append(path.name if name == path.stem else f"{name} in {path.name}")
                 elif tensor in found:
                     raise InputError(f"both {found[tensor].place} and {path} are named after '{tensor.name}'")
                 else:
-                    found[tensor] = opened(_file_type(tensor))
+                    found[tensor] = _open(path, name, _file_type(tensor))
         return found
 
     def _results(self, part: Mapping[Tensor, StoredArray]) -> list[Tensor]:
@@ -141,22 +140,17 @@ def _loosely(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
 
 
-def _arrays_in(path: Path) -> Iterator[tuple[str, Callable[[TensorType], StoredArray]]]:
+def _names_in(path: Path) -> list[str]:
+    """The tensors that a file holds: an archive's members, or one that is named after the file."""
     suffix = path.suffix.lower() if path.is_file() else ""
-    if suffix == ".npz":
-        for name in npz_names(path):
-            yield name, functools.partial(_open_member, path, name)
-    elif suffix in HEX_SUFFIXES:
-        yield path.stem, lambda type_: _open_hex(path, type_)
-    elif suffix in DUMP_SUFFIXES:
-        yield path.stem, lambda type_: open_array(path, path.stem, type_.dtype)
+    return list(npz_names(path)) if suffix == ".npz" else [path.stem] if suffix in DUMP_SUFFIXES else []
 
 
-def _open_member(path: Path, name: str, type_: TensorType) -> StoredArray:
-    return open_npz(path, name)
-
-
-def _open_hex(path: Path, type_: TensorType) -> StoredArray:
+def _open(path: Path, name: str, type_: TensorType) -> StoredArray:
+    if path.suffix.lower() == ".npz":
+        return open_npz(path, name)
+    if path.suffix.lower() not in HEX_SUFFIXES:
+        return open_array(path, name, type_.dtype)
     dump = read_dump(path, type_.dtype, type_.size)
     if dump.unknown.any():
         raise InputError(f"{path} has x or z digits, first in word {int(dump.unknown.argmax())}")

@@ -18,11 +18,18 @@ def computing_on(model, settings):
     return lambda inputs: npu_sim.evaluate_layers(model, inputs, npu_sim.Datapath(**settings))
 
 
-@pytest.mark.parametrize("settings", [NARROW, {"rounding": "truncate"}, {"multiplier_bits": 8}])
-def test_the_datapath_is_named_and_its_options_end_the_mismatch(settings):
-    path = MODELS / "fully_connected.tosa"
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("tiny_cnn_int8.tflite", NARROW),
+        ("fully_connected.tosa", {"rounding": "truncate"}),
+        ("fully_connected.tosa", {"multiplier_bits": 8}),
+    ],
+)
+def test_the_datapath_is_named_and_its_options_end_the_mismatch(name, settings):
+    path = MODELS / name
     model = npu_sim.load(path)
-    options = [word for name, value in settings.items() for word in ("--set", f"datapath.{name}={value}")]
+    options = [word for key, value in settings.items() for word in ("--set", f"datapath.{key}={value}")]
 
     def check(*flags):
         with serving(StockFirmware(model, computing_on(model, settings), digits=6)) as port:

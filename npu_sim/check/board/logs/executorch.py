@@ -219,8 +219,8 @@ def _integers(texts: Sequence[str], tensor: Tensor, place: str) -> np.ndarray:
 
 
 def _ones(model: Model) -> list[Tensors]:
-    """The runner's own input: the code 1, or the real 1.0 if the program quantises it first."""
-    codes = {tensor.name: np.ones(tensor.shape, tensor.dtype.numpy) for tensor in model.graph.inputs}
+    """The runner's own input: the integer 1, or the real 1.0 if the program quantises it first."""
+    raw = {tensor.name: np.ones(tensor.shape, tensor.dtype.numpy) for tensor in model.graph.inputs}
     scaled = [tensor for tensor in model.graph.inputs if tensor.quantization]
     reals = {each.name: quantize_values(np.ones(each.shape), each, each.name) for each in scaled}
-    return [codes, codes | reals] if reals else [codes]
+    return [raw, raw | reals] if reals else [raw]
