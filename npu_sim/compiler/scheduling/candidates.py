@@ -22,7 +22,7 @@ _Chain = tuple[tuple[NpuTask, int | None, Streams], ...]
 
 
 @dataclass(eq=False, slots=True)
-class Candidate:
+class StageCandidate:
     """One way to run a stage. Its commands are emitted only if it might be the fastest."""
 
     scratch_bytes: int
@@ -40,10 +40,10 @@ class CandidateGroup:
     """Candidates that share a lower bound on their cycles. They are listed only if that is competitive."""
 
     lower_bound: float
-    list_candidates: Callable[[], list[Candidate]]
-    candidates: list[Candidate] | None = None
+    list_candidates: Callable[[], list[StageCandidate]]
+    candidates: list[StageCandidate] | None = None
 
-    def expand(self) -> list[Candidate]:
+    def expand(self) -> list[StageCandidate]:
         if self.candidates is None:
             self.candidates = self.list_candidates()
         return self.candidates
@@ -93,7 +93,7 @@ class CandidateGenerator:
         self._cascade = cache(self._cascade_of)
         self._external_streams = cache(_external_streams)
 
-    def resolve(self, choices: CandidateSet, free_bytes: int) -> Candidate | None:
+    def resolve(self, choices: CandidateSet, free_bytes: int) -> StageCandidate | None:
         """The first candidate that fits and whose exact cycles equal the stage's lower bound.
 
         Returns None if there is none, in which case evaluating the candidates has raised that bound.
@@ -107,7 +107,7 @@ class CandidateGenerator:
                     self._tighten(candidate)
         return None
 
-    def _tighten(self, candidate: Candidate) -> None:
+    def _tighten(self, candidate: StageCandidate) -> None:
         if candidate.tighter_bound:
             candidate.cycles, candidate.tighter_bound = max(candidate.cycles, candidate.tighter_bound()), None
         else:
@@ -126,10 +126,10 @@ class CandidateGenerator:
     def _for_untiled_task(self, task: UntiledTask, resident: Resident) -> CandidateSet:
         command = task.command(views_of(task.reads, resident), views_of(task.writes, resident))
         if isinstance(command, Dma):
-            candidate = Candidate(scratch_bytes=0, cycles=0, write=lambda: with_waits([command]))
+            candidate = StageCandidate(scratch_bytes=0, cycles=0, write=lambda: with_waits([command]))
         else:
             # A synchronous call costs the same in every plan, so it counts as zero here.
-            candidate = Candidate(aligned(task.sram_bytes), 0, lambda: [command], commands=[command])
+            candidate = StageCandidate(aligned(task.sram_bytes), 0, lambda: [command], commands=[command])
         return CandidateSet([CandidateGroup(0, lambda: [candidate])])
 
     def _for_task(
@@ -147,9 +147,9 @@ class CandidateGenerator:
                 transfer = weights.chunk(weights.prefetched).load(prefetch.layer, weights.prefetch_buffer)
             return interleave(task, self._written(scheme, resident), scheme.double, transfer)
 
-        def list_candidates(streams: Streams, double: bool, lower_bound: float) -> list[Candidate]:
+        def list_candidates(streams: Streams, double: bool, lower_bound: float) -> list[StageCandidate]:
             return [
-                Candidate(
+                StageCandidate(
                     scheme.scratch_bytes,
                     max(lower_bound, self._bounds.of_scheme(scheme, external, next_bytes, costed=False)),
                     partial(write, scheme),
@@ -187,7 +187,7 @@ class CandidateGenerator:
         bound = self._bounds.of_chain(self._cascade(chain, 1, self._bufferable[0]))
         return CandidateSet([CandidateGroup(bound, partial(self._list_cascades, chain, resident, bound))])
 
-    def _list_cascades(self, chain: _Chain, resident: Resident, lower_bound: float) -> list[Candidate]:
+    def _list_cascades(self, chain: _Chain, resident: Resident, lower_bound: float) -> list[StageCandidate]:
         tables = sum(load.destination.region.size for task, _, _ in chain for load in task.table_loads)
         if tables > self.target.support.table_ram_bytes:
             return []
@@ -195,7 +195,7 @@ class CandidateGenerator:
         # Stripes that are taller than every tensor would only repeat a candidate.
         heights = [rows for rows in STRIPE_ROWS if rows < 2 * height]
         return [
-            Candidate(
+            StageCandidate(
                 cascade.scratch_bytes,
                 max(lower_bound, self._bounds.of_cascade(cascade)),
                 partial(write_cascade, cascade, resident, self.target),

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from npu_sim.compiler.allocation.linker import StageCommands
 from npu_sim.compiler.buffers import Resident
-from npu_sim.compiler.scheduling.candidates import Candidate, CandidateGenerator, CandidateSet
+from npu_sim.compiler.scheduling.candidates import CandidateGenerator, CandidateSet, StageCandidate
 from npu_sim.compiler.scheduling.search_graph import Edge, SearchGraph, SearchState
 from npu_sim.compiler.tasks import UntiledTask, Workload
 
@@ -59,7 +59,7 @@ class Planner:
             if edge.held_bytes <= budget and not (spill_all and (edge.end.resident or edge.end.has_prefetch))
         ]
         paths = _Paths(self._graph, edges, lambda edge: edge.candidates.cycles(budget - edge.held_bytes))
-        resolved: dict[Edge, Candidate] = {}
+        resolved: dict[Edge, StageCandidate] = {}
         while (path := paths.shortest()) is not None:
             risen = []
             for edge in path:
@@ -92,14 +92,14 @@ class Planner:
             paths.reweigh([edge for edge, _ in unlisted])
         return int(max(map(needs, paths.shortest(by_peak=True) or []), default=0))
 
-    def _plan(self, path: list[tuple[Edge, Candidate]]) -> StagePlan:
+    def _plan(self, path: list[tuple[Edge, StageCandidate]]) -> StagePlan:
         return StagePlan(
             [self._stage(edge, candidate) for edge, candidate in path],
             self._graph.start.resident.union(*(edge.resident for edge, _ in path)),
             max((edge.held_bytes + candidate.scratch_bytes for edge, candidate in path), default=0),
         )
 
-    def _stage(self, edge: Edge, candidate: Candidate) -> StageCommands:
+    def _stage(self, edge: Edge, candidate: StageCandidate) -> StageCommands:
         task, resident = self._workload.tasks[edge.start.position], edge.resident
         assert candidate.commands is not None
         overwrites = {new.region(resident): old.region(resident) for new, old in edge.overwrites.items()}
