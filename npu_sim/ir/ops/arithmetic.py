@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,32 +12,31 @@ from npu_sim.ir.ops import rules
 from npu_sim.ir.ops.elementwise import Elementwise, Widened
 from npu_sim.ir.ops.sums import widen
 
-_ARITHMETIC_TYPES = (DType.INT32, *rules.FLOATS)
+
+class _Arithmetic(Elementwise):
+    """TOSA does arithmetic in int32 and floats. Narrower integers are rescaled to int32 first."""
+
+    arity: ClassVar[int | None] = 2
+    tosa_types = (DType.INT32, *rules.FLOATS)
+    extra_types = (DType.INT64,)
 
 
-class Add(Widened):
+class Add(_Arithmetic, Widened):
     name = "ADD"
     work = WorkClass.ADD
-    arity = 2
-    tosa_types = _ARITHMETIC_TYPES
-    extra_types = (DType.INT64,)
     function = np.add
 
 
-class Sub(Widened):
+class Sub(_Arithmetic, Widened):
     name = "SUB"
     work = WorkClass.ADD
-    arity = 2
-    tosa_types = _ARITHMETIC_TYPES
-    extra_types = (DType.INT64,)
     function = np.subtract
 
 
-class Abs(Widened):
+class Abs(_Arithmetic, Widened):
     name = "ABS"
     work = WorkClass.SIMPLE
-    tosa_types = _ARITHMETIC_TYPES
-    extra_types = (DType.INT64,)
+    arity = 1
     function = np.abs
 
 
@@ -107,24 +107,22 @@ class Negate(Elementwise):
 
 
 @dataclass(frozen=True)
-class Extremum(Elementwise):
-    arity = 2
+class Extremum(_Arithmetic):
     work = WorkClass.SIMPLE
-    tosa_types = _ARITHMETIC_TYPES
-    extra_types = (DType.INT64,)
+    functions: ClassVar[tuple[np.ufunc, np.ufunc]]
+    """The function that propagates NaN, and the one that ignores it."""
 
     ignore_nan: bool = False
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return self.functions[bool(self.ignore_nan)](*inputs)
 
 
 class Maximum(Extremum):
     name = "MAXIMUM"
-
-    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
-        return (np.fmax if self.ignore_nan else np.maximum)(inputs[0], inputs[1])
+    functions = np.maximum, np.fmax
 
 
 class Minimum(Extremum):
     name = "MINIMUM"
-
-    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
-        return (np.fmin if self.ignore_nan else np.minimum)(inputs[0], inputs[1])
+    functions = np.minimum, np.fmin

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -49,25 +49,24 @@ class ReduceAny(Reduction):
 
 
 @dataclass(frozen=True)
-class ReduceMax(Reduction):
+class _ReduceExtremum(Reduction):
+    tosa_types = (*rules.INTEGERS, *rules.FLOATS)
+    functions: ClassVar[tuple[np.ufunc, np.ufunc]]
+
+    ignore_nan: bool = False
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        return self.functions[bool(self.ignore_nan)].reduce(inputs[0], self.axis, keepdims=True)
+
+
+class ReduceMax(_ReduceExtremum):
     name = "REDUCE_MAX"
-    tosa_types = (*rules.INTEGERS, *rules.FLOATS)
-
-    ignore_nan: bool = False
-
-    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
-        return (np.fmax if self.ignore_nan else np.maximum).reduce(inputs[0], self.axis, keepdims=True)
+    functions = np.maximum, np.fmax
 
 
-@dataclass(frozen=True)
-class ReduceMin(Reduction):
+class ReduceMin(_ReduceExtremum):
     name = "REDUCE_MIN"
-    tosa_types = (*rules.INTEGERS, *rules.FLOATS)
-
-    ignore_nan: bool = False
-
-    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
-        return (np.fmin if self.ignore_nan else np.minimum).reduce(inputs[0], self.axis, keepdims=True)
+    functions = np.minimum, np.fmin
 
 
 class ReduceProduct(Reduction):
