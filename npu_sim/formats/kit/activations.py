@@ -1,4 +1,4 @@
-"""Float activation functions, computed in the type that they are given. `floats` has the rest."""
+"""Elementwise float functions that TOSA lacks, computed in the type that they are given."""
 
 import math
 
@@ -49,3 +49,20 @@ def gelu(x: Expr) -> Expr:
 
 def gelu_by_tanh(x: Expr) -> Expr:
     return x * 0.5 * (tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+
+
+def sign(x: Expr) -> Expr:
+    return x.constant(1).where(x > 0, x.constant(-1).where(x < 0, x))
+
+
+def tan(x: Expr) -> Expr:
+    return x.map(ops.Sin()) / x.map(ops.Cos())
+
+
+def cosh(x: Expr) -> Expr:
+    return (x.map(ops.Exp()) + (-x).map(ops.Exp())) * 0.5
+
+
+def truncate(x: Expr) -> Expr:
+    """Round towards zero, as a cast does in C. TOSA's CAST rounds to the nearest."""
+    return x.map(ops.Ceil()).where(x < 0, x.map(ops.Floor())) if x.dtype.is_float else x

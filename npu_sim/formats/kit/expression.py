@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from npu_sim import limits
 from npu_sim.formats.kit.quantized_type import scale_of, zero_point
+from npu_sim.formats.kit.registry import refuse
 from npu_sim.ir import (
     Context,
     DType,
@@ -74,6 +75,12 @@ class Expr:
     @property
     def zero_point(self) -> int:
         return zero_point(self.tensor)
+
+    def known(self, role: str) -> np.ndarray:
+        """The values of an operand that must be a constant."""
+        if self.data is None:
+            refuse(f"{role} must be known when the model is loaded, but depends on its inputs")
+        return self.data
 
     def axis(self, axis: int, added: int = 0) -> int:
         """The non-negative index of `axis`, in a shape that has `added` more axes than this one."""
@@ -250,8 +257,10 @@ class Expr:
         return result
 
     def mean(self, axes: Iterable[int]) -> "Expr":
-        """The mean of floats. The axes stay, with an extent of 1."""
+        """The axes stay, with an extent of 1. The mean of integers is truncated towards zero."""
         total = self.reduce(ops.ReduceSum, axes)
+        if not self.dtype.is_float:
+            return total / (self.size // total.size)
         return total if total is self else total * (total.size / self.size)
 
 

@@ -1,5 +1,7 @@
 """The table of a format's lowerings, and the one error that lists every layer which cannot be lowered."""
 
+import importlib
+import pkgutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Flag, auto
@@ -56,6 +58,12 @@ class Registry(dict[_Kind, Callable[..., _Result]], Generic[_Kind, _Result]):
 
     def has_trait(self, kind: _Kind, trait: Trait) -> bool:
         return trait in self._traits.get(kind, Trait.NONE)
+
+
+def import_lowerings(package: str) -> None:
+    """Import every module of a package, so that their decorators fill its format's registry."""
+    for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
+        importlib.import_module(module.name)
 
 
 class Refusal(UnsupportedError):

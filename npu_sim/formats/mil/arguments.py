@@ -59,10 +59,7 @@ def tensors(value: Value, role: str) -> list[Expr]:
 
 
 def known(value: Value, role: str) -> np.ndarray:
-    data = tensor(value, role).data
-    if data is None:
-        refuse(f"'{role}' must be known when the model is loaded, but depends on its inputs")
-    return data
+    return tensor(value, role).known(f"'{role}'")
 
 
 def _text(value: Value, role: str) -> str:

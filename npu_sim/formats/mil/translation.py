@@ -9,25 +9,16 @@ import numpy as np
 from npu_sim import limits
 from npu_sim.errors import ModelError
 from npu_sim.formats.kit.expression import Expr
-from npu_sim.formats.kit.registry import Refusals, refuse
+from npu_sim.formats.kit.registry import Refusals, import_lowerings, refuse
 from npu_sim.formats.mil import control_flow
 from npu_sim.formats.mil.arguments import LOWERINGS, Result, Value, call_lowering, tensor
 from npu_sim.formats.mil.control_flow import RefusedOperand, Variables
-from npu_sim.formats.mil.operators import (  # noqa: F401  (They fill LOWERINGS.)
-    activations,
-    compression,
-    elementwise,
-    indexing,
-    layout,
-    normalization,
-    products,
-    recurrent,
-    reductions,
-    windows,
-)
+from npu_sim.formats.mil.operators import compression
 from npu_sim.formats.mil.program import Argument, Literal, MilBlock, MilOperation, Variable
 from npu_sim.formats.mil.weights import ELEMENTS, WeightStore, element_named
 from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Origin, Shape, Tensor, ops, require
+
+import_lowerings("npu_sim.formats.mil.operators")
 
 _STATE_ARGUMENTS = {"write_state": ("input", "data"), "coreml_update_state": ("state", "value")}
 

@@ -86,7 +86,7 @@ class WeightStore:
 
     @property
     def missing(self) -> list[Path]:
-        """The files that were asked for and are not there. Seeded values stood in for theirs."""
+        """The weight files that are missing. Seeded random values replace their contents."""
         return [path for path, content in self._contents.items() if content is None]
 
     def value_of(self, literal: Literal) -> np.ndarray:

@@ -16,6 +16,9 @@ LOWERINGS: Registry[str, Expr | Sequence[Expr]] = Registry(handled_by_reader={"I
 """A lowering takes the `NodeContext` and the inputs, None for one left out, then attributes by keyword."""
 lowers = LOWERINGS.register
 
+IntList = Expr | Sequence[int] | None
+"""A list that newer opsets give as an input, and older ones as an attribute."""
+
 # Constants of these types are only ever shapes, indices and Python's numbers.
 _HELD_AS = {"float64": "float32", "uint32": "int64", "uint64": "int64"}
 
@@ -24,15 +27,8 @@ def held_type(dtype: np.dtype) -> DType:
     return DType.from_numpy(np.dtype(_HELD_AS.get(dtype.name, dtype)))
 
 
-def known(value: Expr, role: str) -> np.ndarray:
-    if value.data is None:
-        refuse(f"{role} must be known when the model is loaded, but depends on its inputs")
-    return value.data
-
-
-def integers(value: Expr | Sequence[int] | None, role: str) -> list[int]:
-    """A list that newer opsets give as an input and older ones as an attribute."""
-    return [int(item) for item in (known(value, role).ravel() if isinstance(value, Expr) else value or ())]
+def integers(value: IntList, role: str) -> list[int]:
+    return [int(item) for item in (value.known(role).ravel() if isinstance(value, Expr) else value or ())]
 
 
 @dataclass(frozen=True, kw_only=True)

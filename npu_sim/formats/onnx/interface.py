@@ -14,7 +14,7 @@ from npu_sim.ir import DType, GraphBuilder, Shape, Tensor
 _Declared = list[int | str]
 """For each axis, its extent or, if that is free, its name, which may be empty."""
 
-# A first axis with such a name runs along a sequence or an image, and is no batch.
+# A first axis with one of these names is a time or spatial axis, not a batch.
 _NOT_A_BATCH = re.compile(r"^(?!.*batch).*(seq|time|len|frame|token|step|height|width)|^t$", re.IGNORECASE)
 
 
@@ -49,7 +49,7 @@ def declare_inputs(
 
 
 def _batches(declared: Mapping[str, _Declared | None]) -> set[str]:
-    """The names of the free first axes that are a batch. That of a vector, such as a waveform, is none."""
+    """The names of the dynamic first axes that are batch axes. A vector, such as a waveform, has no batch."""
     return {
         axes[0]
         for axes in declared.values()

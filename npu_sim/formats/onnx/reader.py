@@ -13,32 +13,21 @@ from npu_sim import limits
 from npu_sim.errors import ModelError, UnsupportedError
 from npu_sim.fixedpoint.arithmetic import arithmetic_named
 from npu_sim.formats.kit.expression import Expr
-from npu_sim.formats.kit.qdq.context import Dataflow, propagate_targets
+from npu_sim.formats.kit.qdq.context import SourceOperator, propagate_targets
 from npu_sim.formats.kit.qdq.views import TensorEncoding
-from npu_sim.formats.kit.registry import Refusals, Trait, refuse
+from npu_sim.formats.kit.registry import Refusals, Trait, import_lowerings, refuse
 from npu_sim.formats.kit.rescaling import unsigned_offset
 from npu_sim.formats.onnx import interface, narrow_types
-from npu_sim.formats.onnx.context import LOWERINGS, NodeContext, known
+from npu_sim.formats.onnx.context import LOWERINGS, NodeContext
 from npu_sim.formats.onnx.file import load_proto
 from npu_sim.formats.onnx.nodes import Body, SourceNode, text
-from npu_sim.formats.onnx.operators import (  # noqa: F401  (They fill LOWERINGS.)
-    einsum,
-    elementwise,
-    indexing,
-    normalization,
-    pooling,
-    products,
-    qoperators,
-    quantization,
-    recurrent,
-    reductions,
-    resizing,
-    shapes,
-)
+from npu_sim.formats.onnx.operators import products, quantization
 from npu_sim.formats.open_shapes import lowering_placeholders
 from npu_sim.formats.options import LoadOptions
 from npu_sim.ir import Graph, GraphBuilder, Layer, Origin, Tensor, ops, require
 from npu_sim.ir.passes.simplify import simplify
+
+import_lowerings("npu_sim.formats.onnx.operators")
 
 DEFAULT_ARITHMETIC = "single-rounding"
 """The NPU's integer rules: a 32-bit multiplier and one rounding, with ties up."""
@@ -115,12 +104,12 @@ class _GraphReader:
             else:
                 varying.append(node)
         varying = products.fuse_biases(varying, values, body.outputs)
-        dataflow = [
-            Dataflow([*node.reads()], node.outputs, self._target(node, values), _commuting_inputs(node))
+        operators = [
+            SourceOperator([*node.reads()], node.outputs, self._target(node, values), _commuting_inputs(node))
             for node in varying
             if node.kind not in ("Shape", "Size")  # These do not read their input's values.
         ]
-        targets = propagate_targets(dataflow, body.outputs)
+        targets = propagate_targets(operators, body.outputs)
         for node in varying:
             target = targets.get(node.outputs[0])
             self._lower_node(node, values, layer or self._group_of(node, targets), target)
@@ -195,7 +184,7 @@ class _GraphReader:
     ) -> list[Expr | None]:
         require(len(inputs) == 1 and inputs[0], "needs one input")
         assert inputs[0]
-        body = node.attributes["then_branch" if known(inputs[0], "the condition").item() else "else_branch"]
+        body = node.attributes["then_branch" if inputs[0].known("the condition").item() else "else_branch"]
         require(isinstance(body, Body), "its branches must be graphs")
         self._depth += 1
         limits.check_limit("the nesting of If", self._depth, limits.NESTING_DEPTH)

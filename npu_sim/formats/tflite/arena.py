@@ -62,7 +62,7 @@ class Arena:
         return list(dict.fromkeys(found))
 
     def is_twin(self, tensor: FileTensor, variable: FileTensor) -> bool:
-        """Whether to write `tensor` is to write `variable`."""
+        """Whether `tensor` aliases `variable` in the arena, so that writing one writes the other."""
         ours, theirs = ((t.name, self.offsets.get(t), t.type_name, size_of(t)) for t in (tensor, variable))
         return ours == theirs
 
@@ -96,7 +96,7 @@ class Arena:
         return MemoryPlan(max((block.stop for block in blocks), default=0), sum(constants.values()))
 
     def _lifetimes(self) -> dict[FileTensor, range]:
-        """In operators of the main subgraph. The tensors of the others are taken to be alive throughout."""
+        """Live ranges, in operator indices of the main subgraph. Other subgraphs' tensors are always live."""
         main = self._main
         throughout = range(len(main.operators) + 1)
         lifetimes: dict[FileTensor, range] = {}

@@ -99,7 +99,7 @@ class ModelFile:
     signatures: Mapping[str, int]
     """The subgraph of each named entry point."""
     description: str
-    """What the tool that wrote the file says of itself."""
+    """The description left by the tool that wrote the file."""
 
 
 def parse(content: bytes, place: str) -> ModelFile:

@@ -1,5 +1,6 @@
 """The registry of TFLite lowerings, and the context that each is called with: one operator of the file."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -35,6 +36,13 @@ class OperatorContext:
     @property
     def builder(self) -> GraphBuilder:
         return self.scope.builder
+
+    def lower(self) -> Sequence[Expr]:
+        """A lowering that has a parameter `data` is given the first input there."""
+        lowering = LOWERINGS[self.operator.kind]
+        takes_data = "data" in inspect.signature(lowering).parameters
+        results = lowering(self, self.input()) if takes_data else lowering(self)
+        return [results] if isinstance(results, Expr) else results
 
     def has(self, position: int) -> bool:
         return position < len(self.operator.inputs) and self.operator.inputs[position] is not None
@@ -119,7 +127,7 @@ class OperatorContext:
         return same_padding(extents, kernel, self.stride, dilation) if is_same else (0, 0, 0, 0)
 
 
-Lowering = Callable[[OperatorContext], Expr | Sequence[Expr]]
+Lowering = Callable[..., Expr | Sequence[Expr]]
 LOWERINGS: Registry[str, Expr | Sequence[Expr]] = Registry()
 lowers = LOWERINGS.register
 

@@ -6,34 +6,24 @@ from pathlib import Path
 from npu_sim import files
 from npu_sim.errors import InputError, ModelError
 from npu_sim.fixedpoint.arithmetic import arithmetic_named
-from npu_sim.formats.kit.expression import Expr
-from npu_sim.formats.kit.registry import Refusals
+from npu_sim.formats.kit.registry import Refusals, import_lowerings
 from npu_sim.formats.open_shapes import lowering_placeholders, with_placeholders
 from npu_sim.formats.options import LoadOptions
 from npu_sim.formats.tflite.container import FileOperator, FileTensor, ModelFile, Subgraph, parse
 from npu_sim.formats.tflite.context import LOWERINGS, OperatorContext
-from npu_sim.formats.tflite.operators import (  # noqa: F401  (They fill LOWERINGS.)
-    activations,
-    arithmetic,
-    control,
-    conversions,
-    layout,
-    recurrent,
-    reductions,
-    resizing,
-    weighted,
-)
 from npu_sim.formats.tflite.scope import Scope
 from npu_sim.ir import Graph, Layer, Shape, require
+
+import_lowerings("npu_sim.formats.tflite.operators")
 
 DEFAULT_ARITHMETIC = "tflm"
 
 
 def read(path: Path, options: LoadOptions) -> Graph:
-    rules = arithmetic_named(options.arithmetic or DEFAULT_ARITHMETIC)
+    arithmetic = arithmetic_named(options.arithmetic or DEFAULT_ARITHMETIC)
     file = parse(files.read_bytes(path, ModelError), str(path))
     _require_supported(file, path)
-    scope = Scope(file, entry_point(file, options.function), rules, _lower)
+    scope = Scope(file, entry_point(file, options.function), arithmetic, _lower)
     inputs = {scope.name_of(tensor): tensor for tensor in scope.subgraph.inputs}
     shapes = {name: _shape(tensor, name, options) for name, tensor in inputs.items()}
     dynamic = {name: [extent == -1 for extent in tensor.signature] for name, tensor in inputs.items()}
@@ -90,8 +80,7 @@ def _lower(scope: Scope, shapes: Sequence[Shape]) -> Graph:
 
 
 def _lower_operator(scope: Scope, operator: FileOperator) -> None:
-    made = LOWERINGS[operator.kind](OperatorContext(scope, operator))
-    results = [made] if isinstance(made, Expr) else made
+    results = OperatorContext(scope, operator).lower()
     outputs = [tensor for tensor in operator.outputs if tensor not in scope.handles]
     require(len(results) == len(outputs), f"gives {len(results)} results, but has {len(outputs)} outputs")
     for tensor, value in zip(outputs, results, strict=True):

@@ -9,7 +9,7 @@ from npu_sim.fixedpoint.arithmetic import arithmetic_named
 from npu_sim.formats.kit import activations
 from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.qdq import linear, operators
-from npu_sim.formats.kit.qdq.context import Dataflow, QdqContext, propagate_targets
+from npu_sim.formats.kit.qdq.context import QdqContext, SourceOperator, propagate_targets
 from npu_sim.formats.kit.qdq.views import TensorEncoding
 from npu_sim.ir import Context, DType, GraphBuilder
 from npu_sim.ir.ops.interpreter import run_graph
@@ -68,9 +68,9 @@ def test_an_elementwise_function_becomes_a_table():
 
 def test_a_target_passes_back_through_commuting_operators_unless_another_reader_needs_floats():
     flow = [
-        Dataflow(["x"], ["sums"]),
-        Dataflow(["sums"], ["positive"], commuting_inputs=["sums"]),
-        Dataflow(["positive"], ["y"], quantizes_to=OUTPUT),
+        SourceOperator(["x"], ["sums"]),
+        SourceOperator(["sums"], ["positive"], commuting_inputs=["sums"]),
+        SourceOperator(["positive"], ["y"], quantizes_to=OUTPUT),
     ]
     assert propagate_targets(flow, ["y"]) == {"sums": OUTPUT, "positive": OUTPUT}
     assert propagate_targets(flow, ["y", "sums"]) == {"positive": OUTPUT}

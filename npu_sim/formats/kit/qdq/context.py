@@ -24,7 +24,7 @@ from npu_sim.formats.kit.quantized_type import QuantizedType
 from npu_sim.ir import DType, Quantization
 
 
-class Dataflow(NamedTuple):
+class SourceOperator(NamedTuple):
     """What `propagate_targets` needs to know of one source operator. Tensors are given by name."""
 
     inputs: Collection[str]
@@ -34,7 +34,9 @@ class Dataflow(NamedTuple):
     """The inputs that may be quantised before the operator instead of after it."""
 
 
-def propagate_targets(operators: Sequence[Dataflow], outputs: Iterable[str]) -> dict[str, TensorEncoding]:
+def propagate_targets(
+    operators: Sequence[SourceOperator], outputs: Iterable[str]
+) -> dict[str, TensorEncoding]:
     """Find the tensors whose readers all lead to the same quantisation. `operators` is in execution order."""
     found: dict[str, set[TensorEncoding | None]] = defaultdict(set, {name: {None} for name in outputs})
     for inputs, results, target, commuting in reversed(operators):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -16,8 +17,8 @@ from npu_sim.formats.kit.weighted import Finish, unfinished
 from npu_sim.ir import DType, require
 from npu_sim.ir.ops.windows import Window
 
-Recipe = Callable[[Expr, Expr, Expr | None, Finish], Expr]
-"""Takes the data, the weights, the bias and the output stage."""
+Recipe = Callable[..., Expr]
+"""Takes the data, the weights, the bias or None, and the output stage as the keyword `finish`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,30 +39,26 @@ class LinearLayer:
             return result
         if bias and bias.dtype.is_integer:
             refuse("an integer bias needs 8-bit weights with one scale for each output channel at most")
-        return self.recipe(x, w * self.gain if self.gain != 1 else w, bias, unfinished)
+        return self.recipe(x, w * self.gain if self.gain != 1 else w, bias, finish=unfinished)
 
     def sums(
         self, data: Expr, weights: QuantizedWeights, bias: Expr | None, finish: Finish = unfinished
     ) -> Expr:
         """TOSA has one weight zero point. Per-channel ones need a correction: f(x, w) - f(x, zero_points)."""
         if not np.ptp(weights.zero_points):
-            return self.recipe(
-                data, with_zero_point(weights.codes, int(weights.zero_points.flat[0])), bias, finish
-            )
+            codes = with_zero_point(weights.codes, int(weights.zero_points.flat[0]))
+            return self.recipe(data, codes, bias, finish=finish)
         spread = weights.codes.constant(np.broadcast_to(weights.zero_points, weights.codes.shape))
-        correction = self.recipe(data, spread, None, unfinished)
-        total = (
-            self.recipe(data, with_zero_point(weights.codes, 0), bias, unfinished) - correction
-        ).move_axis(self.result_axis, -1)
-        return finish(total, slice(None)).move_axis(-1, self.result_axis)
+        correction = self.recipe(data, spread, None, finish=unfinished)
+        total = self.recipe(data, with_zero_point(weights.codes, 0), bias, finish=unfinished) - correction
+        return finish(total.move_axis(self.result_axis, -1), slice(None)).move_axis(-1, self.result_axis)
 
     def _in_integers(self, context: QdqContext, x: Expr, w: Expr, bias: Expr | None) -> Expr | None:
         data, weights = context.views.codes_of(x), context.views.weights_of(w)
         if not (data and weights and self._has_integer_form(data, weights)) or (bias and bias.data is None):
             return None
-        scale = data.scale
         scales = np.tile(weights.scales.ravel(), self.groups if weights.scales.size > 1 else 1)
-        steps = self.gain * scale * scales.astype(np.float64)
+        steps = self.gain * data.scale * scales.astype(np.float64)
         integer_bias = bias and _quantized_bias(context, bias, steps, accumulator_type(data.dtype))
         if bias and not integer_bias:
             return None
@@ -71,7 +68,7 @@ class LinearLayer:
         if data.dtype is DType.INT16 and output.zero_point:
             # Asymmetric int16 spans 17 bits, which is more than a 16-bit multiplier resolves.
             rule = dataclasses.replace(rule, multiplier_bits=32)
-        finish = rescaling.finish_with(rule, float(np.float32(self.gain * scale)), scales, output)
+        finish = rescaling.finish_with(rule, float(np.float32(self.gain * data.scale)), scales, output)
         codes = with_quantization(self.sums(data, weights, integer_bias, finish), output.quantization)
         return context.views.dequantized(codes, x.dtype)
 
@@ -115,19 +112,13 @@ def _to_floats(like: Expr, steps: np.ndarray) -> Finish:
 
 def convolution(window: Window, *, depthwise: bool = False) -> LinearLayer:
     """As `channels_first.convolution`."""
-
-    def recipe(data: Expr, weights: Expr, bias: Expr | None, finish: Finish) -> Expr:
-        return channels_first.convolution(data, weights, bias, window, finish)
-
+    recipe = partial(channels_first.convolution, window=window)
     return LinearLayer(recipe, Kind.DEPTHWISE if depthwise else Kind.CONVOLUTION, 0, 1)
 
 
 def transposed_convolution(window: Window, groups: int = 1) -> LinearLayer:
     """As `channels_first.transposed_convolution`."""
-
-    def recipe(data: Expr, weights: Expr, bias: Expr | None, finish: Finish) -> Expr:
-        return channels_first.transposed_convolution(data, weights, bias, window, groups, finish)
-
+    recipe = partial(channels_first.transposed_convolution, window=window, groups=groups)
     return LinearLayer(recipe, Kind.TRANSPOSED, 1, 1, groups=groups)
 
 

@@ -1,4 +1,4 @@
-"""Activation functions. Those of several steps are computed wide."""
+"""Activation functions. Those of several steps are computed in fp32."""
 
 from npu_sim.formats.kit import activations, floats
 from npu_sim.formats.kit.expression import Expr

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from npu_sim.formats.kit import activations
 from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.registry import Trait, refuse
 from npu_sim.formats.mil.arguments import lowers
@@ -30,15 +31,15 @@ BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "sub": lambda x, y: x - y,
     "mul": lambda x, y: x * y,
     "real_div": lambda x, y: x / y,
-    "maximum": lambda x, y: x.map(ops.Maximum(), y),
-    "minimum": lambda x, y: x.map(ops.Minimum(), y),
+    "maximum": lambda x, y: x.maximum(y),
+    "minimum": lambda x, y: x.minimum(y),
     "logical_and": lambda x, y: x.map(ops.LogicalAnd(), y),
     "logical_or": lambda x, y: x.map(ops.LogicalOr(), y),
     "logical_xor": lambda x, y: x.map(ops.LogicalXor(), y),
     "greater": lambda x, y: x > y,
     "less": lambda x, y: x < y,
-    "greater_equal": lambda x, y: x.map(ops.GreaterEqual(), y),
-    "less_equal": lambda x, y: y.map(ops.GreaterEqual(), x),
+    "greater_equal": lambda x, y: x >= y,
+    "less_equal": lambda x, y: y >= x,
     "equal": lambda x, y: _equal(x, y),
     "not_equal": lambda x, y: _equal(x, y).map(ops.LogicalNot()),
 }
@@ -61,6 +62,9 @@ for _kind, _operator in _UNARY.items():
     _register_unary(_kind, _operator)
 for _kind, _function in BINARY.items():
     _register_binary(_kind, _function)
+lowers("sign")(activations.sign)
+lowers("tan", traits=Trait.IN_FP32)(activations.tan)
+lowers("cosh", traits=Trait.IN_FP32)(activations.cosh)
 
 
 def _equal(x: Expr, y: Expr) -> Expr:
@@ -69,28 +73,25 @@ def _equal(x: Expr, y: Expr) -> Expr:
     return x.map(ops.Equal(), y)
 
 
-def _guarded(x: Expr, operator: Primitive, epsilon: float) -> Expr:
-    """The default epsilon is stated in the type of `x`, where it is often 0."""
+def _guarded(x: Expr, operator: Primitive, epsilon: float | None, default: float) -> Expr:
+    """operator(x + epsilon). The default epsilon is first rounded to the type of `x`, which often gives 0."""
+    epsilon = float(x.dtype.numpy.type(default)) if epsilon is None else epsilon
     return (x.cast(DType.FP32) + epsilon if epsilon else x).map(operator)
-
-
-def _default(x: Expr, given: float | None, value: float) -> float:
-    return float(x.dtype.numpy.type(value)) if given is None else given
 
 
 @lowers("log")
 def _log(x: Expr, epsilon: float | None = None) -> Expr:
-    return _guarded(x, ops.Log(), _default(x, epsilon, 1e-45))
+    return _guarded(x, ops.Log(), epsilon, 1e-45)
 
 
 @lowers("rsqrt")
 def _rsqrt(x: Expr, epsilon: float | None = None) -> Expr:
-    return _guarded(x, ops.Rsqrt(), _default(x, epsilon, 1e-12))
+    return _guarded(x, ops.Rsqrt(), epsilon, 1e-12)
 
 
 @lowers("inverse")
 def _inverse(x: Expr, epsilon: float | None = None) -> Expr:
-    return _guarded(x, ops.Reciprocal(), _default(x, epsilon, 1e-4))
+    return _guarded(x, ops.Reciprocal(), epsilon, 1e-4)
 
 
 @lowers("identity", traits=Trait.KEEPS_TYPES)
@@ -103,30 +104,15 @@ def _square(x: Expr) -> Expr:
     return x * x
 
 
-@lowers("sign")
-def _sign(x: Expr) -> Expr:
-    return x.constant(1).where(x > 0, x.constant(-1).where(x < 0, x))
-
-
 @lowers("exp2", traits=Trait.IN_FP32)
 def _exp2(x: Expr) -> Expr:
     return (x * math.log(2)).map(ops.Exp())
 
 
-@lowers("tan", traits=Trait.IN_FP32)
-def _tan(x: Expr) -> Expr:
-    return x.map(ops.Sin()) / x.map(ops.Cos())
-
-
-@lowers("cosh", traits=Trait.IN_FP32)
-def _cosh(x: Expr) -> Expr:
-    return (x.map(ops.Exp()) + (-x).map(ops.Exp())) * 0.5
-
-
 @lowers("sinh", traits=Trait.IN_FP32)
 def _sinh(x: Expr) -> Expr:
     """A difference of exponentials would cancel near 0."""
-    return x.map(ops.Tanh()) * _cosh(x)
+    return x.map(ops.Tanh()) * activations.cosh(x)
 
 
 @lowers("atanh", traits=Trait.IN_FP32)
@@ -172,11 +158,8 @@ def _select(cond: Expr, a: Expr, b: Expr) -> Expr:
 
 @lowers("cast", traits=Trait.KEEPS_TYPES)
 def _cast(x: Expr, dtype: str) -> Expr:
-    """A float becomes an integer by truncation."""
     wanted = element_named(dtype).held
-    if x.dtype.is_float and wanted.is_integer:
-        x = x.map(ops.Ceil()).where(x < 0, x.map(ops.Floor()))
-    return x.cast(wanted)
+    return (activations.truncate(x) if wanted.is_integer else x).cast(wanted)
 
 
 def _along(x: Expr, values: np.ndarray | None, axis: int | None) -> Expr:

@@ -29,7 +29,7 @@ def _mean(x: Expr, axes: Sequence[int]) -> Expr:
     first, last = min(axes, default=0), max(axes, default=0)
     count = int(np.prod([x.shape[axis] for axis in axes]))
     if not x.dtype.is_float:
-        return _sum(x, axes) / count
+        return x.mean(axes)
     if x.dtype is DType.FP32 or last - first + 1 != len(axes):
         return x.cast(DType.FP32).mean(axes)
     columns = x.reshape(int(np.prod(x.shape[:first])), count, 1, -1)

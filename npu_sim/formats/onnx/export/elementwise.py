@@ -189,7 +189,7 @@ def _rescale(out: OnnxEmitter, node: Node, x: str) -> str:
 
 
 def _addend(out: OnnxEmitter, x: str, shifts: np.ndarray, rounding: Rounding) -> str:
-    """What a rule adds before the flooring shift, for the rules where that depends on the sign alone."""
+    """The rounding constant added before the right shift, for the rules where it depends only on the sign."""
     by_sign = not rounding.uses_floats and rounding is not Rounding.HALF_EVEN
     require(by_sign, f"ONNX cannot express '{rounding}' rounding exactly")
     positive, negative = (addend(np.array(sign), shifts, rounding) for sign in (1, -1))

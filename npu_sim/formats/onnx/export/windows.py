@@ -76,7 +76,7 @@ def _transposed_convolution(out: OnnxEmitter, node: Node, x: str, weights: str, 
 
 
 def _integer_transposed_convolution(out: OnnxEmitter, node: Node, x: str, weights: str) -> str:
-    """ONNX has none, so the input is spread out with its zero point and convolved with the flipped kernel."""
+    """ONNX has no integer form: dilate the input with its zero point and convolve with the flipped kernel."""
     conv, data, kernel = operator_of(node, ops.TransposeConv2d), node.inputs[0], node.inputs[1].shape
     _require_exact_sum(data.dtype, math.prod(kernel[1:]))
     (batch, height, width, depth), (down, across) = data.shape, conv.stride
@@ -126,7 +126,7 @@ def _average_pool(out: OnnxEmitter, node: Node, x: str) -> str:
 
 @exports(ops.Resize)
 def _resize(out: OnnxEmitter, node: Node, x: str) -> str:
-    """ONNX's Resize cannot say every scale, offset and border, so the samples are gathered."""
+    """ONNX's Resize cannot express every scale, offset and border, so the samples are gathered."""
     resize = operator_of(node, ops.Resize)
     x = out.widen(x)
     for axis in (1, 2):

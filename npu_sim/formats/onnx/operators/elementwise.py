@@ -53,7 +53,7 @@ _VARIADIC: dict[str, Primitive] = {
 # Each function's keyword arguments are the operator's attributes.
 _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Celu": lambda x, alpha=1.0: x.where(x > 0, activations.elu(x / alpha, alpha)),
-    "Cosh": lambda x: (x.map(ops.Exp()) + (-x).map(ops.Exp())) * 0.5,
+    "Cosh": activations.cosh,
     "Elu": activations.elu,
     "HardSigmoid": activations.hard_sigmoid,
     "HardSwish": floats.hard_swish,
@@ -64,12 +64,12 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "QuickGelu": lambda x, alpha=1.702: x * activations.sigmoid(x * alpha),
     "Selu": lambda x, alpha=1.67326319, gamma=1.05070102: activations.elu(x, alpha) * gamma,
     "Shrink": lambda x, bias=0.0, lambd=0.5: (x - bias).where(x > lambd, (x + bias).where(x < -lambd, 0)),
-    "Sign": lambda x: x.constant(1).where(x > 0, x.constant(-1).where(x < 0, x)),
+    "Sign": activations.sign,
     "Sinh": lambda x: (x.map(ops.Exp()) - (-x).map(ops.Exp())) * 0.5,
     "Softplus": activations.softplus,
     "Softsign": activations.softsign,
     "Swish": lambda x, alpha=1.0: x * activations.sigmoid(x * alpha),
-    "Tan": lambda x: x.map(ops.Sin()) / x.map(ops.Cos()),
+    "Tan": activations.tan,
     "ThresholdedRelu": activations.thresholded_relu,
 }
 
@@ -131,7 +131,7 @@ def _div(context: NodeContext, a: Expr, b: Expr) -> Expr:
 def _mod(context: NodeContext, a: Expr, b: Expr, *, fmod: int = 0) -> Expr:
     """The result has the dividend's sign with `fmod`, and otherwise the divisor's."""
     dividend, divisor = widened(a), widened(b)
-    rest = dividend - _truncated(dividend / divisor) * divisor
+    rest = dividend - activations.truncate(dividend / divisor) * divisor
     if not fmod:
         rest = (rest + divisor).where((rest < 0).where(divisor > 0, rest > 0), rest)
     return rest.cast(a.dtype)
@@ -219,9 +219,4 @@ def _cast_like(context: NodeContext, x: Expr, like: Expr, *, saturate: int = 1) 
 
 
 def _converted(x: Expr, dtype: DType) -> Expr:
-    """ONNX truncates where TOSA's CAST rounds."""
-    return (_truncated(x) if dtype.is_integer else x).cast(dtype)
-
-
-def _truncated(x: Expr) -> Expr:
-    return x.map(ops.Ceil()).where(x < 0, x.map(ops.Floor())) if x.dtype.is_float else x
+    return (activations.truncate(x) if dtype.is_integer else x).cast(dtype)

@@ -1,7 +1,6 @@
 """Operators that select elements by position."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,15 +8,13 @@ from npu_sim import limits
 from npu_sim.formats.kit import movement
 from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.registry import Trait, refuse
-from npu_sim.formats.onnx.context import NodeContext, integers, known, lowers
+from npu_sim.formats.onnx.context import IntList, NodeContext, integers, lowers
 from npu_sim.ir import DType, ops
-
-_List = Expr | Sequence[int] | None
 
 
 @lowers("Slice", traits=Trait.ORDER_PRESERVING)
 def _slice(
-    context: NodeContext, x: Expr, starts: _List, ends: _List, axes: _List = None, steps: _List = None
+    context: NodeContext, x: Expr, starts: IntList, ends: IntList, axes: IntList = None, steps: IntList = None
 ) -> Expr:
     first, last = integers(starts, "the starts"), integers(ends, "the ends")
     chosen, strides = integers(axes, "the axes") or range(len(first)), integers(steps, "the steps")
@@ -68,7 +65,7 @@ def _scatter_nd(
 
 @lowers("Trilu")
 def _trilu(context: NodeContext, x: Expr, k: Expr | None = None, *, upper: int = 1) -> Expr:
-    diagonal = known(k, "the diagonal").item() if k else 0
+    diagonal = k.known("the diagonal").item() if k else 0
     above = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
     return x.where(context.constant(above >= diagonal if upper else above <= diagonal), 0)
 

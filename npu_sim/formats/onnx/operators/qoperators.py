@@ -12,13 +12,9 @@ from npu_sim.formats.kit.qdq.linear import LinearLayer
 from npu_sim.formats.kit.qdq.views import QuantizedWeights, with_zero_point
 from npu_sim.formats.kit.registry import refuse
 from npu_sim.formats.kit.rescaling import unsigned_offset
-from npu_sim.formats.onnx.context import NodeContext, known, lowers
+from npu_sim.formats.onnx.context import NodeContext, lowers
 from npu_sim.formats.onnx.operators.products import convolution_of
-from npu_sim.formats.onnx.operators.quantization import (
-    constant_encoding,
-    dequantize,
-    quantize,
-)
+from npu_sim.formats.onnx.operators.quantization import constant_encoding, dequantize, quantize
 from npu_sim.ir import DType
 
 _Inputs = Sequence[Any]
@@ -74,14 +70,8 @@ def _conv(context: NodeContext, *inputs: Any, channels_last: int = 0, **attribut
 def _gemm(context: NodeContext, *inputs: Any, **attributes: Any) -> Expr:
     inputs = _padded(inputs, 9)
     weights = dequantize(context, *inputs[3:6], axis=0 if attributes.get("transB") else 1)
-    return _as_group(
-        context,
-        "Gemm",
-        [dequantize(context, *inputs[:3]), weights, inputs[6]],
-        inputs[7:],
-        inputs[0],
-        attributes,
-    )
+    reals = [dequantize(context, *inputs[:3]), weights, inputs[6]]
+    return _as_group(context, "Gemm", reals, inputs[7:], inputs[0], attributes)
 
 
 @lowers("QLinearConcat")
@@ -122,7 +112,7 @@ def _integer_sums(
     x_zp = context.views.signed(x_zp or x.constant(0))
     if x_zp.size > 1:
         refuse("the input must have one zero point")
-    zero_points = known(w_zp, "the weights' zero point").astype(np.int64) if w_zp else np.array(0)
+    zero_points = w_zp.known("the weights' zero point").astype(np.int64) if w_zp else np.array(0)
     if zero_points.ndim == 1:
         zero_points = zero_points.reshape(-1, *[1] * (w.rank - 1 - w.axis(product.weight_axis)))
     weights = QuantizedWeights(context.views.signed(w), np.array(1.0), zero_points - unsigned_offset(w.dtype))

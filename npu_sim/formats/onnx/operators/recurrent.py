@@ -9,7 +9,7 @@ from npu_sim.formats.kit import recurrent
 from npu_sim.formats.kit.activations import relu, sigmoid, tanh
 from npu_sim.formats.kit.expression import Expr, concatenate
 from npu_sim.formats.kit.registry import choice, refuse
-from npu_sim.formats.onnx.context import NodeContext, known, lowers
+from npu_sim.formats.onnx.context import NodeContext, lowers
 
 _ACTIVATIONS = {"relu": relu, "sigmoid": sigmoid, "tanh": tanh}
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -42,7 +42,7 @@ def _recurrent(
 ) -> list[Expr]:
     """With `layout` the batch is the first axis of the data, the states and the results."""
     x, hidden = x.move_axis(0, 1) if layout else x, r.shape[-1]
-    if input_forget or (lengths and (known(lengths, "the sequence lengths") != x.shape[0]).any()):
+    if input_forget or (lengths and (lengths.known("the sequence lengths") != x.shape[0]).any()):
         refuse("input_forget and sequences of different lengths are not supported")
     kind, roles = _CELLS[context.kind]
     directions = choice(_REVERSED, direction, "direction")

@@ -1,6 +1,5 @@
 """Reductions, and the position of an extreme."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from npu_sim.formats.kit import floats, movement
 from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.qdq import operators as folded
-from npu_sim.formats.onnx.context import NodeContext, integers, known, lowers
+from npu_sim.formats.onnx.context import NodeContext, integers, lowers
 from npu_sim.ir import DType, ops
 
 
@@ -16,14 +15,10 @@ def _sum(x: Expr, axes: Sequence[int]) -> Expr:
     return x.reduce(ops.ReduceSum, axes)
 
 
-def _mean(x: Expr, axes: Sequence[int]) -> Expr:
-    return x.mean(axes) if x.dtype.is_float else _sum(x, axes) / math.prod(x.shape[axis] for axis in axes)
-
-
 def _product(x: Expr, axes: Sequence[int]) -> Expr:
     if x.dtype.is_float:
         return x.reduce(ops.ReduceProduct, axes)
-    return x.constant(np.prod(known(x, "a product of integers"), tuple(axes), keepdims=True))
+    return x.constant(np.prod(x.known("a product of integers"), tuple(axes), keepdims=True))
 
 
 _EXTREMES: dict[str, type[ops.Reduction]] = {"ReduceMax": ops.ReduceMax, "ReduceMin": ops.ReduceMin}
@@ -32,7 +27,7 @@ _SUMS: dict[str, Callable[[Expr, Sequence[int]], Expr]] = {
     "ReduceL2": lambda x, axes: _sum(x * x, axes).map(ops.Sqrt()),
     "ReduceLogSum": lambda x, axes: _sum(x, axes).map(ops.Log()),
     "ReduceLogSumExp": floats.log_sum_exp,
-    "ReduceMean": _mean,
+    "ReduceMean": Expr.mean,
     "ReduceProd": _product,
     "ReduceSum": _sum,
     "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),

@@ -14,7 +14,7 @@ from npu_sim.formats.kit import movement, rescaling, resizing
 from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.registry import Trait, choice, refuse
 from npu_sim.formats.kit.rescaling import unsigned_offset
-from npu_sim.formats.onnx.context import NodeContext, integers, known, lowers
+from npu_sim.formats.onnx.context import NodeContext, integers, lowers
 from npu_sim.ir import DType, require
 
 _HALF = np.float32(0.5)
@@ -118,7 +118,7 @@ def _changed_axes(
     else:
         require(scales, "needs scales or sizes")
         assert scales
-        factors = known(scales, "the scales").astype(np.float32)
+        factors = scales.known("the scales").astype(np.float32)
         wanted = [int(size) for size in extents * factors]
     require(min(wanted) >= 1, f"cannot resize {list(x.shape)} to {wanted}")
     limits.check_shape("Resize", wanted)
@@ -142,7 +142,6 @@ def _as_image(x: Expr, axes: Sequence[int], resize: Callable[[Expr], Expr]) -> E
 
 
 def _nearest(x: Expr, picks: dict[int, np.ndarray]) -> Expr:
-
     for axis in sorted(picks)[:-2]:
         x = movement.gather(x, x.constant(picks[axis], DType.INT32), axis)
     axes = sorted(picks)[-2:]

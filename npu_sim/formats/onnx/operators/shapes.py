@@ -1,4 +1,4 @@
-"""Constants, shapes, and operators that only rearrange elements. Those move the quantised values, if any."""
+"""Constants, shapes, and operators that only rearrange elements. Those work on quantised values too."""
 
 import math
 from collections.abc import Sequence
@@ -13,13 +13,10 @@ from npu_sim.formats.kit.qdq import operators as folded
 from npu_sim.formats.kit.qdq.views import QuantizedWeights
 from npu_sim.formats.kit.registry import Trait, choice, refuse
 from npu_sim.formats.kit.rescaling import unsigned_offset
-from npu_sim.formats.onnx.context import NodeContext, integers, known, lowers
+from npu_sim.formats.onnx.context import IntList, NodeContext, integers, lowers
 from npu_sim.formats.onnx.operators.pooling import interleaved
 from npu_sim.ir import DType, require
 from npu_sim.ir.sizes import ceil_div
-
-_List = Expr | Sequence[int] | None
-"""An input in newer opsets, and an attribute in older ones."""
 
 
 @lowers("Constant")
@@ -39,7 +36,7 @@ def _constant_of_shape(context: NodeContext, shape: Expr, *, value: Any = 0.0) -
 
 @lowers("Range")
 def _range(context: NodeContext, start: Expr, limit: Expr, delta: Expr) -> Expr:
-    first, end, step = (known(value, "a range").item() for value in (start, limit, delta))
+    first, end, step = (value.known("a range").item() for value in (start, limit, delta))
     count = max(math.ceil((end - first) / step), 0)
     limits.check_shape("Range", [count])
     return start.constant(first + step * np.arange(count))
@@ -64,7 +61,7 @@ def _identity(context: NodeContext, x: Expr) -> Expr:
 def _dropout(
     context: NodeContext, x: Expr, ratio: Any = None, training: Expr | None = None, *, seed: int = 0
 ) -> list[Expr]:
-    if training and known(training, "the training mode").any():
+    if training and training.known("the training mode").any():
         refuse("training mode is not supported")
     return [x, context.constant(np.broadcast_to(True, x.shape))]
 
@@ -76,9 +73,8 @@ def _reshaped(context: NodeContext, x: Expr, shape: Sequence[int]) -> Expr:
 @lowers("Reshape", traits=Trait.ORDER_PRESERVING)
 def _reshape(context: NodeContext, x: Expr, shape: Expr, *, allowzero: int = 0) -> Expr:
     extents = integers(shape, "the shape")
-    return _reshaped(
-        context, x, [size if size or allowzero else x.shape[axis] for axis, size in enumerate(extents)]
-    )
+    extents = [size if size or allowzero else x.shape[axis] for axis, size in enumerate(extents)]
+    return _reshaped(context, x, extents)
 
 
 @lowers("Flatten", traits=Trait.ORDER_PRESERVING)
@@ -87,7 +83,7 @@ def _flatten(context: NodeContext, x: Expr, *, axis: int = 1) -> Expr:
 
 
 @lowers("Squeeze", traits=Trait.ORDER_PRESERVING)
-def _squeeze(context: NodeContext, x: Expr, axes: _List = None) -> Expr:
+def _squeeze(context: NodeContext, x: Expr, axes: IntList = None) -> Expr:
     chosen = set(map(x.axis, integers(axes, "the axes"))) or {
         i for i, size in enumerate(x.shape) if size == 1
     }
@@ -95,10 +91,9 @@ def _squeeze(context: NodeContext, x: Expr, axes: _List = None) -> Expr:
 
 
 @lowers("Unsqueeze", traits=Trait.ORDER_PRESERVING)
-def _unsqueeze(context: NodeContext, x: Expr, axes: _List) -> Expr:
-    return _reshaped(
-        context, x, np.expand_dims(np.broadcast_to(0, x.shape), tuple(integers(axes, "the axes"))).shape
-    )
+def _unsqueeze(context: NodeContext, x: Expr, axes: IntList) -> Expr:
+    shape = np.expand_dims(np.broadcast_to(0, x.shape), tuple(integers(axes, "the axes"))).shape
+    return _reshaped(context, x, shape)
 
 
 @lowers("Transpose", traits=Trait.ORDER_PRESERVING)
@@ -151,7 +146,7 @@ def _space_to_depth(context: NodeContext, x: Expr, *, blocksize: int) -> Expr:
 
 @lowers("Split", traits=Trait.ORDER_PRESERVING)
 def _split(
-    context: NodeContext, x: Expr, split: _List = None, *, axis: int = 0, num_outputs: int = 0
+    context: NodeContext, x: Expr, split: IntList = None, *, axis: int = 0, num_outputs: int = 0
 ) -> list[Expr]:
     extent = x.shape[x.axis(axis)]
     size = ceil_div(extent, context.results)
@@ -166,18 +161,17 @@ def _concat(context: NodeContext, first: Expr, *others: Expr, axis: int) -> Expr
     parts = [first, *others]
     if result := folded.concat(context, parts, axis):
         return result
-    return context.views.in_file_type(
-        concatenate([context.views.signed(part) for part in parts], axis), first.dtype
-    )
+    signed = concatenate([context.views.signed(part) for part in parts], axis)
+    return context.views.in_file_type(signed, first.dtype)
 
 
 @lowers("Pad", traits=Trait.ORDER_PRESERVING)
 def _pad(
     context: NodeContext,
     x: Expr,
-    pads: _List,
+    pads: IntList,
     value: Expr | float | None = None,
-    axes: _List = None,
+    axes: IntList = None,
     *,
     mode: str = "constant",
 ) -> Expr:
@@ -186,7 +180,7 @@ def _pad(
     require(len(given) == 2 * len(chosen), f"needs {2 * len(chosen)} values of padding, not {len(given)}")
     for position, axis in enumerate(chosen):
         edges[2 * axis : 2 * axis + 2] = given[2 * position : 2 * position + 2]
-    fill = (known(value, "the value").sum().item() if isinstance(value, Expr) else value) or 0
+    fill = (value.known("the value").sum().item() if isinstance(value, Expr) else value) or 0
     if context.target and context.views.codes_of(x):
         padded = _padded(context.quantize(x, context.target), edges, mode, int(context.target.encode(fill)))
         return context.views.dequantized(padded, x.dtype)

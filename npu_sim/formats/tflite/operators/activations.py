@@ -40,8 +40,7 @@ def _by_table(context: OperatorContext, values: np.ndarray) -> Expr:
     if data.dtype is DType.INT8:
         return quantized.lookup(data, values + output.zero_point, output)
     table = context.new_constant(np.clip(values + output.zero_point, *output.dtype.range), output.dtype)
-    positions = shifted(data) + -data.dtype.range[0]
-    return gather(table, positions, 0)
+    return gather(table, shifted(data) + abs(data.dtype.range[0]), 0)
 
 
 def _by_function(context: OperatorContext, function: RealFunction) -> Expr:
@@ -49,14 +48,13 @@ def _by_function(context: OperatorContext, function: RealFunction) -> Expr:
 
 
 @lowers("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1")
-def _rectifier(context: OperatorContext) -> Expr:
-    data, output = context.input(), context.limited(context.operator.kind)
+def _rectifier(context: OperatorContext, data: Expr) -> Expr:
+    kind = context.operator.kind
+    output = context.limited(kind)
     if not is_quantized(data):
         return data.clamp(output.low, output.high)
     if context.rule().method is Method.CLAMPED or data.quantization == output.quantization:
-        own = with_limits(
-            QuantizedType(data.dtype, data.quantization), *ACTIVATION_LIMITS[context.operator.kind]
-        )
+        own = with_limits(QuantizedType(data.dtype, data.quantization), *ACTIVATION_LIMITS[kind])
         return data.clamp(own.low, own.high)
     return rescale(data, _gain(context), context.rule(), output, input_zp=data.zero_point)
 
@@ -66,8 +64,8 @@ def _gain(context: OperatorContext, factor: float = 1.0) -> float:
 
 
 @lowers("LEAKY_RELU")
-def _leaky_relu(context: OperatorContext) -> Expr:
-    data, alpha, rule = context.input(), context.option("alpha", 0.0), context.rule()
+def _leaky_relu(context: OperatorContext, data: Expr) -> Expr:
+    alpha, rule = context.option("alpha", 0.0), context.rule()
     if not is_quantized(data):
         return floats.leaky_relu(data, alpha)
     gains, values = (_gain(context), _gain(context, abs(alpha))), _all_inputs(data)
@@ -80,7 +78,7 @@ def _leaky_relu(context: OperatorContext) -> Expr:
         return _by_table(context, results)
     takes_larger = np.array_equal(results, np.maximum(above, below))  # The usual case, and one NPU operation.
     combine = ops.Maximum() if takes_larger else ops.Add() if alpha >= 0 else ops.Sub()
-    sides = (data, data) if takes_larger else _halves(context, data)
+    sides = (data, data) if takes_larger else _halves(data)
     terms = (
         rescale(side, gain, rule, PLAIN_INT32, input_zp=data.zero_point)
         for side, gain in zip(sides, gains, strict=True)
@@ -93,14 +91,14 @@ def _prelu(context: OperatorContext) -> Expr:
     data, alpha = same_rank(context.input(0), context.input(1))
     if not is_quantized(data):
         return floats.leaky_relu(data, alpha)
-    above, below = _halves(context, data)
+    above, below = _halves(data)
     product = centred(below).emit(ops.Mul(), centred(alpha))
     kept = rescale(above, _gain(context), context.rule(), PLAIN_INT32, input_zp=data.zero_point)
     leaked = rescale(product, _gain(context, alpha.scale), context.rule(), PLAIN_INT32)
     return _as_output(context, kept.emit(ops.Add(), leaked))
 
 
-def _halves(context: OperatorContext, data: Expr) -> tuple[Expr, Expr]:
+def _halves(data: Expr) -> tuple[Expr, Expr]:
     """The part above the zero point, and the part below."""
     middle = data.zero_point
     return data.clamp(middle, math.inf), data.clamp(-math.inf, middle)
@@ -111,8 +109,7 @@ def _as_output(context: OperatorContext, values: Expr) -> Expr:
 
 
 @lowers("ABS")
-def _abs(context: OperatorContext) -> Expr:
-    data = context.input()
+def _abs(context: OperatorContext, data: Expr) -> Expr:
     if data.dtype.is_float or data.dtype.bits > 16:
         return data.map(ops.Abs())
     size = centred(data).map(ops.Abs())
@@ -120,21 +117,17 @@ def _abs(context: OperatorContext) -> Expr:
 
 
 @lowers("RSQRT")
-def _rsqrt(context: OperatorContext) -> Expr:
-    data = context.input()
+def _rsqrt(context: OperatorContext, data: Expr) -> Expr:
     if not is_quantized(data):
         return data.map(ops.Rsqrt())
     if context.rule().method is Method.TABLE:
-        return _by_function(
-            context,
-            lambda x: np.where(x > 0, 1 / np.sqrt(x).astype(np.float32), 32767 * context.output.scale),
-        )
+        largest = 32767 * context.output.scale
+        return _by_function(context, lambda x: np.where(x > 0, 1 / np.sqrt(x).astype(np.float32), largest))
     return _by_table(context, activations.rsqrt(_all_inputs(data), data.scale, context.output.scale))
 
 
 @lowers("HARD_SWISH")
-def _hard_swish(context: OperatorContext) -> Expr:
-    data = context.input()
+def _hard_swish(context: OperatorContext, data: Expr) -> Expr:
     if not is_quantized(data):
         return floats.hard_swish(data)
     if context.rule().method is Method.FLOAT or data.dtype is not DType.INT8:
@@ -145,8 +138,7 @@ def _hard_swish(context: OperatorContext) -> Expr:
 
 
 @lowers("LOGISTIC")
-def _logistic(context: OperatorContext) -> Expr:
-    data = context.input()
+def _logistic(context: OperatorContext, data: Expr) -> Expr:
     if not is_quantized(data):
         return data.map(ops.Sigmoid())
     if data.dtype is DType.INT16:
@@ -158,8 +150,7 @@ def _logistic(context: OperatorContext) -> Expr:
 
 
 @lowers("TANH")
-def _tanh(context: OperatorContext) -> Expr:
-    data = context.input()
+def _tanh(context: OperatorContext, data: Expr) -> Expr:
     if not is_quantized(data):
         return data.map(ops.Tanh())
     if data.dtype is DType.INT16:
@@ -170,8 +161,7 @@ def _tanh(context: OperatorContext) -> Expr:
 
 
 @lowers("ELU")
-def _elu(context: OperatorContext) -> Expr:
-    data = context.input()
+def _elu(context: OperatorContext, data: Expr) -> Expr:
     if is_quantized(data):
         return _by_function(context, lambda x: np.where(x < 0, np.exp(x).astype(np.float32) - 1, x))
     below = data.minimum(0).map(ops.Exp()) - 1
@@ -179,8 +169,8 @@ def _elu(context: OperatorContext) -> Expr:
 
 
 @lowers("GELU")
-def _gelu(context: OperatorContext) -> Expr:
-    data, approximate, gain = context.input(), context.option("approximate"), math.sqrt(2 / math.pi)
+def _gelu(context: OperatorContext, data: Expr) -> Expr:
+    approximate, gain = context.option("approximate"), math.sqrt(2 / math.pi)
 
     def function(x: np.ndarray) -> np.ndarray:
         odd = (
@@ -199,8 +189,7 @@ def _gelu(context: OperatorContext) -> Expr:
 
 
 @lowers("SQRT")
-def _sqrt(context: OperatorContext) -> Expr:
-    data = context.input()
+def _sqrt(context: OperatorContext, data: Expr) -> Expr:
     if not is_quantized(data):
         return data.map(ops.Sqrt())
     reals = np.float32(data.scale) * np.maximum(_all_inputs(data), 0).astype(np.float32)
@@ -209,25 +198,24 @@ def _sqrt(context: OperatorContext) -> Expr:
 
 
 def _function(operator: Primitive, function: RealFunction) -> Lowering:
-    def lower(context: OperatorContext) -> Expr:
-        if is_quantized(context.input()):
+    def lower(context: OperatorContext, data: Expr) -> Expr:
+        if is_quantized(data):
             return _by_function(context, function)
-        return elementwise(operator, *[context.input()] * (operator.arity or 1))
+        return elementwise(operator, *[data] * (operator.arity or 1))
 
     return lower
 
 
 @lowers("SOFTMAX")
-def _softmax(context: OperatorContext) -> Expr:
-    data, beta = context.input(), context.option("beta", 0.0)
+def _softmax(context: OperatorContext, data: Expr) -> Expr:
+    beta = context.option("beta", 0.0)
     if not is_quantized(data):
         return floats.softmax(data, beta=beta)
     return softmax(data, context.rule(), context.output, beta)
 
 
 @lowers("LOG_SOFTMAX")
-def _log_softmax(context: OperatorContext) -> Expr:
-    data = context.input()
+def _log_softmax(context: OperatorContext, data: Expr) -> Expr:
     return log_softmax(data, context.output) if is_quantized(data) else floats.log_softmax(data)
 
 

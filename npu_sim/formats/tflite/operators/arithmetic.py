@@ -31,9 +31,10 @@ def _plain(context: OperatorContext, operator: Primitive) -> Expr:
     return result if result.dtype is DType.BOOL else saturate(result, left.dtype)
 
 
-@lowers("ADD")
-def _add(context: OperatorContext, subtract: bool = False) -> Expr:
-    if not is_quantized(context.input()):
+@lowers("ADD", "SUB")
+def _add(context: OperatorContext, data: Expr) -> Expr:
+    subtract = context.operator.kind == "SUB"
+    if not is_quantized(data):
         return context.activated(_plain(context, ops.Sub() if subtract else ops.Add()))
     if shifts := _power_of_two_shifts(context):
         terms = (
@@ -52,9 +53,8 @@ def _power_of_two_shifts(context: OperatorContext) -> list[int]:
     """
     if not (context.rule().shifts_powers_of_two and context.option("potScaleInt16")):
         return []
-    *inputs, output = exponents = [
-        math.log2(s) for s in (*(side.scale for side in _pair(context)), context.output.scale)
-    ]
+    left, right = _pair(context)
+    *inputs, output = exponents = [math.log2(side.scale) for side in (left, right, context.output)]
     if any(abs(exponent - round(exponent)) >= _POWER_OF_TWO_SLACK for exponent in exponents):
         return []
     shifts = [round(output) - round(exponent) for exponent in inputs]
@@ -92,14 +92,14 @@ def _div(context: OperatorContext) -> Expr:
 def _floor_div(context: OperatorContext) -> Expr:
     left, right = _pair(context)
     if left.dtype.is_float:
-        return left.map(ops.Divide(), right).map(ops.Floor())
+        return (left / right).map(ops.Floor())
     dtype = left.dtype
     left, right = (side.cast(DType.INT32) if dtype.bits < 32 else side for side in (left, right))
     quotient = left.map(ops.IntDiv(), right)
     # INTDIV truncates, which is one too high where it overshoots in the direction of the divisor.
     product = quotient * right
     over, under = product > left, left > product
-    too_high = select(right > 0, over, under)
+    too_high = over.where(right > 0, under)
     return (quotient - too_high.cast(left.dtype)).cast(dtype)
 
 
@@ -145,11 +145,10 @@ def _select(context: OperatorContext) -> Expr:
     """The first version takes a vector of conditions as one for each row."""
     condition, chosen = context.input(0), context.input(1)
     if context.operator.kind == "SELECT" and condition.rank == 1:
-        condition = condition.reshape(*(-1,) + (1,) * (chosen.rank - 1))
+        condition = condition.reshape(-1, *[1] * (chosen.rank - 1))
     return select(condition, chosen, context.input(2))
 
 
-lowers("SUB")(partial(_add, subtract=True))
 lowers("MAXIMUM")(partial(_plain, operator=ops.Maximum()))
 lowers("MINIMUM")(partial(_plain, operator=ops.Minimum()))
 lowers("EQUAL")(_compare(ops.Equal()))

@@ -27,8 +27,7 @@ def real_values(context: OperatorContext, position: int = 0) -> Expr:
 
 
 @lowers("QUANTIZE")
-def _quantize(context: OperatorContext) -> Expr:
-    data = context.input()
+def _quantize(context: OperatorContext, data: Expr) -> Expr:
     if data.dtype.is_float:
         return quantize(data, context.output, context.scope.arithmetic.quantize_ties)
     types = (context.source(0).dtype, context.target.dtype)

@@ -21,16 +21,15 @@ _SLICE_MASKS = ("begin", "end", "ellipsis", "newAxis", "shrinkAxis")
 
 
 @lowers("RESHAPE")
-def _reshape(context: OperatorContext) -> Expr:
-    data, declared = context.input(), context.target.shape
+def _reshape(context: OperatorContext, data: Expr) -> Expr:
+    declared = context.target.shape
     if not context.scope.resized and math.prod(declared) == data.size:
         return data.reshape(*declared)
     return data.reshape(*(context.integers(1) if context.has(1) else context.option("newShape", None) or ()))
 
 
 @lowers("SQUEEZE")
-def _squeeze(context: OperatorContext) -> Expr:
-    data = context.input()
+def _squeeze(context: OperatorContext, data: Expr) -> Expr:
     axes = {data.axis(axis) for axis in context.option("squeezeDims", None) or ()}
     kept = [size for axis, size in enumerate(data.shape) if (axis not in axes if axes else size != 1)]
     return data.reshape(*kept)
@@ -64,8 +63,7 @@ def _requantized(context: OperatorContext, part: Expr) -> Expr:
 
 
 @lowers("UNPACK")
-def _unpack(context: OperatorContext) -> list[Expr]:
-    data = context.input()
+def _unpack(context: OperatorContext, data: Expr) -> list[Expr]:
     axis, count = data.axis(context.option("axis")), len(context.operator.outputs)
     shape = data.shape[:axis] + data.shape[axis + 1 :]
     return [part.reshape(*shape) for part in data.split(axis, [1] * count)]
@@ -79,16 +77,15 @@ def _split(context: OperatorContext) -> list[Expr]:
 
 
 @lowers("SPLIT_V")
-def _split_v(context: OperatorContext) -> list[Expr]:
-    data, sizes = context.input(), context.integers(1)
+def _split_v(context: OperatorContext, data: Expr) -> list[Expr]:
+    sizes = context.integers(1)
     axis = data.axis(context.integers(2, 1)[0])
     rest = data.shape[axis] - sum(sizes) - 1
     return data.split(axis, [rest if size == -1 else size for size in sizes])
 
 
 @lowers("SLICE")
-def _slice(context: OperatorContext) -> Expr:
-    data = context.input()
+def _slice(context: OperatorContext, data: Expr) -> Expr:
     start, size = context.integers(1, data.rank), context.integers(2, data.rank)
     sizes = [
         whole - at if part == -1 else part for whole, at, part in zip(data.shape, start, size, strict=True)
@@ -97,8 +94,8 @@ def _slice(context: OperatorContext) -> Expr:
 
 
 @lowers("STRIDED_SLICE")
-def _strided_slice(context: OperatorContext) -> Expr:
-    data, index = context.input(), _index(context)
+def _strided_slice(context: OperatorContext, data: Expr) -> Expr:
+    index = _index(context)
     try:
         shape = np.broadcast_to(False, data.shape)[tuple(index)].shape
     except (IndexError, ValueError) as cause:
@@ -128,17 +125,16 @@ def _index(context: OperatorContext) -> list[Any]:
 
 
 @lowers("PAD", "PADV2")
-def _pad(context: OperatorContext) -> Expr:
-    data = context.input()
+def _pad(context: OperatorContext, data: Expr) -> Expr:
     require(not context.has(2) or context.constant(2).size == 1, "the padding value must be one number")
     value = context.constant(2).item() if context.has(2) else context.output.zero_point
     return data.pad_all(context.integers(1, 2 * data.rank), value)
 
 
 @lowers("MIRROR_PAD")
-def _mirror_pad(context: OperatorContext) -> Expr:
+def _mirror_pad(context: OperatorContext, data: Expr) -> Expr:
     repeat_edge = enum_name("MirrorPadMode", context.option("mode")) == "SYMMETRIC"
-    return movement.mirror_pad(context.input(), context.integers(1), repeat_edge=repeat_edge)
+    return movement.mirror_pad(data, context.integers(1), repeat_edge=repeat_edge)
 
 
 @lowers("GATHER")
@@ -148,9 +144,15 @@ def _gather(context: OperatorContext) -> Expr:
     return movement.gather(context.input(), indices, context.option("axis"), max(shared, 0))
 
 
+@lowers("EMBEDDING_LOOKUP")
+def _embedding_lookup(context: OperatorContext) -> Expr:
+    table = real_values(context, 1) if context.target.dtype.is_float else context.input(1)
+    return movement.gather(table, context.input(), 0)
+
+
 @lowers("SPACE_TO_BATCH_ND")
-def _space_to_batch(context: OperatorContext) -> Expr:
-    data, blocks = context.input(), _blocks(context)
+def _space_to_batch(context: OperatorContext, data: Expr) -> Expr:
+    blocks = _blocks(context)
     edges = context.integers(2, 2 * len(blocks))
     padded = data.pad_all((0, 0, *edges, 0, 0), context.output.zero_point)
     batch, *extents, depth = padded.shape
@@ -162,8 +164,8 @@ def _space_to_batch(context: OperatorContext) -> Expr:
 
 
 @lowers("BATCH_TO_SPACE_ND")
-def _batch_to_space(context: OperatorContext) -> Expr:
-    data, blocks = context.input(), _blocks(context)
+def _batch_to_space(context: OperatorContext, data: Expr) -> Expr:
+    blocks = _blocks(context)
     _, *counts, depth = data.shape
     axes, edges = len(blocks), context.integers(2, 2 * len(blocks))
     parts = data.reshape(*blocks, -1, *counts, depth)
@@ -199,26 +201,15 @@ def _broadcast_args(context: OperatorContext) -> Expr:
     return context.new_constant(rules.broadcast_shape(types), context.output.dtype)
 
 
-lowers("EXPAND_DIMS")(lambda context: _with_axis(context.input(), context.integers(1, 1)[0]))
-lowers("TRANSPOSE")(lambda context: movement.transpose_or_reshape(context.input(), context.integers(1)))
-lowers("REVERSE_V2")(lambda context: functools.reduce(movement.reverse, context.integers(1), context.input()))
-lowers("TILE")(lambda context: movement.tile(context.input(), context.integers(1)))
-lowers("BROADCAST_TO")(lambda context: movement.broadcast_to(context.input(), context.integers(1)))
+lowers("EXPAND_DIMS")(lambda context, data: _with_axis(data, context.integers(1, 1)[0]))
+lowers("TRANSPOSE")(lambda context, data: movement.transpose_or_reshape(data, context.integers(1)))
+lowers("REVERSE_V2")(lambda context, data: functools.reduce(movement.reverse, context.integers(1), data))
+lowers("TILE")(lambda context, data: movement.tile(data, context.integers(1)))
+lowers("BROADCAST_TO")(lambda context, data: movement.broadcast_to(data, context.integers(1)))
 lowers("FILL")(lambda context: movement.broadcast_to(context.input(1), context.integers(0)))
-lowers("GATHER_ND")(lambda context: movement.gather_nd(context.input(), context.input(1)))
-lowers("EMBEDDING_LOOKUP")(
-    lambda context: movement.gather(
-        real_values(context, 1) if context.target.dtype.is_float else context.input(1), context.input(), 0
-    )
-)
-lowers("DEPTH_TO_SPACE")(
-    lambda context: movement.depth_to_space(context.input(), context.option("blockSize"))
-)
-lowers("SPACE_TO_DEPTH")(
-    lambda context: movement.space_to_depth(context.input(), context.option("blockSize"))
-)
-lowers("SHAPE")(lambda context: context.new_constant(context.input().shape, context.output.dtype))
-lowers("RANK")(lambda context: context.new_constant(context.input().rank, context.output.dtype))
-lowers("ZEROS_LIKE")(
-    lambda context: context.new_constant(np.zeros(context.input().shape), context.target.dtype)
-)
+lowers("GATHER_ND")(lambda context, data: movement.gather_nd(data, context.input(1)))
+lowers("DEPTH_TO_SPACE")(lambda context, data: movement.depth_to_space(data, context.option("blockSize")))
+lowers("SPACE_TO_DEPTH")(lambda context, data: movement.space_to_depth(data, context.option("blockSize")))
+lowers("SHAPE")(lambda context, data: context.new_constant(data.shape, context.output.dtype))
+lowers("RANK")(lambda context, data: context.new_constant(data.rank, context.output.dtype))
+lowers("ZEROS_LIKE")(lambda context, data: context.new_constant(np.zeros(data.shape), context.target.dtype))

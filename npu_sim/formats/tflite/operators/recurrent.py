@@ -120,8 +120,8 @@ def _stacked(context: OperatorContext, first: int) -> Expr:
 
 
 @lowers("SVDF")
-def _svdf(context: OperatorContext) -> Expr:
-    data, rank = context.input(), context.option("rank")
+def _svdf(context: OperatorContext, data: Expr) -> Expr:
+    rank = context.option("rank")
     feature_weights, time_weights = (weights_for(context, data, position) for position in (1, 2))
     rules.require_rank(time_weights.type, 2, "time weights")
     filters, memory = time_weights.shape

@@ -46,8 +46,7 @@ def _nearest(context: OperatorContext) -> Expr:
 
 
 @lowers("RESIZE_BILINEAR")
-def _bilinear(context: OperatorContext) -> Expr:
-    data = context.input()
+def _bilinear(context: OperatorContext, data: Expr) -> Expr:
     on_grid = (
         data.dtype.is_integer
         and not offset_of(context.source(0))

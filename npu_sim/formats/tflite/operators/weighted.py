@@ -11,35 +11,21 @@ from npu_sim.ir import DType, require
 from npu_sim.ir.ops import rules
 
 
-@lowers("CONV_2D")
-def _convolution(context: OperatorContext) -> Expr:
-    data = context.input()
-    weights, dilation = weights_for(context, data, 1), _dilation(context)
-    return weighted.convolution(
-        data,
-        weights,
-        context.optional(2),
-        pad=context.padding(data.shape[1:-1], weights.shape[1:-1], dilation),
-        stride=context.stride,
-        dilation=dilation,
-        finish=_finish(context, data, weights.shape[0], _sums_in_int32(context)),
-    )
-
-
-@lowers("DEPTHWISE_CONV_2D")
-def _depthwise(context: OperatorContext) -> Expr:
-    data = context.input()
-    weights, dilation = weights_for(context, data, 1), _dilation(context)
+@lowers("CONV_2D", "DEPTHWISE_CONV_2D")
+def _convolution(context: OperatorContext, data: Expr) -> Expr:
+    weights = weights_for(context, data, 1)
+    dilation = context.option("dilationHFactor", 1), context.option("dilationWFactor", 1)
     pad = context.padding(data.shape[1:-1], weights.shape[1:-1], dilation)
-    return weighted.depthwise(
-        data,
-        weights.reshape(*weights.shape[1:3], data.shape[-1], -1),
-        context.optional(2),
-        pad=pad,
-        stride=context.stride,
-        dilation=dilation,
-        finish=_finish(context, data, weights.shape[-1]),
-    )
+    if context.operator.kind == "CONV_2D":
+        recipe, finish = (
+            weighted.convolution,
+            _finish(context, data, weights.shape[0], _sums_in_int32(context)),
+        )
+    else:
+        recipe, finish = weighted.depthwise, _finish(context, data, weights.shape[-1])
+        weights = weights.reshape(*weights.shape[1:3], data.shape[-1], -1)
+    bias = context.optional(2)
+    return recipe(data, weights, bias, pad=pad, stride=context.stride, dilation=dilation, finish=finish)
 
 
 @lowers("TRANSPOSE_CONV")
@@ -62,8 +48,7 @@ def _transposed(context: OperatorContext) -> Expr:
 
 
 @lowers("FULLY_CONNECTED")
-def _fully_connected(context: OperatorContext) -> Expr:
-    data = context.input()
+def _fully_connected(context: OperatorContext, data: Expr) -> Expr:
     weights = weights_for(context, data, 1)
     rules.require_rank(weights.type, 2, "weights")
     require(not context.option("weightsFormat"), "shuffled weights are not supported")
@@ -75,15 +60,15 @@ def _fully_connected(context: OperatorContext) -> Expr:
 
 
 @lowers("BATCH_MATMUL")
-def _batch_matmul(context: OperatorContext) -> Expr:
-    sides = [context.input(), weights_for(context, context.input(), 1)]
+def _batch_matmul(context: OperatorContext, data: Expr) -> Expr:
+    sides = [data, weights_for(context, data, 1)]
     for position, option in enumerate(("adjX", "adjY")):
         rank = sides[position].rank
         require(rank >= 2, f"input {position} must have rank 2 or more, not {rank}")
         if context.option(option):
             sides[position] = transpose_or_reshape(sides[position], (*range(rank - 2), -1, -2))
     left, right = sides
-    return weighted.batch_matmul(left, right, _finish(context, context.input(), right.shape[-1]))
+    return weighted.batch_matmul(left, right, _finish(context, data, right.shape[-1]))
 
 
 def weights_for(context: OperatorContext, data: Expr, position: int) -> Expr:
@@ -92,18 +77,11 @@ def weights_for(context: OperatorContext, data: Expr, position: int) -> Expr:
     require(weights.size, f"input {position} has no elements")
     if data.dtype.is_float:
         return real_values(context, position)
-    if (
-        "CONV" in context.operator.kind
-        and context.source(position).dtype is DType.INT8
-        and weights.data is not None
-    ):
+    is_int8_convolution = "CONV" in context.operator.kind and context.source(position).dtype is DType.INT8
+    if is_int8_convolution and weights.data is not None:
         return context.new_constant(weights.data, DType.INT8)  # These kernels ignore a zero point.
     is_narrow = weights.dtype is DType.INT4 and data.dtype is DType.INT16
     return weights.cast(DType.INT8) if is_narrow else weights
-
-
-def _dilation(context: OperatorContext) -> tuple[int, int]:
-    return context.option("dilationHFactor", 1), context.option("dilationWFactor", 1)
 
 
 def _sums_in_int32(context: OperatorContext) -> bool:
