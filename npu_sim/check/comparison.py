@@ -108,7 +108,7 @@ def check_model(
         target=emulator.target.name,
         compiler=emulator.compiler,
         vela_version=emulator.vela_version,
-        notes=notes + comparison.notes(),
+        notes=[*notes, *comparison.hazards.values(), *map(str, comparison.departures())],
     )
 
 
@@ -151,7 +151,7 @@ class _OracleComparison:
         self._own_state: dict[str, np.ndarray] = {}
         self._forced_state: dict[str, np.ndarray] = {}
         self._differing_steps: list[DifferingStep] = []
-        self._hazards: dict[tuple[object, str], str] = {}
+        self.hazards: dict[tuple[object, str], str] = {}
 
     def reset(self) -> None:
         self._emulator.reset()
@@ -187,7 +187,7 @@ class _OracleComparison:
                 raise
             return self._original.named_outputs(findings.outputs)
         found = {(each.layer, each.rule): str(each) for each in self._emulator.hazards}
-        self._hazards = found | self._hazards
+        self.hazards = found | self.hazards
         return ours
 
     def _add_output(self, tensor: Tensor, ours: np.ndarray, shown: Mapping[str, np.ndarray]) -> None:
@@ -263,6 +263,3 @@ class _OracleComparison:
 
     def departures(self) -> list[Departure]:
         return list(self._stream.locator.departures.values()) if self._stream else []
-
-    def notes(self) -> list[str]:
-        return [*self._hazards.values(), *map(str, self.departures())]

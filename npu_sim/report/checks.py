@@ -22,16 +22,12 @@ def findings(result: CheckResult) -> list[str]:
     lines, first = [], result.first_difference
     wrong = result.first_miscompiled
     if wrong:
-        lines += [
-            f"First wrong layer: Vela miscompiled {wrong.layer}: {wrong.extent}.",
-            f"  Cause: {wrong.explanation}.",
-        ]
+        lines.append(f"First wrong layer: Vela miscompiled {wrong.layer}: {wrong.extent}.")
+        lines.append(f"  Cause: {wrong.explanation}.")
     if first and first.departure:
         if first.departure != wrong:
-            lines += [
-                f"First difference: {first.layer}: {first.departure.extent}.",
-                f"  Cause: {first.departure.explanation}.",
-            ]
+            lines.append(f"First difference: {first.layer}: {first.departure.extent}.")
+            lines.append(f"  Cause: {first.departure.explanation}.")
         lines += _place(first.own, "the source gives", "the stream")
     elif first:
         lines += [f"First difference: {first.layer}: {_extent(first, first.own)}.", *_place(first.own)]

@@ -98,10 +98,9 @@ class BoardReport(ComparisonResult):
             return
         found = expectation.diagnose(answers)
         self.matching_datapaths = [dict(each.settings) for each in found if each.settings]
-        if not expectation.arithmetics:
-            return
-        self.matching_arithmetics = [each.name for each in found if each.model]
-        if self.compiler == "vela" and not found:
+        if expectation.arithmetics:
+            self.matching_arithmetics = [each.name for each in found if each.model]
+        if self.compiler == "vela" and expectation.arithmetics and not found:
             self.note(
                 "The model was compiled here, and Vela's program depends on its version and settings: "
                 "give the file that was flashed."

@@ -33,7 +33,7 @@ def test_the_datapath_is_named_and_its_options_end_the_mismatch(name, settings):
 
     def check(*flags):
         with serving(StockFirmware(model, computing_on(model, settings), digits=6)) as port:
-            return cli("board", "check", path, "--port", port, "--samples", 2, *flags)
+            return cli("board", "check", path, "--port", port, *flags)
 
     wrong = check()
     assert wrong.code == 1
