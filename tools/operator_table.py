@@ -50,7 +50,7 @@ def table(heading: list[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def by_target() -> str:
-    classes = [kind for kind in map(vars(ops).get, ops.__all__) if "name" in vars(kind)]
+    classes = [kind for name in ops.__all__ if "name" in vars(kind := getattr(ops, name))]
     primitives = sorted((kind for kind in classes if issubclass(kind, Primitive)), key=lambda kind: kind.name)
     targets = [
         (

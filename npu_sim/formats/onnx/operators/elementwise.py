@@ -56,7 +56,7 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Cosh": activations.cosh,
     "Elu": activations.elu,
     "HardSigmoid": activations.hard_sigmoid,
-    "HardSwish": floats.hard_swish,
+    "HardSwish": lambda x: floats.hard_swish(x),
     "IsNaN": lambda x: x.map(ops.Equal(), x).map(ops.LogicalNot()),
     "LeakyRelu": lambda x, alpha=0.01: floats.leaky_relu(x, alpha),
     "Mish": activations.mish,
