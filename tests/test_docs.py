@@ -12,7 +12,7 @@ import pytest
 import npu_sim
 from tests.check.board.mocks import StockFirmware, computing_as, serving
 from tests.cli.running import cli
-from tests.support import MODELS, ROOT
+from tests.support import MODELS, ROOT, program
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BOARD_PORT = "/dev/ttyACM0"
@@ -40,12 +40,14 @@ def checkout(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if list(commands(page))], ids=lambda page: page.name)
 def test_the_commands_of_a_page_run(page, checkout):
-    for (program, *arguments), status in commands(page):
-        if program == "npu-sim":
+    for (name, *arguments), status in commands(page):
+        if "tools/rtl/simulate.py" in arguments:
+            program("iverilog")
+        if name == "npu-sim":
             done = cli(*arguments)
             assert done.code == status, (arguments, done.err)
         else:
-            command = [sys.executable if program == "python" else program, *arguments]
+            command = [sys.executable if name == "python" else name, *arguments]
             assert subprocess.run(command, check=False).returncode == status, command
     assert {path.name for path in checkout.iterdir() if not path.is_symlink()} <= {"build"}
 

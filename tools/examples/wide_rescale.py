@@ -13,7 +13,7 @@ import numpy as np
 import npu_sim
 from npu_sim.cli.output import show
 from npu_sim.ir import DType, GraphBuilder, ops
-from npu_sim.report import headroom, vectors
+from npu_sim.report import comparison, headroom, vectors
 from tools.examples.tosa_examples import rescale
 
 _CHANNELS = 8
@@ -39,7 +39,7 @@ def main() -> None:
     arguments, model = parser.parse_args(), build()
     if arguments.check:
         result = npu_sim.check_dumps(model, arguments.folder)
-        show(*vectors.checked(result))
+        show(*comparison.on_terminal(result))
         sys.exit(0 if result.passed else 1)
     show(*headroom.on_terminal(npu_sim.measure_headroom(model)), "")
     show(*vectors.written(npu_sim.write_vectors(model, arguments.folder, stimulus="ties")))
