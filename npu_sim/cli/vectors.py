@@ -1,6 +1,6 @@
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -8,17 +8,8 @@ import npu_sim
 from npu_sim.cli import options
 from npu_sim.cli.output import print_json, progress_bar, show
 
-
-class Per(StrEnum):
-    TILE = "tile"
-    LAYER = "layer"
-
-
-class Stimulus(StrEnum):
-    RANDOM = "random"
-    TIES = "ties"
-    SATURATION = "saturation"
-    ACCUMULATOR = "accumulator"
+Per = Literal["tile", "layer"]
+Stimulus = Literal["random", "ties", "saturation", "accumulator"]
 
 
 class Format(StrEnum):
@@ -32,10 +23,10 @@ def vectors(
     output_dir: Annotated[
         Path, typer.Option("--output-dir", metavar="DIR", help="Earlier vectors in it are replaced.")
     ] = Path("vectors"),
-    per: Annotated[Per, typer.Option("--per", help="One case for each tile, or for each layer.")] = Per.TILE,
+    per: Annotated[Per, typer.Option("--per", help="One case for each tile, or for each layer.")] = "tile",
     stimulus: Annotated[
         Stimulus, typer.Option("--stimulus", help="The corner that each case's inputs aim at.")
-    ] = Stimulus.RANDOM,
+    ] = "random",
     formats: Annotated[
         list[Format] | None, typer.Option("--format", help="May be repeated. Default: all three.")
     ] = None,
@@ -74,8 +65,8 @@ def vectors(
             output_dir,
             dataset,
             seed=seed,
-            per=per.value,
-            stimulus=stimulus.value,
+            per=per,
+            stimulus=stimulus,
             formats=[each.value for each in formats or Format],
             layers=layers or (),
             target=options.open_target(model, target, settings),
