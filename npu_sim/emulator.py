@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from npu_sim import limits
 from npu_sim.compiler import toolchain
-from npu_sim.compiler.driver import compiled_for
+from npu_sim.compiler.compilation import compiled_for
 from npu_sim.compiler.toolchain import compiler_for as compiler_for
 from npu_sim.errors import DoesNotFitError, InputError, MiscompilationWarning, UnpredictableError
 from npu_sim.formats.values import bind_inputs

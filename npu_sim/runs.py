@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu_sim import files
-from npu_sim.compiler.driver import compiled_for
+from npu_sim.compiler.compilation import compiled_for
 from npu_sim.emulator import Emulator
 from npu_sim.errors import InputError, UnsupportedError
 from npu_sim.formats.datasets import Dataset, Progress, Sample

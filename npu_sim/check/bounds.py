@@ -6,14 +6,14 @@ import numpy as np
 
 from npu_sim.check.computation import Computation, Input
 from npu_sim.check.meter import Meter
-from npu_sim.ethosu.arithmetic import Pool
+from npu_sim.ethosu.arithmetic import PoolStage
 from npu_sim.ir import Context, TensorType, ops
 from npu_sim.ir.fused import Pipeline, run_steps
 from npu_sim.ir.ops.sums import widen
 
 Bounds = tuple[np.ndarray, np.ndarray]
 
-_MONOTONIC = (ops.AvgPool2d, ops.ReduceSum, ops.Resize, Pool)
+_MONOTONIC = (ops.AvgPool2d, ops.ReduceSum, ops.Resize, PoolStage)
 
 
 def sum_bounds(computation: Computation, resumed: Bounds | None = None) -> Bounds | None:

@@ -16,7 +16,7 @@ from npu_sim.check.oracles.choice import choose_oracle
 from npu_sim.check.oracles.registry import open_oracle
 from npu_sim.check.results import CheckResult, LayerCheck, OutputCheck, TensorCheck, Tolerance
 from npu_sim.check.stepping import FileValues, Stepper, key_of
-from npu_sim.compiler.driver import compiled_for
+from npu_sim.compiler.compilation import compiled_for
 from npu_sim.emulator import Emulator, TargetLike
 from npu_sim.errors import HazardWarning, InputError, UnavailableError, UnpredictableError
 from npu_sim.ethosu.departures.departure import Departure

@@ -9,19 +9,19 @@ import numpy as np
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Context, DType, Primitive, Shape, Tensor, ops
 from npu_sim.ir.fused import FusedOperation, Step, StepHook, StepResult
-from npu_sim.ir.passes.fusion import Unit
+from npu_sim.ir.passes.fusion import FusionGroup
 from npu_sim.machine.executor import Executed
 from npu_sim.machine.memory import View
 
 _OUTPUT_STEPS = (ops.Rescale, ops.Table)
 
 
-class Typed(NamedTuple):
+class TypedArray(NamedTuple):
     values: np.ndarray
     dtype: DType
 
     @classmethod
-    def fitting(cls, values: np.ndarray, dtype: DType | None = None) -> "Typed":
+    def fitting(cls, values: np.ndarray, dtype: DType | None = None) -> "TypedArray":
         """In `dtype` if that holds them, as a 40-bit bias beside 32-bit sums might not; else in their own."""
         values = np.array(values)
         if dtype is None or (dtype.is_integer and not _fits(values, dtype)):
@@ -53,16 +53,16 @@ class Computation:
         for at, (operand, values) in enumerate(zip(command.operands, executed.operands, strict=False)):
             dtype = operand.source.dtype if isinstance(operand.source, View) else None
             name = _input_name(command.operator, at)
-            inputs.append(Input(name, *Typed.fitting(values, dtype), is_variable=dtype is not None))
+            inputs.append(Input(name, *TypedArray.fitting(values, dtype), is_variable=dtype is not None))
         if command.weights:
-            inputs.append(Input("weights", *Typed.fitting(executed.operands[len(inputs)])))
+            inputs.append(Input("weights", *TypedArray.fitting(executed.operands[len(inputs)])))
         if command.records:
-            inputs.append(Input("bias", *Typed.fitting(executed.operands[-1], command.dtype)))
+            inputs.append(Input("bias", *TypedArray.fitting(executed.operands[-1], command.dtype)))
         operation = _with_core(executed.operation, inputs[0].dtype if inputs else command.dtype)
         return cls(operation, tuple(inputs), command.output.shape, executed.partial_sums)
 
     @classmethod
-    def of_unit(cls, unit: Unit, values: Mapping[Tensor, np.ndarray]) -> "Computation":
+    def of_unit(cls, unit: FusionGroup, values: Mapping[Tensor, np.ndarray]) -> "Computation":
         """A whole layer, in the form that the compiler gives each of its tiles."""
         operation, inputs = _with_core(unit.operation, unit.core.inputs[0].dtype), []
         for at, (source, seen) in enumerate(zip(unit.inputs, unit.core.inputs, strict=True)):
@@ -90,23 +90,23 @@ class Computation:
         """The core's result, before the output steps."""
         return replace(self, operation=replace(self.operation, after=())).output(context)
 
-    def givens(self, datapath: Datapath) -> dict[str, Typed]:
+    def givens(self, datapath: Datapath) -> dict[str, TypedArray]:
         """What a testbench feeds to the design, with the parameters as `datapath` holds them."""
-        given = {each.name: Typed(each.values, each.dtype) for each in self.inputs}
+        given = {each.name: TypedArray(each.values, each.dtype) for each in self.inputs}
         if self.partial_sums is not None:
-            given["carried"] = Typed.fitting(self.partial_sums, DType.INT48)
+            given["carried"] = TypedArray.fitting(self.partial_sums, DType.INT48)
         for prefix, step in self.named_steps().items():
             given |= {f"{prefix}_{name}": each for name, each in _parameters(step.operator, datapath).items()}
         return given
 
-    def results(self, context: Context) -> dict[str, Typed]:
+    def results(self, context: Context) -> dict[str, TypedArray]:
         """What the design must make, in the order in which it is made."""
         results: list[StepResult] = []
         self.output(context, results.append)
         names, keeps = list(self.named_steps()), self.operation.keeps_sums
         names.insert(len(names) - len(self.operation.after), "accumulator")
         made = {
-            name: Typed.fitting(values, DType.INT48 if keeps and name == "accumulator" else step.dtype)
+            name: TypedArray.fitting(values, DType.INT48 if keeps and name == "accumulator" else step.dtype)
             for name, (step, values, _) in zip(names, results, strict=True)
         }
         if not keeps:
@@ -137,18 +137,18 @@ def _input_name(operator: Primitive, position: int) -> str:
     return f"input{position}"
 
 
-def _parameters(operator: Primitive, datapath: Datapath) -> dict[str, Typed]:
+def _parameters(operator: Primitive, datapath: Datapath) -> dict[str, TypedArray]:
     if isinstance(operator, ops.Rescale):
         multipliers, shifts = datapath.factors_for(*operator.factors, operator.rounding)
         return {
-            "multiplier": Typed.fitting(np.atleast_1d(multipliers), DType.INT32),
-            "shift": Typed.fitting(np.atleast_1d(shifts), DType.INT8),
+            "multiplier": TypedArray.fitting(np.atleast_1d(multipliers), DType.INT32),
+            "shift": TypedArray.fitting(np.atleast_1d(shifts), DType.INT8),
         }
     if isinstance(operator, ops.Table):
-        return {"table": Typed.fitting(operator.array_on(datapath))}
+        return {"table": TypedArray.fitting(operator.array_on(datapath))}
     # An Ethos-U's tables are the bytes of its table RAM.
     image = getattr(operator, "entries", b"")
-    return {"table": Typed(np.frombuffer(image, np.uint8), DType.UINT8)} if image else {}
+    return {"table": TypedArray(np.frombuffer(image, np.uint8), DType.UINT8)} if image else {}
 
 
 def _fits(values: np.ndarray, dtype: DType) -> bool:

@@ -28,6 +28,7 @@ Platform = Annotated[
 
 
 @app.command()
+@options.grouped
 def check(
     model: options.ModelPath,
     port: Annotated[
@@ -36,12 +37,12 @@ def check(
             "--port", metavar="PORT", help="A device such as /dev/ttyACM0 or COM3, or socket://HOST:PORT."
         ),
     ],
+    inputs: options.InputOptions,
+    target: options.TargetOptions,
+    reading: options.ModelOptions,
     samples: Annotated[
         int | None, typer.Option(metavar="N", help="How many inputs to send. Default: 5, or all of --input.")
     ] = None,
-    inputs: options.InputFiles = None,
-    is_dataset: options.IsDataset = False,
-    quantize_input: options.QuantizeInput = False,
     seed: options.Seed = 0,
     baud: Annotated[
         int | None, typer.Option(metavar="RATE", help="Default: try 115200, 921600 and 9600.")
@@ -62,13 +63,6 @@ def check(
     output_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Save each sample's inputs and the board's outputs.")
     ] = None,
-    target: options.TargetName = None,
-    settings: options.Settings = None,
-    compiler: options.CompilerChoice = None,
-    shapes: options.Shapes = None,
-    arithmetic: options.ArithmeticName = None,
-    tosa_version: options.TosaVersion = None,
-    function: options.FunctionName = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Send inputs to a board, and compare its outputs and time with the emulator's.
@@ -77,8 +71,8 @@ def check(
     """
     from npu_sim.check.board.check import DEFAULT_SAMPLES, check_board
 
-    loaded = options.open_model(model, shapes, arithmetic, tosa_version, function, inputs)
-    dataset = options.open_inputs(loaded, inputs, is_dataset, quantize_input, 0, 0) if inputs else None
+    loaded = reading.open(model, inputs.files)
+    dataset = inputs.open(loaded) if inputs.files else None
 
     def compare() -> "BoardReport":
         with progress_bar("Samples", samples or (len(dataset) if dataset else DEFAULT_SAMPLES)) as advance:
@@ -88,8 +82,8 @@ def check(
                 samples=samples,
                 inputs=dataset,
                 seed=seed,
-                target=options.open_target(loaded, target, settings),
-                compiler=compiler,
+                target=target.open(loaded),
+                compiler=target.compiler,
                 baud=baud,
                 timeout=timeout,
                 infer_timeout=infer_timeout,
@@ -104,14 +98,15 @@ def check(
 
 
 @app.command("import")
+@options.grouped
 def import_(
     log: Annotated[
         Path, typer.Argument(metavar="LOG", help="From Arm's ML evaluation kit or ExecuTorch's Arm runner.")
     ],
     model: Annotated[Path, typer.Option("--model", metavar="MODEL", help="The model that the board ran.")],
-    inputs: options.InputFiles = None,
-    is_dataset: options.IsDataset = False,
-    quantize_input: options.QuantizeInput = False,
+    inputs: options.InputOptions,
+    target: options.TargetOptions,
+    reading: options.ModelOptions,
     raw_inputs: Annotated[
         list[Path] | None,
         typer.Option("--raw-input", metavar="FILE", help="The inputs' bytes, one after another."),
@@ -122,13 +117,6 @@ def import_(
     ] = None,
     float_tolerance: FloatTolerance = None,
     platform: Platform = None,
-    target: options.TargetName = None,
-    settings: options.Settings = None,
-    compiler: options.CompilerChoice = None,
-    shapes: options.Shapes = None,
-    arithmetic: options.ArithmeticName = None,
-    tosa_version: options.TosaVersion = None,
-    function: options.FunctionName = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Compare the outputs and counters in a board's log with the emulator's.
@@ -137,8 +125,8 @@ def import_(
     """
     from npu_sim.check.board.importer import import_log
 
-    loaded = options.open_model(model, shapes, arithmetic, tosa_version, function, inputs)
-    dataset = options.open_inputs(loaded, inputs, is_dataset, quantize_input, 0, 0) if inputs else None
+    loaded = reading.open(model, inputs.files)
+    dataset = inputs.open(loaded) if inputs.files else None
     _conclude(
         lambda: import_log(
             log,
@@ -146,13 +134,13 @@ def import_(
             inputs=dataset,
             raw_inputs=raw_inputs or (),
             raw_outputs=raw_outputs or (),
-            target=options.open_target(loaded, target, settings),
-            compiler=compiler,
+            target=target.open(loaded),
+            compiler=target.compiler,
             float_tolerance=float_tolerance,
             platform=platform,
         ),
         as_json,
-        counters_suffice=not (inputs or raw_inputs or raw_outputs),
+        counters_suffice=not (inputs.files or raw_inputs or raw_outputs),
     )
 
 

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from npu_sim.cli.options import AsJson, Settings, TargetName, open_model, open_target
+from npu_sim.cli.options import AsJson, ModelOptions, Settings, TargetName, TargetOptions
 from npu_sim.cli.output import print_json, show
 from npu_sim.files import reserve_outputs
 
@@ -35,7 +35,7 @@ def calibrate(
 
     reserve_outputs([output])
     measurements = [measurement for path in files for measurement in read_measurements(path)]
-    base = open_target(open_model(Path(str(measurements[0].model))), target, settings)
+    base = TargetOptions(target, settings).open(ModelOptions().open(Path(str(measurements[0].model))))
     calibration = fit(measurements, base, fields or ())
     calibration.save(output)
     if as_json:

@@ -9,8 +9,12 @@ from npu_sim.cli import options
 from npu_sim.cli.output import print_json, progress_bar, show
 
 
+@options.grouped
 def check(
     model_path: options.ModelPath,
+    inputs: options.InputOptions,
+    target: options.TargetOptions,
+    reading: options.ModelOptions,
     against: Annotated[
         str | None,
         typer.Option(
@@ -20,11 +24,7 @@ def check(
             "tflite-runtime, onnxruntime, or a folder of dumps. Default: the format's own.",
         ),
     ] = None,
-    samples: Annotated[
-        int | None,
-        typer.Option("--samples", metavar="N", min=1, help="Default: all given, or 10 seeded ones."),
-    ] = None,
-    inputs: options.InputFiles = None,
+    samples: options.Samples = None,
     lsb: Annotated[
         int, typer.Option("--tolerance", metavar="LSB", min=0, help="The integer error that passes.")
     ] = 0,
@@ -49,18 +49,9 @@ def check(
     python: Annotated[
         Path | None, typer.Option("--python", metavar="FILE", help="The interpreter that has tflite-runtime.")
     ] = None,
-    target: options.TargetName = None,
-    settings: options.Settings = None,
-    shapes: options.Shapes = None,
-    arithmetic: options.ArithmeticName = None,
-    compiler: options.CompilerChoice = None,
-    many: options.IsDataset = False,
-    quantize: options.QuantizeInput = False,
     labels: options.LabelsFile = None,
     sequence: options.IsSequence = None,
     seed: options.Seed = 0,
-    tosa_version: options.TosaVersion = None,
-    function: options.FunctionName = None,
     html: options.HtmlFile = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -76,26 +67,36 @@ def check(
 
     if sequence is False and not labels:
         raise npu_sim.InputError("without --labels, check takes the samples as one sequence")
-    options.require_labelled_inputs(labels, bool(inputs))
+    options.require_labelled_inputs(labels, bool(inputs.files))
     files.reserve_outputs([html])
-    model = options.open_model(model_path, shapes, arithmetic, tosa_version, function, inputs)
+    model = reading.open(model_path, inputs.files)
     tolerance = npu_sim.Tolerance(lsb, float_share, layers_only)
-    chosen = options.open_target(model, target, settings) if target or settings else None
+    chosen = target.open(model) if target.name or target.settings else None
     # An oracle's name wins over a folder of that name, which can be given as ./tflm.
     if against and against not in NAMES and Path(against).is_dir():
         if labels:
             raise npu_sim.InputError("--labels needs an oracle, and does not apply to a folder of dumps")
-        if settings and not target and (manifest := read_manifest(Path(against))):
-            chosen = npu_sim.load_target(manifest.recipe.target, options.parse_pairs("--set", settings))
-        saved = options.open_inputs(model, inputs, many, quantize, 1, seed) if inputs else None
+        if target.settings and not target.name and (manifest := read_manifest(Path(against))):
+            chosen = npu_sim.load_target(
+                manifest.recipe.target, options.parse_pairs("--set", target.settings)
+            )
+        saved = inputs.open(model, 1, seed) if inputs.files else None
         result = npu_sim.check_dumps(
-            model, against, saved, samples=samples, tolerance=tolerance, target=chosen, compiler=compiler
+            model,
+            against,
+            saved,
+            samples=samples,
+            tolerance=tolerance,
+            target=chosen,
+            compiler=target.compiler,
         )
     else:
-        original = options.open_model(source, shapes, arithmetic, inputs=inputs) if source else None
-        given = options.open_inputs(
-            original or model, inputs, many, quantize, samples or DEFAULT_SAMPLES, seed
+        original = (
+            options.ModelOptions(reading.shapes, reading.arithmetic).open(source, inputs.files)
+            if source
+            else None
         )
+        given = inputs.open(original or model, samples or DEFAULT_SAMPLES, seed)
         dataset = given.first(samples or len(given))
         with progress_bar("Checking", len(dataset)) as advance:
             result = npu_sim.check_model(
@@ -104,7 +105,7 @@ def check(
                 dataset,
                 tolerance=tolerance,
                 target=chosen,
-                compiler=compiler,
+                compiler=target.compiler,
                 source=original,
                 labels=read_labels(labels, given)[: len(dataset)] if labels else None,
                 sequence=bool(sequence),

@@ -9,14 +9,14 @@ from npu_sim.cli import options
 from npu_sim.cli.output import print_json, print_note, show
 
 
+@options.grouped
 def estimate(
     model_path: options.ModelPath,
+    reading: options.ModelOptions,
     targets: Annotated[
         list[str] | None, typer.Option("--target", metavar="NAME|FILE", help="Several stand side by side.")
     ] = None,
     settings: options.Settings = None,
-    shapes: options.Shapes = None,
-    arithmetic: options.ArithmeticName = None,
     compiler: options.CompilerChoice = None,
     max_latency_ms: Annotated[
         float | None, typer.Option("--max-latency-ms", metavar="T", min=0, help="Exit 1 if it takes longer.")
@@ -27,16 +27,14 @@ def estimate(
     trace: Annotated[
         Path | None, typer.Option("--trace", metavar="FILE", help="Write Chrome trace JSON, for Perfetto.")
     ] = None,
-    tosa_version: options.TosaVersion = None,
-    function: options.FunctionName = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Latency and memory, by layer. Exits 1 if the model does not fit or is over budget."""
     from npu_sim.report import estimates as report
 
     files.reserve_outputs([html, trace])
-    model = options.open_model(model_path, shapes, arithmetic, tosa_version, function)
-    chosen = [options.open_target(model, name, settings) for name in targets or [""]]
+    model = reading.open(model_path)
+    chosen = [options.TargetOptions(name, settings).open(model) for name in targets or [""]]
     try:
         emulators = [npu_sim.Emulator(model, target, compiler) for target in chosen]
     except npu_sim.DoesNotFitError as refusal:

@@ -1,9 +1,11 @@
 """The options that commands share. Like every module here, it imports nothing slow until a command runs."""
 
-from collections.abc import Sequence
-from enum import StrEnum
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -12,12 +14,6 @@ from npu_sim.cli.output import print_note
 
 if TYPE_CHECKING:
     from npu_sim.formats.datasets import Dataset
-
-
-class Compiler(StrEnum):
-    OWN = "npu-sim"
-    VELA = "vela"
-    CPU = "cpu"
 
 
 ModelPath = Annotated[
@@ -44,16 +40,8 @@ ArithmeticName = Annotated[
     str | None,
     typer.Option("--arithmetic", metavar="NAME", help="Round as this runtime does, such as tflm or xnnpack."),
 ]
-TosaVersion = Annotated[
-    str | None,
-    typer.Option("--tosa-version", metavar="0.40", help="The version of a TOSA binary too old to state it."),
-]
-FunctionName = Annotated[
-    str | None,
-    typer.Option("--function", metavar="NAME", help="The entry point of a model that has several."),
-]
 CompilerChoice = Annotated[
-    Compiler | None,
+    Literal["vela", "npu-sim", "cpu"] | None,
     typer.Option(
         "--compiler",
         help="Default: the target's own, which is Vela for an Ethos-U. cpu puts every layer on the host.",
@@ -66,15 +54,6 @@ InputFiles = Annotated[
         metavar="[NAME=]FILE",
         help="A .npy, .npz, .bin, .csv, C array or TOSA JSON tensor; or a data set, as a folder or an "
         "array with one more leading axis.",
-    ),
-]
-IsDataset = Annotated[
-    bool, typer.Option("--dataset", help="Each input file holds any number of samples, one after another.")
-]
-QuantizeInput = Annotated[
-    bool,
-    typer.Option(
-        "--quantize-input", help="The files hold real values; quantise them with the model's scales."
     ),
 ]
 LabelsFile = Annotated[
@@ -97,11 +76,96 @@ LoopCount = Annotated[
         "Without it such a model passes no latency budget.",
     ),
 ]
+Samples = Annotated[
+    int | None, typer.Option("--samples", metavar="N", min=1, help="Default: all given, or 10 seeded ones.")
+]
 Seed = Annotated[int, typer.Option("--seed", min=0, help="The seed of random inputs.")]
 HtmlFile = Annotated[
     Path | None, typer.Option("--html", metavar="FILE", help="Write a report that works offline.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+
+@dataclass
+class ModelOptions:
+    """How a model file is read."""
+
+    shapes: Shapes = None
+    arithmetic: ArithmeticName = None
+    tosa_version: Annotated[
+        str | None, typer.Option(metavar="0.40", help="The version of a TOSA binary too old to state it.")
+    ] = None
+    function: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The entry point of a model that has several.")
+    ] = None
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The arguments of `npu_sim.load`."""
+        return vars(self) | {"shapes": parse_shapes(self.shapes)}
+
+    def open(self, path: Path, inputs: Sequence[str] | None = None) -> "npu_sim.Model":
+        """An extent that the file leaves open comes from --shape, or from the shape of an --input file."""
+        from npu_sim.model import load_for_inputs
+
+        return load_for_inputs(path, inputs or (), **self.keywords)
+
+
+@dataclass
+class TargetOptions:
+    name: TargetName = None
+    settings: Settings = None
+    compiler: CompilerChoice = None
+
+    def open(self, model: "npu_sim.Model") -> "npu_sim.Target":
+        from npu_sim.emulator import default_target
+
+        return npu_sim.load_target(self.name or default_target(model), parse_pairs("--set", self.settings))
+
+
+@dataclass
+class InputOptions:
+    files: InputFiles = None
+    dataset: Annotated[
+        bool,
+        typer.Option("--dataset", help="Each input file holds any number of samples, one after another."),
+    ] = False
+    quantize: Annotated[
+        bool,
+        typer.Option(
+            "--quantize-input", help="The files hold real values; quantise them with the model's scales."
+        ),
+    ] = False
+
+    def open(self, model: "npu_sim.Model", samples: int = 1, seed: int = 0) -> "Dataset":
+        """The files given or, with none, `samples` seeded random inputs, which is said on standard error."""
+        from npu_sim.formats.datasets import open_dataset, seeded_dataset
+
+        if self.files:
+            return open_dataset(model.graph, self.files, many=self.dataset, quantize=self.quantize)
+        if model.inputs:
+            print_note(f"No --input was given: using seeded random input (seed {seed}).")
+        return seeded_dataset(model.graph, samples, seed)
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each dataclass among a command's parameters as options of the command."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)
+    }
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command, assigned=("__name__", "__doc__"))
+    def flattened(**values: Any) -> None:
+        made = {name: group(*map(values.pop, fields[name])) for name, group in groups.items()}
+        command(**values, **made)
+
+    flat = (each for name in own for each in (fields[name].values() if name in groups else [own[name]]))
+    parameters = sorted(flat, key=lambda each: each.default is not each.empty)
+    flattened.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    flattened.__annotations__ = {each.name: each.annotation for each in parameters}
+    return flattened
 
 
 def parse_pairs(option: str, texts: Sequence[str] | None) -> dict[str, str]:
@@ -126,43 +190,8 @@ def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def open_model(
-    path: Path,
-    shapes: Sequence[str] | None = None,
-    arithmetic: str | None = None,
-    tosa_version: str | None = None,
-    function: str | None = None,
-    inputs: Sequence[str] | None = None,
-) -> "npu_sim.Model":
-    """An extent that the file leaves open comes from --shape, or from the shape of an --input file."""
-    from npu_sim.model import load_for_inputs
-
-    return load_for_inputs(
-        path, inputs or (), parse_shapes(shapes), arithmetic, tosa_version=tosa_version, function=function
-    )
-
-
-def open_inputs(
-    model: "npu_sim.Model", sources: Sequence[str] | None, many: bool, quantize: bool, samples: int, seed: int
-) -> "Dataset":
-    """The files given or, with none, `samples` seeded random inputs, which is said on standard error."""
-    from npu_sim.formats.datasets import open_dataset, seeded_dataset
-
-    if sources:
-        return open_dataset(model.graph, sources, many=many, quantize=quantize)
-    if model.inputs:
-        print_note(f"No --input was given: using seeded random input (seed {seed}).")
-    return seeded_dataset(model.graph, samples, seed)
-
-
 def require_labelled_inputs(labels: Path | None, has_inputs: bool) -> None:
     if labels and not has_inputs:
         raise npu_sim.InputError(
             "--labels needs --input: accuracy on seeded random samples would mean nothing"
         )
-
-
-def open_target(model: "npu_sim.Model", name: str | None, settings: Sequence[str] | None) -> "npu_sim.Target":
-    from npu_sim.emulator import default_target
-
-    return npu_sim.load_target(name or default_target(model), parse_pairs("--set", settings))

@@ -1,6 +1,5 @@
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -9,22 +8,13 @@ from npu_sim import files
 from npu_sim.cli import options
 from npu_sim.cli.output import print_json, print_warning, progress_bar, show
 
-
-class Scheme(StrEnum):
-    INT8 = "int8"
-    INT16X8 = "int16x8"
-
-
-class CalibrationMethod(StrEnum):
-    MINMAX = "minmax"
-    PERCENTILE = "percentile"
-
-
 _SEEDED_SAMPLES = 16
 
 
+@options.grouped
 def quantize(
     model_path: options.ModelPath,
+    reading: options.ModelOptions,
     destination: Annotated[
         Path | None,
         typer.Argument(metavar="[OUTPUT]", help="A .tosa or .json. Default: <model>_<scheme>.tosa, here."),
@@ -34,10 +24,10 @@ def quantize(
     ] = None,
     inputs: options.InputFiles = None,
     scheme: Annotated[
-        Scheme, typer.Option("--scheme", help="The activations' type; weights are int8.")
-    ] = Scheme.INT8,
+        Literal["int8", "int16x8"], typer.Option("--scheme", help="The activations' type; weights are int8.")
+    ] = "int8",
     calibration: Annotated[
-        CalibrationMethod | None,
+        Literal["minmax", "percentile"] | None,
         typer.Option("--calibration", help="How ranges are chosen. Default: minmax."),
     ] = None,
     percentile: Annotated[
@@ -59,9 +49,6 @@ def quantize(
         ),
     ] = None,
     seed: options.Seed = 0,
-    shapes: options.Shapes = None,
-    tosa_version: options.TosaVersion = None,
-    function: options.FunctionName = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Quantise a float model to TOSA 1.0, and report the error by layer.
@@ -76,7 +63,7 @@ def quantize(
 
     path = _destination(model_path, destination, output, scheme)
     files.reserve_outputs([path, path_for(path)])
-    model = options.open_model(model_path, shapes, None, tosa_version, function, inputs)
+    model = reading.open(model_path, inputs)
     graph = as_float32(model).graph
     if inputs:
         samples = open_dataset(graph, inputs, many=True)
@@ -89,7 +76,7 @@ def quantize(
         tests, source = open_dataset(graph, test_inputs, many=True), "the test samples"
     with progress_bar("Quantising", len(samples) + len(tests)) as advance:
         small = npu_sim.quantize(
-            model, samples, scheme.value, calibration=calibration, percentile=percentile, progress=advance
+            model, samples, scheme, calibration=calibration, percentile=percentile, progress=advance
         )
         report = quantization_report(model, small, tests, progress=advance)
     small.save(path)
@@ -118,7 +105,7 @@ def quantize(
     show(*errors(report), f"Wrote {path}, and its scales in {path_for(path).name}")
 
 
-def _destination(model_path: Path, destination: Path | None, output: Path | None, scheme: Scheme) -> Path:
+def _destination(model_path: Path, destination: Path | None, output: Path | None, scheme: str) -> Path:
     if destination and output:
         raise npu_sim.InputError("name one file to write: OUTPUT or --output")
     path = destination or output or Path(f"{model_path.resolve().stem}_{scheme}.tosa")

@@ -16,26 +16,20 @@ _IN_ORDER = (
 _EACH_RESET = "The model has state, which is reset for each labelled sample; --sequence carries it over."
 
 
+@options.grouped
 def run(
     model_path: options.ModelPath,
-    inputs: options.InputFiles = None,
+    inputs: options.InputOptions,
+    target: options.TargetOptions,
+    reading: options.ModelOptions,
     output_dir: Annotated[
         Path, typer.Option("--output-dir", metavar="DIR", help="Where each <output>.npy is written.")
     ] = Path(),
-    target: options.TargetName = None,
-    settings: options.Settings = None,
-    shapes: options.Shapes = None,
-    arithmetic: options.ArithmeticName = None,
-    compiler: options.CompilerChoice = None,
-    many: options.IsDataset = False,
-    quantize: options.QuantizeInput = False,
     labels: options.LabelsFile = None,
     sequence: options.IsSequence = None,
     loop_count: options.LoopCount = None,
     threads: Annotated[int, typer.Option("--threads", min=1, help="For a data set.")] = 1,
     seed: options.Seed = 0,
-    tosa_version: options.TosaVersion = None,
-    function: options.FunctionName = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Execute a model: its outputs, cycles and memory.
@@ -49,21 +43,19 @@ def run(
     from npu_sim.runs import checked_labels, output_paths, runtime_accuracies, save_outputs
 
     test = find_test(model_path)
-    options.require_labelled_inputs(labels, bool(inputs or test))
-    model = options.open_model(
-        test.model_path if test else model_path, shapes, arithmetic, tosa_version, function, inputs
-    )
-    chosen = options.open_target(model, target, settings)
-    if test and not inputs:
+    options.require_labelled_inputs(labels, bool(inputs.files or test))
+    model = reading.open(test.model_path if test else model_path, inputs.files)
+    chosen = target.open(model)
+    if test and not inputs.files:
         dataset = array_dataset(model.graph, test.read_inputs(model.graph))
     else:
-        dataset = options.open_inputs(model, inputs, many, quantize, 1, seed)
+        dataset = inputs.open(model, 1, seed)
     truth = checked_labels(model, dataset, read_labels(labels, dataset)) if labels else None
     paths = (
         test.output_paths(output_dir) if test and not dataset.is_batch else output_paths(model, output_dir)
     )
     files.reserve_outputs(paths.values())
-    emulator = npu_sim.Emulator(model, chosen, compiler, threads)
+    emulator = npu_sim.Emulator(model, chosen, target.compiler, threads)
     in_order = bool(emulator.graph.states) and (truth is None if sequence is None else sequence)
     if emulator.graph.states and len(dataset) > 1 and sequence is None:
         print_note(_IN_ORDER if in_order else _EACH_RESET)
@@ -89,7 +81,7 @@ def run(
         ]
         totals = {name: value for name, value in estimate.to_dict().items() if name != "layers"}
         facts = {"version": FORMAT_VERSION, "model": model.name, "samples": len(dataset), "outputs": outputs}
-        facts |= {"seed": None if inputs or test else seed, "accuracy": accuracy, "sequence": in_order}
+        facts |= {"seed": None if inputs.files or test else seed, "accuracy": accuracy, "sequence": in_order}
         facts["departures"] = [departure.to_dict() for departure in emulator.departures]
         print_json(totals | facts | {"hazards": [hazard.to_dict() for hazard in hazards]})
         return

@@ -18,8 +18,12 @@ class Format(StrEnum):
     C = "c"
 
 
+@options.grouped
 def vectors(
     model_path: options.ModelPath,
+    inputs: options.InputOptions,
+    target: options.TargetOptions,
+    reading: options.ModelOptions,
     output_dir: Annotated[
         Path, typer.Option("--output-dir", metavar="DIR", help="Earlier vectors in it are replaced.")
     ] = Path("vectors"),
@@ -37,17 +41,7 @@ def vectors(
     samples: Annotated[
         int | None, typer.Option("--samples", metavar="N", min=1, help="Default: all given, or one seeded.")
     ] = None,
-    inputs: options.InputFiles = None,
-    target: options.TargetName = None,
-    settings: options.Settings = None,
-    shapes: options.Shapes = None,
-    arithmetic: options.ArithmeticName = None,
-    compiler: options.CompilerChoice = None,
-    many: options.IsDataset = False,
-    quantize: options.QuantizeInput = False,
     seed: options.Seed = 0,
-    tosa_version: options.TosaVersion = None,
-    function: options.FunctionName = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Write test vectors for RTL: each operation's inputs, parameters and results.
@@ -56,8 +50,8 @@ def vectors(
     """
     from npu_sim.report.vectors import written
 
-    model = options.open_model(model_path, shapes, arithmetic, tosa_version, function, inputs)
-    given = options.open_inputs(model, inputs, many, quantize, samples or 1, seed)
+    model = reading.open(model_path, inputs.files)
+    given = inputs.open(model, samples or 1, seed)
     dataset = given.first(samples or len(given))
     with progress_bar("Writing", len(dataset)) as advance:
         result = npu_sim.write_vectors(
@@ -69,8 +63,8 @@ def vectors(
             stimulus=stimulus,
             formats=[each.value for each in formats or Format],
             layers=layers or (),
-            target=options.open_target(model, target, settings),
-            compiler=compiler,
+            target=target.open(model),
+            compiler=target.compiler,
             progress=advance,
         )
     if as_json:

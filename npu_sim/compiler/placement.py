@@ -10,7 +10,7 @@ import numpy as np
 
 from npu_sim.fixedpoint.accumulator import bits_needed
 from npu_sim.ir import Operator, Primitive, WorkClass, access
-from npu_sim.ir.passes.fusion import Unit, steps_of
+from npu_sim.ir.passes.fusion import FusionGroup, steps_of
 from npu_sim.target.support import Support
 
 Constants = Sequence[np.ndarray | None]
@@ -26,7 +26,7 @@ def _has_weights(operator: Operator) -> bool:
     return isinstance(operator, Primitive) and operator.work.has_weights
 
 
-def host_reason(unit: Unit, constants: Constants, support: Support) -> str | None:
+def host_reason(unit: FusionGroup, constants: Constants, support: Support) -> str | None:
     return next(filter(None, (rule(unit, constants, support) for rule in _RULES)), None)
 
 
@@ -34,14 +34,14 @@ def has_operator(support: Support, name: str) -> bool:
     return support.operators == "all" or name in support.operators
 
 
-def _operators(unit: Unit, constants: Constants, support: Support) -> str | None:
+def _operators(unit: FusionGroup, constants: Constants, support: Support) -> str | None:
     for node in steps_of(unit.nodes):
         if not (isinstance(node.operator, Primitive) and has_operator(support, node.operator.name)):
             return f"this target's NPU has no {node.operator.name}"
     return None
 
 
-def _types(unit: Unit, constants: Constants, support: Support) -> str | None:
+def _types(unit: FusionGroup, constants: Constants, support: Support) -> str | None:
     in_records = _has_weights(unit.core.operator) and constants[2] is not None
     for tensor in (*(unit.inputs[:2] if in_records else unit.inputs), *unit.outputs):
         if str(tensor.dtype) not in support.types:
@@ -49,7 +49,7 @@ def _types(unit: Unit, constants: Constants, support: Support) -> str | None:
     return None
 
 
-def _weights(unit: Unit, constants: Constants, support: Support) -> str | None:
+def _weights(unit: FusionGroup, constants: Constants, support: Support) -> str | None:
     if not _has_weights(unit.core.operator):
         return None
     _, weights, bias = constants
@@ -60,7 +60,7 @@ def _weights(unit: Unit, constants: Constants, support: Support) -> str | None:
     return _exceeds("the bias width", bits_needed(int(bias.min()), int(bias.max())), support.bias_bits)
 
 
-def _window(unit: Unit, constants: Constants, support: Support) -> str | None:
+def _window(unit: FusionGroup, constants: Constants, support: Support) -> str | None:
     operator, result = unit.core.operator, unit.core.output.shape
     assert isinstance(operator, Primitive)
     shapes = [tensor.shape for tensor in unit.core.inputs]
@@ -83,4 +83,9 @@ def _exceeds(what: str, value: int, limit: int | None) -> str | None:
     return f"{what} {value} exceeds this target's limit of {limit}" if limit and value > limit else None
 
 
-_RULES: tuple[Callable[[Unit, Constants, Support], str | None], ...] = (_operators, _types, _weights, _window)
+_RULES: tuple[Callable[[FusionGroup, Constants, Support], str | None], ...] = (
+    _operators,
+    _types,
+    _weights,
+    _window,
+)

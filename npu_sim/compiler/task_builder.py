@@ -15,18 +15,18 @@ from npu_sim.compiler.weights import ConstantWeights
 from npu_sim.ir import DType, Graph, Layer, Node, Primitive, Shape, Tensor, TensorType, ops
 from npu_sim.ir.fused import Step
 from npu_sim.ir.graph import outside_inputs
-from npu_sim.ir.passes.fusion import Unit, fuse, steps_of
+from npu_sim.ir.passes.fusion import FusionGroup, fuse, steps_of
 from npu_sim.machine.encodings import Encoded, PackedRecords, PackedTable, Records
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import (
     Branch,
     CommandStep,
     Dma,
-    Handover,
     HostCall,
     Loop,
     Program,
     ScaleByRecords,
+    SynchronousCall,
 )
 from npu_sim.target.schema import Target
 
@@ -68,13 +68,13 @@ class TaskBuilder:
             access.buffer.pinned = access.buffer.pinned or self._interface_memory
         return Workload(self._tasks, inputs, outputs, can_spill=self._interface_memory is not None)
 
-    def _units(self) -> list[Unit]:
+    def _units(self) -> list[FusionGroup]:
         return fuse(self._graph)
 
-    def _is_view(self, unit: Unit) -> bool:
+    def _is_view(self, unit: FusionGroup) -> bool:
         return is_view(unit.core.operator)
 
-    def _add(self, unit: Unit) -> None:
+    def _add(self, unit: FusionGroup) -> None:
         operator, layer = unit.core.operator, unit.core.layer
         if self._is_view(unit):
             self._alias(unit.core)
@@ -96,7 +96,7 @@ class TaskBuilder:
         else:
             self._values[unit.outputs[0]] = np.zeros(unit.outputs[0].shape, unit.outputs[0].dtype.numpy)
 
-    def _host_reason(self, unit: Unit) -> str | None:
+    def _host_reason(self, unit: FusionGroup) -> str | None:
         return host_reason(unit, [self._values.get(tensor) for tensor in unit.inputs], self._support)
 
     def _alias(self, node: Node) -> None:
@@ -112,7 +112,7 @@ class TaskBuilder:
         else:
             self._accesses[result] = self._shaped(self._access(source), result.shape, node.layer)
 
-    def _npu_task(self, unit: Unit) -> NpuTask:
+    def _npu_task(self, unit: FusionGroup) -> NpuTask:
         core, after = unit.core, steps_of(unit.after)
         operator, dtype = core.operator, core.output.dtype
         assert isinstance(operator, Primitive)
@@ -126,7 +126,7 @@ class TaskBuilder:
         output = self._shaped(self._new(unit.outputs[0]), core.output.shape, core.layer)
         return NpuTask(core.layer, operator, inputs, weights, dtype, tuple(steps), output, tuple(loads))
 
-    def _task_input(self, unit: Unit, position: int, loads: list[Dma]) -> TaskInput:
+    def _task_input(self, unit: FusionGroup, position: int, loads: list[Dma]) -> TaskInput:
         tensor, shape = unit.inputs[position], unit.core.inputs[position].shape
         steps = tuple(self._step(node, loads) for node in steps_of(unit.before[position]))
         is_scalar = tensor in self._values and tensor.type.size == 1
@@ -146,7 +146,7 @@ class TaskBuilder:
         loads.append(Dma(node.layer, View.of_bytes(stored, 0, len(entries)), slot))
         return Step(node.layer, Encoded((slot,), encoding), node.output.dtype)
 
-    def _constant_weights(self, unit: Unit, steps: list[CommandStep]) -> ConstantWeights | None:
+    def _constant_weights(self, unit: FusionGroup, steps: list[CommandStep]) -> ConstantWeights | None:
         """None unless the weights and bias are constant. A leading rescale moves into the scale records."""
         operator = unit.core.operator
         if not isinstance(operator, ops.Weighted) or not all(t in self._values for t in unit.inputs[1:]):
@@ -173,7 +173,7 @@ class TaskBuilder:
             self._support.compressed_weights,
         )
 
-    def _add_call(self, kind: Callable[..., Handover], node: Node, bodies: Iterable[Program]) -> None:
+    def _add_call(self, kind: Callable[..., SynchronousCall], node: Node, bodies: Iterable[Program]) -> None:
         programs = list(bodies)
         reads, writes = tuple(map(self._access, node.inputs)), tuple(map(self._new, node.outputs))
         sram_bytes = max(program.sram_bytes for program in programs)

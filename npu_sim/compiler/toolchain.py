@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from npu_sim.compiler.codegen.host_program import left_by_compiler
-from npu_sim.compiler.driver import Compilation, compiled_for
+from npu_sim.compiler.compilation import Compilation, compiled_for
 from npu_sim.errors import DoesNotFitError, InputError, TargetError, UnsupportedError
 from npu_sim.fixedpoint.tables import INT16_ENTRIES
 from npu_sim.ir import Graph

@@ -85,7 +85,7 @@ class Upscale(HardwareStage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pool(HardwareStage, Accumulating):
+class PoolStage(HardwareStage, Accumulating):
     """One value from each window. Further inputs, such as a bias, are added to it."""
 
     name = "POOL"
@@ -118,21 +118,21 @@ class Pool(HardwareStage, Accumulating):
         return values[:, :: self.stride[0], :: self.stride[1]]
 
 
-def _sum(pool: Pool, values: np.ndarray) -> np.ndarray:
+def _sum(pool: PoolStage, values: np.ndarray) -> np.ndarray:
     return pool.windows(values, 0).sum((4, 5))
 
 
-def _mean(pool: Pool, values: np.ndarray) -> np.ndarray:
+def _mean(pool: PoolStage, values: np.ndarray) -> np.ndarray:
     """Over the real elements alone, with ties away from zero."""
     total, count = _sum(pool, values), np.maximum(_sum(pool, np.ones_like(values[..., :1])), 1)
     return np.sign(total) * ((np.abs(total) + count // 2) // count)
 
 
-def _position_of_maximum(pool: Pool, values: np.ndarray, other_axis: int) -> np.ndarray:
+def _position_of_maximum(pool: PoolStage, values: np.ndarray, other_axis: int) -> np.ndarray:
     return pool.windows(values, -_PAD_VALUE).max(other_axis).argmax(-1) << 16
 
 
-_POOLS: dict[str, Callable[[Pool, np.ndarray], np.ndarray]] = {
+_POOLS: dict[str, Callable[[PoolStage, np.ndarray], np.ndarray]] = {
     "MAX": lambda pool, values: pool.windows(values, -_PAD_VALUE).max((4, 5)),
     "MIN": lambda pool, values: pool.windows(values, _PAD_VALUE).min((4, 5)),
     "SUM": _sum,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npu_sim import limits
-from npu_sim.ethosu.arithmetic import Pool, Scale, Upscale
+from npu_sim.ethosu.arithmetic import PoolStage, Scale, Upscale
 from npu_sim.ethosu.encodings import RECORD_BYTES, CommandLocation, ScaleRecords
 from npu_sim.ethosu.registers import Registers
 from npu_sim.ethosu.stream import Instruction
@@ -143,11 +143,11 @@ class OperationDecoder(ABC):
             weight_zp=weight_zp,
         )
 
-    def pooling(self, mode: str) -> Pool:
+    def pooling(self, mode: str) -> PoolStage:
         window = self.window
         require(window.dilation == (1, 1), "a pooling window cannot be dilated")
         zero_point = self.registers.zero_point("IFM")
-        return Pool(
+        return PoolStage(
             mode=mode, kernel=window.kernel, stride=window.stride, pad=window.pad, input_zp=zero_point
         )
 

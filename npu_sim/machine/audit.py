@@ -10,7 +10,7 @@ import numpy as np
 
 from npu_sim.errors import ProgramError
 from npu_sim.machine.memory import View
-from npu_sim.machine.program import Command, Compute, Dma, Handover, Program, Queue, Wait
+from npu_sim.machine.program import Command, Compute, Dma, Program, Queue, SynchronousCall, Wait
 from npu_sim.machine.storage import byte_window
 
 _UNWRITTEN = 0
@@ -33,7 +33,7 @@ def _audit_commands(program: Program, owners: "_Owners") -> None:
         place = _place(position, command)
         owners.read(place, command.reads)
         owners.write(place, command.writes)
-        if isinstance(command, Handover):
+        if isinstance(command, SynchronousCall):
             for inner in command.programs if command.inline else ():
                 _audit_commands(inner, owners)
             unfinished = {queue: [] for queue in Queue}

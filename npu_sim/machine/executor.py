@@ -25,11 +25,11 @@ from npu_sim.machine.program import (
     Command,
     Compute,
     Dma,
-    Handover,
     HostCall,
     IndexedDma,
     Loop,
     Program,
+    SynchronousCall,
 )
 from npu_sim.machine.storage import Storage
 
@@ -90,7 +90,7 @@ class Machine:
         self._callees = {
             callee: Machine(callee, instruction_set, storage if command.inline else None)
             for command in program.commands
-            if isinstance(command, Handover)
+            if isinstance(command, SynchronousCall)
             for callee in command.programs
         }
         self._partial_sums: np.ndarray | None = None
@@ -131,7 +131,7 @@ class Machine:
         elif isinstance(command, Dma):
             source, destination = self._transfers[command]
             destination.write(source.read())
-        elif isinstance(command, Handover):
+        elif isinstance(command, SynchronousCall):
             results = self._call(command, self._copies(command.reads), context, observer)
             self._write(command.writes, results)
 
@@ -170,7 +170,7 @@ class Machine:
             bound.output.write(values)
 
     def _call(
-        self, command: Handover, values: list[np.ndarray], context: Context, observer: Observer | None
+        self, command: SynchronousCall, values: list[np.ndarray], context: Context, observer: Observer | None
     ) -> list[np.ndarray]:
         def call(program: Program, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
             return self._callees[program].run(arguments, context, observer)

@@ -6,7 +6,16 @@ from npu_sim.ir import Primitive
 from npu_sim.ir.fused import Step
 from npu_sim.ir.printer import format_operator
 from npu_sim.machine.encodings import Encoded
-from npu_sim.machine.program import Command, Compute, Dma, Handover, HostCall, IndexedDma, Program, Wait
+from npu_sim.machine.program import (
+    Command,
+    Compute,
+    Dma,
+    HostCall,
+    IndexedDma,
+    Program,
+    SynchronousCall,
+    Wait,
+)
 
 
 def format_program(program: Program) -> str:
@@ -17,7 +26,7 @@ def format_program(program: Program) -> str:
             layer = command.layer
             lines.append(f"# {layer}")
         lines.append(f"{position:5} {format_command(command)}")
-        if isinstance(command, Handover):
+        if isinstance(command, SynchronousCall):
             lines += [textwrap.indent(format_program(callee), " " * 6) for callee in command.programs]
     return "\n".join(lines)
 
@@ -25,7 +34,7 @@ def format_program(program: Program) -> str:
 def format_command(command: Command) -> str:
     if isinstance(command, Wait):
         return f"wait {command.queue} <= {command.outstanding}"
-    if isinstance(command, Handover) and command.inline:
+    if isinstance(command, SynchronousCall) and command.inline:
         return f"{type(command).__name__.lower()} on the result flag"
     flow = f"{', '.join(map(str, command.reads))} -> {', '.join(map(str, command.writes)) or 'accumulators'}"
     if isinstance(command, IndexedDma):

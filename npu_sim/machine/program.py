@@ -131,7 +131,7 @@ class Wait:
 
 
 @dataclass(frozen=True, eq=False)
-class Handover:
+class SynchronousCall:
     """A synchronous call: it passes whole tensors to the host or a sub-program, and waits for the results."""
 
     layer: Layer
@@ -146,7 +146,7 @@ class Handover:
 
 
 @dataclass(frozen=True, eq=False)
-class HostCall(Handover):
+class HostCall(SynchronousCall):
     """Nodes that run on the host CPU, as one kernel would."""
 
     nodes: tuple[Node, ...]
@@ -155,7 +155,7 @@ class HostCall(Handover):
 
 
 @dataclass(frozen=True, eq=False)
-class Call(Handover):
+class Call(SynchronousCall):
     program: "Program"
 
     @property
@@ -164,7 +164,7 @@ class Call(Handover):
 
 
 @dataclass(frozen=True, eq=False)
-class Branch(Handover):
+class Branch(SynchronousCall):
     """The first view read is the condition."""
 
     then: "Program"
@@ -176,7 +176,7 @@ class Branch(Handover):
 
 
 @dataclass(frozen=True, eq=False)
-class Loop(Handover):
+class Loop(SynchronousCall):
     condition: "Program"
     body: "Program"
 
@@ -185,7 +185,7 @@ class Loop(Handover):
         return self.condition, self.body
 
 
-Command = Dma | Compute | Wait | Handover
+Command = Dma | Compute | Wait | SynchronousCall
 
 
 @dataclass(frozen=True)
@@ -221,6 +221,6 @@ class Program:
         """Every command, with those of sub-programs after the command that runs them."""
         for command in self.commands:
             yield command
-            if isinstance(command, Handover):
+            if isinstance(command, SynchronousCall):
                 for program in command.programs:
                     yield from program.all_commands()

@@ -10,7 +10,7 @@ import numpy as np
 
 from npu_sim.machine.marks import Marks
 from npu_sim.machine.memory import Region, View
-from npu_sim.machine.program import Branch, Command, Handover, IndexedDma, Loop, Program, Wait
+from npu_sim.machine.program import Branch, Command, IndexedDma, Loop, Program, SynchronousCall, Wait
 
 _Saved = dict[Region, np.ndarray]
 
@@ -43,7 +43,7 @@ class BackwardSlice:
                 self._inline_loop(command, live)
             elif isinstance(command, Branch) and command.inline:
                 self._inline_branch(command, live)
-            elif isinstance(command, Handover) and command.programs:
+            elif isinstance(command, SynchronousCall) and command.programs:
                 self._call(command, live)
             elif not isinstance(command, Wait) and any(map(live.any, command.writes)):
                 self.commands.add(command)
@@ -51,7 +51,7 @@ class BackwardSlice:
                     live.fill(command.writes, False)
                 live.fill(command.reads, True)
 
-    def _call(self, command: Handover, live: Marks) -> None:
+    def _call(self, command: SynchronousCall, live: Marks) -> None:
         results = _overwrite(command.writes, live)
         if not (results or isinstance(command, Loop) or any(map(has_loops, command.programs))):
             return
@@ -83,7 +83,7 @@ class BackwardSlice:
         self._loops[loop] = at_test, at_entry
         _restore(live, at_entry)
 
-    def _inline_branch(self, command: Handover, live: Marks) -> None:
+    def _inline_branch(self, command: SynchronousCall, live: Marks) -> None:
         after = _copy(live)
         self._walk(command.programs[0], live)
         first = _copy(live)

@@ -160,7 +160,7 @@ class Npu(Section):
         return self
 
 
-class Store(Section):
+class MemorySpec(Section):
     """A memory, as the NPU sees it through its bus."""
 
     size_bytes: Size
@@ -176,13 +176,13 @@ class Store(Section):
     pending_writes: Count | None = None
 
 
-class External(Store):
+class External(MemorySpec):
     writable: bool = True
     direct_access: bool = False
 
 
 class Memories(Section):
-    sram: Store
+    sram: MemorySpec
     external: External | None = None
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from npu_sim import files
-from npu_sim.check.computation import Computation, Typed
+from npu_sim.check.computation import Computation, TypedArray
 from npu_sim.check.diagnosis import Candidate, datapath_candidates, diagnose
 from npu_sim.check.dump_files import DUMP_SUFFIXES, Dump, read_dump
 from npu_sim.check.results import Tolerance
@@ -253,7 +253,12 @@ class _DumpComparison:
         return dumps
 
     def _compare(
-        self, entry: GroupEntry, name: str, tensor: Typed, path: Path, place: Callable[[str, int], Location]
+        self,
+        entry: GroupEntry,
+        name: str,
+        tensor: TypedArray,
+        path: Path,
+        place: Callable[[str, int], Location],
     ) -> Dump | None:
         """Returns the dump if it is wrong."""
         expected, is_result = tensor.values.ravel(), entry.tensors[name].is_result
@@ -281,7 +286,7 @@ class _DumpComparison:
         )
         return dump
 
-    def _allowed(self, tensor: Typed) -> float:
+    def _allowed(self, tensor: TypedArray) -> float:
         if not tensor.dtype.is_float:
             return self._tolerance.lsb
         peak = np.abs(tensor.values[np.isfinite(tensor.values)]).max(initial=0)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from npu_sim.check.computation import Typed
+from npu_sim.check.computation import TypedArray
 from npu_sim.check.dump_files import BIT_PATTERNS
 from npu_sim.ir import DType
 
@@ -14,7 +14,7 @@ _DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 _C_COLUMNS = 16
 
 
-def to_hex(name: str, tensor: Typed) -> bytes:
+def to_hex(name: str, tensor: TypedArray) -> bytes:
     values, dtype = _words(tensor)
     digits = dtype.bits // 4
     lines = np.full((values.size, digits + 1), ord("\n"), np.uint8)
@@ -23,13 +23,13 @@ def to_hex(name: str, tensor: Typed) -> bytes:
     return f"// {_title(name, tensor)}\n".encode() + lines.tobytes()
 
 
-def to_npy(name: str, tensor: Typed) -> bytes:
+def to_npy(name: str, tensor: TypedArray) -> bytes:
     stream = io.BytesIO()
     np.save(stream, tensor.values.copy(order="C"), allow_pickle=False)
     return stream.getvalue()
 
 
-def to_c(name: str, tensor: Typed) -> bytes:
+def to_c(name: str, tensor: TypedArray) -> bytes:
     values, dtype = _words(tensor)
     words = list(map(str, values.tolist()))
     rows = (", ".join(words[at : at + _C_COLUMNS]) for at in range(0, len(words), _C_COLUMNS))
@@ -42,7 +42,7 @@ def to_c(name: str, tensor: Typed) -> bytes:
     ).encode()
 
 
-FORMATS: dict[str, tuple[str, Callable[[str, Typed], bytes]]] = {
+FORMATS: dict[str, tuple[str, Callable[[str, TypedArray], bytes]]] = {
     "hex": (".hex", to_hex),
     "npy": (".npy", to_npy),
     "c": (".h", to_c),
@@ -50,10 +50,10 @@ FORMATS: dict[str, tuple[str, Callable[[str, Typed], bytes]]] = {
 """Each format's suffix and writer. The name that a writer is given must come from `files.file_stems`."""
 
 
-def _words(tensor: Typed) -> tuple[np.ndarray, DType]:
+def _words(tensor: TypedArray) -> tuple[np.ndarray, DType]:
     dtype = BIT_PATTERNS.get(tensor.dtype, tensor.dtype)
     return tensor.values.ravel().view(dtype.numpy).astype(np.int64), dtype
 
 
-def _title(name: str, tensor: Typed) -> str:
+def _title(name: str, tensor: TypedArray) -> str:
     return f"{name}: {tensor.dtype}{list(tensor.values.shape)}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from npu_sim import files
-from npu_sim.check.computation import Typed
+from npu_sim.check.computation import TypedArray
 from npu_sim.emulator import Emulator
 from npu_sim.errors import InputError
 from npu_sim.fixedpoint.datapath import Datapath
@@ -27,8 +27,8 @@ class Group:
 
     sample: int
     name: str
-    givens: dict[str, Typed]
-    results: dict[str, Typed] = field(default_factory=dict)
+    givens: dict[str, TypedArray]
+    results: dict[str, TypedArray] = field(default_factory=dict)
     case: Case | None = None
     run: Recording | None = None
 
@@ -41,7 +41,7 @@ class Group:
         return "operation" if self.case else self.name
 
     @property
-    def tensors(self) -> dict[str, Typed]:
+    def tensors(self) -> dict[str, TypedArray]:
         return {name: each for name, each in (self.givens | self.results).items() if each.values.size}
 
 
@@ -67,9 +67,11 @@ def make_groups(emulator: Emulator, recipe: Recipe, samples: Iterable[Sample]) -
                 yield Group(number, name, givens, results, dataclasses.replace(case, computation=computation))
         yield Group(number, "outputs", {}, _by_stem(graph.outputs, run.outputs), run=run)
         images = dict(zip(image_names(run), run.images, strict=True))
-        starts = {f"{name}_start": Typed(each.start, DType.UINT8) for name, each in images.items()}
+        starts = {f"{name}_start": TypedArray(each.start, DType.UINT8) for name, each in images.items()}
         ends = {
-            f"{n}_end": Typed(each.end, DType.UINT8) for n, each in images.items() if each.region.writable
+            f"{n}_end": TypedArray(each.end, DType.UINT8)
+            for n, each in images.items()
+            if each.region.writable
         }
         yield Group(number, "memory", starts, ends, run=run)
 
@@ -81,9 +83,9 @@ def image_names(run: Recording) -> list[str]:
     return list(files.file_stems(distinct).values())
 
 
-def _by_stem(tensors: Sequence[Tensor], values: Mapping[str, np.ndarray]) -> dict[str, Typed]:
+def _by_stem(tensors: Sequence[Tensor], values: Mapping[str, np.ndarray]) -> dict[str, TypedArray]:
     stems = files.file_stems(tensor.name for tensor in tensors)
-    return {stems[t.name]: Typed(np.asarray(values[t.name], t.dtype.numpy), t.dtype) for t in tensors}
+    return {stems[t.name]: TypedArray(np.asarray(values[t.name], t.dtype.numpy), t.dtype) for t in tensors}
 
 
 def _case_name(position: int, case: Case) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import AfterValidator, BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from npu_sim import files
-from npu_sim.check.computation import Typed
+from npu_sim.check.computation import TypedArray
 from npu_sim.errors import InputError
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Primitive, ops
@@ -116,7 +116,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         raise InputError(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
-def checksum(tensor: Typed) -> int:
+def checksum(tensor: TypedArray) -> int:
     return zlib.crc32(tensor.values.astype(tensor.dtype.numpy.newbyteorder("<")).tobytes())
 
 

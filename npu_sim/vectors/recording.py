@@ -15,7 +15,7 @@ from npu_sim.formats.datasets import Sample
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Layer
 from npu_sim.ir.ops.interpreter import all_values, require_runnable
-from npu_sim.ir.passes.fusion import Unit, fuse
+from npu_sim.ir.passes.fusion import FusionGroup, fuse
 from npu_sim.machine.executor import Executed
 from npu_sim.machine.memory import Region, View
 from npu_sim.machine.program import Compute
@@ -24,7 +24,7 @@ from npu_sim.machine.storage import Storage
 MOST_OPERATIONS = 50_000
 
 
-class Tile(NamedTuple):
+class RecordedTile(NamedTuple):
     number: int
     """It counts the operations of one layer, from 0, in the order in which they run."""
     command: Compute
@@ -46,7 +46,7 @@ class Case:
     """One tile, or all the tiles of one result as a single computation."""
 
     computation: Computation
-    tiles: tuple[Tile, ...]
+    tiles: tuple[RecordedTile, ...]
 
     @property
     def layer(self) -> Layer:
@@ -82,7 +82,9 @@ def record(emulator: Emulator, sample: Sample) -> Recording:
         if executed.storage not in starts:
             starts[executed.storage] = [memory.copy() for memory in executed.storage.arrays.values()]
         layer = executed.command.layer
-        cases.append(Case(Computation.of_executed(executed), (Tile(numbers[layer], executed.command),)))
+        cases.append(
+            Case(Computation.of_executed(executed), (RecordedTile(numbers[layer], executed.command),))
+        )
         numbers[layer] += 1
 
     require_runnable(emulator.graph)
@@ -114,7 +116,7 @@ def whole_layers(
         groups.setdefault(units.get(key, case.computation) if key else case.computation, []).append(case)
     return [
         Case(Computation.of_unit(unit, values), tuple(itertools.chain(*(case.tiles for case in group))))
-        if isinstance(unit, Unit) and len(group) > 1
+        if isinstance(unit, FusionGroup) and len(group) > 1
         else group[0]
         for unit, group in groups.items()
     ]

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from npu_sim import files
-from npu_sim.check.computation import Typed
+from npu_sim.check.computation import TypedArray
 from npu_sim.check.dump_files import read_dump
-from npu_sim.compiler.driver import compiled_for
+from npu_sim.compiler.compilation import compiled_for
 from npu_sim.emulator import Emulator
 from npu_sim.errors import InputError
 from npu_sim.fixedpoint.datapath import Datapath
@@ -60,13 +60,13 @@ def is_untouched(path: Path, entry: TensorEntry) -> bool:
     return entry.files[path.name] in (zlib.crc32(content), zlib.crc32(content.replace(b"\r\n", b"\n")))
 
 
-def stored_tensor(folder: Path, group: GroupEntry, name: str, paths: list[Path]) -> Typed:
+def stored_tensor(folder: Path, group: GroupEntry, name: str, paths: list[Path]) -> TypedArray:
     """From whichever of `paths` has the values that the manifest records."""
     entry = group.tensors[name]
     dtype = DType[entry.dtype.upper()]
     for path in sorted(paths, key=lambda each: not is_untouched(each, entry)):
         dump = read_dump(path, dtype, int(np.prod(entry.shape)))
-        tensor = Typed(dump.values.astype(dtype.numpy).reshape(entry.shape), dtype)
+        tensor = TypedArray(dump.values.astype(dtype.numpy).reshape(entry.shape), dtype)
         if checksum(tensor) == entry.crc32:
             return tensor
     raise InputError(

@@ -8,7 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 import npu_sim
 from npu_sim.compiler.codegen.host_program import left_by_compiler
-from npu_sim.compiler.driver import Compilation
+from npu_sim.compiler.compilation import Compilation
 from npu_sim.formats.tflite.container import parse
 from npu_sim.ir import DType, GraphBuilder, ops
 from npu_sim.machine.memory import Memory

@@ -11,7 +11,7 @@ from npu_sim.errors import ProgramError, UnpredictableError
 from npu_sim.ethosu.decoder import decode
 from npu_sim.ethosu.segment import segments_of
 from npu_sim.formats.values import random_inputs
-from npu_sim.machine.program import Handover, IndexedDma
+from npu_sim.machine.program import IndexedDma, SynchronousCall
 from npu_sim.machine.timing.estimate import estimate_program
 from tests.ethosu import control_flow as flow
 from tests.ethosu.models import Net, embedding, gather_of_result, scatter, write_model
@@ -34,7 +34,7 @@ def emulators(tmp_path_factory):
 @pytest.mark.parametrize("name", [*flow.MODELS, *range(6)])
 def test_a_stream_that_jumps_equals_its_source(emulators, name):
     source, emulator = emulators[name]
-    assert any(isinstance(each, Handover) and each.inline for each in emulator.program.all_commands())
+    assert any(isinstance(each, SynchronousCall) and each.inline for each in emulator.program.all_commands())
     for sample in flow.samples(-1, 2, 9):
         assert_same(emulator.run(sample), npu_sim.evaluate(source, sample))
 

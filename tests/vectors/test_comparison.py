@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npu_sim
-from npu_sim.check.computation import Typed
+from npu_sim.check.computation import TypedArray
 from npu_sim.check.dump_files import read_dump
 from npu_sim.ir import DType
 from npu_sim.vectors.encodings import FORMATS
@@ -160,7 +160,7 @@ def test_unknown_bits_are_a_mismatch_and_damage_is_not(dense, last, code, messag
 def test_every_type_is_read_back_from_every_format(tmp_path, dtype):
     values = np.array([-0.1, np.inf, 3] if dtype.is_float else [*dtype.range, 1], dtype.numpy)
     for suffix, encode in FORMATS.values():
-        (tmp_path / f"t{suffix}").write_bytes(encode("t", Typed(values, dtype)))
+        (tmp_path / f"t{suffix}").write_bytes(encode("t", TypedArray(values, dtype)))
         np.testing.assert_array_equal(read_dump(tmp_path / f"t{suffix}", dtype, 3).values, values)
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from npu_sim.compiler.allocation.allocator import LiveRange, allocate
 from npu_sim.compiler.buffers import aligned
 from npu_sim.ir import DType, Graph, Layer, MemoryPlan, Node, Tensor, ops
-from npu_sim.ir.passes.fusion import Unit, fuse
+from npu_sim.ir.passes.fusion import FusionGroup, fuse
 from npu_sim.machine.memory import Memory, Region
 from npu_sim.machine.program import Allocation, Program
 from npu_sim.machine.segment import Segment
@@ -63,7 +63,7 @@ def reserve_memory(program: Program, graph: Graph, target: Target) -> Program:
     return dataclasses.replace(program, regions=(*program.regions, *reserved), allocations=tuple(allocations))
 
 
-def kernels(graph: Graph) -> list[Unit]:
+def kernels(graph: Graph) -> list[FusionGroup]:
     """Fuse the graph as a runtime would, which calls one kernel for each layer.
 
     Only accumulators pass within a kernel from one layer to the next, as from TOSA's CONV2D to its RESCALE.
@@ -94,7 +94,7 @@ def _steps(graph: Graph) -> list[_Step]:
     states, free, producers = {state.tensor for state in graph.states}, adapters(graph), graph.producers()
     steps = []
 
-    def step_of(unit: Unit) -> Unit | Layer:
+    def step_of(unit: FusionGroup) -> FusionGroup | Layer:
         return unit if isinstance(unit.core.operator, Segment) else unit.core.layer
 
     for _, group in itertools.groupby(kernels(graph), step_of):

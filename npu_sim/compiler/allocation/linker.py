@@ -17,9 +17,9 @@ from npu_sim.machine.program import (
     CommandStep,
     Compute,
     Dma,
-    Handover,
     Operand,
     Program,
+    SynchronousCall,
     Wait,
 )
 
@@ -70,7 +70,9 @@ def link(stages: Sequence[StageCommands], inputs: Sequence[View], outputs: Seque
 
 def _callee_regions(stages: Sequence[StageCommands]) -> list[Region]:
     """The external memory of sub-programs. Their SRAM is reserved by the stages that run them."""
-    calls = (command for stage in stages for command in stage.commands if isinstance(command, Handover))
+    calls = (
+        command for stage in stages for command in stage.commands if isinstance(command, SynchronousCall)
+    )
     size = sum(program.bytes_in(Memory.EXTERNAL) for command in calls for program in command.programs)
     return [Region("sub-programs", Memory.EXTERNAL, size)] if size else []
 
@@ -128,7 +130,7 @@ class _Relocator:
     def command(self, command: Command) -> Command:
         if isinstance(command, Dma):
             return Dma(command.layer, self._view(command.source), self._view(command.destination))
-        if isinstance(command, Handover):
+        if isinstance(command, SynchronousCall):
             return dataclasses.replace(
                 command, reads=self.views(command.reads), writes=self.views(command.writes)
             )

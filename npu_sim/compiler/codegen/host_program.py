@@ -10,7 +10,7 @@ from npu_sim.compiler.placement import is_view
 from npu_sim.compiler.task_builder import TaskBuilder
 from npu_sim.compiler.tasks import UntiledTask
 from npu_sim.ir import Graph, Layer, TensorType
-from npu_sim.ir.passes.fusion import Unit
+from npu_sim.ir.passes.fusion import FusionGroup
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Call, Program
 from npu_sim.machine.segment import Segment
@@ -52,23 +52,23 @@ class _HostTaskBuilder(TaskBuilder):
         self._working_layers = {node.layer for node in working}
         self._working_layers |= {command.layer for program in programs for command in program.commands}
 
-    def _units(self) -> list[Unit]:
+    def _units(self) -> list[FusionGroup]:
         return kernels(self._graph)
 
-    def _add(self, unit: Unit) -> None:
+    def _add(self, unit: FusionGroup) -> None:
         if isinstance(unit.core.operator, Segment):
             self._add_call(Call, unit.core, [unit.core.operator.program])
         else:
             super()._add(unit)
 
-    def _is_view(self, unit: Unit) -> bool:
+    def _is_view(self, unit: FusionGroup) -> bool:
         """A layer that only reshapes or slices is still a kernel, which copies."""
         node = unit.core
         if not super()._is_view(unit):
             return False
         return node.layer in self._working_layers or node.inputs[0] in self._values or node in self._adapters
 
-    def _host_reason(self, unit: Unit) -> str:
+    def _host_reason(self, unit: FusionGroup) -> str:
         return self._on_host(unit.core.layer)
 
     def _copy(self, layer: Layer, source: TensorAccess, destination: TensorAccess) -> None:

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from npu_sim.ethosu.configuration import CONFIGURATIONS, Family
-from npu_sim.target.schema import Store, Target
+from npu_sim.target.schema import MemorySpec, Target
 
 SETTINGS_FILE = "target.ini"
 _LARGEST_CACHE_BYTES = 1 << 30
@@ -60,7 +60,7 @@ def _system_name(target: Target) -> str:
     return f"Ethos_{_family(target).upper()}_Target"
 
 
-def _port_settings(memory: str, store: Store, family: Family, burst_bytes: int) -> list[str]:
+def _port_settings(memory: str, store: MemorySpec, family: Family, burst_bytes: int) -> list[str]:
     """Vela states a bandwidth as a share of its ports' width. The bursts are those of Arm's own files."""
     port_bytes = 8 if family is Family.U55 else 16
     ports = math.ceil(store.bytes_per_cycle / port_bytes) if family is Family.U85 else 1

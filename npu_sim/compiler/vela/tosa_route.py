@@ -22,7 +22,7 @@ from npu_sim.ir import Graph, Layer, Node, Tensor, ops
 from npu_sim.ir.graph import outside_inputs
 from npu_sim.ir.passes.dead_code import remove_dead_code
 from npu_sim.ir.passes.folding import fold_constants
-from npu_sim.ir.passes.fusion import Unit, fuse
+from npu_sim.ir.passes.fusion import FusionGroup, fuse
 
 
 def compile_in_parts(graph: Graph, settings: VelaSettings, is_tosa_file: bool = False) -> VelaGraph:
@@ -75,7 +75,7 @@ def _known_mistake(node: Node, family: Family) -> str | None:
     return None
 
 
-def _nodes_of(units: Sequence[Unit]) -> list[Node]:
+def _nodes_of(units: Sequence[FusionGroup]) -> list[Node]:
     return [node for unit in units for node in unit.nodes]
 
 
@@ -87,10 +87,10 @@ class _Partitioner:
         self._results = set(graph.results)
         self._readers = dataclasses.replace(graph, nodes=list(nodes)).consumers()
         self._names = {tensor.name for tensor in self._readers}
-        self._on_host: set[Unit] = set()
-        self._probed: set[Unit] = set()
+        self._on_host: set[FusionGroup] = set()
+        self._probed: set[FusionGroup] = set()
 
-    def partition(self, units: Sequence[Unit]) -> Iterator[Node]:
+    def partition(self, units: Sequence[FusionGroup]) -> Iterator[Node]:
         for unit in units:
             for node in unit.nodes:
                 if reason := _obstacle(node) or _known_mistake(node, self._settings.family):
@@ -110,7 +110,7 @@ class _Partitioner:
         except InputError as cause:
             raise VelaRefusalError(str(cause)) from None
 
-    def _placed(self, units: Sequence[Unit]) -> Iterator[Node]:
+    def _placed(self, units: Sequence[FusionGroup]) -> Iterator[Node]:
         for group in self._groups(units):
             if group[0] not in self._on_host:
                 yield from self._offered(group)
@@ -118,7 +118,7 @@ class _Partitioner:
             for node in _nodes_of(group):
                 yield node.with_bodies([_partitioned(b, self._settings, self._reasons) for b in node.bodies])
 
-    def _offered(self, units: Sequence[Unit]) -> Iterator[Node]:
+    def _offered(self, units: Sequence[FusionGroup]) -> Iterator[Node]:
         """Compile the units together. If Vela refuses, probe for the culprits, or else bisect."""
         with suppress(UnsupportedError):
             return iter(self.compiled(_nodes_of(units)))
@@ -131,7 +131,7 @@ class _Partitioner:
         half = len(units) // 2
         return itertools.chain(self._offered(units[:half]), self._offered(units[half:]))
 
-    def _probe(self, units: Sequence[Unit]) -> None:
+    def _probe(self, units: Sequence[FusionGroup]) -> None:
         self._probed.update(units)
         contents = {}
         for unit in units:
@@ -145,17 +145,17 @@ class _Partitioner:
             if not is_accepted:
                 self._refuse(unit, _refusal(unit))
 
-    def _refuse(self, unit: Unit, reason: str) -> None:
+    def _refuse(self, unit: FusionGroup, reason: str) -> None:
         self._on_host.add(unit)
         self._reasons.setdefault(unit.core.layer, reason)
 
-    def _groups(self, units: Sequence[Unit]) -> list[list[Unit]]:
+    def _groups(self, units: Sequence[FusionGroup]) -> list[list[FusionGroup]]:
         """Alternate groups for the host and the NPU, as few as the dependences allow.
 
         Even levels are the host's. Each unit takes the first level of its side at which its inputs exist.
         """
         made_at: dict[Tensor, int] = {}
-        levels: dict[int, list[Unit]] = {}
+        levels: dict[int, list[FusionGroup]] = {}
         for unit in units:
             level = max((made_at.get(tensor, 0) for tensor in outside_inputs(unit.nodes)), default=0)
             level += level % 2 == (unit in self._on_host)
@@ -187,7 +187,7 @@ class _Partitioner:
         ]
 
 
-def _refusal(unit: Unit) -> str:
+def _refusal(unit: FusionGroup) -> str:
     core = unit.core
     return f"Vela cannot put this {core.operator.name} of {core.inputs[0].type} on the NPU"
 

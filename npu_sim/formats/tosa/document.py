@@ -11,7 +11,7 @@ from typing import Any
 from npu_sim import files, limits
 from npu_sim.errors import InputError, ModelError, UnsupportedError
 from npu_sim.formats.tosa import legacy_schema, schema
-from npu_sim.formats.tosa.fields import Buffer, FormatError, Record, Table
+from npu_sim.formats.tosa.fields import Buffer, FlatTable, FormatError, Record
 
 Version = tuple[int, int]
 _READABLE = "npu-sim reads TOSA 0.30 to 0.80, 1.0, and the 1.1 drafts that extend 1.0"
@@ -110,7 +110,7 @@ class _Binary:
         if identifier != schema.IDENTIFIER and identifier.isalnum():
             raise FormatError(f"its identifier must be 'TOSA', not '{identifier.decode()}'")
 
-    def read(self, table: Table) -> Record:
+    def read(self, table: FlatTable) -> Record:
         return table.decode(Buffer(self.content), 0)
 
     def has_regions(self) -> bool:
@@ -134,7 +134,7 @@ class _Json:
             advice = f"; it describes a test whose graph is {self._root['tosa_file']}" if is_test else ""
             raise FormatError(f"it has neither 'regions' nor 'blocks'{advice}")
 
-    def read(self, table: Table) -> Record:
+    def read(self, table: FlatTable) -> Record:
         return table.parse(self._root)
 
     def has_regions(self) -> bool:
@@ -142,7 +142,7 @@ class _Json:
 
 
 def _decode(source: _Binary | _Json, stated: Version | None) -> Document:
-    label: Record = source.read(Table(version=schema.VERSION))["version"] or schema.VERSION.defaults
+    label: Record = source.read(FlatTable(version=schema.VERSION))["version"] or schema.VERSION.defaults
     written = (max(label["_major"], 0), max(label["_minor"], 0))
     version = stated if written == (0, 0) else written
     if stated and stated != version:
@@ -198,7 +198,7 @@ def _move_zero_points(operator: Record) -> None:
     if kind == "NEGATE":
         zero_points["input1_zp"] = zero_points.pop("input_zp", 0)
     table = legacy_schema.ATTRIBUTE_TYPES.get(kind, "NONE")
-    defaults = legacy_schema.TABLES.get(table, Table()).defaults
+    defaults = legacy_schema.TABLES.get(table, FlatTable()).defaults
     if operator["attribute_type"] not in (table, "NONE") or not zero_points.keys() <= defaults.keys():
         raise UnsupportedError(f"this is TOSA 0.23, whose {kind} has zero points")
     operator.update(attribute_type=table, attribute=defaults | (operator["attribute"] or {}) | zero_points)

@@ -229,7 +229,7 @@ class Union:
         self.tables = tables
 
 
-class Table(Field):
+class FlatTable(Field):
     """Fields in slot order. A strict table refuses others, which would change its meaning unseen."""
 
     def __init__(self, strict: bool = False, /, **fields: Field | Union) -> None:

@@ -16,8 +16,8 @@ from npu_sim.formats.tosa.fields import (
     Buffer,
     Enum,
     Field,
+    FlatTable,
     Record,
-    Table,
     Union,
     Vector,
 )
@@ -57,7 +57,7 @@ class _Float(Field):
 class _Resize(Field):
     """RESIZE was redefined in 0.40. The mode, which is never left out, is the last field of both forms."""
 
-    _FIXED_POINT = Table(
+    _FIXED_POINT = FlatTable(
         True,
         output_size=INTS,
         stride=INTS,
@@ -67,7 +67,7 @@ class _Resize(Field):
         offset_fp=Vector(FLOAT32),
         mode=schema.RESIZE_MODE,
     )
-    FRACTION = Table(
+    FRACTION = FlatTable(
         True, scale=Vector(INT16), offset=Vector(INT16), border=Vector(INT16), mode=schema.RESIZE_MODE
     )
 
@@ -111,7 +111,7 @@ _FIELDS: dict[str, dict[str, Field]] = {
     "FullyConnected": {**_ZERO_POINTS, **_HINTS},
     "Negate": {"input1_zp": INT32, "output_zp": INT32},
 }
-TABLES = {f"{name}Attribute": Table(True, **fields) for name, fields in _FIELDS.items()}
+TABLES = {f"{name}Attribute": FlatTable(True, **fields) for name, fields in _FIELDS.items()}
 ATTRIBUTE_TYPES = {
     operator: f"{name}Attribute"
     for name, operators in {
@@ -130,12 +130,12 @@ ATTRIBUTE_TYPES = {
 
 # Until just before 0.30, zero points had a table beside the attributes. Arm's 0.30 examples still use it.
 _QUANT_INFO = {
-    "UnaryQuantInfo": Table(input_zp=INT32, output_zp=INT32),
-    "ConvQuantInfo": Table(**_ZERO_POINTS),
-    "MatMulQuantInfo": Table(a_zp=INT32, b_zp=INT32),
-    "PadQuantInfo": Table(input_zp=INT32),
+    "UnaryQuantInfo": FlatTable(input_zp=INT32, output_zp=INT32),
+    "ConvQuantInfo": FlatTable(**_ZERO_POINTS),
+    "MatMulQuantInfo": FlatTable(a_zp=INT32, b_zp=INT32),
+    "PadQuantInfo": FlatTable(input_zp=INT32),
 }
-_OPERATOR = Table(
+_OPERATOR = FlatTable(
     op=OP,
     attribute_type=Enum(
         " ".join([*TABLES, "CustomAttribute FFTAttribute RFFTAttribute"]), "B", "Uint8", zero="NONE"
@@ -148,5 +148,5 @@ _OPERATOR = Table(
 )
 _BLOCK = schema.block_table(_OPERATOR, schema.tensor_table(DTYPE))
 GRAPH = schema.graph_table(_BLOCK)
-GRAPH_OF_BLOCKS = Table(version=schema.VERSION, blocks=Vector(_BLOCK))
+GRAPH_OF_BLOCKS = FlatTable(version=schema.VERSION, blocks=Vector(_BLOCK))
 """The root table of files before 0.51, which lists blocks rather than regions."""

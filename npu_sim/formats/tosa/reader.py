@@ -13,7 +13,7 @@ from npu_sim.formats.options import LoadOptions
 from npu_sim.formats.tosa import legacy_schema, operators, schema, side_file, tensors, upgrade
 from npu_sim.formats.tosa.call import TosaCall
 from npu_sim.formats.tosa.document import Document, open_document
-from npu_sim.formats.tosa.fields import Record, Table
+from npu_sim.formats.tosa.fields import FlatTable, Record
 from npu_sim.formats.tosa.scopes import Scopes
 from npu_sim.formats.tosa.test_case import read_test
 from npu_sim.formats.values import convert
@@ -264,9 +264,9 @@ class _BlockReader:
         kind, found = operator["op"], operator["attribute_type"]
         if self._document.is_legacy:
             wanted = legacy_schema.ATTRIBUTE_TYPES.get(kind, "NONE")
-            table = legacy_schema.TABLES.get(wanted, Table())
+            table = legacy_schema.TABLES.get(wanted, FlatTable())
         else:
-            wanted, table = schema.attribute_type(kind), Table(**schema.ATTRIBUTES[kind])
+            wanted, table = schema.attribute_type(kind), FlatTable(**schema.ATTRIBUTES[kind])
         if kind == "IDENTITY":  # Converters mark its use on a variable with the variable operators' tables.
             return {}
         require(found in (wanted, "NONE"), f"its attributes must be {wanted}, not {found}")

@@ -14,8 +14,8 @@ from npu_sim.formats.tosa.fields import (
     UINT64,
     Enum,
     Field,
+    FlatTable,
     Scalar,
-    Table,
     Union,
     Vector,
 )
@@ -93,13 +93,13 @@ def attribute_type(operator: str) -> str:
 
 
 _VERSION_NUMBER = Scalar("i", "Int32", default=-1)
-VERSION = Table(
+VERSION = FlatTable(
     _major=_VERSION_NUMBER, _minor=_VERSION_NUMBER, _patch=_VERSION_NUMBER, _draft=Scalar("?", "Bool", True)
 )
 
 
-def tensor_table(dtype: Field) -> Table:
-    return Table(
+def tensor_table(dtype: Field) -> FlatTable:
+    return FlatTable(
         name=STRING,
         shape=INTS,
         type=dtype,
@@ -112,11 +112,11 @@ def tensor_table(dtype: Field) -> Table:
     )
 
 
-_SHAPES = Vector(Table(name=STRING, rank=UINT32, data=BYTES))
+_SHAPES = Vector(FlatTable(name=STRING, rank=UINT32, data=BYTES))
 
 
-def block_table(operator: Table, tensor: Table, shapes: Field = _SHAPES) -> Table:
-    return Table(
+def block_table(operator: FlatTable, tensor: FlatTable, shapes: Field = _SHAPES) -> FlatTable:
+    return FlatTable(
         name=STRING,
         operators=Vector(operator),
         tensors=Vector(tensor),
@@ -126,13 +126,13 @@ def block_table(operator: Table, tensor: Table, shapes: Field = _SHAPES) -> Tabl
     )
 
 
-def graph_table(block: Table) -> Table:
-    regions = Vector(Table(name=STRING, blocks=Vector(block)))
-    return Table(version=VERSION, regions=regions, software_version=IGNORED)
+def graph_table(block: FlatTable) -> FlatTable:
+    regions = Vector(FlatTable(name=STRING, blocks=Vector(block)))
+    return FlatTable(version=VERSION, regions=regions, software_version=IGNORED)
 
 
-def _operator_table(attributes: dict[str, Field]) -> Table:
-    return Table(
+def _operator_table(attributes: dict[str, Field]) -> FlatTable:
+    return FlatTable(
         op=OP,
         attribute_type=Enum(" ".join(map(attribute_type, OP.names[1:])), "B", "Uint8", zero="NONE"),
         attribute=Union(attributes),
@@ -141,7 +141,9 @@ def _operator_table(attributes: dict[str, Field]) -> Table:
     )
 
 
-_TABLES: dict[str, Field] = {attribute_type(op): Table(True, **fields) for op, fields in ATTRIBUTES.items()}
+_TABLES: dict[str, Field] = {
+    attribute_type(op): FlatTable(True, **fields) for op, fields in ATTRIBUTES.items()
+}
 GRAPH = graph_table(block_table(_operator_table(_TABLES), tensor_table(DTYPE)))
-OUTLINE = graph_table(block_table(_operator_table({}), Table(), IGNORED))
+OUTLINE = graph_table(block_table(_operator_table({}), FlatTable(), IGNORED))
 """Enough to tell whether a file numbers its operators and types as 1.0 does."""

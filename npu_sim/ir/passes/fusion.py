@@ -22,7 +22,7 @@ _INPUT_STEPS = 2
 
 
 @dataclass(frozen=True, eq=False)
-class Unit:
+class FusionGroup:
     """The nodes of one fused operation.
 
     `before` has a chain of nodes for each input of `core`; `after` is the chain from its result.
@@ -65,7 +65,7 @@ def steps_of(chain: tuple[Node, ...]) -> list[Node]:
     return [node for node in chain if not isinstance(node.operator, ops.Reshape)]
 
 
-def fuse(graph: Graph) -> list[Unit]:
+def fuse(graph: Graph) -> list[FusionGroup]:
     """The units in an order in which they can run. Nodes that no result depends on are left out."""
     edges = _Edges(_absorb_padding(graph))
     before = {node: tuple(edges.input_chain(node, tensor) for tensor in node.inputs) for node in edges.nodes}
@@ -75,7 +75,7 @@ def fuse(graph: Graph) -> list[Unit]:
         if node not in taken:
             after = edges.output_chain(node, taken)
             taken.update(after)
-            units.append(Unit(node, before[node], after))
+            units.append(FusionGroup(node, before[node], after))
     return units
 
 

@@ -8,7 +8,7 @@ from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Graph, Node, Primitive, Tensor, ops
 from npu_sim.ir.graph import outside_inputs
 from npu_sim.ir.passes.folding import constant_result
-from npu_sim.ir.passes.fusion import Unit, fuse
+from npu_sim.ir.passes.fusion import FusionGroup, fuse
 from npu_sim.kernels import selection
 from npu_sim.kernels.builder import NoKernelError, RoutineBuilder, Value, require_supported
 from npu_sim.kernels.isa import InstructionSet
@@ -42,7 +42,7 @@ def kernel_plan(graph: Graph, datapath: Datapath, isa: InstructionSet) -> list[P
     for unit in units:
         if not planner.add(unit):
             for node in unit.nodes:
-                if not planner.add(Unit(node, ((),) * len(node.inputs), ())):
+                if not planner.add(FusionGroup(node, ((),) * len(node.inputs), ())):
                     planner.add_plain(node)
     return planner.finish(graph.outputs)
 
@@ -67,7 +67,7 @@ class _Planner:
         self._settings = isa, datapath, group
         self._partitions: list[tuple[Partition, dict[Tensor, Value]]] = []
 
-    def add(self, unit: Unit) -> bool:
+    def add(self, unit: FusionGroup) -> bool:
         """Add a unit to the open run of kernels, or start one; False if they do not cover it."""
         is_open = bool(self._partitions and self._partitions[-1][0].builder)
         partition, values = (
@@ -113,7 +113,7 @@ class _Planner:
         return [partition for partition, _ in self._partitions]
 
 
-def _emit(builder: RoutineBuilder, unit: Unit, values: Mapping[Tensor, Value]) -> Value:
+def _emit(builder: RoutineBuilder, unit: FusionGroup, values: Mapping[Tensor, Value]) -> Value:
     operands = [
         (values[tensor] if tensor.data is None else Value(tensor.type, tensor.data)).reshaped(seen.shape)
         for tensor, seen in zip(unit.inputs, unit.core.inputs, strict=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.timing.traffic import Traffic
-from npu_sim.target.schema import Store, Target
+from npu_sim.target.schema import MemorySpec, Target
 
 
 class BusResource(NamedTuple):
@@ -17,7 +17,7 @@ class BusResource(NamedTuple):
     """Bandwidth is capped per window, and a command may use half a window's allowance at once."""
 
 
-def memory_spec(memory: Memory, target: Target) -> Store:
+def memory_spec(memory: Memory, target: Target) -> MemorySpec:
     external = target.memory.external
     return external if external and memory is Memory.EXTERNAL else target.memory.sram
 
@@ -29,7 +29,7 @@ def latency(memory: Memory, target: Target, writes: bool = False) -> float:
     return _own_latency(memory_spec(memory, target), writes) + target.npu.bus.latency_cycles
 
 
-def _own_latency(spec: Store, writes: bool) -> float:
+def _own_latency(spec: MemorySpec, writes: bool) -> float:
     """A port that is open for only part of the time stretches the latency by its duty cycle."""
     return (spec.write_latency_cycles if writes else spec.read_latency_cycles) / spec.open_share
 

@@ -10,7 +10,7 @@ from pydantic import Field
 from npu_sim.ir import Layer
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Program
-from npu_sim.machine.timing.ledger import Interval, LayerTotals, Ledger, TimedAllocation
+from npu_sim.machine.timing.accounting import Interval, LayerTotals, Ledger, TimedAllocation
 from npu_sim.serialization import Serializable
 from npu_sim.target.schema import Target
 from npu_sim.target.validation import describe_validation

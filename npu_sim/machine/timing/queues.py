@@ -8,7 +8,17 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from npu_sim.machine.program import Branch, Command, Compute, Dma, Handover, HostCall, Program, Queue, Wait
+from npu_sim.machine.program import (
+    Branch,
+    Command,
+    Compute,
+    Dma,
+    HostCall,
+    Program,
+    Queue,
+    SynchronousCall,
+    Wait,
+)
 from npu_sim.machine.timing.bus import BusResource
 from npu_sim.machine.timing.cost_cache import cost_model
 from npu_sim.machine.timing.host import host_cycles
@@ -52,7 +62,7 @@ def simulate_queues(commands: Sequence[Command], target: Target) -> list[Command
             simulator.wait(command)
         elif isinstance(command, Dma):
             simulator.copy(command)
-        elif isinstance(command, Handover):
+        elif isinstance(command, SynchronousCall):
             simulator.call(command)
     if chain:
         simulator.compute(chain)
@@ -62,7 +72,9 @@ def simulate_queues(commands: Sequence[Command], target: Target) -> list[Command
 def own_cycles(program: Program, target: Target) -> int:
     """The cycles of one run, including the host's but not those of sub-programs."""
     timings = simulate_queues(program.commands, target)
-    in_calls = sum(timing.end - timing.start for timing in timings if isinstance(timing.command, Handover))
+    in_calls = sum(
+        timing.end - timing.start for timing in timings if isinstance(timing.command, SynchronousCall)
+    )
     on_host = sum(host_cycles(each.nodes, target) for each in program.commands if isinstance(each, HostCall))
     return max((timing.end for timing in timings), default=0) - in_calls + on_host
 
@@ -102,7 +114,7 @@ class _QueueSimulator:
             self._last_issue, self._last_idle = None, now
         self.timings.append(CommandTiming(command, now, now, now, now))
 
-    def call(self, command: Handover) -> None:
+    def call(self, command: SynchronousCall) -> None:
         start = max(self._now, self._dmas.drain_to(0), self._operations.drain_to(0))
         cycles = [count_cycles(program.commands, self._target) for program in command.programs]
         end = start + (max(cycles) if isinstance(command, Branch) else sum(cycles))

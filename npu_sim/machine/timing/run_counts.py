@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from npu_sim import limits
 from npu_sim.errors import InputError
-from npu_sim.machine.program import Branch, Handover, Loop, Program
+from npu_sim.machine.program import Branch, Loop, Program, SynchronousCall
 from npu_sim.machine.timing.queues import own_cycles
-from npu_sim.machine.turns import Either, Open, sub_program_runs
+from npu_sim.machine.trip_counts import UnknownBranch, UnknownTrips, sub_program_runs
 from npu_sim.target.schema import Target
 
 
@@ -23,11 +23,11 @@ class RunCounts:
         self.unbounded: dict[Loop, str] = {}
         """Each loop whose iterations are not all counted, and why."""
         self._loop_count = loop_count
-        self._open: set[Handover] = set()
+        self._open: set[SynchronousCall] = set()
         self._cycles = functools.cache(lambda each: own_cycles(each, target))
         self.runs = self._resolved(sub_program_runs(program, target.datapath).items())
 
-    def note(self, command: Handover) -> str:
+    def note(self, command: SynchronousCall) -> str:
         """How a branch or a loop was counted."""
         if isinstance(command, Branch):
             side = "the dearer branch" if command in self._open else "the branch that its constants choose"
@@ -42,13 +42,15 @@ class RunCounts:
         source = "from the given loop count" if command in self._open else "as its constants dictate"
         return f"{command.layer}: {counted}, {source}"
 
-    def _resolved(self, terms: Iterable[tuple[Program | Either | Open, int]]) -> Counter[Program]:
+    def _resolved(
+        self, terms: Iterable[tuple[Program | UnknownBranch | UnknownTrips, int]]
+    ) -> Counter[Program]:
         runs: Counter[Program] = Counter()
         for term, times in terms:
             if isinstance(term, Program):
                 runs[term] += times
                 continue
-            if isinstance(term, Either):
+            if isinstance(term, UnknownBranch):
                 self._open.add(term.branch)
                 inner = max(map(self._resolved, term.sides), key=self._cycles_of)
             else:
@@ -60,7 +62,7 @@ class RunCounts:
     def _cycles_of(self, runs: Counter[Program]) -> int:
         return sum(times * self._cycles(program) for program, times in runs.items())
 
-    def _further_iterations(self, term: Open) -> int:
+    def _further_iterations(self, term: UnknownTrips) -> int:
         self._open.add(term.loop)
         given, limit = self._loop_count, limits.LOOP_ITERATIONS
         if term.gave_up and (given is None or given <= limit):

@@ -8,7 +8,7 @@ from npu_sim.machine.memory import BRICK_CHANNELS, Memory, View
 from npu_sim.machine.timing import block_geometry
 from npu_sim.machine.timing.block_geometry import parts
 from npu_sim.machine.work import Work, WorkKind
-from npu_sim.target.schema import Buffers, Store
+from npu_sim.target.schema import Buffers, MemorySpec
 
 _ALIGNMENT = 16
 
@@ -44,7 +44,7 @@ class Traffic(NamedTuple):
         return Traffic(self.nbytes * count, self.requests * count)
 
 
-def runs(count: float, length: float, alignment: int, spec: Store) -> Traffic:
+def runs(count: float, length: float, alignment: int, spec: MemorySpec) -> Traffic:
     """The traffic of contiguous runs. One that may start inside a beat takes part of one more, on average."""
     if not length:
         return Traffic(0, 0)
@@ -53,11 +53,11 @@ def runs(count: float, length: float, alignment: int, spec: Store) -> Traffic:
     return Traffic(count * padded, count * math.ceil(length / spec.burst_bytes))
 
 
-def aligned_runs(count: float, length: float, spec: Store) -> Traffic:
+def aligned_runs(count: float, length: float, spec: MemorySpec) -> Traffic:
     return runs(count, length, _ALIGNMENT, spec)
 
 
-def copied(layout: Layout, spec: Store) -> Traffic:
+def copied(layout: Layout, spec: MemorySpec) -> Traffic:
     """A view that is read or written once, in runs as long as its strides allow."""
     if layout.bricked:
         return in_blocks(layout, spec, 1, layout.shape[-1])
@@ -71,7 +71,7 @@ def copied(layout: Layout, spec: Store) -> Traffic:
     return runs(count, length, alignment, spec)
 
 
-def in_blocks(layout: Layout, spec: Store, across: int, channels: int, overlap: float = 0) -> Traffic:
+def in_blocks(layout: Layout, spec: MemorySpec, across: int, channels: int, overlap: float = 0) -> Traffic:
     """A feature map whose rows are each taken in `across` pieces, `channels` at a time.
 
     The pieces share `overlap` columns in all.
@@ -97,7 +97,7 @@ def in_blocks(layout: Layout, spec: Store, across: int, channels: int, overlap: 
     return Traffic(sum(piece.nbytes for piece in pieces), sum(piece.requests for piece in pieces))
 
 
-def windowed(layout: Layout, spec: Store, work: Work, buffers: Buffers) -> Traffic:
+def windowed(layout: Layout, spec: MemorySpec, work: Work, buffers: Buffers) -> Traffic:
     """A windowed input's traffic. Neighbouring blocks read their halo again, and deeper ones all of it."""
     (_, rows), (across, columns) = (_halo_reads(work, axis, buffers) for axis in (0, 1))
     height = layout.shape[-3] if len(layout.shape) > 2 else 1

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 
 from npu_sim.explore.advice import Study
+from npu_sim.machine.timing.accounting import Interval
 from npu_sim.machine.timing.estimate import Estimate
-from npu_sim.machine.timing.ledger import Interval
 from npu_sim.report.html.page import PALETTE, Figure, figure, label, logarithmic, titled
 from npu_sim.report.tables import short_name
 from npu_sim.report.text import KIB

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from npu_sim.ir import Layer
 from npu_sim.machine.memory import Memory
-from npu_sim.machine.program import Branch, Compute, Dma, Handover, HostCall, Loop, Program
+from npu_sim.machine.program import Branch, Compute, Dma, HostCall, Loop, Program, SynchronousCall
 from npu_sim.machine.timing.attribution import attribute_cycles
 from npu_sim.machine.timing.cost_cache import job_start_cycles
 from npu_sim.machine.timing.host import dispatch_cycles, host_cycles
@@ -88,13 +88,15 @@ class Ledger:
         timings = simulate_queues(program.commands, self._target)
         for timing, in_use in zip(timings, _sram_in_use(program), strict=False):
             command = timing.command
-            if isinstance(command, Compute | Dma) or (isinstance(command, Handover) and command.inline):
+            if isinstance(command, Compute | Dma) or (
+                isinstance(command, SynchronousCall) and command.inline
+            ):
                 origin += self._start_job(command.layer)
             if isinstance(command, Compute | Dma):
                 self._record(timing, origin)
                 pending.append(timing)
             start, end = origin + timing.issued, origin + timing.end
-            if isinstance(command, Handover):
+            if isinstance(command, SynchronousCall):
                 self._charge(pending, pending_start)
                 pending, pending_start = [], timing.end
                 end = self._call(command, start, note, max(in_use, outer_bytes))
@@ -107,7 +109,7 @@ class Ledger:
         self._time_allocations(program, spans)
         return max((end for _, end in spans), default=origin)
 
-    def _call(self, command: Handover, now: int, note: str, in_use: int) -> int:
+    def _call(self, command: SynchronousCall, now: int, note: str, in_use: int) -> int:
         if isinstance(command, HostCall):
             return self._on_host(command.layer, host_cycles(command.nodes, self._target), command.reason, now)
         if decides := isinstance(command, Branch | Loop):

@@ -26,11 +26,11 @@ from npu_sim.machine.program import (
     Command,
     Compute,
     Dma,
-    Handover,
     HostCall,
     IndexedDma,
     Loop,
     Program,
+    SynchronousCall,
 )
 from npu_sim.machine.slicing import BackwardSlice, has_loops
 from npu_sim.machine.storage import Storage, byte_window
@@ -39,12 +39,12 @@ from npu_sim.machine.storage import Storage, byte_window
 _STEPS = 16 * limits.LOOP_ITERATIONS
 _WORK_PER_STEP = 1 << 14
 
-Runs = Counter["Program | Either | Open"]
-FrozenRuns = frozenset[tuple["Program | Either | Open", int]]
+Runs = Counter["Program | UnknownBranch | UnknownTrips"]
+FrozenRuns = frozenset[tuple["Program | UnknownBranch | UnknownTrips", int]]
 
 
 @dataclass(frozen=True)
-class Either:
+class UnknownBranch:
     """A branch that may take either side."""
 
     branch: Branch
@@ -52,7 +52,7 @@ class Either:
 
 
 @dataclass(frozen=True)
-class Open:
+class UnknownTrips:
     """An unknown number of further turns of a loop, after `turns` that are known."""
 
     loop: Loop
@@ -79,8 +79,10 @@ def _without_values(program: Program, besides: Iterable[Command] = ()) -> Runs:
         if isinstance(command, Loop) and command not in left_out:
             runs.update(_given_up(command, 0))
         elif isinstance(command, Branch) and command not in left_out:
-            runs[Either(command, tuple(_frozen(_without_values(side)) for side in command.programs))] += 1
-        elif isinstance(command, Handover) and command not in left_out:
+            runs[
+                UnknownBranch(command, tuple(_frozen(_without_values(side)) for side in command.programs))
+            ] += 1
+        elif isinstance(command, SynchronousCall) and command not in left_out:
             for callee in command.programs:
                 runs.update(_without_values(callee))
     return runs
@@ -88,7 +90,7 @@ def _without_values(program: Program, besides: Iterable[Command] = ()) -> Runs:
 
 def _given_up(loop: Loop, turns: int) -> Runs:
     test = _without_values(loop.condition)
-    return test + Runs([Open(loop, _frozen(test + _without_values(loop.body)), turns, gave_up=True)])
+    return test + Runs([UnknownTrips(loop, _frozen(test + _without_values(loop.body)), turns, gave_up=True)])
 
 
 def _frozen(runs: Runs) -> FrozenRuns:
@@ -176,14 +178,16 @@ class _TripCounter:
                 runs.update(self._loop(command, frame))
             elif isinstance(command, Branch):
                 runs.update(self._branch(command, frame))
-            elif isinstance(command, Handover) and command.programs:
+            elif isinstance(command, SynchronousCall) and command.programs:
                 runs.update(self._call(command, command.programs[0], frame, command.reads, command.writes))
             elif isinstance(command, Compute | Dma | HostCall):
                 self._execute(command, self._machine_of(program, frame), frame.known)
         return runs
 
     def _new_machine(self, program: Program, frame: _Frame) -> Machine:
-        plain = (each for each in program.commands if not (isinstance(each, Handover) and each.programs))
+        plain = (
+            each for each in program.commands if not (isinstance(each, SynchronousCall) and each.programs)
+        )
         commands = tuple(filter(self._slice.commands.__contains__, plain))
         return Machine(Program((), commands, (), ()), storage=frame.storage)
 
@@ -214,7 +218,12 @@ class _TripCounter:
         return True
 
     def _call(
-        self, command: Handover, callee: Program, frame: _Frame, reads: Sequence[View], writes: Sequence[View]
+        self,
+        command: SynchronousCall,
+        callee: Program,
+        frame: _Frame,
+        reads: Sequence[View],
+        writes: Sequence[View],
     ) -> Runs:
         if command.inline:
             return self._run(callee, frame)
@@ -237,7 +246,7 @@ class _TripCounter:
         frame.restore(frame.everything, before)
         otherwise = take(branch.otherwise)
         frame.keep_common(frame.everything, after_then)
-        return Runs([Either(branch, (_frozen(then), _frozen(otherwise)))])
+        return Runs([UnknownBranch(branch, (_frozen(then), _frozen(otherwise)))])
 
     def _loop(self, loop: Loop, frame: _Frame) -> Runs:
         """The result is reused if the loop is entered in the same state as last time, as inner loops are."""
@@ -260,7 +269,9 @@ class _TripCounter:
                 return runs + _given_up(loop, turns)
             runs.update(tested)
             if truth is None:
-                return runs + Runs([Open(loop, _frozen(self._any_turn(loop, frame, variables)), turns)])
+                return runs + Runs(
+                    [UnknownTrips(loop, _frozen(self._any_turn(loop, frame, variables)), turns)]
+                )
             if not truth:
                 return runs
             runs.update(self._call(loop, loop.body, frame, loop.writes, loop.writes))
