@@ -30,8 +30,11 @@ def test_vectors_pass_until_one_value_is_changed(tmp_path, name, stimulus, per):
     written = npu_sim.write_vectors(
         model, tmp_path, stimulus=stimulus, per=per, formats=["hex"], target=target
     )
-    for case in cases(tmp_path)[-1:]:
-        flip(tmp_path / case["folder"] / "output.hex", 0)
+    if not written.layers:  # Nothing runs on the NPU, so nothing can be compared.
+        with pytest.raises(npu_sim.InputError, match="nothing was compared"):
+            npu_sim.check_dumps(model, tmp_path)
+        return
+    flip(tmp_path / cases(tmp_path)[-1]["folder"] / "output.hex", 0)
     result = npu_sim.check_dumps(model, tmp_path)
     assert [each.place.layer for each in result.wrong] == list(written.layers)[-1:]
     for row in npu_sim.measure_headroom(model, samples=1, target=target).layers:
