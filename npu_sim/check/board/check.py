@@ -68,7 +68,11 @@ def check_board(
             if has_agent(link)
             else MlperfTinyClient(link, model, report, InputEncoding(encoding) if encoding else None)
         )
-        chosen = sensitive_inputs(expectation, samples or DEFAULT_SAMPLES, seed) if given is None else given
+        chosen = (
+            sensitive_inputs(expectation, client, samples or DEFAULT_SAMPLES, seed)
+            if given is None
+            else given
+        )
         check = _BoardComparison(client, expectation, Path(output_dir) if output_dir else None)
         try:
             check.run(chosen, progress)

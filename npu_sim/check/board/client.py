@@ -27,6 +27,10 @@ class Client(ABC):
     def measure(self, inputs: Tensors) -> None:
         """Put the time and the counters in the report."""
 
+    def can_tell_apart(self, one: Tensors, other: Tensors) -> bool:
+        """Whether what the board shows would differ between two inferences with these tensors."""
+        return any(one[each.name].tobytes() != other[each.name].tobytes() for each in self.model.outputs)
+
     def inner_tensors(self, inputs: Tensors, what: str) -> Sequence[BoardReading]:
         """Those that the board shows, in the order of the model's layers."""
         return ()

@@ -1,5 +1,6 @@
 """The MLPerf Tiny protocol, as stock firmware speaks it."""
 
+import dataclasses
 import math
 import re
 import statistics
@@ -17,6 +18,7 @@ from npu_sim.errors import LinkError, UnsupportedError
 from npu_sim.model import Model
 
 _CHUNK_BYTES = 31
+_SCORE_STEP = 0.001
 _PRINTED_BYTES_PER_BYTE = 5
 _PRINTED_BYTES_PER_VALUE = 24
 _TIMER_MODULUS = 1 << 32
@@ -148,6 +150,14 @@ class MlperfTinyClient(Client):
 
     def _results_bytes(self) -> int:
         return _PRINTED_BYTES_PER_VALUE * sum(math.prod(each.shape) for each in self.model.outputs)
+
+    def can_tell_apart(self, one: Tensors, other: Tensors) -> bool:
+        """For an autoencoder the firmware prints only a score, in which small differences can cancel."""
+        output, source = self.model.outputs[0], self.model.inputs[0]
+        if math.prod(output.shape) != math.prod(source.shape):
+            return super().can_tell_apart(one, other)
+        score = Score(output, np.zeros(1), _SCORE_STEP, source)
+        return bool(dataclasses.replace(score, values=score.expected(one)).compare(other).differing)
 
     def _readings(self, texts: list[str]) -> list[BoardReading]:
         outputs, source = self.model.outputs, self.model.inputs[0]

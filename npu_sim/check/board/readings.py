@@ -44,7 +44,7 @@ class BoardReading:
 
     def compare(self, tensors: Tensors, tolerance: float = 0) -> TensorComparison:
         """`tolerance` is a share of the emulator's largest value, for what is computed in floats."""
-        ours, allowed = self._ours(tensors), np.zeros(())
+        ours, allowed = self.expected(tensors), np.zeros(())
         if self.values.dtype.kind == "f":
             allowed = self._margin() + tolerance * np.abs(ours[np.isfinite(ours)]).max(initial=0)
         found = Difference.between(ours, self.values, allowed)
@@ -52,7 +52,7 @@ class BoardReading:
         figures = found.elements, found.differing, found.largest_error
         return TensorComparison(self.tensor.name, self.kind, *figures, *first)
 
-    def _ours(self, tensors: Tensors) -> np.ndarray:
+    def expected(self, tensors: Tensors) -> np.ndarray:
         return tensors[self.tensor.name].reshape(self.values.shape)
 
     def _margin(self) -> np.ndarray | float:
@@ -97,8 +97,8 @@ class Printed(BoardReading):
         bounds = np.iinfo(self.tensor.dtype)
         return np.clip(steps + (self.tensor.zero_point or 0), bounds.min, bounds.max).astype(bounds.dtype)
 
-    def _ours(self, tensors: Tensors) -> np.ndarray:
-        return real_values(self.tensor, super()._ours(tensors))
+    def expected(self, tensors: Tensors) -> np.ndarray:
+        return real_values(self.tensor, super().expected(tensors))
 
     def _margin(self) -> np.ndarray | float:
         return self.step + _PRINTED_SHARE * np.abs(np.nan_to_num(self.values, posinf=0, neginf=0))
@@ -112,7 +112,7 @@ class Score(Printed):
 
     source: TensorInfo
 
-    def _ours(self, tensors: Tensors) -> np.ndarray:
+    def expected(self, tensors: Tensors) -> np.ndarray:
         made, given = (real_values(each, tensors[each.name]).ravel() for each in (self.tensor, self.source))
         return np.mean(np.square(made - given), keepdims=True)
 

@@ -9,6 +9,7 @@ import itertools
 
 import numpy as np
 
+from npu_sim.check.board.client import Client
 from npu_sim.check.board.expectation import Expectation
 from npu_sim.check.board.readings import Tensors
 from npu_sim.formats.values import random_inputs
@@ -22,7 +23,7 @@ _SEARCH_MACS = 1 << 30
 """The search shrinks for a model that would need more than this, to stay within seconds."""
 
 
-def sensitive_inputs(expectation: Expectation, count: int, seed: int) -> list[Tensors]:
+def sensitive_inputs(expectation: Expectation, client: Client, count: int, seed: int) -> list[Tensors]:
     """`count` seeded inputs, with the most sensitive to an error first."""
     model = expectation.model
     runs = _SEARCH_MACS // max(expectation.estimate.macs if expectation.estimate else _SEARCH_MACS, 1)
@@ -32,7 +33,7 @@ def sensitive_inputs(expectation: Expectation, count: int, seed: int) -> list[Te
     ranked = sorted(candidates, key=lambda inputs: -_saturation_margin(expectation, inputs))
     # A compiled file's rounding is fixed in its command stream.
     finalists = 0 if expectation.compiler == "vela" else min(_FINALISTS, runs // 12)
-    return [*_by_pairs_told_apart(expectation, ranked[:finalists]), *ranked[finalists:]][:count]
+    return [*_by_pairs_told_apart(expectation, client, ranked[:finalists]), *ranked[finalists:]][:count]
 
 
 def _candidate(graph: Graph, rng: np.random.Generator, spread: float, side: int) -> Tensors:
@@ -58,9 +59,13 @@ def _saturation_margin(expectation: Expectation, inputs: Tensors) -> float:
     return total
 
 
-def _by_pairs_told_apart(expectation: Expectation, candidates: list[Tensors]) -> list[Tensors]:
+def _by_pairs_told_apart(
+    expectation: Expectation, client: Client, candidates: list[Tensors]
+) -> list[Tensors]:
     """Greedy set cover: each input in turn separates the pairs of arithmetics least separated so far."""
-    waiting = {position: _pairs_told_apart(expectation, each) for position, each in enumerate(candidates)}
+    waiting = {
+        position: _pairs_told_apart(expectation, client, each) for position, each in enumerate(candidates)
+    }
     weights = dict.fromkeys(itertools.chain(*waiting.values()), 1.0)
     order = []
     while waiting:
@@ -71,11 +76,7 @@ def _by_pairs_told_apart(expectation: Expectation, candidates: list[Tensors]) ->
     return order
 
 
-def _pairs_told_apart(expectation: Expectation, inputs: Tensors) -> list[tuple[str, str]]:
-    outputs = {}
-    for arithmetic in expectation.arithmetics:
-        tensors = expectation.evaluated(inputs, arithmetic)
-        outputs[arithmetic.name] = [tensors[output.name].tobytes() for output in expectation.model.outputs]
-    return [
-        (one, other) for one, other in itertools.combinations(outputs, 2) if outputs[one] != outputs[other]
-    ]
+def _pairs_told_apart(expectation: Expectation, client: Client, inputs: Tensors) -> list[tuple[str, str]]:
+    tensors = {each.name: expectation.evaluated(inputs, each) for each in expectation.arithmetics}
+    pairs = itertools.combinations(tensors, 2)
+    return [(one, other) for one, other in pairs if client.can_tell_apart(tensors[one], tensors[other])]
