@@ -86,14 +86,8 @@ class TensorAccess:
     @classmethod
     def bricked(cls, name: str, type_: TensorType) -> "TensorAccess":
         strides, brick_stride = brick_strides(type_.shape, type_.dtype.itemsize)
-        return cls(
-            TensorBuffer(name, type_.shape[0] * strides[0]),
-            type_.shape,
-            type_.dtype,
-            strides,
-            0,
-            brick_stride,
-        )
+        buffer = TensorBuffer(name, type_.shape[0] * strides[0])
+        return cls(buffer, type_.shape, type_.dtype, strides, brick_stride=brick_stride)
 
     @property
     def type(self) -> TensorType:

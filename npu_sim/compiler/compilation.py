@@ -1,4 +1,7 @@
-"""The driver of our own compiler: builds the tasks, finds the fastest plan that fits, and links it."""
+"""Compiles one graph for any size of SRAM: builds the tasks, finds the fastest plan that fits, and links it.
+
+A graph that the host drives, such as Vela's output, has one fixed program, which is only checked for size.
+"""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -42,7 +45,7 @@ class Compilation:
                 )
         self._graph, self._target = graph, target
         on_host = on_host or (left_by_compiler if compiled_for(graph) else None)
-        self._fixed = _FixedProgram(hosted_program(graph, target, on_host)) if on_host else None
+        self._fixed = hosted_program(graph, target, on_host) if on_host else None
         bodies = [] if on_host else [body for node in graph.nodes for body in node.bodies]
         self._bodies = {body: Compilation(body, target) for body in bodies}
         self._searches: dict[int, _PlanSearch] = {}
@@ -64,13 +67,15 @@ class Compilation:
 
     def min_sram(self) -> tuple[int, dict[str, int]]:
         """A size of SRAM that is sure to do, and the buffers that fill it at the peak."""
-        return self._search(0).min_sram()
+        return _sram_need(self._fixed) if self._fixed else self._search(0).min_sram()
 
     def _within(self, sram_bytes: int) -> Program | None:
         """Branch and loop bodies compete with their caller for SRAM, so several shares for them are tried.
 
         The shares are powers of two, so a larger SRAM tries every share that a smaller one does.
         """
+        if self._fixed:
+            return self._fixed if self._fixed.sram_bytes <= sram_bytes else None
         if not self._bodies:
             return self._search(0).within(sram_bytes)
 
@@ -89,7 +94,7 @@ class Compilation:
                 break
         return best
 
-    def _searches_up_to(self, sram_bytes: int) -> Iterator["_PlanSearch | _FixedProgram"]:
+    def _searches_up_to(self, sram_bytes: int) -> Iterator["_PlanSearch"]:
         """One search for each share, largest first, skipping shares that give the same body programs."""
         share = 1 << (sram_bytes - 1).bit_length()
         while share >= _MIN_BODY_BYTES and share > min(body._min_bytes for body in self._bodies.values()):
@@ -102,10 +107,8 @@ class Compilation:
     def _min_bytes(self) -> int:
         return self.min_sram()[0]
 
-    def _search(self, share: int) -> "_PlanSearch | _FixedProgram":
+    def _search(self, share: int) -> "_PlanSearch":
         """Each body gets `share` bytes of SRAM, or the least that it needs if that is more."""
-        if self._fixed:
-            return self._fixed
 
         def compile_body(graph: Graph) -> Program:
             body = self._bodies[graph]
@@ -115,19 +118,6 @@ class Compilation:
             workload = build_tasks(self._graph, self._target, compile_body)
             self._searches[share] = _PlanSearch(workload, CandidateGenerator(self._target))
         return self._searches[share]
-
-
-class _FixedProgram:
-    """Stands in for `_PlanSearch` when compiled segments and the host run every layer."""
-
-    def __init__(self, program: Program) -> None:
-        self._program = program
-
-    def within(self, sram_bytes: int) -> Program | None:
-        return self._program if self._program.sram_bytes <= sram_bytes else None
-
-    def min_sram(self) -> tuple[int, dict[str, int]]:
-        return self._program.sram_bytes, _at_peak(self._program)
 
 
 class _PlanSearch:
@@ -148,7 +138,8 @@ class _PlanSearch:
             program = self._link(plan)
             if fallback and self._cycles(fallback) <= self._cycles(program):
                 break
-            fixed = _fixed_bytes(program)
+            initialized = (region for region in program.regions if region.contents is not None)
+            fixed = sum(region.size for region in initialized if region.memory is Memory.SRAM)
             if max(program.sram_bytes, plan.peak_bytes + fixed) <= sram_bytes:
                 return program
             budget = min(plan.peak_bytes - 1, sram_bytes - fixed)
@@ -162,7 +153,7 @@ class _PlanSearch:
 
     def min_sram(self) -> tuple[int, dict[str, int]]:
         if not self._workload.can_spill:
-            return self._tightest.sram_bytes, _at_peak(self._tightest)
+            return _sram_need(self._tightest)
         needs = map(self._generator.min_scratch, self._workload.tasks)
         peak = max(needs, key=lambda buffers: sum(buffers.values()), default={})
         return sum(peak.values()), peak
@@ -181,16 +172,12 @@ class _PlanSearch:
         return link(plan.stages, views_of(inputs, plan.resident), views_of(outputs, plan.resident))
 
 
-def _fixed_bytes(program: Program) -> int:
-    return sum(r.size for r in program.regions if r.memory is Memory.SRAM and r.contents is not None)
-
-
-def _at_peak(program: Program) -> dict[str, int]:
-    """The buffers in SRAM when it is fullest, largest first."""
+def _sram_need(program: Program) -> tuple[int, dict[str, int]]:
+    """The program's bytes of SRAM, and the buffers there when it is fullest, largest first."""
     held = [allocation for allocation in program.allocations if allocation.region.memory is Memory.SRAM]
     _, moment = peak_usage([LiveRange(each.size, range(each.first, each.last + 1)) for each in held])
     alive = [each for each in held if each.first <= moment <= each.last]
-    return {each.name: each.size for each in sorted(alive, key=lambda each: -each.size)}
+    return program.sram_bytes, {each.name: each.size for each in sorted(alive, key=lambda each: -each.size)}
 
 
 def _does_not_fit(needed: int, tensors: dict[str, int], available: str) -> DoesNotFitError:

@@ -4,7 +4,7 @@ Each rule returns the target's limit that the operation breaks, if any.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -27,14 +27,15 @@ def _has_weights(operator: Operator) -> bool:
 
 
 def host_reason(unit: FusionGroup, constants: Constants, support: Support) -> str | None:
-    return next(filter(None, (rule(unit, constants, support) for rule in _RULES)), None)
+    reason = _operators(unit, support) or _types(unit, constants, support)
+    return reason or _weights(unit, constants, support) or _window(unit, support)
 
 
 def has_operator(support: Support, name: str) -> bool:
     return support.operators == "all" or name in support.operators
 
 
-def _operators(unit: FusionGroup, constants: Constants, support: Support) -> str | None:
+def _operators(unit: FusionGroup, support: Support) -> str | None:
     for node in steps_of(unit.nodes):
         if not (isinstance(node.operator, Primitive) and has_operator(support, node.operator.name)):
             return f"this target's NPU has no {node.operator.name}"
@@ -60,7 +61,7 @@ def _weights(unit: FusionGroup, constants: Constants, support: Support) -> str |
     return _exceeds("the bias width", bits_needed(int(bias.min()), int(bias.max())), support.bias_bits)
 
 
-def _window(unit: FusionGroup, constants: Constants, support: Support) -> str | None:
+def _window(unit: FusionGroup, support: Support) -> str | None:
     operator, result = unit.core.operator, unit.core.output.shape
     assert isinstance(operator, Primitive)
     shapes = [tensor.shape for tensor in unit.core.inputs]
@@ -81,11 +82,3 @@ def _window(unit: FusionGroup, constants: Constants, support: Support) -> str | 
 
 def _exceeds(what: str, value: int, limit: int | None) -> str | None:
     return f"{what} {value} exceeds this target's limit of {limit}" if limit and value > limit else None
-
-
-_RULES: tuple[Callable[[FusionGroup, Constants, Support], str | None], ...] = (
-    _operators,
-    _types,
-    _weights,
-    _window,
-)

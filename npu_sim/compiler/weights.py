@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -61,8 +61,8 @@ class ConstantWeights:
         self.group = GROUP_CHANNELS * self._per_row
         self._dtype, self._compress, self._record_layout = dtype, compress, record_layout
         self._records = record_layout.encode(records)
-        self._chunks: dict[tuple[range, range | None], WeightChunk] = {}
-        self._sizes: dict[tuple[int, int, int | None], list[int]] = {}
+        self._encoded = cache(self._encode)
+        self.chunk_sizes = cache(self._chunk_sizes)
 
     @cached_property
     def prefetched(self) -> range:
@@ -86,19 +86,13 @@ class ConstantWeights:
             )
         return aligned(weight_bytes) + aligned(len(channels) * self._record_layout.record_bytes)
 
-    def chunk_sizes(self, first: int, channels: int, depth: int | None) -> list[int]:
+    def _chunk_sizes(self, first: int, channels: int, depth: int | None) -> list[int]:
         """The sizes of the chunks of `channels` channels each, from channel `first` on."""
-        if (first, channels, depth) not in self._sizes:
-            cuts = [
-                range(at, min(at + channels, self.channels)) for at in range(first, self.channels, channels)
-            ]
-            self._sizes[first, channels, depth] = [self.size(cut, depth) for cut in cuts]
-        return self._sizes[first, channels, depth]
+        starts = range(first, self.channels, channels)
+        return [self.size(range(at, min(at + channels, self.channels)), depth) for at in starts]
 
     def chunk(self, channels: range, part: range | None = None) -> WeightChunk:
-        if (channels, part) not in self._chunks:
-            self._chunks[channels, part] = self._encode(channels, part)
-        return self._chunks[channels, part]
+        return self._encoded(channels, part)
 
     def _encode(self, channels: range, part: range | None) -> WeightChunk:
         values = self._by_channel[channels.start // self._per_row : channels.stop // self._per_row]

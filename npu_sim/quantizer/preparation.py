@@ -98,20 +98,16 @@ def _constant_matmul(site: _Replacement, left: Tensor, right: Tensor) -> Tensor 
     if right.data is None or right.shape[0] != 1:
         return None
     (_, rows, depth), columns = left.shape, right.shape[2]
-    weights, bias = (
-        site.constant(right.data[0].T.reshape(columns, 1, 1, depth)),
-        site.constant(np.zeros(columns)),
-    )
+    weights = site.constant(right.data[0].T.reshape(columns, 1, 1, depth))
+    bias = site.constant(np.zeros(columns))
     sums = site.add(ops.Conv2d(), site.add(ops.Reshape((1, rows, 1, depth)), left), weights, bias)
     return site.add(ops.Reshape((1, rows, columns)), sums)
 
 
 def _prelu(site: _Replacement, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor | None:
     """Rewrite a PReLU's SELECT as two clamps, a product and a sum, since few NPUs have booleans."""
-    compared, factors = (
-        site.producer_inputs(condition, ops.GreaterEqual),
-        site.producer_inputs(otherwise, ops.Mul),
-    )
+    compared = site.producer_inputs(condition, ops.GreaterEqual)
+    factors = site.producer_inputs(otherwise, ops.Mul)
     if not (compared[:1] == factors[:1] == (chosen,)) or is_uniform(factors[1]):
         return None
     if compared[1].data is None or compared[1].data.any():

@@ -1,4 +1,4 @@
-"""The memory footprint, on a board, of a graph of compiled segments and host layers.
+"""Reserves the memory that a graph of compiled segments and host kernels takes on a board.
 
 A compiled file brings its own `MemoryPlan`, whose arena holds the tensors of its CPU operators too. Every
 other tensor that passes between layers is allocated by its live range, as is the arena of each plan. Values

@@ -85,20 +85,16 @@ def write_tiles(scheme: BufferingScheme, resident: Resident, target: Target) -> 
 
 def interleave(task: NpuTask, tiles: list[TileCommands], double: bool, prefetch: Dma | None) -> list[Command]:
     """Order the tiles' commands. Double buffering issues each store after the next tile's compute."""
-
-    def in_order() -> Iterator[Dma | Compute]:
-        yield from task.table_loads
-        late_stores: list[Dma] = []
-        for tile in tiles:
-            yield from tile.loads
-            if prefetch and tile is tiles[-1]:
-                yield prefetch
-            yield tile.compute
-            yield from late_stores if double else tile.stores
-            late_stores = tile.stores if double else []
-        yield from late_stores
-
-    return with_waits(in_order())
+    commands: list[Dma | Compute] = list(task.table_loads)
+    late_stores: list[Dma] = []
+    for tile in tiles:
+        commands += tile.loads
+        if prefetch and tile is tiles[-1]:
+            commands.append(prefetch)
+        commands.append(tile.compute)
+        commands += late_stores if double else tile.stores
+        late_stores = tile.stores if double else []
+    return with_waits(commands + late_stores)
 
 
 def write_cascade(cascade: Cascade, resident: Resident, target: Target) -> list[Command]:

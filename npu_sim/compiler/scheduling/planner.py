@@ -93,18 +93,15 @@ class Planner:
         return int(max(map(needs, paths.shortest(by_peak=True) or []), default=0))
 
     def _plan(self, path: list[tuple[Edge, StageCandidate]]) -> StagePlan:
-        return StagePlan(
-            [self._stage(edge, candidate) for edge, candidate in path],
-            self._graph.start.resident.union(*(edge.resident for edge, _ in path)),
-            max((edge.held_bytes + candidate.scratch_bytes for edge, candidate in path), default=0),
-        )
-
-    def _stage(self, edge: Edge, candidate: StageCandidate) -> StageCommands:
-        task, resident = self._workload.tasks[edge.start.position], edge.resident
-        assert candidate.commands is not None
-        overwrites = {new.region(resident): old.region(resident) for new, old in edge.overwrites.items()}
-        reserved = task.arena if isinstance(task, UntiledTask) else None
-        return StageCommands(candidate.commands, overwrites, reserved)
+        stages = []
+        for edge, candidate in path:
+            task, resident = self._workload.tasks[edge.start.position], edge.resident
+            assert candidate.commands is not None
+            overwrites = {new.region(resident): old.region(resident) for new, old in edge.overwrites.items()}
+            reserved = task.arena if isinstance(task, UntiledTask) else None
+            stages.append(StageCommands(candidate.commands, overwrites, reserved))
+        peak = max((edge.held_bytes + candidate.scratch_bytes for edge, candidate in path), default=0)
+        return StagePlan(stages, self._graph.start.resident.union(*(edge.resident for edge, _ in path)), peak)
 
 
 class _Paths:

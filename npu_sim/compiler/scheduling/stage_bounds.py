@@ -80,10 +80,8 @@ class StageBounds:
         )
         before = self._load_delay if loads_first else 0
         after = self._save_delay if OUTPUT in buffered else 0
-        computing, loaded = (
-            self._tiles.least_for_task(task),
-            self._needed_bytes(task, buffered, prefetched)[0],
-        )
+        computing = self._tiles.least_for_task(task)
+        loaded, _ = self._needed_bytes(task, buffered, prefetched)
         cycles = max(before + computing, self._bus_cycles(loaded)) + after
         if not double:
             # Single buffering overlaps no transfer with compute, except weights after prefetched ones.

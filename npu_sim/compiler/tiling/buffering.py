@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams
 from npu_sim.compiler.tiling.tiles import StreamUsage, Tiling
@@ -48,7 +49,7 @@ class SchemeSearch:
 
     def __init__(self, task: NpuTask, partial_sums: int) -> None:
         self._task, self._partial_sums = task, partial_sums
-        self._known: dict[tuple[int, bool], list[Tiling]] = {}
+        self._tilings = cache(self._list_tilings)
 
     def schemes(self, streams: Streams, prefetched: int, double: bool) -> list[BufferingScheme]:
         """The Pareto front of SRAM against traffic, for each power of two of the tile count."""
@@ -71,11 +72,8 @@ class SchemeSearch:
                     found.append((traffic, BufferingScheme(tiling, streams, double, scratch)))
         return [scheme for _, scheme in found]
 
-    def _tilings(self, prefetched: int, splits_maps: bool) -> list[Tiling]:
-        if (prefetched, splits_maps) not in self._known:
-            tilings = self._generate(prefetched, splits_maps)
-            self._known[prefetched, splits_maps] = [each for each in tilings if each.count <= _MAX_TILES]
-        return self._known[prefetched, splits_maps]
+    def _list_tilings(self, prefetched: int, splits_maps: bool) -> list[Tiling]:
+        return [each for each in self._generate(prefetched, splits_maps) if each.count <= _MAX_TILES]
 
     def _generate(self, prefetched: int, splits_maps: bool) -> Iterator[Tiling]:
         task = self._task

@@ -5,6 +5,7 @@ needs at once, which is what lets a network's wide first layers fit a small SRAM
 """
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -26,9 +27,7 @@ def chained_inputs(workload: Workload) -> dict[int, int]:
     readers = Counter(access.buffer for task in workload.tasks for access in task.reads)
     readers.update(access.buffer for access in workload.outputs)
     chained = {}
-    for position, (producer, task) in enumerate(
-        zip(workload.tasks, workload.tasks[1:], strict=False), start=1
-    ):
+    for position, (producer, task) in enumerate(itertools.pairwise(workload.tasks), start=1):
         if not (isinstance(producer, NpuTask) and isinstance(task, NpuTask)):
             continue
         if _works_in_rows(producer) and _works_in_rows(task) and readers[producer.output.buffer] == 1:
@@ -74,13 +73,10 @@ class RollingBuffer:
     tensor: TensorAccess
     rows: int
 
-    @property
-    def size(self) -> int:
-        return aligned(self.rows * self.tensor.strides[ROW_AXIS])
-
     @cached_property
     def region(self) -> Region:
-        return Region(f"{self.tensor.buffer.name}: rolling rows", Memory.SRAM, self.size)
+        size = aligned(self.rows * self.tensor.strides[ROW_AXIS])
+        return Region(f"{self.tensor.buffer.name}: rolling rows", Memory.SRAM, size)
 
     def view(self, box: Box) -> View:
         first, count = box[ROW_AXIS].start % self.rows, len(box[ROW_AXIS])
@@ -131,7 +127,7 @@ class CascadeMember:
 
     @cached_property
     def scratch_bytes(self) -> int:
-        return sum(self.slot_sizes.values()) + (self.rolling.size if self.rolling else 0)
+        return sum(self.slot_sizes.values()) + (self.rolling.region.size if self.rolling else 0)
 
     def _widest(self, stream: int) -> tuple[int, ...]:
         batch, height, *rest = self.task.output.shape

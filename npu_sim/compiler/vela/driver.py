@@ -36,16 +36,15 @@ def _file_at(path: Path) -> ModelFile:
 
 
 def compile_with_vela(model: Model, target: Target) -> VelaGraph:
+    settings = settings_for(target)
     if model.path and is_given_whole(model):
         from npu_sim.compiler.vela.tflite_route import compile_tflite
 
-        made = compile_tflite(model, model.path, settings_for(target))
+        made = compile_tflite(model, model.path, settings)
     else:
         from npu_sim.compiler.vela.tosa_route import compile_in_parts
 
-        made = compile_in_parts(
-            model.graph, settings_for(target), model.format == "tosa" and bool(model.path)
-        )
+        made = compile_in_parts(model.graph, settings, model.format == "tosa" and bool(model.path))
     return dataclasses.replace(made, graph=placed_for(made.graph, target))
 
 

@@ -1,4 +1,7 @@
-"""Runs Vela in a process of its own, since its core is native code that can abort."""
+"""Runs Vela in a process of its own, since its core is native code that can abort.
+
+The types that hold what Vela makes (a file, its content, or the graph read from that) are here too.
+"""
 
 import importlib.metadata
 import json

@@ -19,28 +19,26 @@ class VelaSettings(NamedTuple):
 
 
 def settings_for(target: Target) -> VelaSettings:
+    family = CONFIGURATIONS[target.npu.configuration or ""].family
+    # Vela takes the ports to be 8 bytes wide only if the system's name starts with Ethos_U55.
+    system = f"Ethos_{family.upper()}_Target"
     arguments = (
         f"--accelerator-config={target.npu.configuration}",
         f"--config=./{SETTINGS_FILE}",
-        f"--system-config={_system_name(target)}",
+        f"--system-config={system}",
         "--memory-mode=Target",
     )
-    return VelaSettings(_family(target), arguments, _settings_file(target))
+    return VelaSettings(family, arguments, _settings_file(target, family, system))
 
 
-def _family(target: Target) -> Family:
-    return CONFIGURATIONS[target.npu.configuration or ""].family
-
-
-def _settings_file(target: Target) -> str:
+def _settings_file(target: Target, family: Family, system: str) -> str:
     """The target's memories as a Vela .ini file, with one system and a memory mode named Target."""
     sram, external = target.memory.sram, target.memory.external
-    family = _family(target)
     # A U55 cannot write through its second port.
     dedicated = external is not None and external.writable and family is not Family.U55
     second = "Dram" if dedicated else "OffChipFlash"
     lines = [
-        f"[System_Config.{_system_name(target)}]",
+        f"[System_Config.{system}]",
         f"core_clock={target.npu.clock_mhz * 1e6}",
         "axi0_port=Sram",
         f"axi1_port={second}",
@@ -53,11 +51,6 @@ def _settings_file(target: Target) -> str:
         f"arena_cache_size={min(sram.size_bytes, _LARGEST_CACHE_BYTES)}",
     ]
     return "\n".join(lines) + "\n"
-
-
-def _system_name(target: Target) -> str:
-    """Vela takes the ports to be 8 bytes wide only if this starts with Ethos_U55."""
-    return f"Ethos_{_family(target).upper()}_Target"
 
 
 def _port_settings(memory: str, store: MemorySpec, family: Family, burst_bytes: int) -> list[str]:

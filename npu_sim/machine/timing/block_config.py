@@ -47,7 +47,9 @@ class _BlockSearch:
         self._slices = block_geometry.slices_per_block(self._work, npu.buffers)
 
     def best(self) -> Work:
-        return dataclasses.replace(self._work, block=min(self._candidates(), key=self._cost))
+        """If no candidate fits the buffers, the block is one micro-block."""
+        block = min(self._candidates(), key=self._cost, default=self._micro)
+        return dataclasses.replace(self._work, block=block)
 
     def _choose_order(self) -> None:
         choices = [
@@ -62,7 +64,6 @@ class _BlockSearch:
         work, buffers, micro = self._work, self._npu.buffers, self._micro
         sums = buffers.accumulator_bytes * 8 // (2 * work.accumulator_bits)
         height, width, depth = (max(extent, 1) for extent in work.output)
-        found = False
         depths = {min(round_up(each, micro[2]), depth, buffers.max_block[2]) for each in (*_DEPTHS, depth)}
         widths = {
             _balanced_size(width, min(each, buffers.max_block[1]), micro[1]) for each in (*_WIDTHS, width)
@@ -79,10 +80,7 @@ class _BlockSearch:
                 fitting = (rows - (self._taps[0] - 1) * work.dilation[0] - 1) // work.stride[0] + 1
                 tallest = min(fitting, sums // (round_up(wide, micro[1]) * deep), buffers.max_block[0])
                 if tallest >= min(micro[0], height):
-                    found = True
                     yield _balanced_size(height, tallest, micro[0]), wide, deep
-        if not found:
-            yield micro
 
     def _cost(self, block: Box) -> float:
         work, (height, width, depth) = self._work, self._work.output

@@ -1,4 +1,7 @@
-"""Caches each command's stand-alone cost from `pipeline`, keyed by its geometry and not its addresses."""
+"""Caches each command's stand-alone cost from `pipeline`, keyed by its geometry and not its addresses.
+
+The cost of starting a job, which belongs to no command, is here too.
+"""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""`Estimate`, the timing model's result: a program's latency, traffic and memory, in total and by layer."""
+"""Estimates a program's latency, traffic and memory, in total and by layer, and returns an `Estimate`."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -172,7 +172,7 @@ class _Transfers:
         for stored, per_core in zip((operation.weights, operation.records), buffers, strict=True):
             if stored:
                 memory, nbytes = stored
-                wanted = traffic.aligned_runs(passes, nbytes, memory_spec(memory, self._target))
+                wanted = traffic.runs(passes, nbytes, memory_spec(memory, self._target))
                 self.read(memory, wanted, per_core and per_core * self._target.npu.array.cores)
                 self.constant_latency = max(self.constant_latency, latency(memory, self._target))
 
@@ -200,14 +200,16 @@ class _Transfers:
         self, stages: list[dict[Cause, float]], command_bytes: float, fill: float, refill: float, drain: float
     ) -> Cost:
         """`stages` are those besides the memories, each with its cycles by cause."""
-        issue, demand, slowest = self._read_commands(command_bytes), self._demand, self._slowest
+        demand, slowest, commands_in = self._demand, self._slowest, command_memory(self._target)
+        requests = command_bytes / memory_spec(commands_in, self._target).burst_bytes
+        demand.add(commands_in, Traffic(command_bytes, requests))
         for resource, cycles in demand.busy.items():
             slowest[resource.memory] = max(slowest[resource.memory], cycles - resource.burst_credit)
         stages = [*stages, {Cause.SRAM: slowest[Memory.SRAM]}, {Cause.EXTERNAL: slowest[Memory.EXTERNAL]}]
         whole = [{cause: math.ceil(cycles) for cause, cycles in stage.items() if cycles} for stage in stages]
         causes = max(whole, key=lambda stage: sum(stage.values()))
         return Cost(
-            issue=math.ceil(issue),
+            issue=math.ceil(issue_cycles(self._target, command_bytes)),
             fill=math.ceil(fill),
             refill=math.ceil(refill),
             steady=sum(causes.values()),
@@ -227,8 +229,3 @@ class _Transfers:
             return traffic.windowed(layout, spec, work, self._target.npu.buffers)
         # Weights that are computed at run time are read as often as any others.
         return traffic.copied(layout, spec).times(down * across if work.kind is WorkKind.CONVOLUTION else 1)
-
-    def _read_commands(self, nbytes: float) -> float:
-        memory = command_memory(self._target)
-        self._demand.add(memory, Traffic(nbytes, nbytes / memory_spec(memory, self._target).burst_bytes))
-        return issue_cycles(self._target, nbytes)

@@ -44,17 +44,13 @@ class Traffic(NamedTuple):
         return Traffic(self.nbytes * count, self.requests * count)
 
 
-def runs(count: float, length: float, alignment: int, spec: MemorySpec) -> Traffic:
+def runs(count: float, length: float, spec: MemorySpec, alignment: int = _ALIGNMENT) -> Traffic:
     """The traffic of contiguous runs. One that may start inside a beat takes part of one more, on average."""
     if not length:
         return Traffic(0, 0)
     slack = max(min(spec.beat_bytes, _ALIGNMENT) - alignment, 0)
     padded = round_up(math.ceil(length), alignment if slack else spec.beat_bytes) + slack
     return Traffic(count * padded, count * math.ceil(length / spec.burst_bytes))
-
-
-def aligned_runs(count: float, length: float, spec: MemorySpec) -> Traffic:
-    return runs(count, length, _ALIGNMENT, spec)
 
 
 def copied(layout: Layout, spec: MemorySpec) -> Traffic:
@@ -68,7 +64,7 @@ def copied(layout: Layout, spec: MemorySpec) -> Traffic:
         elif extent != 1 and stride:
             count *= extent
             alignment = math.gcd(alignment, stride)
-    return runs(count, length, alignment, spec)
+    return runs(count, length, spec, alignment)
 
 
 def in_blocks(layout: Layout, spec: MemorySpec, across: int, channels: int, overlap: float = 0) -> Traffic:
@@ -82,16 +78,16 @@ def in_blocks(layout: Layout, spec: MemorySpec, across: int, channels: int, over
     across = max(min(across, math.ceil(columns)), 1)
     if layout.bricked:
         length = columns / across * BRICK_CHANNELS * layout.itemsize
-        return aligned_runs(rows * across * ceil_div(depth, BRICK_CHANNELS), length, spec)
+        return runs(rows * across * ceil_div(depth, BRICK_CHANNELS), length, spec)
     if channel_stride != layout.itemsize and depth > 1:
-        return runs(rows * columns * (depth if channel_stride else 1), layout.itemsize, layout.itemsize, spec)
+        return runs(rows * columns * (depth if channel_stride else 1), layout.itemsize, spec, layout.itemsize)
     whole_pixels = channels >= depth and pixel_stride == depth * layout.itemsize
     starts = zip((*outer, across if whole_pixels else width), (*outer_strides, pixel_stride), strict=True)
     alignment = math.gcd(layout.alignment, *(stride for count, stride in starts if count > 1))
     if whole_pixels:
-        return runs(rows * across, columns / across * pixel_stride, alignment, spec)
+        return runs(rows * across, columns / across * pixel_stride, spec, alignment)
     pieces = [
-        runs(rows * columns * count, size * layout.itemsize, alignment, spec)
+        runs(rows * columns * count, size * layout.itemsize, spec, alignment)
         for size, count in parts(depth, channels)
     ]
     return Traffic(sum(piece.nbytes for piece in pieces), sum(piece.requests for piece in pieces))
