@@ -24,7 +24,8 @@ Progress = Callable[[int], object]
 
 _BATCH_BYTES = 8 << 20
 _LARGEST_BATCH = 1024
-# Full-range noise saturates a classifier, which hides most errors; so seeded samples vary in size.
+_LABEL_STEMS = ("labels", "y_labels")
+# Full-range noise saturates a classifier, which hides most errors; so seeded samples vary in amplitude.
 _SPREADS = (1.0, 1 / 4, 1 / 16)
 
 
@@ -112,23 +113,19 @@ def open_dataset(
     files, for each sample. With `many`, so is any file that holds a whole number of samples. With
     `quantize`, the files hold real values.
     """
-    with files.job() as job:
-        dataset = _open_all(_SampleReader(many, quantize), graph, sources)
-    return replace(dataset, sources=tuple(job.sources))
-
-
-def _open_all(reader: "_SampleReader", graph: Graph, sources: Sequence[str | os.PathLike[str]]) -> Dataset:
+    reader = _SampleReader(many, quantize)
     named, unnamed = _split(graph, sources)
     waiting = [tensor for tensor in graph.inputs if tensor.name not in named]
-    if len(unnamed) == 1 and waiting and (whole := reader.all_inputs(waiting, unnamed[0])):
-        parts = [whole]
-    elif len(unnamed) == len(waiting):
-        parts = [reader.one_input(tensor, path) for tensor, path in zip(waiting, unnamed, strict=True)]
-    else:
-        names = [tensor.name for tensor in graph.inputs]
-        raise InputError(f"the model's inputs are {names}, but {len(sources)} input files were given")
-    parts += [reader.one_input(tensor, named[tensor.name]) for tensor in graph.inputs if tensor.name in named]
-    return _side_by_side(parts)
+    with files.job() as job:
+        if len(unnamed) == 1 and waiting and (whole := reader.all_inputs(waiting, unnamed[0])):
+            parts = [whole]
+        elif len(unnamed) == len(waiting):
+            parts = [reader.one_input(tensor, path) for tensor, path in zip(waiting, unnamed, strict=True)]
+        else:
+            names = [tensor.name for tensor in graph.inputs]
+            raise InputError(f"the model's inputs are {names}, but {len(sources)} input files were given")
+        parts += [reader.one_input(each, named[each.name]) for each in graph.inputs if each.name in named]
+    return replace(_side_by_side(parts), sources=tuple(job.sources))
 
 
 def _split(graph: Graph, sources: Sequence[str | os.PathLike[str]]) -> tuple[dict[str, Path], list[Path]]:
@@ -174,9 +171,7 @@ class _SampleReader:
 
     def one_input(self, tensor: Tensor, path: Path) -> Dataset:
         if path.is_dir():
-            entries = [
-                e for e in visible_entries(path) if e.suffix.lower() in SUFFIXES and not is_label_file(e)
-            ]
+            entries = [entry for entry in _tensor_files(path) if entry.stem.lower() not in _LABEL_STEMS]
             if not entries:
                 raise InputError(f"{path} holds no file that ends in one of {', '.join(SUFFIXES)}")
             return _in_turn({entry: self.one_input(tensor, entry) for entry in entries})
@@ -216,7 +211,7 @@ class _SampleReader:
             fault = f"has {tensor.type.size:,} values ({tensor.type}), but {stored.place} has {stored.size:,}"
         if count == 1 and could_be_many:
             return 1, True
-        # A file of exactly one sample settles how it is to be read. Any other size does not.
+        # A table of exactly one sample was accepted above. At any other size, a doubtful layout is refused.
         size, width = max(tensor.type.size, 1), stored.row_length or 0
         if stored.ambiguity:
             raise InputError(f"{stored.place} is ambiguous: {stored.ambiguity}")
@@ -263,15 +258,15 @@ def _lacking_inputs(stems: Mapping[str, str], sample: Path) -> list[str]:
     """The inputs that a sample's folder or .npz lacks. If it has none of them, it is not a sample."""
     held: set[str] = set()
     if sample.is_dir():
-        present = {entry.stem for entry in visible_entries(sample) if entry.suffix.lower() in SUFFIXES}
+        present = {entry.stem for entry in _tensor_files(sample)}
         held = {name for name, stem in stems.items() if stem in present}
     elif sample.suffix.lower() == ".npz":
         held = stems.keys() & numpy_files.npz_names(sample)
     return [name for name in stems if name not in held] if held else []
 
 
-def is_label_file(path: Path) -> bool:
-    return path.stem.lower() in ("labels", "y_labels")
+def _tensor_files(folder: Path) -> list[Path]:
+    return [entry for entry in visible_entries(folder) if entry.suffix.lower() in SUFFIXES]
 
 
 def visible_entries(folder: Path) -> list[Path]:

@@ -9,9 +9,8 @@ from npu_sim.check.board.readings import TensorComparison
 from npu_sim.check.board.results import BoardReport
 from npu_sim.check.diagnosis import set_options
 from npu_sim.report.differences import Sections, explained_by, verdict
-from npu_sim.report.programs import program_of
 from npu_sim.report.tables import short_name, table
-from npu_sim.report.text import counted, format_ms
+from npu_sim.report.text import counted, format_ms, program_of
 
 _SOURCES = {
     "mlperf-tiny": "the MLPerf Tiny protocol",

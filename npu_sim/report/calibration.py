@@ -3,8 +3,8 @@
 from rich.console import RenderableType
 
 from npu_sim.explore.fitting.calibrate import TargetFit
-from npu_sim.report.programs import program_of
 from npu_sim.report.tables import short_name, table
+from npu_sim.report.text import program_of
 
 _LARGEST_GOOD_ERROR_PERCENT = 10
 

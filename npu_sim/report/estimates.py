@@ -6,9 +6,8 @@ from rich.console import RenderableType
 
 from npu_sim.explore.advice import Advice, Study
 from npu_sim.machine.timing.estimate import Estimate
-from npu_sim.report.programs import program_of
 from npu_sim.report.tables import short_name, table
-from npu_sim.report.text import format_bytes, format_ms
+from npu_sim.report.text import format_bytes, format_ms, program_of
 
 
 def summary(estimate: Estimate) -> str:

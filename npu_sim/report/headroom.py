@@ -4,9 +4,8 @@ from rich.console import RenderableType
 
 from npu_sim.check.headroom import Headroom, OutputCost
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.report.programs import program_of
 from npu_sim.report.tables import short_name, table
-from npu_sim.report.text import counted
+from npu_sim.report.text import counted, program_of
 
 
 def on_terminal(result: Headroom, is_seeded: bool = False) -> list[RenderableType]:

@@ -49,7 +49,8 @@ def on_terminal(model: Model) -> list[RenderableType]:
             each.name,
             each.dtype.name,
             shapes.get(each.name, list(each.shape)),
-            *_meaning(each.scale, each.zero_point),
+            "" if each.scale is None else f"{each.scale:.7g}",
+            "" if each.scale is None else each.zero_point,
         )
         for role, side in (("input", model.inputs), ("output", model.outputs))
         for each in side
@@ -94,10 +95,6 @@ def _constant_bytes(graph: Graph) -> int:
     compiled = {region.contents or b"" for segment in segments for region in segment.program.regions}
     plain = sum(tensor.type.nbytes for tensor in graph.tensors() if tensor.is_constant)
     return sum(map(len, compiled)) + plain
-
-
-def _meaning(scale: float | None, zero_point: int | None) -> tuple[str, str]:
-    return ("", "") if scale is None else (f"{scale:.7g}", str(zero_point))
 
 
 def _operator_names(names: list[str]) -> str:

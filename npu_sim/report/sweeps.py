@@ -45,11 +45,5 @@ def _figures(row: SweepRow) -> tuple[object, ...]:
         return "", "", "", "", f"does not fit: needs {row.sram_bytes:,} bytes"
     if row.status == "failed":
         return "", "", "", "", row.reason
-    use = f"{row.mac_use:.0%}"
-    return (
-        row.macs_per_cycle,
-        format_bytes(row.sram_bytes or 0),
-        format_ms(row.latency_ms or 0),
-        use,
-        row.reason or row.bound,
-    )
+    sram, latency = format_bytes(row.sram_bytes or 0), format_ms(row.latency_ms or 0)
+    return row.macs_per_cycle, sram, latency, f"{row.mac_use:.0%}", row.reason or row.bound

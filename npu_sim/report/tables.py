@@ -38,5 +38,5 @@ def as_text(parts: Iterable[RenderableType]) -> str:
 
 
 def short_name(name: str) -> str:
-    """Converters join the names of everything that they fused; the end tells layers apart best."""
+    """Keep the end of a long name. Converters join the names of fused layers, so the starts are alike."""
     return name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"

@@ -1,4 +1,4 @@
-"""Figures and users' names as text."""
+"""Figures, users' names and compilers' names as text."""
 
 import math
 
@@ -27,3 +27,10 @@ def format_ms(milliseconds: float) -> str:
 
 def format_sqnr(decibels: float) -> str:
     return "exact" if decibels == math.inf else f"{decibels:.1f} dB"
+
+
+def program_of(compiler: str | None, vela_version: str | None) -> str:
+    """Name the program that a result is about."""
+    if compiler == "vela":
+        return f"Vela {vela_version}'s program" if vela_version else "Vela's program"
+    return "every layer on the host" if compiler == "cpu" else "npu-sim's own plan"

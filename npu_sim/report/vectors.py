@@ -4,9 +4,8 @@ from rich.console import RenderableType
 
 from npu_sim.check.diagnosis import set_options
 from npu_sim.report.differences import Sections, explained_by, verdict
-from npu_sim.report.programs import program_of
 from npu_sim.report.tables import short_name, table
-from npu_sim.report.text import counted
+from npu_sim.report.text import counted, program_of
 from npu_sim.vectors.hits import Hits
 from npu_sim.vectors.results import VectorCheck, WrongFile
 from npu_sim.vectors.writer import WrittenVectors

@@ -78,7 +78,9 @@ def _open_array(
 
     with _reading(place), opener() as stream:
         header = io.BytesIO(stream.read(_LONGEST_HEADER))
-        shape, column_major, dtype = _read_header(header)
+        major, _ = npy.read_magic(header)
+        read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+        shape, column_major, dtype = read_header(header)
     if dtype.kind not in "biuf" or min(shape, default=0) < 0:
         raise InputError(f"{place} must hold numbers, not {dtype}{list(shape)}")
     limits.check_limit(f"the rank of {place}", len(shape), limits.TENSOR_RANK + 1)
@@ -89,11 +91,6 @@ def _open_array(
         return stored
     limits.check_shape(place, shape)
     return in_memory(place, next(stored.pieces(math.prod(shape))).reshape(shape, order="F"))
-
-
-def _read_header(stream: IO[bytes]) -> tuple[Shape, bool, np.dtype]:
-    major, _ = npy.read_magic(stream)
-    return (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(stream)
 
 
 @contextmanager

@@ -81,7 +81,7 @@ def _rows(path: Path, lines: dict[int, str], delimiter: str) -> Iterator[tuple[i
 def read_csv(path: Path, dtype: DType | None) -> StoredArray:
     """Every number, row by row. Rows of words before the first number are titles.
 
-    `dtype` is the type of the codes in the file, or None if it holds real values.
+    `dtype` is the type of the quantised values in the file, or None if it holds real values.
     """
     lines = {number: line.replace("\N{MINUS SIGN}", "-") for number, line in _lines(path).items()}
     header, rows = _header_and_body(_rows(path, lines, _delimiter(lines)))
@@ -157,17 +157,13 @@ def read_c_array(path: Path, name: str, dtype: DType | None) -> np.ndarray:
     in_hex = [word.lower().startswith("0x") for word in words]
     if match and words and all(in_hex) and _C_BYTES.search(text[max(match.start() - 200, 0) : match.start()]):
         image = _array([_number(word, DType.UINT8, str(path)) for word in words], path, DType.UINT8)
-        return from_bytes(image.astype(np.uint8).tobytes(), dtype, str(path))
+        return np.frombuffer(image.astype(np.uint8).tobytes(), raw_type(image.size, dtype, str(path)))
     bare = [
         word.rstrip("uUlL") if is_hex else _C_SUFFIX.sub("", word)
         for word, is_hex in zip(words, in_hex, strict=True)
     ]
     numbers = [int(word, 8) if _C_OCTAL.fullmatch(word) else _number(word, dtype, str(path)) for word in bare]
     return _array(numbers, path, dtype)
-
-
-def from_bytes(data: bytes, dtype: DType | None, place: str) -> np.ndarray:
-    return np.frombuffer(data, raw_type(len(data), dtype, place))
 
 
 def raw_type(length: int, dtype: DType | None, place: str) -> np.dtype:
@@ -210,13 +206,13 @@ def _number(word: str, dtype: DType | None, place: str) -> int | float:
     if "x" not in word.lower():
         return int(word) if word.lstrip("+-").isdigit() else float(word)
     value = int(word, 16)
-    # Hexadecimal gives a signed type's bits.
+    # For a signed type, a hexadecimal number is a two's complement bit pattern.
     is_negative = dtype and dtype.is_integer and dtype.range[1] < value < 1 << dtype.bits
     return value - (1 << dtype.bits) if dtype and is_negative else value
 
 
 def _array(numbers: list[int | float], path: Path, dtype: DType | None) -> np.ndarray:
-    """Text has no types, so 3.0 is as good an integer as 3."""
+    """Text has no types, so a whole number written as 3.0 is accepted for an integer tensor."""
     if dtype and not dtype.is_float and (odd := [n for n in numbers if not math.isfinite(n)]):
         raise InputError(f"{path} holds {odd[0]}, which is no value of {dtype}")
     if dtype is None or dtype.is_float or not all(isinstance(n, int) or n.is_integer() for n in numbers):

@@ -118,14 +118,11 @@ def parse(content: bytes, place: str) -> ModelFile:
         raise ModelError(f"{place} is damaged: {cause}") from None
 
 
-def enum_name(enum: str, value: int) -> str:
-    """The schema's word for a value of one of its enumerations."""
-    return _enum_names(enum).get(value, f"{enum} {value}")
-
-
 @cache
-def _enum_names(enum: str) -> dict[int, str]:
-    return {value: name for name, value in vars(getattr(schema, enum)).items() if isinstance(value, int)}
+def enum_name(enum: str, value: int) -> str:
+    """The schema's name for a value of one of its enumerations."""
+    names = {known: name for name, known in vars(getattr(schema, enum)).items() if isinstance(known, int)}
+    return names.get(value, f"{enum} {value}")
 
 
 def _model_file(model: Any, content: bytes) -> ModelFile:

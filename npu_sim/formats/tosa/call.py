@@ -79,9 +79,6 @@ class TosaCall:
         """Add an intermediate node."""
         return self.builder.add_node(operator, inputs)[0]
 
-    def constant(self, data: np.ndarray, dtype: DType) -> Tensor:
-        return self.builder.constant(data, dtype)
-
     def finish(self, operator: Operator, inputs: Sequence[Tensor], checked: bool = True) -> Sequence[Tensor]:
         """Add the node that gives the results. Unless it is `checked`, it need not be legal in 1.0."""
         results = self.builder.add_node(operator, inputs, self.names)

@@ -56,10 +56,6 @@ class Document:
             raise ModelError(f"the file has no graph called '{name}'; it has {list(self._named_blocks)}")
         return self._named_blocks[name]
 
-    def first_index(self, block: Record) -> int:
-        """How many operators come before a block's in the file."""
-        return self._first_indices[id(block)]
-
     @cached_property
     def _named_blocks(self) -> dict[str, Record]:
         regions = {
@@ -68,7 +64,8 @@ class Document:
         return {block["name"]: block for block in reversed(self.blocks)} | regions
 
     @cached_property
-    def _first_indices(self) -> dict[int, int]:
+    def first_indices(self) -> dict[int, int]:
+        """For the `id` of each block, how many operators come before its own in the file."""
         starts = itertools.accumulate((len(block["operators"]) for block in self.blocks), initial=0)
         return dict(zip(map(id, self.blocks), starts, strict=False))
 

@@ -56,15 +56,11 @@ class _Legalizer:
             if tensor.shape != wanted.shape:  # An int48 keeps its old shape, and the side file the new one.
                 outputs[position] = self.values[wanted] = self._copy(tensor)
         for wanted, tensor in zip(graph.outputs, outputs, strict=True):
-            self._name(tensor, wanted.name, variables)
+            for variable in variables:
+                if variable.name == wanted.name:  # An output keeps its name, so the variable is renamed.
+                    builder.rename(variable, f"{wanted.name}/variable")
+            builder.rename(tensor, wanted.name)
         return builder.finish(outputs)
-
-    def _name(self, tensor: Tensor, name: str, variables: list[Tensor]) -> None:
-        """An output keeps its name, even if a variable has to give it up."""
-        for variable in variables:
-            if variable.name == name:
-                self._builder.rename(variable, f"{name}/variable")
-        self._builder.rename(tensor, name)
 
     def _copy(self, tensor: Tensor) -> Tensor:
         return self._builder.add(ops.Identity(), tensor, name=f"{tensor.name}/copy")

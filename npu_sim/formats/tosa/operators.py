@@ -1,6 +1,7 @@
 """How each operator of a TOSA 1.0 file becomes one of ours: its constant operands turn into fields."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -162,9 +163,7 @@ def _reshape(call: TosaCall) -> Fields:
 
 def filled_shape(call: TosaCall, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Work out the one extent that may be given as -1."""
-    known = 1
-    for extent in shape:
-        known *= 1 if extent == -1 else extent
+    known = math.prod(extent for extent in shape if extent != -1)
     size = call.inputs[0].type.size
     if shape.count(-1) != 1 or known <= 0 or size % known:
         return shape

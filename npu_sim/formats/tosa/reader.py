@@ -1,9 +1,8 @@
 """Reads a TOSA file of any supported version into a graph of TOSA 1.0's operators."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -35,28 +34,23 @@ def read(path: Path, options: LoadOptions) -> Graph:
         )
     document = open_document(path, options.tosa_version)
     entry = document.entry(options.function)
-    reader = _BlockReader(document, Scopes(document), entry, _Counts(itertools.count(1), itertools.count()))
+    reader = _BlockReader(document, Scopes(document), entry, Counter())
     return side_file.restore(reader.read_entry(options.shapes), path)
-
-
-class _Counts(NamedTuple):
-    """Over all blocks. A body is read once for each use."""
-
-    operators: Iterator[int]
-    bodies: Iterator[int]
 
 
 class _BlockReader:
     """Reads one block. `depth` counts the control-flow operators around it.
 
+    `counts` totals the blocks and operators read from the file, in which a body is read once for each use.
     Variables become the entry's states. They, and whatever else a body takes from outside, are passed to it.
     """
 
     def __init__(
-        self, document: Document, scopes: Scopes, block: Record, counts: _Counts, depth: int = 0
+        self, document: Document, scopes: Scopes, block: Record, counts: Counter[str], depth: int = 0
     ) -> None:
         limits.check_limit("the nesting of control flow", depth, limits.NESTING_DEPTH)
-        limits.check_limit("the number of uses of subgraphs", next(counts.bodies), limits.SUBGRAPH_USES)
+        limits.check_limit("the number of uses of subgraphs", counts["blocks"], limits.SUBGRAPH_USES)
+        counts["blocks"] += 1
         self._document, self._block, self._counts, self._depth = document, block, counts, depth
         self._scopes = scopes
         self._builder = GraphBuilder(block["name"])
@@ -102,21 +96,19 @@ class _BlockReader:
         return self._builder.finish(outputs + [changed.get(name, passed[name]) for name in returned])
 
     def _add_operators(self) -> None:
-        first_index = self._document.first_index(self._block)
+        first_index = self._document.first_indices[id(self._block)]
         for position in self._scopes.running_order(self._block, self._values):
-            limits.check_limit("the number of operators", next(self._counts.operators), limits.OPERATORS)
+            self._counts["operators"] += 1
+            limits.check_limit("the number of operators", self._counts["operators"], limits.OPERATORS)
             operator = self._block["operators"][position]
             name = next(iter(operator["outputs"]), "")
             with self._builder.layer(name, operator["op"], first_index + position) as layer:
                 self._add_operator(layer, operator)
 
-    def _record(self, name: str) -> Record:
+    def _add_input(self, name: str, wanted: Shape | None) -> None:
         if name not in self._records:
             raise ModelError(f"graph '{self._block['name']}' uses '{name}', but declares no such tensor")
-        return self._records[name]
-
-    def _add_input(self, name: str, wanted: Shape | None) -> None:
-        record = self._record(name)
+        record = self._records[name]
         declared = tensors.declared_type(self._document, record)
         if name in self._values or "rank" in record:
             raise ModelError(
@@ -204,19 +196,10 @@ class _BlockReader:
             require(not inputs, f"needs no inputs, but has {len(inputs)}")
             data = tensors.constant_data(self._document, self._records[operator["outputs"][0]])
             return [self._builder.constant(data, declared[0].dtype, names[0])]
-        attributes = self._attributes(operator)
+        attributes, version = self._attributes(operator), self._document.version
         if layer.kind in _CONTROL_FLOW:
             return self._control_flow(operator, inputs, names)
-        call = TosaCall(
-            self._builder,
-            layer,
-            self._document.version,
-            attributes,
-            inputs,
-            names,
-            declared,
-            self._constant_of,
-        )
+        call = TosaCall(self._builder, layer, version, attributes, inputs, names, declared, self._constant_of)
         if layer.kind in _COPIES:
             return call.finish(ops.Identity(), inputs)
         return (upgrade if self._document.is_legacy else operators).add_operator(call)

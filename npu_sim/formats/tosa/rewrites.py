@@ -31,7 +31,7 @@ from npu_sim.ir import (
 
 
 class LegalEmitter:
-    """Adds operators, each of which must be legal."""
+    """Adds operators and checks that each is legal. Unlike `Expr`, it folds and omits none of them."""
 
     def __init__(self, builder: GraphBuilder) -> None:
         self._builder = builder
@@ -130,12 +130,8 @@ def _rescale_in_place(emit: LegalEmitter, operator: ops.Rescale, node: Node, dat
         return emit(operator, data)
     except RuleError:
         # Zero points and unsigned types are legal only in some combinations, so they are handled apart.
-        bare = ops.Rescale(
-            dtype=DType.INT32,
-            multiplier=operator.multiplier,
-            shift=operator.shift,
-            rounding=operator.rounding,
-            scale32=operator.scale32,
+        bare = dataclasses.replace(
+            operator, dtype=DType.INT32, input_zp=0, output_zp=0, input_unsigned=False, output_unsigned=False
         )
         if source is not DType.INT48 or operator.input_zp:
             data = emit.int32(data, source, operator.input_zp)

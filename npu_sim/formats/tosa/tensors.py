@@ -18,9 +18,7 @@ _LEGACY_TYPES = _TYPES | {
     "FLOAT": DType.FP32,
     "SHAPE": DType.INT48,
 }
-_EXTENSIONS = {"BF16": "the EXT-BF16 extension"} | {
-    name: f"the EXT-{name} extension" for name in ("FP8E4M3", "FP8E5M2")
-}
+_EXTENSIONS = {name: f"the EXT-{name} extension" for name in ("BF16", "FP8E4M3", "FP8E5M2")}
 
 
 def declared_type(document: Document, tensor: Record) -> TensorType:

@@ -117,7 +117,7 @@ def _logical_shift(call: TosaCall) -> Sequence[Tensor]:
         return call.finish(operator, call.inputs)
     operator.output_types([values.type, counts.type])
     values, counts = (call.step(ops.Cast(DType.INT32), tensor) for tensor in call.inputs)
-    mask = call.constant(np.full((1,) * values.type.rank, (1 << call.dtype.bits) - 1), DType.INT32)
+    mask = call.builder.constant(np.full((1,) * values.type.rank, (1 << call.dtype.bits) - 1), DType.INT32)
     shifted = call.step(operator, call.step(ops.BitwiseAnd(), values, mask), counts)
     return call.finish(ops.Cast(call.dtype), [shifted])
 

@@ -87,6 +87,8 @@ class _BlockWriter:
     def _node(self, node: Node) -> None:
         kind = node.operator.name
         attributes = {name: self._attribute(node, name) for name in schema.ATTRIBUTES[kind]}
+        if kind == "CAST":
+            del attributes["input_unsigned"]  # TOSA 1.1 added this attribute, so a 1.0 file must omit it.
         operands = _OPERANDS[kind](node.operator, node) if kind in _OPERANDS else []
         constants = [self._constant(node.output.name, *operand) for operand in operands]
         self._operator(kind, attributes, _names(node.inputs) + constants, _names(node.outputs))
@@ -120,11 +122,7 @@ class _BlockWriter:
         return record
 
     def _operator(self, kind: str, attributes: Record, inputs: list[str], outputs: list[str]) -> None:
-        # This flag is 1.1's.
-        kept = {
-            name: value for name, value in attributes.items() if (kind, name) != ("CAST", "input_unsigned")
-        }
-        record = {"op": kind, "attribute_type": schema.attribute_type(kind), "attribute": kept}
+        record = {"op": kind, "attribute_type": schema.attribute_type(kind), "attribute": attributes}
         self._block["operators"].append(record | {"inputs": inputs, "outputs": outputs})
 
 

@@ -11,9 +11,8 @@ from npu_sim.model import PathLike
 from npu_sim.report import checks, comparison, estimates, sweeps
 from npu_sim.report.html import estimate_charts
 from npu_sim.report.html.page import PALETTE, Figure, figure, label, logarithmic, titled, write_page
-from npu_sim.report.programs import program_of
 from npu_sim.report.tables import as_text, short_name
-from npu_sim.report.text import KIB
+from npu_sim.report.text import KIB, program_of
 
 
 def write_estimate_page(studies: Sequence[Study], path: PathLike) -> None:
@@ -57,11 +56,9 @@ def write_check_page(result: ComparisonResult, path: PathLike) -> None:
 
 
 def write_sweep_page(result: SweepResult, path: PathLike) -> None:
-    models = dict.fromkeys(row.model for row in result.rows if row.status == "ok")
-    plots = {
-        model: _pareto([row for row in result.rows if row.model == model and row.status == "ok"])
-        for model in models
-    }
+    solved = [row for row in result.rows if row.status == "ok"]
+    models = dict.fromkeys(row.model for row in solved)
+    plots = {model: _pareto([row for row in solved if row.model == model]) for model in models}
     fastest = [next(row for row in result.pareto_front if row.model == model) for model in models]
     write_page(
         path,
@@ -107,7 +104,7 @@ def _sqnr(result: CheckResult) -> Figure | None:
 
 
 def _pareto(rows: Sequence[SweepRow]) -> Figure:
-    """Each size of array has a colour, and one entry in the legend."""
+    """Plot latency against SRAM. Points with the same MAC count share a colour and a legend entry."""
     traces = []
     for position, macs in enumerate(sorted({row.macs_per_cycle or 0 for row in rows})):
         own = sorted((row for row in rows if row.macs_per_cycle == macs), key=lambda row: row.sram_bytes or 0)
