@@ -18,10 +18,6 @@ def tanh(x: Expr) -> Expr:
     return x.map(ops.Tanh())
 
 
-def thresholded_relu(x: Expr, alpha: float = 1.0) -> Expr:
-    return x.where(x > alpha, 0)
-
-
 def elu(x: Expr, alpha: float = 1.0) -> Expr:
     return x.where(x > 0, (x.clamp(high=0).map(ops.Exp()) - 1) * alpha)
 
@@ -37,10 +33,6 @@ def softsign(x: Expr) -> Expr:
 def softplus(x: Expr) -> Expr:
     """log(1 + exp(x)), in a form whose exponential cannot overflow."""
     return relu(x) + ((-x.map(ops.Abs())).map(ops.Exp()) + 1).map(ops.Log())
-
-
-def mish(x: Expr) -> Expr:
-    return x * tanh(softplus(x))
 
 
 def gelu(x: Expr) -> Expr:

@@ -24,8 +24,12 @@ def make_window(
     stride: Sequence[int] | None = None,
     dilation: Sequence[int] | None = None,
     pad: Sequence[int] | None = None,
+    extra_first: bool | None = None,
 ) -> Window:
-    """A window with a value for each extent of `x`. `pad` is before and after, for each in turn."""
+    """A window with a value for each extent of `x`. `pad` is before and after, for each in turn.
+
+    Unless `extra_first` is None, the padding is that of `geometry.same_padding` instead.
+    """
     axes = x.rank - 2
     require(1 <= axes <= 3, f"the input must have rank 3, 4 or 5, not shape {list(x.shape)}")
     ones = (1,) * axes
@@ -35,7 +39,10 @@ def make_window(
     for field in ("kernel", "stride", "dilation"):
         require_values(field, getattr(window, field), axes, least=1)
     require_values("pad", window.pad, 2 * axes)
-    return window
+    if extra_first is None:
+        return window
+    same = geometry.same_padding(x.shape[2:], kernel, window.stride, window.dilation, extra_first=extra_first)
+    return dataclasses.replace(window, pad=same)
 
 
 def with_ceil_mode(window: Window, extents: Shape) -> Window:

@@ -24,15 +24,15 @@ def log_sum_exp(data: Expr, axes: Sequence[int]) -> Expr:
     return (data - peak).map(ops.Exp()).reduce(ops.ReduceSum, axes).map(ops.Log()) + peak
 
 
-def cumulative_sum(data: Expr, axis: int, *, exclusive: bool, reverse: bool) -> Expr:
+def cumulative_sum(x: Expr, axis: int = 0, *, exclusive: bool = False, reverse: bool = False) -> Expr:
     """A Hillis-Steele scan, for integers too: each step adds the partial sums from twice as far back."""
-    extent = data.shape[data.axis(axis)]
+    extent = x.shape[x.axis(axis)]
 
     def delayed(values: Expr, steps: int) -> Expr:
         padded = values.pad(axis, 0, steps) if reverse else values.pad(axis, steps, 0)
         return padded.narrow(axis, steps if reverse else 0, extent)
 
-    sums = delayed(data, 1) if exclusive else data
+    sums = delayed(x, 1) if exclusive else x
     for power in range((extent - 1).bit_length()):
         sums = sums + delayed(sums, 1 << power)
     return sums

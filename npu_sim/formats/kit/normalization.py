@@ -36,11 +36,11 @@ def batch_norm_terms(
     return per_channel(factor, x), per_channel(bias - mean * factor, x)
 
 
-def local_response_norm(x: Expr, size: int, alpha: float, beta: float, bias: float) -> Expr:
-    """x / (bias + alpha * the mean square of `size` neighbouring channels) ** beta."""
+def local_response_norm(x: Expr, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Expr:
+    """x / (k + alpha * the mean square of `size` neighbouring channels) ** beta."""
     wide = x.cast(DType.FP32)
     squares = (
         (wide * wide).pad(1, (size - 1) // 2, size // 2).reshape(x.shape[0], x.shape[1] + size - 1, 1, -1)
     )
     means = squares.emit(ops.AvgPool2d(kernel=(size, 1))).reshape(*x.shape)
-    return (wide * (means * alpha + bias).map(ops.Pow(), -beta)).cast(x.dtype)
+    return (wide * (means * alpha + k).map(ops.Pow(), -beta)).cast(x.dtype)

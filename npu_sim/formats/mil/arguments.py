@@ -81,3 +81,4 @@ _PLAIN_READERS: dict[Any, Callable[[Value, str], Any]] = {
     **{kind: _scalar(kind) for kind in (int, float, bool)},
 }
 _READERS = _PLAIN_READERS | {kind | None: reader for kind, reader in _PLAIN_READERS.items()}
+_READERS[inspect.Parameter.empty] = tensor  # A lambda has no annotations, and takes only tensors.

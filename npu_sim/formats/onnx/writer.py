@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 from npu_sim.files import write_file
 from npu_sim.formats.onnx.export import elementwise, structure, windows  # noqa: F401  (They fill EXPORTS.)
 from npu_sim.formats.onnx.export.emitter import OnnxEmitter, value_info
-from npu_sim.ir import Graph, State
+from npu_sim.ir import Graph
 from npu_sim.ir.ops.interpreter import require_runnable
 
 OPSET = 18
@@ -22,7 +22,7 @@ def write(graph: Graph, path: Path) -> None:
 def export(graph: Graph) -> onnx.ModelProto:
     """A state becomes an input that defaults to its initial value, and an output after the graph's own."""
     require_runnable(graph)
-    updates = [_update_name(state) for state in graph.states]
+    updates = [f"{state.tensor.name}:next" for state in graph.states]
     out = OnnxEmitter([*(tensor.name for tensor in graph.tensors()), *updates])
     inputs = [*graph.inputs, *(state.tensor for state in graph.states)]
     values = out.graph(graph, [out.declare(tensor.name, tensor.dtype) for tensor in inputs], keep_names=True)
@@ -39,7 +39,3 @@ def export(graph: Graph) -> onnx.ModelProto:
     body.node.extend(out.nodes)
     opsets = [helper.make_opsetid("", OPSET)]
     return helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="npu-sim")
-
-
-def _update_name(state: State) -> str:
-    return f"{state.tensor.name}:next"

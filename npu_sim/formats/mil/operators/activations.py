@@ -7,6 +7,8 @@ from npu_sim.formats.kit.registry import Trait, choice
 from npu_sim.formats.mil.arguments import lowers
 
 lowers("relu")(activations.relu)
+lowers("relu6")(lambda x: x.clamp(0, 6))
+lowers("silu", traits=Trait.IN_FP32)(lambda x: x * activations.sigmoid(x))
 lowers("elu", traits=Trait.IN_FP32)(activations.elu)
 lowers("sigmoid_hard", traits=Trait.IN_FP32)(activations.hard_sigmoid)
 lowers("softplus", traits=Trait.IN_FP32)(activations.softplus)
@@ -17,11 +19,6 @@ _GELUS = {
     "TANH_APPROXIMATION": activations.gelu_by_tanh,
     "SIGMOID_APPROXIMATION": lambda x: x * activations.sigmoid(x * 1.702),
 }
-
-
-@lowers("relu6")
-def _relu6(x: Expr) -> Expr:
-    return x.clamp(0, 6)
 
 
 @lowers("clip")
@@ -57,11 +54,6 @@ def _prelu(x: Expr, alpha: Expr) -> Expr:
 @lowers("gelu", traits=Trait.IN_FP32)
 def _gelu(x: Expr, mode: str = "EXACT") -> Expr:
     return choice(_GELUS, mode, "mode")(x)
-
-
-@lowers("silu", traits=Trait.IN_FP32)
-def _silu(x: Expr) -> Expr:
-    return x * activations.sigmoid(x)
 
 
 @lowers("linear_activation", traits=Trait.IN_FP32)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -45,23 +46,17 @@ BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 
 
-def _register_unary(kind: str, operator: Primitive) -> None:
-    @lowers(kind)
-    def lowering(x: Expr) -> Expr:
-        is_whole_already = x.dtype.is_integer and kind in ("ceil", "floor", "round")
-        return x if is_whole_already else x.map(operator)
+def _unary(kind: str, x: Expr) -> Expr:
+    is_whole_already = x.dtype.is_integer and kind in ("ceil", "floor", "round")
+    return x if is_whole_already else x.map(_UNARY[kind])
 
 
-def _register_binary(kind: str, function: Callable[[Expr, Expr], Expr]) -> None:
-    @lowers(kind)
-    def lowering(x: Expr, y: Expr) -> Expr:
-        return function(x, y)
-
-
-for _kind, _operator in _UNARY.items():
-    _register_unary(_kind, _operator)
+for _kind in _UNARY:
+    lowers(_kind)(partial(_unary, _kind))
 for _kind, _function in BINARY.items():
-    _register_binary(_kind, _function)
+    lowers(_kind)(_function)
+lowers("identity", traits=Trait.KEEPS_TYPES)(lambda x: x)
+lowers("square")(lambda x: x * x)
 lowers("sign")(activations.sign)
 lowers("tan", traits=Trait.IN_FP32)(activations.tan)
 lowers("cosh", traits=Trait.IN_FP32)(activations.cosh)
@@ -73,35 +68,15 @@ def _equal(x: Expr, y: Expr) -> Expr:
     return x.map(ops.Equal(), y)
 
 
-def _guarded(x: Expr, operator: Primitive, epsilon: float | None, default: float) -> Expr:
+def _guarded(operator: Primitive, default: float, x: Expr, epsilon: float | None = None) -> Expr:
     """operator(x + epsilon). The default epsilon is first rounded to the type of `x`, which often gives 0."""
     epsilon = float(x.dtype.numpy.type(default)) if epsilon is None else epsilon
     return (x.cast(DType.FP32) + epsilon if epsilon else x).map(operator)
 
 
-@lowers("log")
-def _log(x: Expr, epsilon: float | None = None) -> Expr:
-    return _guarded(x, ops.Log(), epsilon, 1e-45)
-
-
-@lowers("rsqrt")
-def _rsqrt(x: Expr, epsilon: float | None = None) -> Expr:
-    return _guarded(x, ops.Rsqrt(), epsilon, 1e-12)
-
-
-@lowers("inverse")
-def _inverse(x: Expr, epsilon: float | None = None) -> Expr:
-    return _guarded(x, ops.Reciprocal(), epsilon, 1e-4)
-
-
-@lowers("identity", traits=Trait.KEEPS_TYPES)
-def _identity(x: Expr) -> Expr:
-    return x
-
-
-@lowers("square")
-def _square(x: Expr) -> Expr:
-    return x * x
+lowers("log")(partial(_guarded, ops.Log(), 1e-45))
+lowers("rsqrt")(partial(_guarded, ops.Rsqrt(), 1e-12))
+lowers("inverse")(partial(_guarded, ops.Reciprocal(), 1e-4))
 
 
 @lowers("exp2", traits=Trait.IN_FP32)

@@ -49,6 +49,4 @@ def _l2_norm(x: Expr, epsilon: float = 1e-6) -> Expr:
     return x * ((x * x).reduce(ops.ReduceSum, [-3, -2, -1]) + epsilon).map(ops.Rsqrt())
 
 
-@lowers("local_response_norm", traits=Trait.IN_FP32)
-def _local_response_norm(x: Expr, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Expr:
-    return normalization.local_response_norm(x, size, alpha, beta, k)
+lowers("local_response_norm", traits=Trait.IN_FP32)(normalization.local_response_norm)

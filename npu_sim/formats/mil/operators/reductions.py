@@ -64,6 +64,7 @@ def _register(kind: str, reduction: _Reduction, traits: Trait) -> None:
 
 for _kind, _entry in _REDUCTIONS.items():
     _register(_kind, *_entry)
+lowers("cumsum", traits=Trait.IN_FP32)(floats.cumulative_sum)
 
 
 @lowers("reduce_argmax")
@@ -82,11 +83,6 @@ def _classify(probabilities: Expr, classes: object) -> list[Expr]:
     """A graph has no strings: this gives the best class's position, and the probabilities in their order."""
     row = probabilities.reshape(-1)
     return [_argmax(row, keep_dims=True), row]
-
-
-@lowers("cumsum", traits=Trait.IN_FP32)
-def _cumsum(x: Expr, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Expr:
-    return floats.cumulative_sum(x, axis, exclusive=exclusive, reverse=reverse)
 
 
 @lowers("topk")

@@ -3,30 +3,25 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from npu_sim import limits
 from npu_sim.formats.kit import channels_first, resizing
 from npu_sim.formats.kit.expression import Expr
-from npu_sim.formats.kit.geometry import same_padding
 from npu_sim.formats.kit.registry import Trait, choice, refuse
 from npu_sim.formats.kit.resizing import Sampling
 from npu_sim.formats.mil.arguments import Ints, lowers
 from npu_sim.ir import DType, ops, require
 from npu_sim.ir.ops.windows import Window
 
-_PADS_AUTOMATICALLY = {"valid": False, "custom": False, "same": True, "same_lower": True}
+_EXTRA_FIRST = {"valid": None, "custom": None, "same": False, "same_lower": True}
 
 
 def _window(x: Expr, kernel: Ints, strides: Ints, dilations: Ints, pad_type: str, pad: Ints) -> Window:
-    window = channels_first.make_window(x, kernel, strides, dilations, pad if pad_type == "custom" else ())
-    if not choice(_PADS_AUTOMATICALLY, pad_type, "pad_type"):
-        return window
-    same = same_padding(
-        x.shape[2:], kernel, window.stride, window.dilation, extra_first=pad_type == "same_lower"
-    )
-    return dataclasses.replace(window, pad=same)
+    given, extra_first = pad if pad_type == "custom" else (), choice(_EXTRA_FIRST, pad_type, "pad_type")
+    return channels_first.make_window(x, kernel, strides, dilations, given, extra_first)
 
 
 @lowers("conv")
@@ -63,7 +58,7 @@ def _conv_transpose(
     require(1 <= groups <= x.shape[1], f"{x.shape[1]} channels cannot make {groups} groups")
     window, extents = _window(x, weight.shape[2:], strides, dilations, pad_type, pad), np.array(x.shape[2:])
     full, edges = (extents - 1) * window.stride + window.reach, np.reshape(window.pad, (-1, 2))
-    if _PADS_AUTOMATICALLY[pad_type]:
+    if pad_type.startswith("same"):
         output_shape = output_shape or tuple(extents * window.stride)
         edges[:, 0] = (np.maximum(full - output_shape[-len(extents) :], 0) + (pad_type == "same_lower")) // 2
     if output_shape:
@@ -72,20 +67,19 @@ def _conv_transpose(
     return channels_first.transposed_convolution(x, weight, bias, window, groups)
 
 
-def _register_pool(kind: str, pool: Callable[[Expr, Window, Ints], Expr], traits: Trait) -> None:
-    @lowers(kind, traits=traits)
-    def lowering(
-        x: Expr,
-        kernel_sizes: Ints,
-        strides: Ints = (),
-        pad_type: str = "valid",
-        pad: Ints = (),
-        ceil_mode: bool = False,
-        exclude_padding_from_average: bool = False,
-    ) -> Expr:
-        window = _window(x, kernel_sizes, strides, (), pad_type, pad)
-        counted = () if exclude_padding_from_average else window.pad
-        return pool(x, channels_first.with_ceil_mode(window, x.shape[2:]) if ceil_mode else window, counted)
+def _pool(
+    pool: Callable[[Expr, Window, Ints], Expr],
+    x: Expr,
+    kernel_sizes: Ints,
+    strides: Ints = (),
+    pad_type: str = "valid",
+    pad: Ints = (),
+    ceil_mode: bool = False,
+    exclude_padding_from_average: bool = False,
+) -> Expr:
+    window = _window(x, kernel_sizes, strides, (), pad_type, pad)
+    counted = () if exclude_padding_from_average else window.pad
+    return pool(x, channels_first.with_ceil_mode(window, x.shape[2:]) if ceil_mode else window, counted)
 
 
 def _average_pool(x: Expr, window: Window, counted: Ints) -> Expr:
@@ -97,9 +91,9 @@ def _l2_pool(x: Expr, window: Window, counted: Ints) -> Expr:
     return (_average_pool(x * x, window, window.pad) * math.prod(window.kernel)).map(ops.Sqrt())
 
 
-_register_pool("max_pool", lambda x, window, counted: channels_first.max_pool(x, window), Trait.NONE)
-_register_pool("avg_pool", _average_pool, Trait.NONE)
-_register_pool("l2_pool", _l2_pool, Trait.IN_FP32)
+lowers("max_pool")(partial(_pool, lambda x, window, counted: channels_first.max_pool(x, window)))
+lowers("avg_pool")(partial(_pool, _average_pool))
+lowers("l2_pool", traits=Trait.IN_FP32)(partial(_pool, _l2_pool))
 
 _SAMPLINGS: dict[str, Callable[[int, int], Sampling]] = {
     "DEFAULT": Sampling.between,

@@ -8,38 +8,20 @@ from npu_sim.fixedpoint.multiplier import LONGEST_SHIFT
 from npu_sim.fixedpoint.rounding import Rounding, addend
 from npu_sim.fixedpoint.tables import FRACTION_BITS
 from npu_sim.formats.onnx.export.emitter import OnnxEmitter, exports, operator_of
+from npu_sim.formats.onnx.operators.elementwise import ONE_TO_ONE
 from npu_sim.ir import DType, Node, Operator, ops, require
 
 _NAMESAKES: dict[type[Operator], str] = {
-    ops.Abs: "Abs",
+    **{type(operator): kind for kind, operator in ONE_TO_ONE.items()},
     ops.Add: "Add",
-    ops.BitwiseAnd: "BitwiseAnd",
-    ops.BitwiseNot: "BitwiseNot",
-    ops.BitwiseOr: "BitwiseOr",
-    ops.BitwiseXor: "BitwiseXor",
-    ops.Ceil: "Ceil",
-    ops.Cos: "Cos",
     ops.Divide: "Div",
     ops.Equal: "Equal",
-    ops.Erf: "Erf",
-    ops.Exp: "Exp",
-    ops.Floor: "Floor",
     ops.Greater: "Greater",
     ops.GreaterEqual: "GreaterOrEqual",
     ops.IntDiv: "Div",
-    ops.Log: "Log",
-    ops.LogicalAnd: "And",
-    ops.LogicalNot: "Not",
-    ops.LogicalOr: "Or",
-    ops.LogicalXor: "Xor",
     ops.Pow: "Pow",
-    ops.Reciprocal: "Reciprocal",
-    ops.Round: "Round",
     ops.Sigmoid: "Sigmoid",
-    ops.Sin: "Sin",
-    ops.Sqrt: "Sqrt",
     ops.Sub: "Sub",
-    ops.Tanh: "Tanh",
 }
 
 

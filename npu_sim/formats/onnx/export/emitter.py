@@ -34,11 +34,6 @@ def value_info(name: str, like: Tensor) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, element_type(like.dtype), like.shape)
 
 
-def working_type(dtype: DType) -> DType:
-    """What an operator computes in. Runtimes have kernels for these types, and seldom for narrower ones."""
-    return DType.FP32 if dtype.is_float else DType.INT64 if dtype.is_integer else dtype
-
-
 class OnnxEmitter:
     """Values are known by name. Their types are tracked, so that a cast is written only where needed."""
 
@@ -84,7 +79,9 @@ class OnnxEmitter:
         return value if same else self.op("Cast", value, dtype=dtype, to=element_type(dtype))
 
     def widen(self, value: str) -> str:
-        return self.cast(value, working_type(self._types[value]))
+        """Cast to the type that operators compute in. Runtimes seldom have kernels for narrower ones."""
+        dtype = self._types[value]
+        return self.cast(value, DType.FP32 if dtype.is_float else DType.INT64 if dtype.is_integer else dtype)
 
     def test(self, kind: str, *inputs: str) -> str:
         return self.op(kind, *inputs, dtype=DType.BOOL)

@@ -15,7 +15,8 @@ from npu_sim.formats.onnx.context import NodeContext, held_type, lowers
 from npu_sim.formats.onnx.file import numpy_type
 from npu_sim.ir import DType, Primitive, ops
 
-_ONE_TO_ONE: dict[str, Primitive] = {
+# The exporter reads this table in the other direction.
+ONE_TO_ONE: dict[str, Primitive] = {
     "Abs": ops.Abs(),
     "And": ops.LogicalAnd(),
     "BitwiseAnd": ops.BitwiseAnd(),
@@ -59,7 +60,7 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "HardSwish": lambda x: floats.hard_swish(x),
     "IsNaN": lambda x: x.map(ops.Equal(), x).map(ops.LogicalNot()),
     "LeakyRelu": lambda x, alpha=0.01: floats.leaky_relu(x, alpha),
-    "Mish": activations.mish,
+    "Mish": lambda x: x * activations.tanh(activations.softplus(x)),
     "Neg": operator.neg,
     "QuickGelu": lambda x, alpha=1.702: x * activations.sigmoid(x * alpha),
     "Selu": lambda x, alpha=1.67326319, gamma=1.05070102: activations.elu(x, alpha) * gamma,
@@ -70,7 +71,7 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Softsign": activations.softsign,
     "Swish": lambda x, alpha=1.0: x * activations.sigmoid(x * alpha),
     "Tan": activations.tan,
-    "ThresholdedRelu": activations.thresholded_relu,
+    "ThresholdedRelu": lambda x, alpha=1.0: x.where(x > alpha, 0),
 }
 
 
@@ -79,10 +80,10 @@ def widened(x: Expr) -> Expr:
     return x.cast(DType.INT32) if x.dtype.bits < 32 and not x.dtype.is_float else x
 
 
-@lowers(*_ONE_TO_ONE, traits=Trait.ELEMENTWISE)
+@lowers(*ONE_TO_ONE, traits=Trait.ELEMENTWISE)
 def _one_to_one(context: NodeContext, x: Expr, *others: Expr) -> Expr:
     first, *rest = (widened(value) if x.dtype.is_integer else value for value in (x, *others))
-    return first.map(_ONE_TO_ONE[context.kind], *rest).cast(x.dtype)
+    return first.map(ONE_TO_ONE[context.kind], *rest).cast(x.dtype)
 
 
 @lowers(*_FORMULAS, traits=Trait.ELEMENTWISE)

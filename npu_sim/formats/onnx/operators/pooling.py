@@ -1,10 +1,9 @@
 """Pooling, and the window attributes that it shares with convolution."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from npu_sim.formats.kit import channels_first, geometry
+from npu_sim.formats.kit import channels_first
 from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.qdq import operators as folded
 from npu_sim.formats.kit.registry import Trait, choice, refuse
@@ -31,14 +30,9 @@ def window_of(
     pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
 ) -> Window:
-    window = channels_first.make_window(
-        x, kernel, strides, dilations, interleaved(() if auto_pad == "VALID" else pads)
-    )
+    pad = interleaved(() if auto_pad == "VALID" else pads)
     extra_first = choice(_EXTRA_FIRST, auto_pad, "auto_pad")
-    if extra_first is None:
-        return window
-    pad = geometry.same_padding(x.shape[2:], kernel, window.stride, window.dilation, extra_first=extra_first)
-    return dataclasses.replace(window, pad=pad)
+    return channels_first.make_window(x, kernel, strides, dilations, pad, extra_first)
 
 
 @lowers(*_GLOBAL)

@@ -1,6 +1,7 @@
 """Resize and Upsample: nearest on any axes, linear on one or two."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -153,10 +154,7 @@ def _linear(context: NodeContext, x: Expr, samplings: dict[int, resizing.Samplin
     axes = sorted(samplings)
     rows, columns = [resizing.Sampling(1, 1, 1)] * (2 - len(axes)) + [samplings[axis] for axis in axes]
     gain = rows.unit * columns.unit
-
-    def interpolated(image: Expr) -> Expr:
-        return resizing.resize_bilinear(image, rows, columns)
-
+    interpolated = functools.partial(resizing.resize_bilinear, rows=rows, columns=columns)
     if x.dtype.is_integer:  # ONNX interpolates plain integers too, and truncates.
         whole = (
             _as_image(context.views.signed(x), axes, interpolated).cast(DType.INT32)
