@@ -282,4 +282,4 @@ def test_every_rule_is_tested():
 
 
 def test_the_manual_lists_every_operator():
-    assert LOWERINGS.keys() <= set(re.findall(r"\w+", (ROOT / "docs" / "onnx.md").read_text()))
+    assert LOWERINGS.keys() <= set(re.findall(r"\w+", (ROOT / "docs" / "operators.md").read_text()))
