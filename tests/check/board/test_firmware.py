@@ -18,5 +18,5 @@ def test_cortex_m55_firmware_matches_and_a_changed_weight_is_traced(tmp_path):
         f"BUILD={tmp_path}",
     ]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert "in 3 samples, bit for bit" in printed
+    assert "equals the board bit for bit; compared 3 samples" in printed
     assert "is 'latent'" in printed

@@ -28,9 +28,9 @@ def test_the_shipped_constants_match_the_measurements(data):
         return [abs(predicted(row, {}) / row.cycles - 1) for row in chosen]
 
     throttled = errors("fvp", "fpga")
-    assert len(throttled) == 36
+    assert len(throttled) >= 60
     assert median(throttled) <= 0.05
-    assert sum(error <= 0.15 for error in throttled) >= 0.9 * 36
+    assert sum(error <= 0.15 for error in throttled) >= 0.9 * len(throttled)
     assert all(median(errors("fvp", "fpga", family=family)) <= 0.08 for family in ("u55", "u65", "u85"))
     assert all(median(errors(name)) <= 0.10 for name in ("fvp-ideal", "fvp-sweep", "fpga-op"))
     assert max(errors("mlperf")) <= 0.15
