@@ -10,7 +10,8 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from npu_sim.errors import TargetError
-from npu_sim.target.schema import Array, Bus, Dataflow, Target
+from npu_sim.target.array import Array, Bus, Dataflow
+from npu_sim.target.schema import Target
 from npu_sim.target.support import Support
 
 _SYSTOLIC_ONLY = ("npu.array.rows", "npu.array.columns")

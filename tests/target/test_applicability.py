@@ -6,8 +6,8 @@ import pytest
 import npu_sim
 from npu_sim.ethosu.configuration import CONFIGURATIONS
 from npu_sim.target.applicability import unread_by_vela
+from npu_sim.target.array import EthosU
 from npu_sim.target.loader import builtin_names
-from npu_sim.target.schema import EthosU
 from npu_sim.target.writer import save_target, setting_lines
 
 IDLE = [

@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from npu_sim.ethosu.configuration import CONFIGURATIONS, Family
-from npu_sim.target.schema import MemorySpec, Target
+from npu_sim.target.memory import MemorySpec
+from npu_sim.target.schema import Target
 
 SETTINGS_FILE = "target.ini"
 _LARGEST_CACHE_BYTES = 1 << 30

@@ -14,7 +14,9 @@ from npu_sim.machine.timing import block_geometry, systolic
 from npu_sim.machine.timing.block_geometry import input_extent
 from npu_sim.machine.timing.mac_array import micro_block_time, micro_blocks, output_cycles, weight_orders
 from npu_sim.machine.work import Work, WorkKind
-from npu_sim.target.schema import Box, Dataflow, Npu, Target
+from npu_sim.target.array import Dataflow, Npu
+from npu_sim.target.fields import Box
+from npu_sim.target.schema import Target
 
 _DEPTHS = (16, 32, 48, 64, 128, 256)
 _WIDTHS = (4, 8, 16, 32)

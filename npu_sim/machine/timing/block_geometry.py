@@ -5,7 +5,7 @@ import math
 
 from npu_sim.ir.sizes import ceil_div, round_up
 from npu_sim.machine.work import Work, WorkKind
-from npu_sim.target.schema import Buffers
+from npu_sim.target.array import Buffers
 
 Parts = tuple[tuple[int, int], ...]
 """Sizes, each with how often it occurs."""

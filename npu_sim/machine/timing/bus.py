@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.timing.traffic import Traffic
-from npu_sim.target.schema import MemorySpec, Target
+from npu_sim.target.memory import MemorySpec
+from npu_sim.target.schema import Target
 
 
 class BusResource(NamedTuple):

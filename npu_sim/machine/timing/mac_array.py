@@ -9,7 +9,8 @@ from npu_sim.ir.sizes import ceil_div, round_up
 from npu_sim.machine.timing import systolic
 from npu_sim.machine.timing.block_geometry import BYPASSES_ARRAY, SUMS_CHANNELS, parts, sub_kernels
 from npu_sim.machine.work import Activation, Work, WorkKind
-from npu_sim.target.schema import Array, Box, Dataflow, Npu
+from npu_sim.target.array import Array, Dataflow, Npu
+from npu_sim.target.fields import Box
 
 # A standard decoder keeps its rate up to 50% zeros, where a weight takes about 4.5 bits. Beyond that it
 # skips runs of zeros, so its time falls with the stream's length, to a quarter at the least.

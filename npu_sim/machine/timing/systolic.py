@@ -4,7 +4,7 @@ import math
 
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.machine.work import Work, WorkKind
-from npu_sim.target.schema import Array, Dataflow
+from npu_sim.target.array import Array, Dataflow
 
 # Which of a product's M, N and K lies along the rows, which along the columns, and which streams through.
 _MAPPINGS = {

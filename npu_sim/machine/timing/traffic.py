@@ -8,7 +8,8 @@ from npu_sim.machine.memory import BRICK_CHANNELS, Memory, View
 from npu_sim.machine.timing import block_geometry
 from npu_sim.machine.timing.block_geometry import parts
 from npu_sim.machine.work import Work, WorkKind
-from npu_sim.target.schema import Buffers, MemorySpec
+from npu_sim.target.array import Buffers
+from npu_sim.target.memory import MemorySpec
 
 _ALIGNMENT = 16
 
