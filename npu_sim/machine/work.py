@@ -105,6 +105,13 @@ class Work:
     """
     reorders: bool = False
     """The output stage transposes or reverses the result as it writes it."""
+    engine: str = "npu"
+    """The engine that runs the operator. Its steps run there too, or on the engines that it streams into."""
+    weight_bits: int = 8
+    weight_buffer_bytes: int | None = None
+    """The room for weights in the buffer of an array that waits for its input. None is all that is free."""
+    reuses_weights: bool = False
+    """The weights are still in that buffer from the operation before, and are not read again."""
 
     @property
     def macs(self) -> int:

@@ -25,10 +25,16 @@ EthosU = Literal[
 
 class Dataflow(StrEnum):
     BLOCKS = "blocks"
-    """Dot-product units that fill a block of accumulators. The others are systolic."""
+    """Dot-product units that fill a block of accumulators."""
+    STRIPES = "stripes"
+    """Dot-product units that hold one tap's weights while a stripe of consecutive pixels passes."""
     WEIGHT_STATIONARY = "weight-stationary"
     OUTPUT_STATIONARY = "output-stationary"
     INPUT_STATIONARY = "input-stationary"
+
+    @property
+    def is_systolic(self) -> bool:
+        return self not in (Dataflow.BLOCKS, Dataflow.STRIPES)
 
 
 class Array(Section):
@@ -44,6 +50,14 @@ class Array(Section):
     weight_load_cycles: Duration = 0
     weights_per_cycle: Rate | None = None
     fast_weights_per_cycle: Rate | None = None
+    stripe_pixels: Count = 16
+    """The pixels that share one load of weights. The last two stripes' worth go in halves."""
+    min_stripe_cycles: Count = 1
+    """The least time for one tap of a stripe, however few pixels it has."""
+    sparsity: Literal["2:4"] | None = None
+    """The pattern of zero weights that the array skips, at twice its dense rate."""
+    int4_speedup: Count = 1
+    """How many int4 weights a multiplier takes in place of one int8 weight."""
 
 
 class Buffers(Section):
@@ -91,6 +105,10 @@ class Bus(Section):
     weight_buffer_bytes: Size | None = None
     fast_weight_buffer_bytes: Size | None = None
     record_buffer_bytes: Size | None = None
+    atom_bytes: Count | None = None
+    """Feature maps lie in memory as planes with this many bytes of channels for each pixel."""
+    row_cycles: Duration = 0
+    """The pause of the array's input reader after each row of atoms."""
 
 
 class Control(Section):
@@ -103,6 +121,12 @@ class Control(Section):
     dmas_in_flight: Count = 1
 
 
+STRIPE_DEFAULTS: dict[str, Any] = {
+    "buffers": {"input_bytes": 1, "accumulator_bytes": 1, "max_block": [1, 1, 1]},
+    "output_cycles": {name: 0 for name, field in OutputCycles.model_fields.items() if field.is_required()},
+}
+
+
 class Npu(Section):
     configuration: EthosU | None = None
     clock_mhz: Rate
@@ -112,10 +136,30 @@ class Npu(Section):
     output_cycles: OutputCycles
     bus: Bus = Bus()
     control: Control
+    count: Count = 1
+    """Identical cores that share each operation. Every other field describes one of them."""
+    memories: tuple[str, ...] | None = None
+    """The memories that the array reads and writes by itself."""
+    reads_in_flight: Count | None = None
+    streams_into: str | None = None
+    waits_for_input: bool = False
+    """An operation loads its whole input and first weights into `memory.sram` before its arithmetic starts.
+
+    Later weights load behind the arithmetic, as far ahead as the banks that the input leaves free allow.
+    """
 
     @model_validator(mode="before")
     @classmethod
-    def _count_systolic_macs(cls, fields: Any) -> Any:
+    def _stripes_need_no_blocks(cls, fields: Any) -> Any:
+        """An array of stripes has no block buffers, and may leave all work on its results to other engines."""
+        match fields:
+            case {"array": {"dataflow": Dataflow.STRIPES}}:
+                return {**STRIPE_DEFAULTS, **fields}
+        return fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_macs(cls, fields: Any) -> Any:
         if isinstance(fields, dict) and fields.get("macs_per_cycle") is None:
             match fields.get("array"):
                 case {"rows": int(rows), "columns": int(columns)}:
