@@ -1,9 +1,10 @@
 """Statically checks a program's memory accesses, which do not depend on the data.
 
 Each byte remembers the buffer that last wrote it, so a stray address, a reused buffer and a read
-of unwritten memory are all found. So is a missing wait between the two queues.
+of unwritten memory are all found. So is a missing wait between two queues.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -24,7 +25,7 @@ def audit(program: Program) -> None:
 
 
 def _audit_commands(program: Program, owners: "_Owners") -> None:
-    unfinished: dict[Queue, list[Dma | Compute]] = {queue: [] for queue in Queue}
+    unfinished: dict[Queue, list[Dma | Compute]] = defaultdict(list)
     for position, command in enumerate(program.commands):
         if isinstance(command, Wait):
             queued = unfinished[command.queue]
@@ -36,14 +37,18 @@ def _audit_commands(program: Program, owners: "_Owners") -> None:
         if isinstance(command, SynchronousCall):
             for inner in command.programs if command.inline else ():
                 _audit_commands(inner, owners)
-            unfinished = {queue: [] for queue in Queue}
+            unfinished.clear()
             continue
-        own, other = (Queue.DMA, Queue.COMPUTE) if isinstance(command, Dma) else (Queue.COMPUTE, Queue.DMA)
-        for earlier in unfinished[other]:
-            if view := owners.clash(earlier, command):
-                raise ProgramError(f"{place} uses {view} without waiting for the {other} queue")
-        unfinished[own].append(command)
+        for queue, queued in unfinished.items():
+            for earlier in queued if queue is not command.queue else ():
+                if view := owners.clash(earlier, command):
+                    raise ProgramError(f"{place} uses {view} without waiting for the {queue} queue")
+        unfinished[command.queue].append(command)
     owners.read("the output", program.outputs)
+
+
+def _streams(command: Command) -> bool:
+    return isinstance(command, Compute) and command.work.chained
 
 
 def _place(position: int, command: Command) -> str:
@@ -82,7 +87,10 @@ class _Owners:
         """A view of `later` that shares bytes with `earlier`, where at least one of them writes."""
         pairs = [(theirs, ours) for theirs in earlier.writes for ours in later.reads + later.writes]
         pairs += [(theirs, ours) for theirs in earlier.reads for ours in later.writes]
+        streams = [view.region for each in (earlier, later) if _streams(each) for view in each.writes]
         for theirs, ours in pairs:
+            if ours.region in streams:
+                continue  # The engines of a chain pace one another through the buffer between them.
             if theirs.region is ours.region and any(
                 np.shares_memory(one, other)
                 for one in self._windows("", theirs)

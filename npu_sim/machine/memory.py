@@ -5,19 +5,39 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from npu_sim.ir import DType, Shape, TensorType
 
 BRICK_CHANNELS = 16
 
 
-class Memory(StrEnum):
+class OpenName(StrEnum):
+    """A name from a target file. The members are the usual names, and iteration yields only those.
+
+    Any other name is interned on first use, so that names always compare with `is`.
+    """
+
+    @classmethod
+    def _missing_(cls, value: object) -> Any:
+        if not isinstance(value, str):
+            return None
+        name = str.__new__(cls, value)
+        name._name_ = name._value_ = str(value)
+        return cls._value2member_map_.setdefault(str(value), name)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[type[Self], tuple[str]]:
+        return type(self), (self.value,)
+
+
+class Memory(OpenName):
+    """A key of `Target.memories`, such as `Memory("l2")`, or one of the two that no target declares."""
+
     SRAM = "sram"
     EXTERNAL = "external"
     """DRAM or flash."""
     TABLE = "table"
-    """Table RAM inside the NPU."""
+    """Inside the NPU: table RAM, and the buffers through which engines stream."""
     HOST = "host"
     """Values that the emulator passes between host operators and segments. Other regions reserve room."""
 

@@ -1,12 +1,12 @@
 """Commands over addressed memory. Our compiler and the Ethos-U decoder both produce them.
 
-There are two queues, DMA and compute. Each finishes its commands in order, and they run side by
-side until a `Wait`. Every other command starts once both are empty.
+Each engine has a queue. A queue finishes its commands in order, and the queues run side by side until
+a `Wait`. A synchronous call starts once all are empty. A `Compute` whose work is `chained` streams its
+result to the next `Compute` through a region of `Memory.TABLE`, and needs no wait between the two.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from enum import StrEnum
 from functools import cached_property
 
 import numpy as np
@@ -15,13 +15,20 @@ from npu_sim.ir import DType, Layer, Node, Primitive, Shape
 from npu_sim.ir.fused import Step
 from npu_sim.ir.ops import Rescale
 from npu_sim.machine.encodings import Encoded, Records
-from npu_sim.machine.memory import Memory, Region, View
+from npu_sim.machine.memory import Memory, OpenName, Region, View
 from npu_sim.machine.work import Work
+from npu_sim.target.engine import DEFAULT_DMA, MAIN_ENGINE
 
 
-class Queue(StrEnum):
-    DMA = "dma"
+class Queue(OpenName):
+    """An engine's queue. It has the engine's name, except that the main array's is `COMPUTE`."""
+
+    DMA = DEFAULT_DMA
     COMPUTE = "compute"
+
+    @classmethod
+    def of(cls, engine: str) -> "Queue":
+        return cls.COMPUTE if engine == MAIN_ENGINE else cls(engine)
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,11 @@ class Dma:
     layer: Layer
     source: View
     destination: View
+    engine: str = field(default=DEFAULT_DMA, kw_only=True)
+
+    @property
+    def queue(self) -> Queue:
+        return Queue.of(self.engine)
 
     @property
     def reads(self) -> list[View]:
@@ -103,6 +115,11 @@ class Compute:
     tile_of: TileOf | None = None
     flag: View | None = None
     """A bool that takes bit 0 of the last result, for the NPU to branch on."""
+    engine: str = MAIN_ENGINE
+
+    @property
+    def queue(self) -> Queue:
+        return Queue.of(self.engine)
 
     @cached_property
     def feature_maps(self) -> list[View]:

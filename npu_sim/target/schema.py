@@ -1,13 +1,15 @@
 """The schema of a target file. docs/targets.md explains each field."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
 from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.ir import EngineKind
 from npu_sim.target.array import Npu
+from npu_sim.target.engine import DEFAULT_DMA, MAIN_ENGINE, Engine
 from npu_sim.target.fields import Count, Duration, Rate, Section
-from npu_sim.target.memory import Memories
+from npu_sim.target.memory import Memories, MemorySpec
 from npu_sim.target.support import Support
 
 
@@ -43,9 +45,50 @@ class Target(Section):
     datapath: Datapath = Datapath()
     support: Support
     npu: Npu
+    engine: dict[str, Engine] = {}
     memory: Memories
     host: Host
     validation: Validation | None = None
+
+    @property
+    def memories(self) -> dict[str, MemorySpec]:
+        """Every memory that the target has, by name."""
+        return {name: spec for name, spec in self.memory if spec is not None}
+
+    @property
+    def engines(self) -> dict[str, Engine]:
+        """Every engine by name: the main array, those declared, and a DMA engine if none is declared."""
+        shared = {name: value for name, value in self.npu if name in Engine.model_fields}
+        engines = {MAIN_ENGINE: Engine.model_construct(kind=EngineKind.MAC_ARRAY, **shared), **self.engine}
+        if all(engine.kind is not EngineKind.DMA for engine in engines.values()):
+            engines[DEFAULT_DMA] = Engine.model_construct(kind=EngineKind.DMA)
+        return engines
+
+    def reach(self, engine: str) -> tuple[str, ...]:
+        """The memories that an engine reads and writes.
+
+        Unless it lists them, a DMA engine reaches all, and any other engine those that the main array does.
+        These are by default all but an external memory without `direct_access`.
+        """
+        engines, external = self.engines, self.memory.external
+        if (listed := engines[engine].memories) is not None:
+            return listed
+        if engines[engine].kind is EngineKind.DMA:
+            return tuple(self.memories)
+        if engine != MAIN_ENGINE:
+            return self.reach(MAIN_ENGINE)
+        is_direct = external is not None and external.direct_access
+        return tuple(name for name in self.memories if name != "external" or is_direct)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.datapath, self.support, self.npu, *self.memories.values()))
+
+    @field_validator("engine", mode="before")
+    @classmethod
+    def _drop_removed_engines(cls, tables: Any) -> Any:
+        if isinstance(tables, dict):
+            return {name: table for name, table in tables.items() if table is not None}
+        return {} if tables is None else tables
 
     @model_validator(mode="after")
     def _vela_has_an_ethos_u(self) -> Self:

@@ -1,14 +1,24 @@
 """A target's `[support]` table: what its NPU can run. Anything else goes to the host CPU."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt
 
 from npu_sim.ir import ops
 
 TypeName = Literal[
     "bool", "int4", "int8", "uint8", "int16", "uint16", "int32", "int48", "int64", "fp16", "fp32"
 ]
+
+
+def _known_operators(names: tuple[str, ...] | str) -> tuple[str, ...] | str:
+    known = {getattr(getattr(ops, class_name), "name", None) for class_name in ops.__all__}
+    if unknown := [name for name in names if names != "all" and name not in known]:
+        raise ValueError(f"there is no operator named {', '.join(unknown)}")
+    return names
+
+
+OperatorNames = Annotated[tuple[str, ...] | Literal["all"], AfterValidator(_known_operators)]
 
 
 class Support(BaseModel):
@@ -18,7 +28,7 @@ class Support(BaseModel):
 
     types: tuple[TypeName, ...]
     """The element types that the NPU reads and writes in memory."""
-    operators: tuple[str, ...] | Literal["all"] = "all"
+    operators: OperatorNames = "all"
     """By their TOSA names."""
     variable_weights: bool = True
     """Whether a convolution's weights and bias may be computed at run time."""
@@ -34,11 +44,3 @@ class Support(BaseModel):
     table_ram_bytes: int = Field(default=2048, ge=1026)
     kept_sums: int = Field(default=0, ge=0)
     """How many partial sums the accumulators can keep from one operation to the next."""
-
-    @field_validator("operators")
-    @classmethod
-    def _known_operators(cls, names: tuple[str, ...] | str) -> tuple[str, ...] | str:
-        known = {getattr(getattr(ops, class_name), "name", None) for class_name in ops.__all__}
-        if unknown := [name for name in names if names != "all" and name not in known]:
-            raise ValueError(f"there is no operator named {', '.join(unknown)}")
-        return names
