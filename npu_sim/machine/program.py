@@ -115,7 +115,10 @@ class Compute:
     tile_of: TileOf | None = None
     flag: View | None = None
     """A bool that takes bit 0 of the last result, for the NPU to branch on."""
-    engine: str = MAIN_ENGINE
+
+    @property
+    def engine(self) -> str:
+        return self.work.engine
 
     @property
     def queue(self) -> Queue:

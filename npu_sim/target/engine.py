@@ -2,7 +2,8 @@
 
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import EngineKind
-from npu_sim.target.fields import Count, Duration, Rate, Section
+from npu_sim.target.fields import Count
+from npu_sim.target.pace import Pace
 from npu_sim.target.support import OperatorNames
 
 MAIN_ENGINE = "npu"
@@ -11,7 +12,7 @@ DEFAULT_DMA = "dma"
 """The name of the DMA engine of a target that declares none."""
 
 
-class Engine(Section):
+class Engine(Pace):
     """A unit with a command queue of its own."""
 
     kind: EngineKind
@@ -19,12 +20,6 @@ class Engine(Section):
     """Identical instances, which share the work of each command."""
     operators: OperatorNames = "all"
     """By their TOSA names. "all" is every operator of the engine's kind that `[support]` allows."""
-    elements_per_cycle: Rate | None = None
-    """Of one instance. Left out, the rates are those of `[npu.output_cycles]`."""
-    start_cycles: Duration | None = None
-    """From the start of a command to its first read. Left out, it is as `[npu.control]` says."""
-    reads_in_flight: Count | None = None
-    """Read requests that may await their data. Left out, only the memory limits them."""
     memories: tuple[str, ...] | None = None
     """Those that it reads and writes. `Target.reach` resolves the default."""
     streams_into: str | None = None

@@ -53,7 +53,7 @@ class Target(Section):
     @property
     def memories(self) -> dict[str, MemorySpec]:
         """Every memory that the target has, by name."""
-        return {name: spec for name, spec in self.memory if spec is not None}
+        return self.memory.by_name
 
     @property
     def engines(self) -> dict[str, Engine]:
@@ -68,7 +68,8 @@ class Target(Section):
         """The memories that an engine reads and writes.
 
         Unless it lists them, a DMA engine reaches all, and any other engine those that the main array does.
-        These are by default all but an external memory without `direct_access`.
+        These are by default all but the external memory, which takes `direct_access` or an array that
+        fills its own buffer.
         """
         engines, external = self.engines, self.memory.external
         if (listed := engines[engine].memories) is not None:
@@ -77,7 +78,7 @@ class Target(Section):
             return tuple(self.memories)
         if engine != MAIN_ENGINE:
             return self.reach(MAIN_ENGINE)
-        is_direct = external is not None and external.direct_access
+        is_direct = external is not None and (external.direct_access or self.npu.waits_for_input)
         return tuple(name for name in self.memories if name != "external" or is_direct)
 
     def __hash__(self) -> int:
