@@ -42,10 +42,8 @@ class OnChip(MemorySpec):
     holds: tuple[Role, ...] = Field(tuple(Role), min_length=1)
     filled_from: str = "external"
     """The next memory outwards. Data enters and leaves this one only through it."""
-    filled_by: str | None = None
-    """The MAC array that loads this buffer itself, as part of each operation. Left out, a DMA engine does."""
     banks: Count | None = None
-    """Equal parts, each of which holds one operand at a time."""
+    """Equal parts, each of which holds one buffer at a time."""
     input_banks: Count | None = None
     weight_banks: Count | None = None
     """These two fix the split of the banks. Left out, the input takes what it needs, and weights the rest."""
