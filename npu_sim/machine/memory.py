@@ -31,13 +31,15 @@ class OpenName(StrEnum):
 
 
 class Memory(OpenName):
-    """A key of `Target.memories`, such as `Memory("l2")`, or one of the two that no target declares."""
+    """A key of `Target.memories`, such as `Memory("l2")`, or one of the three that no target declares."""
 
     SRAM = "sram"
     EXTERNAL = "external"
     """DRAM or flash."""
     TABLE = "table"
-    """Inside the NPU: table RAM, and the buffers through which engines stream."""
+    """Table RAM inside the NPU."""
+    STREAM = "stream"
+    """The values that one engine passes straight to the next. They take no room and cause no traffic."""
     HOST = "host"
     """Values that the emulator passes between host operators and segments. Other regions reserve room."""
 

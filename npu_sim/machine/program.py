@@ -2,7 +2,7 @@
 
 Each engine has a queue. A queue finishes its commands in order, and the queues run side by side until
 a `Wait`. A synchronous call starts once all are empty. A `Compute` whose work is `chained` streams its
-result to the next `Compute` through a region of `Memory.TABLE`, and needs no wait between the two.
+result to the next `Compute` through a region of `Memory.STREAM`, and needs no wait between the two.
 """
 
 from collections.abc import Iterator
