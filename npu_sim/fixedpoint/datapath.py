@@ -1,5 +1,6 @@
 """The properties of an NPU that can change a value."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import ClassVar, Literal
@@ -7,13 +8,32 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from npu_sim.errors import TargetError
-from npu_sim.fixedpoint.accumulator import Overflow
+from npu_sim.fixedpoint.accumulator import CHANNELS_INNERMOST, Accumulator, Loop, Overflow
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.multiplier import shorten
 from npu_sim.fixedpoint.rounding import Rounding
+from npu_sim.fixedpoint.stages import PipelineStage
 from npu_sim.fixedpoint.tables import INT16_ENTRIES
 
 _TABLE_SIZES = (3, 5, 9, 17, 33, 65, 129, 257, INT16_ENTRIES)
+# These fuse into other operators on any engine, so an engine's kind alone does not claim them.
+_OUTPUT_STEPS = ("RESCALE", "CAST", "CLAMP")
+
+MAIN_ENGINE = "npu"
+"""The name of the MAC array that `[npu]` describes."""
+
+
+@dataclass(frozen=True)
+class EngineDatapath:
+    """What the arithmetic needs to know of one engine."""
+
+    name: str
+    kind: str
+    """An `EngineKind`."""
+    operators: tuple[str, ...] | None
+    """None for all of its kind."""
+    streams_into: str | None
+    datapath: "Datapath"
 
 
 @dataclass(frozen=True)
@@ -35,6 +55,16 @@ class Datapath:
     """Which way a float result goes when it lies halfway between two values of its type."""
     round_ties: Ties = Ties.EVEN
     """Which way the ROUND operator takes halves."""
+    saturates_each_addition: bool = False
+    """Otherwise a sum is exact, and only its final value is narrowed."""
+    addition_channels: int = 1
+    """The input channels whose products at one kernel tap are summed exactly, and added as one."""
+    addition_order: tuple[Loop, ...] = CHANNELS_INNERMOST
+    """The loops over groups of channels, kernel rows and kernel columns, outermost first."""
+    stages: tuple[PipelineStage, ...] = ()
+    """The output pipeline, in order. With none, the engine rescales as the model states."""
+    engines: tuple[EngineDatapath, ...] = ()
+    """Every engine, the main array first, or none if it has no company. `Target` fills this in."""
 
     def __post_init__(self) -> None:
         self._require("accumulator_bits", 2 <= self.accumulator_bits <= 64, "from 2 to 64")
@@ -45,6 +75,51 @@ class Datapath:
         self._require_member("round_ties", Ties)
         if self.rounding != "model":
             self._require_member("rounding", Rounding)
+        self._require("addition_channels", self.addition_channels >= 1, "at least 1")
+        is_order = sorted(self.addition_order) == sorted(CHANNELS_INNERMOST)
+        self._require("addition_order", is_order, "an order of channels, rows and columns")
+        if self.saturates_each_addition:
+            self._require(
+                "overflow", self.overflow == Overflow.SATURATE, "saturate with saturates_each_addition"
+            )
+        elif (self.addition_channels, self.addition_order) != (1, CHANNELS_INNERMOST):
+            raise TargetError("datapath.addition_channels and addition_order need saturates_each_addition")
+        if self.stages:
+            self._require("accumulator_bits", self.accumulator_bits <= 48, "at most 48 with stages")
+        names = [stage.name for stage in self.stages]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise TargetError(f"datapath.stages has two stages named '{twice[0]}'")
+
+    @property
+    def accumulator(self) -> Accumulator:
+        order = self.addition_channels, self.addition_order
+        return Accumulator(self.accumulator_bits, self.overflow, self.saturates_each_addition, *order)
+
+    @property
+    def has_stages(self) -> bool:
+        """Whether any engine lists its stages."""
+        return bool(self.stages) or any(engine.datapath.stages for engine in self.engines)
+
+    def of_engine(self, name: str) -> "Datapath":
+        """The main array's datapath is this one, so that a changed copy changes it too."""
+        others = (each.datapath for each in self.engines if each.name == name != MAIN_ENGINE)
+        return next(others, self)
+
+    def engine_for(self, operator: str, kind: str) -> str:
+        """The engine whose arithmetic an operator has: the first that names it, or else is of its kind."""
+        others = [each for each in self.engines if each.name != MAIN_ENGINE]
+        named = [each for each in others if operator in (each.operators or ())]
+        alike = [each for each in others if each.operators is None and each.kind == kind]
+        takers = named if operator in _OUTPUT_STEPS or kind == "mac_array" else named + alike
+        return takers[0].name if takers else MAIN_ENGINE
+
+    def stream_from(self, engine: str) -> Iterator[tuple[str, PipelineStage]]:
+        """Each stage that a value can pass from the start of `engine` on, with the name of its engine."""
+        following = {each.name: each.streams_into for each in self.engines}
+        name: str | None = engine
+        while name is not None:
+            yield from ((name, stage) for stage in self.of_engine(name).stages)
+            name = following.pop(name, None)
 
     def rounding_for(self, own: Rounding) -> Rounding:
         return own if self.rounding == "model" else Rounding(self.rounding)

@@ -1,14 +1,14 @@
 """The context in which operators compute: it narrows values on the datapath and records hazards."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from npu_sim.errors import UnpredictableError
-from npu_sim.fixedpoint.accumulator import Overflow, narrow
+from npu_sim.fixedpoint.accumulator import Accumulator, Overflow, narrow
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.floats import round_to_type
 from npu_sim.ir.dtypes import DType
@@ -57,6 +57,16 @@ class Context:
         finally:
             self.datapath = npu
 
+    @contextmanager
+    def on_engine_of(self, operator: str, kind: str) -> Iterator[None]:
+        """Compute on the datapath of the engine that takes this operator."""
+        whole = self.datapath
+        self.datapath = whole.of_engine(whole.engine_for(operator, kind))
+        try:
+            yield
+        finally:
+            self.datapath = whole
+
     def report(self, rule: str, count: int, *, unpredictable: bool = True) -> None:
         if count:
             self._counts[self.layer, rule, unpredictable] += int(count)
@@ -78,6 +88,13 @@ class Context:
         outcome = "wrapped" if overflow == Overflow.WRAP else "saturated"
         self.report(f"the {bits}-bit accumulator overflowed and {outcome}", count)
         return held.astype(dtype.numpy, copy=False)
+
+    def accumulated_in(self, accumulator: Accumulator, addends: Iterable[np.ndarray]) -> np.ndarray:
+        """The int64 sum of `addends`, taken in order, in an accumulator that the operator itself states."""
+        held, count = accumulator.add_up(addends)
+        outcome = "wrapped" if accumulator.overflow == Overflow.WRAP else "saturated"
+        self.report(f"the {accumulator.bits}-bit accumulator overflowed and {outcome}", count)
+        return held
 
     def wrapped(self, exact: np.ndarray, dtype: DType) -> np.ndarray:
         """An elementwise int64 result in its own type."""

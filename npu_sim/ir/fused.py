@@ -72,7 +72,7 @@ class FusedOperation:
             for position, (steps, values) in enumerate(zip(self.before, operands, strict=True))
         ]
         context.layer = self.core.layer
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), self.core.operator.on_own_engine(context):
             values = np.asarray(self._core(context, inputs, TensorType(shape, self.core.dtype), partial_sums))
         if hook:
             hook(StepResult(self.core, values))
@@ -104,7 +104,7 @@ def run_steps(
     """Pass values through steps that have one input and keep its shape. `operand` is only for the hook."""
     for step in steps:
         context.layer = step.layer
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), step.operator.on_own_engine(context):
             values = np.asarray(
                 step.operator.compute(context, [values], TensorType(values.shape, step.dtype))
             )

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -86,4 +87,11 @@ class Primitive(Operator):
     def execute(
         self, context: Context, inputs: Sequence[np.ndarray], results: Sequence[TensorType]
     ) -> tuple[np.ndarray, ...]:
-        return (np.asarray(self.compute(context, inputs, results[0])),)
+        with self.on_own_engine(context):
+            return (np.asarray(self.compute(context, inputs, results[0])),)
+
+    def on_own_engine(self, context: Context) -> AbstractContextManager[None]:
+        """The engine depends on the operator alone, so neither fusion nor placement can change a bit."""
+        if not context.datapath.engines:
+            return nullcontext()
+        return context.on_engine_of(self.name, self.work.engine)

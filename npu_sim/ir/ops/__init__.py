@@ -71,6 +71,19 @@ from npu_sim.ir.ops.reduction import (
     Reduction,
 )
 from npu_sim.ir.ops.resize import Resize
+from npu_sim.ir.ops.staged import (
+    ElementwiseStage,
+    OperandStage,
+    StageAlu,
+    StageConvert,
+    Staged,
+    StageMultiply,
+    StageOperator,
+    StageRelu,
+    StageShift,
+    StageTable,
+)
+from npu_sim.ir.ops.staged_sums import ArrayConv2d, ArraySum, StagePool
 from npu_sim.ir.ops.sums import Accumulating
 
 __all__ = [name for name, value in list(globals().items()) if isinstance(value, type)]

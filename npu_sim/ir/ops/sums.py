@@ -25,6 +25,10 @@ class Accumulating(Typed):
     def accumulate(self, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
         """The int64 or float64 sum, without any bias."""
 
+    def can_split(self, inputs: Sequence[TensorType]) -> bool:
+        """Whether exact partial sums over parts of the reduced axis give the bits of the whole sum."""
+        return not inputs[0].dtype.is_float
+
     def finish(
         self, context: Context, total: np.ndarray, inputs: Sequence[np.ndarray], result: TensorType
     ) -> np.ndarray:

@@ -29,6 +29,8 @@ class Window:
     dilation: tuple[int, ...]
     pad: tuple[int, ...]
     """Before and after, for each axis in turn."""
+    ends_exactly: bool = True
+    """TOSA's rule: the last window must end at the end of the padded input, and leave nothing over."""
 
     @property
     def size(self) -> int:
@@ -40,7 +42,6 @@ class Window:
         return tuple((taps - 1) * gap + 1 for taps, gap in zip(self.kernel, self.dilation, strict=True))
 
     def output_extents(self, extents: Sequence[int]) -> Shape:
-        """TOSA's rule: the last window must end exactly at the end of the padded input."""
         axes = len(extents)
         require_values("kernel", self.kernel, axes, least=1)
         require_values("stride", self.stride, axes, least=1)
@@ -52,7 +53,7 @@ class Window:
         for extent, reach, stride in zip(padded, self.reach, self.stride, strict=True):
             require(extent >= reach, f"the kernel spans {reach}, more than the padded input's {extent}")
             require(
-                (extent - reach) % stride == 0,
+                (extent - reach) % stride == 0 or not self.ends_exactly,
                 f"stride {stride} must divide the padded input's {extent} less the kernel's span of {reach}",
             )
         return tuple((e - r) // s + 1 for e, r, s in zip(padded, self.reach, self.stride, strict=True))
