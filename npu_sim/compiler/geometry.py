@@ -1,10 +1,9 @@
 """Describes an operation to the timing model: every operator as a window over height, width and depth."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
-from npu_sim.compiler.tasks import NpuTask
+from npu_sim.compiler.tasks import PASSED_ON, EngineOperation, NpuTask
 from npu_sim.ir import DType, EngineKind, Shape, WorkClass, access, ops
 from npu_sim.machine.encodings import Encoded
 from npu_sim.machine.work import Activation, Work, WorkKind, output_class
@@ -17,26 +16,35 @@ _WINDOW_KINDS = {
 }
 
 
-def describe(task: NpuTask, inputs: Sequence[Shape], result: Shape, block_dependency: int) -> Work:
-    """One tile's work, from the shapes of the operator's inputs and result. Its block is not yet chosen."""
-    kind, fields = _geometry(task, inputs, result)
-    work, bits = task.operator.work, [each.source.dtype.itemsize * 8 for each in task.inputs]
+def describe(
+    task: NpuTask, operation: EngineOperation, data: Shape, result: Shape, block_dependency: int = 0
+) -> Work:
+    """An operation's work in one tile, from the shapes of its first operand and its result.
+
+    Its block is not yet chosen.
+    """
+    kind, fields = _geometry(operation, data, result)
+    work, bits, is_wide = operation.operator.work, operation.operand_bits, operation.dtype is DType.INT48
+    steps = (operation.passed_steps if at == PASSED_ON else task.inputs[at].steps for at in operation.sources)
+    if task.weights and work.has_weights:
+        fields |= {"sparse": task.weights.is_sparse, "weight_bits": task.weights.bits}
     return Work(
         kind=kind,
         block=(1, 1, 1),
-        input_bits=bits[0] if work.has_weights else max(bits),
-        output_bits=task.output.dtype.itemsize * 8,
-        accumulator_bits=48 if task.dtype is DType.INT48 else 32,
+        input_bits=bits[0] if work.has_weights or operation.stages else max(bits),
+        output_bits=operation.result.dtype.itemsize * 8,
+        accumulator_bits=48 if is_wide else 32,
         output_class=output_class(
             work,
             wide_input=max(bits) >= 32,
-            wide_output=task.output.dtype.bits >= 32,
-            wide_sum=task.dtype is DType.INT48,
-            unary=len(task.inputs) == 1,
-            scaled=any(each.steps for each in task.inputs),
+            wide_output=operation.result.dtype.bits >= 32,
+            wide_sum=is_wide,
+            unary=len(bits) == 1,
+            scaled=any(steps),
         ),
-        activation=_activation(task),
+        activation=_activation(operation),
         block_dependency=block_dependency,
+        engine=operation.engine,
         **{"output": _as_map(result), "input_depth": _as_map(result)[2], **fields},
     )
 
@@ -46,8 +54,9 @@ def _as_map(shape: Shape) -> tuple[int, int, int]:
     return math.prod(leading), width, depth
 
 
-def _geometry(task: NpuTask, inputs: Sequence[Shape], result: Shape) -> tuple[WorkKind, dict[str, Any]]:
-    work, data, axes = task.operator.work, inputs[0], task.access_pattern[0]
+def _geometry(operation: EngineOperation, data: Shape, result: Shape) -> tuple[WorkKind, dict[str, Any]]:
+    operator, axes = operation.operator, operation.access_pattern[0]
+    work = operator.work
     if work in _WINDOW_KINDS:
         *planes, rows, columns = access.windowed_axes(axes)
         return _WINDOW_KINDS[work], {
@@ -76,15 +85,15 @@ def _geometry(task: NpuTask, inputs: Sequence[Shape], result: Shape) -> tuple[Wo
     is_streamed = (
         work.engine not in (EngineKind.MAC_ARRAY, EngineKind.POOLING) or work is WorkClass.NEAREST_RESIZE
     )
-    assert is_streamed and not access.windowed_axes(axes), f"{task.operator.name} cannot be timed as {work}"
+    assert is_streamed and not access.windowed_axes(axes), f"{operator.name} cannot be timed as {work}"
     return WorkKind.ELEMENTWISE, {
         "reorders": work is WorkClass.REORDER,
         "repeats": 2 if work is WorkClass.POWER else 1,
     }
 
 
-def _activation(task: NpuTask) -> Activation:
-    operators = [task.operator, *(step.operator for step in task.steps)]
+def _activation(operation: EngineOperation) -> Activation:
+    operators = [operation.operator, *(step.operator for step in operation.steps)]
     if any(isinstance(each, Encoded) for each in operators):
         return Activation.TABLE
     return Activation.CLAMP if any(isinstance(each, ops.Clamp) for each in operators) else Activation.NONE

@@ -1,4 +1,4 @@
-"""Lowers a graph to tasks: fuses it, places each operation on the NPU or the host, and creates buffers."""
+"""Lowers a graph to tasks: fuses it, places each job on engines or the host, and creates buffers."""
 
 import dataclasses
 import itertools
@@ -9,8 +9,9 @@ import numpy as np
 
 from npu_sim.compiler.brick_layout import with_bricks
 from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, aligned
-from npu_sim.compiler.placement import host_reason, is_view
-from npu_sim.compiler.tasks import NpuTask, Task, TaskInput, UntiledTask, Workload
+from npu_sim.compiler.jobs import Job, JobPart, form_jobs
+from npu_sim.compiler.placement import Placement, is_view
+from npu_sim.compiler.tasks import PASSED_ON, EngineOperation, NpuTask, Task, TaskInput, UntiledTask, Workload
 from npu_sim.compiler.weights import ConstantWeights
 from npu_sim.ir import DType, Graph, Layer, Node, Primitive, Shape, Tensor, TensorType, ops
 from npu_sim.ir.fused import Step
@@ -33,20 +34,26 @@ from npu_sim.target.schema import Target
 BodyCompiler = Callable[[Graph], Program]
 
 
-def build_tasks(graph: Graph, target: Target, compile_body: BodyCompiler) -> Workload:
-    workload = TaskBuilder(graph, target, compile_body).workload()
+def build_tasks(
+    graph: Graph, target: Target, compile_body: BodyCompiler, fuses_pools: bool = True
+) -> Workload:
+    workload = TaskBuilder(graph, target, compile_body, fuses_pools).workload()
     return with_bricks(workload) if target.npu.bus.output_run_channels else workload
 
 
 class TaskBuilder:
     """Walks the fused operations in order. Reshapes and slices become aliases, and need no task."""
 
-    def __init__(self, graph: Graph, target: Target, compile_body: BodyCompiler) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, compile_body: BodyCompiler, fuses_pools: bool = True
+    ) -> None:
+        self._target, self._fuses_pools = target, fuses_pools
         self._graph, self._support, self._compile_body = graph, target.support, compile_body
         external = target.memory.external
         self._interface_memory = Memory.EXTERNAL if external and external.writable else None
         self._constant_memory = Memory.EXTERNAL if external else Memory.SRAM
         self._values = {tensor: tensor.data for tensor in graph.tensors() if tensor.data is not None}
+        self._placement = Placement(target, self._values)
         self._accesses: dict[Tensor, TensorAccess] = {}
         self._tasks: list[Task] = []
 
@@ -57,7 +64,10 @@ class TaskBuilder:
             memory = self._interface_memory or Memory.SRAM
             self._accesses[state.tensor] = _initialized(state.tensor, state.initial, memory, persistent=True)
         for unit in self._units():
-            self._add(unit)
+            if isinstance(unit, Job):
+                self._add_job(unit)
+            else:
+                self._add(unit)
         last_layer = graph.nodes[-1].layer if graph.nodes else Layer(0, graph.name, ops.Identity.name)
         changing = [state for state in graph.states if state.update is not state.tensor]
         outputs = [self._apart_from_state(tensor, last_layer) for tensor in graph.outputs]
@@ -68,8 +78,14 @@ class TaskBuilder:
             access.buffer.pinned = access.buffer.pinned or self._interface_memory
         return Workload(self._tasks, inputs, outputs, can_spill=self._interface_memory is not None)
 
-    def _units(self) -> list[FusionGroup]:
-        return fuse(self._graph)
+    def _units(self) -> Sequence[FusionGroup | Job]:
+        """The jobs of the NPU, and the units that are views or the host's."""
+        units = fuse(self._graph)
+        # Placement asks which tensors are constant, and a view of a constant is one.
+        for unit in units:
+            if self._is_view(unit) and unit.inputs[0] in self._values:
+                self._alias(unit.core)
+        return form_jobs(self._graph, units, self._placement, self._fuses_pools)
 
     def _is_view(self, unit: FusionGroup) -> bool:
         return is_view(unit.core.operator)
@@ -84,20 +100,25 @@ class TaskBuilder:
         elif isinstance(operator, ops.WhileLoop):
             parts = (operator.cond_graph, operator.body_graph)
             self._add_call(Loop, unit.core, map(self._compile_body, parts))
-        elif reason := self._host_reason(unit):
-            reads = tuple(map(self._access, outside_inputs(unit.nodes)))
-            call = partial(HostCall, layer, nodes=unit.nodes, reason=reason)
-            self._tasks.append(UntiledTask(layer, reads, tuple(map(self._new, unit.outputs)), call))
-        elif isinstance(operator, ops.Tile):
-            source = _repeated(self._access(unit.inputs[0]), operator.multiples)
-            self._copy(layer, source, self._shaped(self._new(unit.core.output), source.shape, layer))
-        elif unit.outputs[0].type.size:
-            self._tasks.append(self._npu_task(unit))
         else:
-            self._values[unit.outputs[0]] = np.zeros(unit.outputs[0].shape, unit.outputs[0].dtype.numpy)
+            reads = tuple(map(self._access, outside_inputs(unit.nodes)))
+            call = partial(HostCall, layer, nodes=unit.nodes, reason=self._host_reason(unit))
+            self._tasks.append(UntiledTask(layer, reads, tuple(map(self._new, unit.outputs)), call))
 
-    def _host_reason(self, unit: FusionGroup) -> str | None:
-        return host_reason(unit, [self._values.get(tensor) for tensor in unit.inputs], self._support)
+    def _host_reason(self, unit: FusionGroup) -> str:
+        reason = self._placement.host_reason(unit)
+        assert reason is not None
+        return reason
+
+    def _add_job(self, job: Job) -> None:
+        unit, result = job.parts[0].unit, job.result
+        if isinstance(operator := unit.core.operator, ops.Tile):
+            source, layer = _repeated(self._access(unit.inputs[0]), operator.multiples), unit.core.layer
+            self._copy(layer, source, self._shaped(self._new(result), source.shape, layer))
+        elif result.type.size:
+            self._tasks.append(self._npu_task(job))
+        else:
+            self._values[result] = np.zeros(result.shape, result.dtype.numpy)
 
     def _alias(self, node: Node) -> None:
         (source,), result = node.inputs, node.output
@@ -112,27 +133,61 @@ class TaskBuilder:
         else:
             self._accesses[result] = self._shaped(self._access(source), result.shape, node.layer)
 
-    def _npu_task(self, unit: FusionGroup) -> NpuTask:
-        core, after = unit.core, steps_of(unit.after)
-        operator, dtype = core.operator, core.output.dtype
-        assert isinstance(operator, Primitive)
-        if isinstance(operator, ops.Table):
-            operator, dtype, after = ops.Identity(), core.inputs[0].dtype, [core, *after]
+    def _npu_task(self, job: Job) -> NpuTask:
         loads: list[Dma] = []
-        steps = [self._step(node, loads) for node in after]
-        weights = self._constant_weights(unit, steps)
-        count = 1 if weights else len(core.inputs)
-        inputs = tuple(self._task_input(unit, position, loads) for position in range(count))
-        output = self._shaped(self._new(unit.outputs[0]), core.output.shape, core.layer)
-        return NpuTask(core.layer, operator, inputs, weights, dtype, tuple(steps), output, tuple(loads))
+        inputs: list[TaskInput] = []
+        operations: list[EngineOperation] = []
+        weights = None
+        for part in job.parts:
+            unit = part.unit
+            core, after = unit.core, steps_of(unit.after)
+            operator, dtype = core.operator, core.output.dtype
+            assert isinstance(operator, Primitive)
+            name, result = unit.outputs[0].name, TensorType(part.shape, unit.outputs[0].dtype)
+            if operations and operations[-1].engine == part.engine and len(core.inputs) == 1:
+                # A stage with no operand in memory is one more step of the engine's pass.
+                last, more = operations.pop(), (self._step(node, loads) for node in steps_of(unit.nodes))
+                changes = {"steps": (*last.steps, *more), "stages": last.stages + part.stages}
+                operations.append(dataclasses.replace(last, name=name, result=result, **changes))
+                continue
+            if isinstance(operator, ops.Table):
+                operator, dtype, after = ops.Identity(), core.inputs[0].dtype, [core, *after]
+            steps = [self._step(node, loads) for node in after]
+            own_weights = self._constant_weights(unit, steps)
+            weights = weights or own_weights
+            sources, passed_steps = [], ()
+            for position in range(1 if own_weights else len(core.inputs)):
+                before = tuple(self._step(node, loads) for node in steps_of(unit.before[position]))
+                if position == part.passed_on:
+                    sources.append(PASSED_ON)
+                    passed_steps = before
+                else:
+                    sources.append(len(inputs))
+                    inputs.append(TaskInput(self._source(part, position), before))
+            operations.append(
+                EngineOperation(
+                    core.layer,
+                    part.engine,
+                    operator,
+                    tuple(sources),
+                    tuple(8 * tensor.dtype.itemsize for tensor in unit.inputs[: len(sources)]),
+                    passed_steps,
+                    operator.access_pattern(part.input_shapes),
+                    dtype,
+                    tuple(steps),
+                    name,
+                    result,
+                    part.stages,
+                )
+            )
+        output = self._shaped(self._new(job.result), job.parts[-1].shape, operations[-1].layer)
+        return NpuTask(tuple(operations), tuple(inputs), weights, output, tuple(loads))
 
-    def _task_input(self, unit: FusionGroup, position: int, loads: list[Dma]) -> TaskInput:
-        tensor, shape = unit.inputs[position], unit.core.inputs[position].shape
-        steps = tuple(self._step(node, loads) for node in steps_of(unit.before[position]))
-        is_scalar = tensor in self._values and tensor.type.size == 1
-        if is_scalar and isinstance(unit.core.operator, ops.Elementwise):
-            return TaskInput(self._values[tensor].reshape(shape), steps)
-        return TaskInput(self._shaped(self._access(tensor), shape, unit.core.layer), steps)
+    def _source(self, part: JobPart, position: int) -> TensorAccess | np.ndarray:
+        core, tensor, shape = part.unit.core, part.unit.inputs[position], part.input_shapes[position]
+        if tensor in self._values and tensor.type.size == 1 and isinstance(core.operator, ops.Elementwise):
+            return self._values[tensor].reshape(shape)
+        return self._shaped(self._access(tensor), shape, core.layer)
 
     def _step(self, node: Node, loads: list[Dma]) -> CommandStep:
         """A table is read from table RAM, so its step adds the transfer that fills it to `loads`."""

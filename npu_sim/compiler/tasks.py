@@ -1,15 +1,15 @@
-"""Tasks, which the planner schedules: one for each fused operation or copy, with the buffers that it uses."""
+"""Tasks, which the planner schedules: one for each job or copy, with the buffers that it uses."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, aligned
 from npu_sim.compiler.weights import ConstantWeights
-from npu_sim.ir import DType, Layer, Primitive, Shape, ops
-from npu_sim.ir.access import AccessPattern, AxisDependence, granules, reduced_axes
+from npu_sim.ir import DType, Layer, Primitive, Shape, TensorType, ops
+from npu_sim.ir.access import AccessPattern, AxisDependence, AxisKind, granules, reduced_axes
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Command, CommandStep, Dma
 
@@ -17,6 +17,8 @@ OUTPUT = -1
 WEIGHTS = -2
 """A stream is one operand of a task. Inputs are numbered by position, and these number the other two."""
 Streams = frozenset[int]
+PASSED_ON = -3
+"""Stands among an operation's sources for the result of the operation before it, which is in no memory."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,17 +29,98 @@ class TaskInput:
 
 
 @dataclass(frozen=True, eq=False)
-class NpuTask:
-    """A fused operation that the NPU runs, whole or in tiles."""
+class EngineOperation:
+    """What one engine does within a task. Each tile has one command for it."""
 
     layer: Layer
+    engine: str
     operator: Primitive
-    inputs: tuple[TaskInput, ...]
-    weights: ConstantWeights | None
+    sources: tuple[int, ...]
+    """For each operand besides constant weights, its position in the task's inputs, or PASSED_ON."""
+    operand_bits: tuple[int, ...]
+    """The width of each of those operands in memory."""
+    passed_steps: tuple[CommandStep, ...]
+    """The steps on the operand that is passed on to it."""
+    access_pattern: AccessPattern
     dtype: DType
+    """The type of the operator's result, before `steps`."""
     steps: tuple[CommandStep, ...]
+    name: str
+    result: TensorType
+    stages: tuple[str, ...] = ()
+    """The stages of the engine's datapath that it uses."""
+
+    @cached_property
+    def stream(self) -> Region:
+        """What carries its result to the next operation."""
+        return Region(f"{self.name}: stream", Memory.STREAM, aligned(self.result.nbytes))
+
+
+@dataclass(frozen=True)
+class PooledDependence(AxisDependence):
+    """How an input is read for the result of a pool that follows its own operator."""
+
+    own: AxisDependence = field(kw_only=True)
+    pool: AxisDependence = field(kw_only=True)
+
+    @classmethod
+    def of(cls, own: AxisDependence, pool: AxisDependence) -> "PooledDependence":
+        first, last = pool.first * own.step + own.first, pool.last * own.step + own.last
+        step = own.step * pool.step
+        return cls(AxisKind.WINDOWED, own.extent, own.axis, step, first, last, own=own, pool=pool)
+
+    def under(self, outputs: range) -> range:
+        return self.own.under(self.pool.under(outputs))
+
+    def widest(self, tile: Shape) -> int:
+        return self.own.widest((self.pool.widest(tile),) * len(tile))
+
+
+@dataclass(frozen=True, eq=False)
+class NpuTask:
+    """A job that the NPU runs, whole or in tiles: one operation, or several that stream into one another."""
+
+    operations: tuple[EngineOperation, ...]
+    inputs: tuple[TaskInput, ...]
+    """Those of all the operations, in their order."""
+    weights: ConstantWeights | None
+    """Those of the first operation."""
     output: TensorAccess
     table_loads: tuple[Dma, ...]
+
+    @property
+    def layer(self) -> Layer:
+        return self.operations[0].layer
+
+    @property
+    def operator(self) -> Primitive:
+        return self.operations[0].operator
+
+    @property
+    def engine(self) -> str:
+        return self.operations[0].engine
+
+    @property
+    def streamed(self) -> tuple[EngineOperation, ...]:
+        """The operations that take the result of the one before them."""
+        return self.operations[1:]
+
+    @cached_property
+    def has_fused_pool(self) -> bool:
+        return any(isinstance(each.operator, ops.Pool) for each in self.streamed)
+
+    def engine_of(self, stream: int) -> str:
+        """The engine that reads an input or the weights, or that writes the output."""
+        if stream in (OUTPUT, WEIGHTS):
+            return self.operations[-1 if stream == OUTPUT else 0].engine
+        return next(each.engine for each in self.operations if stream in each.sources)
+
+    def reading(self, replacements: Mapping[TensorBuffer, TensorAccess]) -> "NpuTask":
+        """The task with other accesses to these buffers, which it reads or writes whole."""
+        inputs = list(self.inputs)
+        for at, access in self.maps.items():
+            inputs[at] = TaskInput(replacements.get(access.buffer, access), inputs[at].steps)
+        return replace(self, inputs=tuple(inputs), output=replacements.get(self.output.buffer, self.output))
 
     @cached_property
     def maps(self) -> dict[int, TensorAccess]:
@@ -59,32 +142,45 @@ class NpuTask:
         return (self.output,)
 
     @cached_property
-    def shapes(self) -> list[Shape]:
-        """The shapes of all the operator's inputs, constant weights and bias included."""
-        constants = [self.weights.shape, (self.weights.channels,)] if self.weights else []
-        return [each.source.shape for each in self.inputs] + constants
-
-    @cached_property
     def access_pattern(self) -> AccessPattern:
-        return self.operator.access_pattern(self.shapes)
+        """How each of the inputs is read for a box of the output."""
+        pattern: AccessPattern = []
+        for each in self.operations:
+            if pattern and isinstance(each.operator, ops.Pool):
+                pool = each.access_pattern[0]
+                pattern = [tuple(_pooled(dep, pool) for dep in deps) for deps in pattern]
+            pattern += [each.access_pattern[at] for at, source in enumerate(each.sources) if source >= 0]
+        return pattern
 
     def dependences_along(self, axis: int) -> list[AxisDependence]:
         return [dep for stream in self.maps for dep in self.access_pattern[stream] if dep.axis == axis]
 
     @cached_property
     def granules(self) -> Shape:
-        return granules(self.access_pattern, self.output.shape)
+        return granules(self.operations[0].access_pattern, self.output.shape)
 
     @cached_property
     def reduction_axes(self) -> dict[int, int]:
-        """Each input's reduction axis. Float sums are never split, as that would change their rounding."""
-        can_split = isinstance(self.operator, ops.Accumulating) and not self.dtype.is_float
-        return reduced_axes(self.access_pattern) if can_split else {}
+        """The reduction axis of each operand of the first operation, if its sums can be split.
+
+        Splitting would change the rounding of a float sum. Under a pool, a tile has more sums than outputs.
+        """
+        first = self.operations[0]
+        can_split = isinstance(first.operator, ops.Accumulating) and not first.dtype.is_float
+        if not can_split or self.has_fused_pool:
+            return {}
+        return reduced_axes(first.access_pattern[: len(first.sources)])
 
     @property
     def reduction_length(self) -> int:
         """The extent of the reduction axis, for a task that has `reduction_axes`."""
-        return self.shapes[0][self.reduction_axes[0]]
+        return self.inputs[0].source.shape[self.reduction_axes[0]]
+
+
+def _pooled(own: AxisDependence, pool: tuple[AxisDependence, ...]) -> AxisDependence:
+    if own.axis is None or pool[own.axis].kind is not AxisKind.WINDOWED:
+        return own
+    return PooledDependence.of(own, pool[own.axis])
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +212,10 @@ class Workload:
     inputs: list[TensorAccess]
     outputs: list[TensorAccess]
     can_spill: bool
+
+    @property
+    def has_fused_pool(self) -> bool:
+        return any(isinstance(task, NpuTask) and task.has_fused_pool for task in self.tasks)
 
     @cached_property
     def lifetimes(self) -> dict[TensorBuffer, range]:

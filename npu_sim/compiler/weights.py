@@ -60,6 +60,7 @@ class ConstantWeights:
         self._per_row = self.channels // len(self._by_channel)
         self.group = GROUP_CHANNELS * self._per_row
         self._dtype, self._compress, self._record_layout = dtype, compress, record_layout
+        self.is_sparse, self.bits = False, 8
         self._records = record_layout.encode(records)
         self._encoded = cache(self._encode)
         self.chunk_sizes = cache(self._chunk_sizes)

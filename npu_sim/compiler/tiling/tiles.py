@@ -11,7 +11,7 @@ import numpy as np
 
 from npu_sim.compiler.buffers import aligned, extents
 from npu_sim.compiler.geometry import describe
-from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
+from npu_sim.compiler.tasks import OUTPUT, PASSED_ON, WEIGHTS, NpuTask
 from npu_sim.compiler.weights import WeightChunk
 from npu_sim.ir import Primitive, Shape
 from npu_sim.ir.access import Box
@@ -36,12 +36,21 @@ class TaskTile:
 
     @cached_property
     def sources(self) -> list[Box]:
-        """The box of each of the operator's inputs, halo included."""
+        """The box of each of the task's inputs, halo included."""
         boxes = [[dep.span(self.box) for dep in deps] for deps in self.task.access_pattern]
         if self.part is not None:
             for position, axis in self.task.reduction_axes.items():
                 boxes[position][axis] = self.part
         return [tuple(box) for box in boxes]
+
+    @cached_property
+    def results(self) -> list[Box]:
+        """The box that each operation computes. Before a pool, that includes the pool's halo."""
+        boxes = [self.box]
+        for each in reversed(self.task.streamed):
+            deps = each.access_pattern[each.sources.index(PASSED_ON)]
+            boxes.insert(0, tuple(dep.span(boxes[0]) for dep in deps))
+        return boxes
 
     @property
     def is_partial(self) -> bool:
@@ -52,43 +61,70 @@ class TaskTile:
         return self.task.weights.chunk(self.box[-1], self.part) if self.task.weights else None
 
     def work(self, block_dependency: int = 0) -> Work:
-        return describe(self.task, list(map(extents, self.sources)), extents(self.box), block_dependency)
+        """That of the first operation."""
+        task, data = self.task, extents(self.sources[0])
+        return describe(task, task.operations[0], data, extents(self.results[0]), block_dependency)
 
-    def compute(
+    def compute(self, *arguments, **more):  # type: ignore
+        return self.computes(*arguments, **more)[0]
+
+    def computes(
         self,
         target: Target,
         views: Mapping[int, View],
         weights_in: Region | None,
         follows_own_task: bool = False,
-    ) -> Compute:
-        """The tile's command. `views` has one for each stream; `weights_in` holds a copy of its weights."""
-        task, chunk, output = self.task, self.chunk, views[OUTPUT]
-        operands = []
-        for position, each in enumerate(task.inputs):
-            source = each.source if isinstance(each.source, np.ndarray) else views[position]
-            operands.append(Operand(source, each.steps))
-        weights, records = chunk.read_from(weights_in or chunk.region) if chunk else (None, None)
-        start = tuple(span.start for span in self.box)
-        return Compute(
-            task.layer,
-            task.operator.for_tile(self.box, self.sources[0], task.access_pattern[0]),
-            tuple(operands),
-            task.dtype,
-            tuple(map(self._for_channels, task.steps)),
-            output,
-            with_best_block(self.work(_FULL_OVERLAP if follows_own_task else 0), target),
-            weights,
-            records,
-            resumes=self.part is not None and self.part.start > 0,
-            keeps=self.is_partial,
-            tile_of=TileOf(task.output.buffer.name, task.output.shape, start),
-        )
+    ) -> list[Compute]:
+        """The tile's chain of commands, which ends at the first while that only keeps partial sums.
 
-    def _for_channels(self, step: CommandStep) -> CommandStep:
-        if not isinstance(step.operator, Primitive):
-            return step
-        operator = step.operator.for_tile(self.box, self.box, ())
-        return step if operator is step.operator else replace(step, operator=operator)
+        `views` has one for each stream; `weights_in` holds a copy of its weights.
+        """
+        task, chunk = self.task, self.chunk
+        operations = task.operations[:1] if self.is_partial else task.operations
+        views, commands = dict(views), list[Compute]()
+        for index, (operation, box) in enumerate(zip(operations, self.results, strict=False)):
+            first = operation.sources[0]
+            source = self.results[index - 1] if first == PASSED_ON else self.sources[first]
+            overlap = _FULL_OVERLAP if follows_own_task else 0
+            work = describe(task, operation, extents(source), extents(box), overlap)
+            if operation is not operations[-1]:
+                work = replace(work, chained=True)
+            operands = tuple(self._operand(at, views, operation.passed_steps) for at in operation.sources)
+            if operation is task.operations[-1]:
+                output = views[OUTPUT]
+            else:
+                output = View.dense(operation.stream, 0, extents(box), operation.result.dtype)
+                views[PASSED_ON] = output
+            constants = chunk.read_from(weights_in or chunk.region) if chunk and not index else (None, None)
+            commands.append(
+                Compute(
+                    operation.layer,
+                    operation.operator.for_tile(box, source, operation.access_pattern[0]),
+                    operands,
+                    operation.dtype,
+                    tuple(_for_channels(step, box) for step in operation.steps),
+                    output,
+                    with_best_block(work, target),
+                    *constants,
+                    resumes=not index and self.part is not None and self.part.start > 0,
+                    keeps=self.is_partial,
+                    tile_of=TileOf(operation.name, operation.result.shape, tuple(span.start for span in box)),
+                )
+            )
+        return commands
+
+    def _operand(self, at: int, views: Mapping[int, View], passed_steps: tuple[CommandStep, ...]) -> Operand:
+        if at == PASSED_ON:
+            return Operand(views[at], passed_steps)
+        source, steps = self.task.inputs[at].source, self.task.inputs[at].steps
+        return Operand(source if isinstance(source, np.ndarray) else views[at], steps)
+
+
+def _for_channels(step: CommandStep, box: Box) -> CommandStep:
+    if not isinstance(step.operator, Primitive):
+        return step
+    operator = step.operator.for_tile(box, box, ())
+    return step if operator is step.operator else replace(step, operator=operator)
 
 
 class StreamUsage(NamedTuple):

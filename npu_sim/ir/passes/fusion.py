@@ -5,7 +5,7 @@ and the fast path both start from these. Units hold the graph's own tensors, and
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -77,6 +77,19 @@ def fuse(graph: Graph) -> list[FusionGroup]:
             taken.update(after)
             units.append(FusionGroup(node, before[node], after))
     return units
+
+
+def cut_steps(unit: FusionGroup) -> Iterator[tuple[FusionGroup, FusionGroup]]:
+    """Each way to make a unit of the steps from some point on, with what stays, the longest first."""
+    for at in reversed(range(len(unit.after))):
+        first, *rest = unit.after[at:]
+        if not isinstance(first.operator, ops.Reshape):
+            yield dataclasses.replace(unit, after=unit.after[:at]), FusionGroup(first, ((),), tuple(rest))
+
+
+def sole_readers(graph: Graph) -> dict[Tensor, Node]:
+    """The tensors that need never reach memory, each with the one node that reads it."""
+    return _Edges(graph).sole_consumer
 
 
 class _Edges:
