@@ -1,0 +1,199 @@
+"""The memory hierarchy as the compiler sees it: where tensors may lie, and their routes to the engines."""
+
+import dataclasses
+import itertools
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from operator import le
+
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams
+from npu_sim.errors import TargetError
+from npu_sim.ir import EngineKind
+from npu_sim.ir.sizes import ceil_div, round_up
+from npu_sim.machine.memory import Memory, Region
+from npu_sim.machine.program import Dma
+from npu_sim.target.engine import MAIN_ENGINE
+from npu_sim.target.memory import Role
+from npu_sim.target.schema import Target
+
+Route = tuple[Memory, ...]
+"""From the memory in which a stream lies to the one in which its engine uses it, with those between."""
+Usage = tuple[int, ...]
+"""Bytes in each on-chip memory, in the order of `Hierarchy.on_chip`. The first is `sram`."""
+
+
+def fits(usage: Usage, room: Usage) -> bool:
+    return all(map(le, usage, room))
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """A route for each of a task's streams. A result travels its route backwards."""
+
+    routes: Mapping[int, Route]
+
+    @cached_property
+    def external(self) -> Streams:
+        """The streams that lie in external memory."""
+        return frozenset(stream for stream, route in self.routes.items() if route[0] is Memory.EXTERNAL)
+
+    @cached_property
+    def buffered(self) -> Streams:
+        """The streams that DMA copies through slots. The engines use the others where they lie."""
+        return frozenset(stream for stream, route in self.routes.items() if len(route) > 1)
+
+    @cached_property
+    def direct(self) -> Streams:
+        return self.external - self.buffered
+
+
+class Hierarchy:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.specs = {Memory(name): spec for name, spec in target.memory.on_chip.items()}
+        self.on_chip = tuple(self.specs)
+        self.sizes: Usage = tuple(spec.size_bytes for spec in self.specs.values())
+        self.bank_bytes = {memory: max(spec.bank_bytes, 1) for memory, spec in self.specs.items()}
+        self.nothing: Usage = (0,) * len(self.on_chip)
+        self.array_buffer = Memory.SRAM if target.npu.waits_for_input else None
+        """The memory that the main array loads by itself. Nothing else lies there."""
+        self._outwards = {
+            Memory(name): tuple(map(Memory, target.memory.outwards_from(name))) for name in target.memories
+        }
+        self._reach = {name: frozenset(map(Memory, target.reach(name))) for name in target.engines}
+        self.dma_engines = [name for name, each in target.engines.items() if each.kind is EngineKind.DMA]
+        usable = (memory for memory in self.on_chip if memory is not self.array_buffer)
+        self._nearest_first = sorted(
+            usable, key=lambda memory: (-len(self._outwards[memory]), len(self.specs[memory].holds))
+        )
+        self.homes = [m for m in self._nearest_first if self._holds(m, Role.INPUTS, Role.RESULTS)]
+        """The on-chip memories in which a tensor may stay between layers, nearest to the engines first."""
+        self.options = cache(self._options)
+        self.located = cache(_located)
+        self._routing = cache(lambda routes: Routing(dict(routes)))
+
+    @property
+    def constant_memory(self) -> Memory:
+        return self._outwards[Memory.SRAM][-1]
+
+    @property
+    def state_memory(self) -> Memory:
+        """Where inputs and state lie if there is no external memory to write."""
+        if not self.homes:
+            raise TargetError(
+                f"{self.target.name} has nowhere to keep a tensor: "
+                "no writable external memory, and none on chip that holds both inputs and results"
+            )
+        return self.homes[-1]
+
+    @property
+    def keepers(self) -> list[Memory]:
+        """The memories that keep weights between inferences, nearest to the engines first."""
+        memories = [*filter(None, [self.array_buffer]), *self._nearest_first]
+        return [m for m in memories if self.specs[m].keeps_weights and m is not self.constant_memory]
+
+    def usage(self, buffers: Iterable[tuple[Memory, int]]) -> Usage:
+        """What buffers of these sizes take, each in whole banks."""
+        totals = dict.fromkeys(self.on_chip, 0)
+        for memory, size in buffers:
+            if memory in totals:
+                totals[memory] += round_up(size, self.bank_bytes[memory])
+        return tuple(totals.values())
+
+    def usage_of(self, regions: Iterable[Region]) -> Usage:
+        return self.usage((region.memory, region.size) for region in regions)
+
+    def size_for(self, memory: Memory, sizes: Sequence[int]) -> int:
+        """The least size of a memory, with as many banks as it has now, that holds these buffers at once."""
+        banks = max(self.specs[memory].banks or 0, len(sizes))
+        if not self.specs[memory].banks or not any(sizes):
+            return sum(sizes)
+        bank_sizes = range(1, max(sizes) + 1)
+        least = bisect_left(bank_sizes, True, key=lambda bank: sum(ceil_div(n, bank) for n in sizes) <= banks)
+        return banks * bank_sizes[least]
+
+    def routings(self, task: NpuTask, homes: Mapping[int, Memory]) -> list[Routing]:
+        """Of the streams that may be buffered or used in place: all are buffered, the weights, or none.
+
+        The list is empty if some stream cannot get from its home to its engine.
+        """
+        options = {s: self.options(home, task.engine_of(s), _role_of(s)) for s, home in homes.items()}
+        if not all(options.values()):
+            return []
+        choices = (
+            tuple((stream, routes[0 if stream in buffered else -1]) for stream, routes in options.items())
+            for buffered in (options.keys(), {WEIGHTS}, set())
+        )
+        return list(map(self._routing, dict.fromkeys(choices)))
+
+    def require_routes(self, task: NpuTask, homes: Mapping[int, Memory]) -> None:
+        for stream, home in homes.items():
+            if not self.options(home, engine := task.engine_of(stream), role := _role_of(stream)):
+                raise TargetError(
+                    f"{task.layer}: on {self.target.name}, its {role} lie in memory.{home}. Engine '{engine}' "
+                    f"does not reach them there, and no DMA engine joins that to a memory for its {role}"
+                )
+
+    def between(self, producer: NpuTask, consumer: NpuTask, stream: int) -> Memory | None:
+        """The nearest memory through which one task can hand rows to the next."""
+        shared = self._reach[producer.engine_of(OUTPUT)] & self._reach[consumer.engine_of(stream)]
+        return next((memory for memory in self.homes if memory in shared), None)
+
+    def carried(self, transfer: Dma) -> Dma:
+        """The transfer, given to the first DMA engine that reaches both of its ends."""
+        engines = self._carriers(transfer.source.region.memory, transfer.destination.region.memory)
+        if not engines:
+            raise TargetError(
+                f"{transfer.layer}: no DMA engine of {self.target.name} reaches "
+                f"memory.{transfer.source.region.memory}, from which it must copy"
+            )
+        return transfer if engines[0] == transfer.engine else dataclasses.replace(transfer, engine=engines[0])
+
+    def can_copy(self, one: Memory, other: Memory) -> bool:
+        """Whether a single transfer can: within a memory, or between it and the one it is filled from."""
+        return other in self._outwards[one][:2] or one in self._outwards[other][:2]
+
+    def _carriers(self, *ends: Memory) -> list[str]:
+        declared = self._outwards.keys() & ends
+        return [engine for engine in self.dma_engines if declared <= self._reach[engine]]
+
+    def _options(self, home: Memory, engine: str, role: Role) -> tuple[Route, ...]:
+        """The route through a buffer, then the one in place, as far as each exists.
+
+        Where the engine can use a stream in place, only a buffer further in is worth a copy.
+        """
+        reach = self._reach[engine]
+        if self.array_buffer and engine == MAIN_ENGINE:
+            reach |= set(self._outwards[self.array_buffer][1:2])
+        in_place = home in reach and self._holds(home, role)
+        for memory in self._nearest_first:
+            if memory is home or memory not in reach or not self._holds(memory, role):
+                continue
+            route = self._route(home, memory)
+            if not all(itertools.starmap(self._carriers, itertools.pairwise(route))):
+                continue
+            if not in_place:
+                return (route,)
+            if home in self._outwards[memory]:
+                return route, (home,)
+        return ((home,),) if in_place else ()
+
+    def _route(self, source: Memory, destination: Memory) -> Route:
+        """Outwards to the first memory that both are filled from, and inwards from there."""
+        up, down = self._outwards[source], self._outwards[destination]
+        common = next(memory for memory in up if memory in down)
+        return (*up[: up.index(common)], *down[down.index(common) :: -1])
+
+    def _holds(self, memory: Memory, *roles: Role) -> bool:
+        return memory not in self.specs or all(role in self.specs[memory].holds for role in roles)
+
+
+def _role_of(stream: int) -> Role:
+    return {OUTPUT: Role.RESULTS, WEIGHTS: Role.WEIGHTS}.get(stream, Role.INPUTS)
+
+
+def _located(constants: Region, memory: Memory) -> Region:
+    """The same constants, stored in `memory`."""
+    return constants if constants.memory is memory else dataclasses.replace(constants, memory=memory)
