@@ -29,7 +29,9 @@ from .explore.fitting.calibrate import calibrate as calibrate
 from .explore.fitting.measurements import Measurement as Measurement
 from .explore.sweep.runner import run_sweep as run_sweep
 from .fixedpoint.datapath import Datapath as Datapath
+from .fixedpoint.interpolation import LookupTable as LookupTable
 from .formats.datasets import open_dataset as open_dataset
+from .layers import LayerBuilder as LayerBuilder
 from .machine.timing.estimate import Estimate as Estimate
 from .model import Model as Model
 from .model import TensorInfo as TensorInfo

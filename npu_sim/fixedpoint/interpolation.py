@@ -15,6 +15,9 @@ class Slope(NamedTuple):
     shift: int = 0
 
 
+FLAT = Slope()
+
+
 class Lookup(NamedTuple):
     values: np.ndarray
     below: np.ndarray
@@ -30,8 +33,8 @@ class LookupTable:
     entries: tuple[int, ...]
     start: int = 0
     index_shift: int = 0
-    below: Slope = Slope()
-    above: Slope = Slope()
+    below: Slope = FLAT
+    above: Slope = FLAT
     end: int | None = None
     """The input from which the slope `above` is measured. Left out, that of the last entry."""
     first_exponent: int | None = None

@@ -42,12 +42,16 @@ class StageChain:
         accumulator = self._datapath.of_engine(self._engine).accumulator
         return self._add(ops.ArraySum(engine=self._engine, accumulator=accumulator), [], accumulator.bits)
 
+    def stage_named(self, name: str) -> PipelineStage:
+        ahead = {stage.name: stage for _, stage in self.ahead}
+        require(name in ahead, f"no stage '{name}' lies ahead, only: {', '.join(ahead) or 'none'}")
+        return ahead[name]
+
     def use(self, name: str, *operand: Tensor, **settings: Any) -> Tensor:
         """Pass the next stage of this name. `settings` are the attributes of its kind's operator."""
-        names = [stage.name for _, stage in self.ahead]
-        require(name in names, f"no stage '{name}' lies ahead, only: {', '.join(names) or 'none'}")
-        *bypassed, (engine, stage) = self.ahead[: names.index(name) + 1]
-        del self.ahead[: names.index(name) + 1]
+        count = [stage for _, stage in self.ahead].index(self.stage_named(name)) + 1
+        *bypassed, (engine, stage) = self.ahead[:count]
+        del self.ahead[:count]
         for owner, each in bypassed:
             if each.bits < self._bits:
                 self._add(ops.StageShift(engine=owner, stage=each), [], each.bits)

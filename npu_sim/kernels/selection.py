@@ -3,7 +3,9 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Primitive, Shape, TensorType, ops
 from npu_sim.ir.fused import FusedOperation, Pipeline
 from npu_sim.kernels import convolution, floats, movement, pointwise, pooling, resizing
@@ -28,9 +30,19 @@ def emit(
     with contextlib.suppress(NoKernelError), builder.attempt():
         return tabulate(builder, operation, operands, shape)
     require_supported(has_kernel(operation.core.operator))
+    for steps in (*operation.before, operation.pipeline):
+        require_supported(all(_is_on(builder.datapath, step.operator) for step in steps))
     operands = [_emit_steps(builder, *pair) for pair in zip(operation.before, operands, strict=True)]
     value, done = _emit_first(builder, operation.pipeline, operands, TensorType(shape, operation.core.dtype))
     return _emit_steps(builder, operation.pipeline[done:], value)
+
+
+def _is_on(datapath: Datapath, operator: Primitive) -> bool:
+    """Kernels follow the main array's datapath, so they serve no engine whose arithmetic differs from it."""
+    if not datapath.engines:
+        return True
+    own = datapath.of_engine(datapath.engine_for(operator.name, operator.work.engine))
+    return replace(own, stages=datapath.stages, engines=datapath.engines) == datapath
 
 
 def _emit_steps(builder: RoutineBuilder, steps: Pipeline, value: Value) -> Value:

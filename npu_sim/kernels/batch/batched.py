@@ -36,9 +36,9 @@ def _run(node: Node, inputs: list[np.ndarray], count: int, context: Context) -> 
     if isinstance(operator, Primitive) and count > 1:
         shape, dtype = node.output.shape, node.output.dtype
         if widened := operator.with_leading_axis(count):
-            return [widened.compute(context, inputs, TensorType((count, *shape), dtype))]
+            return widened.execute(context, inputs, [TensorType((count, *shape), dtype)])
         if merged := _merged_into_batch_axis(operator, node, inputs):
-            result = operator.compute(context, merged, TensorType((count * shape[0], *shape[1:]), dtype))
+            (result,) = operator.execute(context, merged, [TensorType((count * shape[0], *shape[1:]), dtype)])
             return [result.reshape(count, *shape)]
     each = [run_node(node, [values[sample, ...] for values in inputs], context) for sample in range(count)]
     return [np.stack(results) for results in zip(*each, strict=True)]
