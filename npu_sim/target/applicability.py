@@ -4,33 +4,42 @@ An inherited value may stay: a systolic array that extends a block array keeps i
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from npu_sim.errors import TargetError
-from npu_sim.target.array import Array, Bus, Dataflow
+from npu_sim.ir import EngineKind
+from npu_sim.target.array import STRIPE_DEFAULTS, Array, Buffers, Bus, Dataflow, Npu
+from npu_sim.target.engine import Engine
+from npu_sim.target.fields import Section
+from npu_sim.target.memory import MemorySpec, OnChip, Role
+from npu_sim.target.messages import refusal
 from npu_sim.target.schema import Target
 from npu_sim.target.support import Support
 
-_SYSTOLIC_ONLY = ("npu.array.rows", "npu.array.columns")
-_BLOCKS_ONLY = tuple(
-    f"npu.array.{name}" for name in Array.model_fields if name not in ("dataflow", "rows", "columns")
-)
+Rule = tuple[Iterable[str], str]
+"""Some dotted fields, and why nothing reads them."""
+
+_ANY_DATAFLOW = ("dataflow", "sparsity", "int4_speedup")
+_GRID = ("rows", "columns")
+_STRIPES_ONLY = ("stripe_pixels", "min_stripe_cycles")
 _FAST_DECODER = ("npu.array.fast_weights_per_cycle", "npu.bus.fast_weight_buffer_bytes")
-_REQUEST_LIMITS = tuple(
-    f"memory.{memory}.pending_{kind}" for memory in ("sram", "external") for kind in ("reads", "writes")
-)
 _OWN_COMPILER_ONLY = (
     *(f"support.{name}" for name in Support.model_fields),
     "npu.buffers.accumulator_bytes",
     "npu.buffers.max_block",
     "memory.external.direct_access",
 )
-_DEFAULTS = {
-    "npu": {"array": Array.model_validate({}).model_dump(mode="json"), "bus": Bus().model_dump(mode="json")}
-}
+_NOT_OF_AN_ETHOS_U = (
+    "datapath.stages",
+    *(f"npu.{name}" for name in ("count", "memories", "streams_into", "waits_for_input")),
+    *(f"npu.array.{name}" for name in ("sparsity", "int4_speedup")),
+    *(f"memory.sram.{name}" for name in OnChip.model_fields if name not in MemorySpec.model_fields),
+)
+_OF_ANY_DMA = ("kind", "count", "memories", "start_cycles", "reads_in_flight")
+_TABLES: dict[str, type[Section]] = {"npu": Npu, "npu.array": Array, "npu.buffers": Buffers, "npu.bus": Bus}
+_NAMED_TABLES: dict[str, type[Section]] = {"engine": Engine, "memory": OnChip}
 
 
 def require_effect(fields: Mapping[str, Any], parent: Mapping[str, Any], place: str) -> None:
@@ -53,31 +62,97 @@ def require_effect_in_full(
         _refuse(fields, fewest, place)
 
 
+def unknown_to_vela(target: Target) -> list[str]:
+    """The engines, memories and fields of `target` that no Ethos-U has, and so no program of Vela's uses."""
+    fields = target.model_dump(mode="json")
+    return [
+        *(f"engine.{name}" for name in target.engine),
+        *(f"memory.{name}" for name in target.memory.on_chip if name != "sram"),
+        *(name for name in _NOT_OF_AN_ETHOS_U if _value(fields, name) not in (_value({}, name), [])),
+    ]
+
+
 def unread_by_vela(target: Target, stock: Target) -> list[str]:
     """The fields that only our own compiler reads, and in which `target` differs from the `stock` Ethos-U."""
     ours, theirs = (each.model_dump(mode="json") for each in (target, stock))
     names = (name for name in _OWN_COMPILER_ONLY if target.memory.external or not name.startswith("memory."))
-    return [name for name in names if _value(ours, name) != _value(theirs, name)]
+    return [*unknown_to_vela(target), *(name for name in names if _value(ours, name) != _value(theirs, name))]
 
 
 def _unread(fields: Mapping[str, Any]) -> dict[str, str]:
     """The fields that do not apply to this target, each with the reason."""
+    rules = (*_unread_of_array(fields), *_unread_of_engines(fields), *_unread_of_memories(fields))
+    return {name: reason for names, reason in rules for name in names}
+
+
+def _unread_of_array(fields: Mapping[str, Any]) -> Iterator[Rule]:
     value = functools.partial(_value, fields)
-    reasons: dict[str, str] = {}
+
+    def all_but(*kept: str) -> list[str]:
+        return [f"npu.array.{name}" for name in Array.model_fields if name not in (*_ANY_DATAFLOW, *kept)]
+
     if not str(value("npu.configuration")).startswith("ethos-u85"):
-        reasons |= dict.fromkeys(_FAST_DECODER, "only an Ethos-U85 has a fast weight decoder")
+        yield _FAST_DECODER, "only an Ethos-U85 has a fast weight decoder"
     dataflow = value("npu.array.dataflow")
     if dataflow == Dataflow.BLOCKS:
-        reason = "only a systolic array has rows and columns, and npu.array.dataflow is 'blocks'"
-        reasons |= dict.fromkeys(_SYSTOLIC_ONLY, reason)
+        yield (
+            [f"npu.array.{name}" for name in (*_GRID, *_STRIPES_ONLY)],
+            "npu.array.dataflow is 'blocks', which npu.array.micro_blocks describes",
+        )
+    elif dataflow == Dataflow.STRIPES:
+        reason = "npu.array.dataflow is 'stripes', which has no blocks"
+        yield all_but(*_GRID, *_STRIPES_ONLY, "weights_per_cycle"), reason
+        filled_in = STRIPE_DEFAULTS["buffers"]
+        buffers = [
+            name for name in Buffers.model_fields if value(f"npu.buffers.{name}") != filled_in.get(name)
+        ]
+        yield [f"npu.buffers.{name}" for name in buffers], reason
     elif dataflow in list(Dataflow):
-        reason = f"a {dataflow} systolic array is described by npu.array.rows and npu.array.columns alone"
-        reasons |= dict.fromkeys(_BLOCKS_ONLY, reason)
+        yield (
+            all_but(*_GRID),
+            f"a {dataflow} systolic array is described by npu.array.rows and npu.array.columns alone",
+        )
     if value("npu.bus.input_buffer_bytes"):
-        reasons["npu.bus.slice_fetch_cycles"] = "with npu.bus.input_buffer_bytes, slices are fetched ahead"
-    if not any(map(value, _REQUEST_LIMITS)):
-        reasons["npu.bus.turnaround_cycles"] = "no memory limits its pending_reads or pending_writes"
-    return reasons
+        yield ["npu.bus.slice_fetch_cycles"], "with npu.bus.input_buffer_bytes, slices are fetched ahead"
+    if not value("npu.waits_for_input"):
+        yield ["npu.bus.row_cycles"], "the array loads no rows of its own, since npu.waits_for_input is false"
+
+
+def _unread_of_engines(fields: Mapping[str, Any]) -> Iterator[Rule]:
+    for engine in _names(fields, "engine"):
+        kind = _value(fields, f"engine.{engine}.kind")
+        if kind == EngineKind.DMA:
+            names = [name for name in Engine.model_fields if name not in _OF_ANY_DMA]
+            yield [f"engine.{engine}.{name}" for name in names], "a DMA engine only moves bytes"
+        elif kind == EngineKind.MAC_ARRAY:
+            yield [f"engine.{engine}.elements_per_cycle"], "a MAC array has the rate that npu.array gives"
+
+
+def _unread_of_memories(fields: Mapping[str, Any]) -> Iterator[Rule]:
+    value, memories = functools.partial(_value, fields), _names(fields, "memory")
+    if not any(value(f"memory.{name}.pending_{kind}") for name in memories for kind in ("reads", "writes")):
+        yield ["npu.bus.turnaround_cycles"], "no memory limits its pending_reads or pending_writes"
+    for name in memories:
+        if name == "external":
+            continue
+        table = f"memory.{name}"
+        weights = [f"{table}.keeps_weights", f"{table}.prefetch_layers"]
+        if name == "sram" and value("npu.waits_for_input"):
+            yield [f"{table}.prefetch_layers"], "an array that waits for its input loads its weights itself"
+        else:
+            yield (
+                [f"{table}.input_banks", f"{table}.weight_banks"],
+                "they divide only the sram of an array with npu.waits_for_input",
+            )
+        if isinstance(holds := value(f"{table}.holds"), list) and Role.WEIGHTS not in holds:
+            yield weights, f"{table}.holds has no weights"
+        if value(f"{table}.filled_from") == "external" and "external" not in memories:
+            yield weights, "there is no memory further out, so the weights are always here"
+
+
+def _names(fields: Mapping[str, Any], table: str) -> list[str]:
+    tables = fields.get(table)
+    return [name for name, each in tables.items() if each is not None] if isinstance(tables, Mapping) else []
 
 
 def _changed(fields: Mapping[str, Any], parent: Mapping[str, Any]) -> list[str]:
@@ -92,15 +167,19 @@ def _refuse(fields: Mapping[str, Any], names: Iterable[str], place: str) -> None
         if _value(fields, name) != _value({}, name)
     ]
     if faults:
-        raise TargetError(f"{place}: {'; '.join(faults)}")
+        raise refusal(place, faults)
 
 
 def _value(fields: Mapping[str, Any], name: str) -> Any:
     """A dotted field of tables that are not validated yet. One that is left out has its default."""
-    for value in (fields, _DEFAULTS):
-        found: Any = value
-        for part in name.split("."):
-            found = found.get(part) if isinstance(found, Mapping) else None
-        if found is not None:
-            return to_jsonable_python(found, fallback=repr)
-    return None
+    found: Any = fields
+    for part in name.split("."):
+        found = found.get(part) if isinstance(found, Mapping) else None
+    return to_jsonable_python(_default(name) if found is None else found, fallback=repr)
+
+
+def _default(name: str) -> Any:
+    table, _, key = name.rpartition(".")
+    section = _TABLES.get(table) or _NAMED_TABLES.get(table.partition(".")[0])
+    field = section.model_fields.get(key) if section else None
+    return None if field is None or field.is_required() else field.default

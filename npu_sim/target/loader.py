@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from npu_sim import files, limits
 from npu_sim.errors import TargetError
 from npu_sim.target.applicability import require_effect, require_effect_in_full
-from npu_sim.target.messages import describe, suggestion
+from npu_sim.target.messages import describe, refusal, suggestion
 from npu_sim.target.schema import Target
 
 Fields = dict[str, Any]
@@ -52,7 +52,7 @@ def load_target(
     try:
         return Target.model_validate(fields)
     except ValidationError as cause:
-        raise TargetError(f"{place}: {describe(cause)}") from None
+        raise refusal(place, describe(cause, fields)) from None
     except TargetError as cause:
         raise TargetError(f"{place}: {cause}") from None
 
@@ -110,13 +110,30 @@ def _merged(base: Fields, changes: Fields) -> Fields:
     """TOML has no null, so "none" removes an inherited field."""
     merged = dict(base)
     for key, value in changes.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and (entries := _named_entries(base.get(key))):
+            # A list of named tables, such as a datapath's stages, is changed by name and keeps its order.
+            changed = _merged(entries, value).items()
+            merged[key] = [_with_name(name, entry) for name, entry in changed if entry is not None]
+        elif isinstance(value, list | tuple):
+            merged[key] = [_merged({}, each) if isinstance(each, dict) else each for each in value]
+        elif isinstance(value, dict):
             merged[key] = _merged(base[key] if isinstance(base.get(key), dict) else {}, value)
         elif key.endswith("_bytes") and isinstance(value, str) and (size := _SIZE.fullmatch(value.strip())):
             merged[key] = float(size[1]) * _UNITS[(size[2] or "").lower()]
         else:
             merged[key] = None if isinstance(value, str) and value == "none" and key not in _TEXTS else value
     return merged
+
+
+def _named_entries(value: Any) -> Fields:
+    is_named = isinstance(value, list) and all(
+        isinstance(each, dict) and isinstance(each.get("name"), str) for each in value
+    )
+    return {each["name"]: each for each in value} if is_named else {}
+
+
+def _with_name(name: str, entry: Any) -> Any:
+    return {"name": name, **entry} if isinstance(entry, dict) else entry
 
 
 def dotted(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,16 +1,18 @@
 """The schema of a target file. docs/targets.md explains each field."""
 
+from dataclasses import replace
 from typing import Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.fixedpoint.datapath import Datapath, EngineDatapath
 from npu_sim.ir import EngineKind
 from npu_sim.target.array import Npu
-from npu_sim.target.engine import DEFAULT_DMA, MAIN_ENGINE, Engine
+from npu_sim.target.engine import DEFAULT_DMA, MAIN_ENGINE, DatapathTable, Engine
 from npu_sim.target.fields import Count, Duration, Rate, Section
-from npu_sim.target.memory import Memories, MemorySpec
+from npu_sim.target.memory import Memories, MemorySpec, Role
 from npu_sim.target.support import Support
+from npu_sim.target.topology import faults_of
 
 
 class Host(Section):
@@ -42,10 +44,10 @@ class Target(Section):
     description: str = ""
     compiler: Literal["npu-sim", "vela"] | None = None
     """What this hardware is deployed with. Left out, it is Vela for an Ethos-U and ours for any other."""
-    datapath: Datapath = Datapath()
+    datapath: DatapathTable = Datapath()
     support: Support
     npu: Npu
-    engine: dict[str, Engine] = {}
+    engine: dict[str, Engine] = Field(default_factory=dict)
     memory: Memories
     host: Host
     validation: Validation | None = None
@@ -64,6 +66,11 @@ class Target(Section):
             engines[DEFAULT_DMA] = Engine.model_construct(kind=EngineKind.DMA)
         return engines
 
+    @property
+    def macs_per_cycle(self) -> int:
+        """Of all the main array's cores, on dense 8-bit operands."""
+        return self.npu.count * self.npu.macs_per_cycle
+
     def reach(self, engine: str) -> tuple[str, ...]:
         """The memories that an engine reads and writes.
 
@@ -81,15 +88,51 @@ class Target(Section):
         is_direct = external is not None and (external.direct_access or self.npu.waits_for_input)
         return tuple(name for name in self.memories if name != "external" or is_direct)
 
+    def may_hold(self, memory: str, role: Role) -> bool:
+        if memory != "external":
+            return role in self.memory.on_chip[memory].holds
+        return role is not Role.RESULTS or bool(self.memory.external and self.memory.external.writable)
+
+    def downstream(self, engine: str) -> list[str]:
+        """The engine, the one that it streams into, and so on."""
+        path, engines = [engine], self.engines
+        while (sink := engines[path[-1]].streams_into) is not None:
+            path.append(sink)
+        return path
+
     def __hash__(self) -> int:
         return hash((self.name, self.datapath, self.support, self.npu, *self.memories.values()))
 
-    @field_validator("engine", mode="before")
+    @field_validator("engine", "memory", mode="before")
     @classmethod
-    def _drop_removed_engines(cls, tables: Any) -> Any:
+    def _drop_removed_tables(cls, tables: Any, field: ValidationInfo) -> Any:
         if isinstance(tables, dict):
             return {name: table for name, table in tables.items() if table is not None}
-        return {} if tables is None else tables
+        return {} if tables is None and field.field_name == "engine" else tables
+
+    @model_validator(mode="after")
+    def _is_connected(self) -> Self:
+        if faults := faults_of(self):
+            raise ValueError("\n".join(faults))
+        return self
+
+    @model_validator(mode="after")
+    def _gather_datapaths(self) -> Self:
+        """Give `datapath` those of the engines, so that it alone decides every value."""
+        own = replace(self.datapath, engines=())
+        gathered = tuple(
+            EngineDatapath(
+                name,
+                engine.kind,
+                None if engine.operators == "all" else tuple(engine.operators),
+                engine.streams_into,
+                own if name == MAIN_ENGINE else engine.datapath or replace(own, stages=()),
+            )
+            for name, engine in self.engines.items()
+            if engine.kind is not EngineKind.DMA
+        )
+        object.__setattr__(self, "datapath", replace(own, engines=gathered if len(gathered) > 1 else ()))
+        return self
 
     @model_validator(mode="after")
     def _vela_has_an_ethos_u(self) -> Self:

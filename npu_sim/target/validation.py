@@ -5,16 +5,17 @@ from typing import Any
 
 from npu_sim.target.schema import Target
 
-# These change what fits, or how long a cycle lasts, but not how many cycles a program takes.
-_NOT_TIMING: dict[str, Any] = {
-    "npu": {"clock_mhz": True},
-    "memory": {name: {"size_bytes"} for name in ("sram", "external")},
-}
-
 
 def fingerprint(target: Target) -> str:
     """A checksum of the fields that decide a program's cycles, and then the driver's overhead."""
-    fields = target.model_dump_json(include={"npu", "memory"}, exclude=_NOT_TIMING, exclude_defaults=True)
+    # These change what fits, a value, or how long a cycle lasts, but not how many cycles a program takes.
+    # The NPU's clock does change that once a memory has a clock of its own.
+    untimed: dict[str, Any] = {
+        "npu": set() if any(each.clock_mhz for each in target.memories.values()) else {"clock_mhz"},
+        "engine": {name: {"datapath"} for name in target.engine},
+        "memory": {name: {"size_bytes"} for name in target.memories},
+    }
+    fields = target.model_dump_json(include=set(untimed), exclude=untimed, exclude_defaults=True)
     return f"{zlib.crc32(fields.encode()):08x}:{target.host.driver_overhead_us:g}"
 
 

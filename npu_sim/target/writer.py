@@ -13,12 +13,15 @@ from npu_sim.target.schema import Target
 
 def save_target(target: Target, path: Path, base: str = "", fitted: Collection[str] = ()) -> None:
     """If `base` names a built-in target, the file extends it. Otherwise it holds every field."""
-    fields, inherited = target.model_dump(mode="json", exclude={"name", "version"}), {}
+    fields, inherited = _settings(target), {}
+    del fields["name"], fields["version"]
     document: dict[str, Any] = {"version": target.version}
     if base in builtin_names():
-        inherited = dict(dotted(load_target(base).model_dump(mode="json")))
-        document["extends"] = base
-    for name, value in dotted(fields):
+        parent, document["extends"] = load_target(base), base
+        inherited = _settings(parent)
+        fields |= {f"engine.{name}": None for name in parent.engine if name not in target.engine}
+        fields |= {f"memory.{name}": None for name in parent.memories if name not in target.memories}
+    for name, value in fields.items():
         if name in fitted or name not in inherited or value != inherited[name]:
             *tables, key = name.split(".")
             table = document
@@ -30,9 +33,23 @@ def save_target(target: Target, path: Path, base: str = "", fitted: Collection[s
 
 def setting_lines(target: Target) -> list[str]:
     """Every field under its dotted name, as `--set` and a target file take it."""
-    return [f"{name} = {_item(value).as_string()}" for name, value in dotted(target.model_dump(mode="json"))]
+    return [f"{name} = {_item(value).as_string()}" for name, value in _settings(target).items()]
+
+
+def _settings(target: Target) -> dict[str, Any]:
+    """Every dotted field. The tables in a list, such as stages, leave out what has its default."""
+    full, brief = (target.model_dump(mode="json", exclude_defaults=each) for each in (False, True))
+    return dict(dotted(full)) | {name: value for name, value in dotted(brief) if isinstance(value, list)}
 
 
 def _item(value: Any) -> tomlkit.items.Item:
     """TOML has no null, so the loader reads "none" as one."""
+    if isinstance(value, dict):
+        table = tomlkit.inline_table()
+        table.update({key: _item(each) for key, each in value.items()})
+        return table
+    if isinstance(value, list):
+        array = tomlkit.array()
+        array.extend(map(_item, value))
+        return array.multiline(any(isinstance(each, dict) for each in value))
     return tomlkit.item("none" if value is None else value)

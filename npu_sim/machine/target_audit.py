@@ -1,0 +1,109 @@
+"""Statically checks that a program asks nothing of a target's engines and memories that they cannot do."""
+
+import itertools
+from collections.abc import Iterator
+
+from npu_sim.errors import ProgramError
+from npu_sim.ir import EngineKind
+from npu_sim.machine.memory import Memory, View
+from npu_sim.machine.program import Allocation, Compute, Dma, Program, SynchronousCall
+from npu_sim.target.memory import Role
+from npu_sim.target.schema import Target
+
+_INSIDE_THE_NPU = (Memory.TABLE, Memory.STREAM)
+
+
+def audit_on_target(program: Program, target: Target) -> None:
+    """For programs of our own compiler. Vela's follow its own description of the hardware."""
+    for name, memory in target.memories.items():
+        if (needed := program.bytes_in(Memory(name))) > memory.size_bytes:
+            raise ProgramError(
+                f"the program takes {needed:,} bytes of {name}, which has {memory.size_bytes:,}"
+            )
+    _Rules(target).check(program)
+
+
+class _Rules:
+    def __init__(self, target: Target) -> None:
+        self._target, self._engines = target, target.engines
+        self._reach = {name: target.reach(name) for name in self._engines}
+
+    def check(self, program: Program) -> None:
+        self._check_banks(program)
+        for position, (command, following) in enumerate(itertools.pairwise((*program.commands, None))):
+            if isinstance(command, SynchronousCall):
+                for inner in command.programs:
+                    self.check(inner)
+            elif isinstance(command, Compute | Dma):
+                for fault in self._faults(command, following):
+                    raise ProgramError(f"{command.layer}: command {position} {fault}")
+
+    def _faults(self, command: Compute | Dma, following: object) -> Iterator[str]:
+        engine = self._engines.get(command.engine)
+        if engine is None:
+            yield f"runs on '{command.engine}', and the engines are {', '.join(self._engines)}"
+            return
+        if isinstance(command, Dma) != (engine.kind is EngineKind.DMA):
+            yield f"cannot run on '{command.engine}', an engine of the kind '{engine.kind}'"
+        for view, role in _roles(command):
+            memory = view.region.memory
+            if memory in _INSIDE_THE_NPU:
+                continue
+            if memory not in self._reach[command.engine]:
+                yield f"uses {view} in {memory}, which '{command.engine}' does not reach"
+            elif role and not self._target.may_hold(memory, role):
+                yield f"has {view} in {memory}, which holds no {role}"
+        if isinstance(command, Dma):
+            yield from self._skipped_levels(command)
+        elif command.work.chained:
+            yield from self._broken_stream(command, following)
+
+    def _broken_stream(self, command: Compute, following: object) -> Iterator[str]:
+        if not isinstance(following, Compute):
+            yield "streams its result, but no operation follows at once to take it"
+        elif following.engine not in self._target.downstream(command.engine):
+            yield f"streams from '{command.engine}' to '{following.engine}', which it does not feed"
+
+    def _skipped_levels(self, command: Dma) -> Iterator[str]:
+        """A transfer stays in one memory, or crosses one level of the hierarchy."""
+        ends = command.source.region.memory, command.destination.region.memory
+        if ends[0] is ends[1] or any(end in _INSIDE_THE_NPU for end in ends):
+            return
+        for inner, outer in (ends, ends[::-1]):
+            if outer in self._target.memory.outwards_from(inner)[2:]:
+                yield f"moves data between {inner} and {outer}, past the memories between them"
+
+    def _check_banks(self, program: Program) -> None:
+        for name, memory in self._target.memory.on_chip.items():
+            if not memory.banks:
+                continue
+            live: list[Allocation] = []
+            held = (each for each in program.allocations if each.region.memory == name and each.size)
+            for new in sorted(held, key=lambda each: each.first):
+                live = [old for old in live if old.last >= new.first]
+                for old in live:
+                    if (bank := _shared_bank(old, new, memory.bank_bytes)) is not None:
+                        raise ProgramError(
+                            f"'{old.name}' and '{new.name}' are both in bank {bank} of {name} "
+                            f"at command {new.first}"
+                        )
+                live.append(new)
+
+
+def _shared_bank(one: Allocation, other: Allocation, bank_bytes: int) -> int | None:
+    """Buffers that overlap are worked on in place, and so are one operand."""
+    low, high = sorted((one, other), key=lambda each: each.base)
+    end, bank = low.base + low.size, high.base // bank_bytes
+    is_shared = low.region is high.region and end <= high.base and (end - 1) // bank_bytes == bank
+    return bank if is_shared else None
+
+
+def _roles(command: Compute | Dma) -> Iterator[tuple[View, Role | None]]:
+    """Each view with its role in the operation. A transfer does not know what its bytes are for."""
+    if isinstance(command, Dma):
+        yield from ((view, None) for view in command.reads + command.writes)
+        return
+    maps = command.feature_maps
+    yield from ((view, Role.INPUTS) for view in maps)
+    yield from ((view, Role.WEIGHTS) for view in command.reads[len(maps) :])
+    yield from ((view, Role.RESULTS) for view in command.writes)
