@@ -31,7 +31,7 @@ def describe(
     return Work(
         kind=kind,
         block=(1, 1, 1),
-        input_bits=bits[0] if work.has_weights or operation.stages else max(bits),
+        input_bits=bits[0] if work.has_weights or isinstance(operation.operator, ops.Staged) else max(bits),
         output_bits=operation.result.dtype.itemsize * 8,
         accumulator_bits=48 if is_wide else 32,
         output_class=output_class(

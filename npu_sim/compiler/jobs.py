@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from npu_sim.compiler.placement import Placement, is_view
-from npu_sim.ir import Graph, Shape, Tensor, ops
+from npu_sim.ir import Graph, Layer, Shape, Tensor, ops
 from npu_sim.ir.passes.fusion import FusionGroup, cut_steps, sole_readers
 
 
@@ -18,7 +18,6 @@ class JobPart:
 
     unit: FusionGroup
     engine: str
-    stages: tuple[str, ...]
     input_shapes: tuple[Shape, ...]
     shape: Shape
     passed_on: int | None = None
@@ -54,7 +53,7 @@ def form_jobs(
 
 def _cut_to_engines(unit: FusionGroup, placement: Placement) -> Iterator[FusionGroup]:
     """Steps that the core's engine lacks become an operation of their own, if another engine has them."""
-    if placement.has_engines and not placement.engine_of(unit):
+    if placement.can_stream and not placement.engine_of(unit):
         for kept, rest in cut_steps(unit):
             pieces = list(_cut_to_engines(rest, placement))
             if all(is_view(each.core.operator) or placement.engine_of(each) for each in (kept, *pieces)):
@@ -68,7 +67,7 @@ class _Joiner:
 
     def __init__(self, graph: Graph, placement: Placement, fuses_pools: bool) -> None:
         self._placement, self._fuses_pools = placement, fuses_pools
-        self._read_once = sole_readers(graph) if placement.has_engines else {}
+        self._read_once = sole_readers(graph) if placement.can_stream else {}
         self._chains: list[list[JobPart]] = []
         self._open: dict[Tensor, tuple[int, tuple[FusionGroup, ...]]] = {}
         """For each value that could be passed on: the number of its chain, and the reshapes since its end."""
@@ -87,7 +86,7 @@ class _Joiner:
                 self._chains[number].append(part)
                 self._offer(unit, number)
                 return
-        if not placement.type_reason(placement.stored_inputs(unit)):
+        if not placement.reading_reason(unit):
             shapes = tuple(tensor.shape for tensor in unit.core.inputs)
             self._chains.append([self._part(unit, shapes, unit.core.output.shape)])
             if not isinstance(operator, ops.Movement) and unit.outputs[0].type.size:
@@ -115,25 +114,24 @@ class _Joiner:
     ) -> JobPart:
         engine = self._placement.engine_of(unit)
         assert engine is not None
-        return JobPart(
-            unit, engine, self._placement.stages_of(unit), input_shapes, shape, passed_on, reshapes
-        )
+        return JobPart(unit, engine, input_shapes, shape, passed_on, reshapes)
 
     def _continuation(
         self, chain: list[JobPart], unit: FusionGroup, position: int, reshapes: tuple[FusionGroup, ...]
     ) -> JobPart | None:
         """The unit as the next part of a chain whose result is its input `position`, if it can be that."""
         placement, last, core = self._placement, chain[-1], unit.core
-        if (engine := placement.engine_of(unit)) == last.engine:
-            is_reached = placement.follows_in_pipeline(last.unit, unit)
-        else:
-            is_reached = engine in placement.downstream(last.engine)
-        stored = [tensor for tensor in placement.stored_inputs(unit) if tensor is not unit.inputs[position]]
+        if not placement.streams_on(last.unit, unit) or placement.reading_reason(unit, position):
+            return None
         # A stage takes the stream as its first input, and reads its operand from memory.
-        if not is_reached or placement.type_reason(stored) or (position and placement.stages_of(unit)):
+        if position and isinstance(core.operator, ops.Staged):
             return None
         if isinstance(core.operator, ops.Pool):
-            if self._fuses_pools and core.inputs[0].shape == last.shape and _can_pool(chain, core.operator):
+            if (
+                self._fuses_pools
+                and core.inputs[0].shape == last.shape
+                and _can_pool(chain, core.operator, core.layer)
+            ):
                 return self._part(unit, (last.shape,), core.output.shape, position, reshapes)
         elif isinstance(core.operator, ops.Elementwise):
             shapes = [_seen_as(tensor.shape, core.output.shape, last.shape) for tensor in core.inputs]
@@ -154,11 +152,11 @@ def _seen_as(operand: Shape, result: Shape, shape: Shape) -> Shape | None:
     return (1,) * (len(shape) - 1) + operand[-1:] if math.prod(operand[:-1]) == 1 else None
 
 
-def _can_pool(chain: list[JobPart], pool: ops.Pool) -> bool:
-    """A pool follows a convolution, or elementwise work, that reads a single feature map.
+def _can_pool(chain: list[JobPart], pool: ops.Pool, layer: Layer) -> bool:
+    """A pool follows a convolution or elementwise work, unless its windows skip part of that result.
 
-    Each tile reads and computes the pool's halo again, which a second feature map would pay for too.
-    A pool that skips rows would leave part of the chain's result uncomputed.
+    Each tile reads and computes the pool's halo again, and a second feature map would pay for that too. So
+    a job with a residual takes in a pool only as part of the same layer.
     """
     first = chain[0].unit.core.operator
     if not isinstance(first, ops.Convolution | ops.Elementwise):
@@ -170,4 +168,6 @@ def _can_pool(chain: list[JobPart], pool: ops.Pool) -> bool:
         if at != (part.passed_on or 0)
     )
     skips = any(stride > side for stride, side in zip(pool.stride, pool.kernel, strict=True))
-    return not skips and all(math.prod(shape[:-1]) == 1 for shape in operands)
+    return not skips and (
+        layer == chain[-1].unit.core.layer or all(math.prod(shape[:-1]) == 1 for shape in operands)
+    )

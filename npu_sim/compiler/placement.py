@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from npu_sim.fixedpoint.accumulator import bits_needed
-from npu_sim.ir import EngineKind, Node, Operator, Primitive, Tensor, WorkClass, access
+from npu_sim.ir import DType, EngineKind, Node, Operator, Primitive, Tensor, WorkClass, access, ops
 from npu_sim.ir.passes.fusion import FusionGroup, steps_of
 from npu_sim.target.array import Dataflow
 from npu_sim.target.engine import MAIN_ENGINE
+from npu_sim.target.memory import Role
 from npu_sim.target.schema import Target
 from npu_sim.target.support import Support
 
@@ -33,48 +34,45 @@ class Placement:
     """A target's engines and limits. `values` has the tensors that are known before the run."""
 
     def __init__(self, target: Target, values: Mapping[Tensor, np.ndarray]) -> None:
-        self._support, self._values = target.support, values
-        self._declared, self._engines = target.engine, target.engines
-        # An array of stripes has no output stage, so it leaves all but its sums to the other engines.
-        self._array_does_the_rest = not target.engine or target.npu.array.dataflow is not Dataflow.STRIPES
-
-    @property
-    def has_engines(self) -> bool:
-        return bool(self._declared)
+        self._target, self._support, self._values = target, target.support, values
+        self._engines = target.engines
+        self._stages = {name: target.datapath.of_engine(name).stages for name in self._engines}
+        self._roles = {
+            name: {role for role in Role for memory in target.reach(name) if target.may_hold(memory, role)}
+            for name in self._engines
+        }
+        self.can_stream = bool(target.engine) or target.datapath.has_stages
+        """Without that, each fused operation is a job by itself."""
 
     def host_reason(self, unit: FusionGroup) -> str | None:
         """Why the unit cannot run on the NPU by itself, from memory to memory."""
-        reason = self._operator_reason(unit) or self.type_reason([*self.stored_inputs(unit), *unit.outputs])
+        reason = self._operator_reason(unit) or self.reading_reason(unit) or self.type_reason(unit.outputs)
         return reason or self._limit_reason(unit)
 
     def can_compute(self, unit: FusionGroup) -> bool:
-        """Whether an engine can run the unit, leaving aside the types that memory can hold."""
+        """Whether an engine can run the unit, leaving aside what it reads from memory and writes there."""
         return not (self._operator_reason(unit) or self._limit_reason(unit))
 
-    def engine_of(self, unit: FusionGroup) -> str | None:
-        """The first engine that has the unit's operator and all its steps."""
-        steps = [node for node in steps_of(unit.nodes) if node is not unit.core]
-        able = (name for name in self._engines_for(unit.core) if all(self._has_step(name, n) for n in steps))
-        return next(able, None)
-
-    def downstream(self, engine: str) -> list[str]:
-        """The engines that its results can reach without memory. Those on the way pass them through."""
-        path: list[str] = []
-        while (following := self._engines[engine].streams_into) and following not in path:
-            path.append(engine := following)
-        return path
-
-    def stages_of(self, unit: FusionGroup) -> tuple[str, ...]:
-        return ()
-
-    def follows_in_pipeline(self, first: FusionGroup, second: FusionGroup) -> bool:
-        return False
-
-    def stored_inputs(self, unit: FusionGroup) -> list[Tensor]:
-        """The inputs that an engine reads as feature maps. A constant bias is in the scale records."""
-        if _has_weights(unit.core.operator):
-            return [*unit.inputs[:2], *(bias for bias in unit.inputs[2:] if bias not in self._values)]
-        return list(unit.inputs)
+    def reading_reason(self, unit: FusionGroup, passed_on: int | None = None) -> str | None:
+        """Why the unit's engine cannot read its inputs from memory, besides one that is passed on to it."""
+        operator, engine = unit.core.operator, self.engine_of(unit)
+        stored = {at: tensor for at, tensor in enumerate(unit.inputs) if at != passed_on}
+        in_memory = (each for each in stored.values() if each.type.size > 1 or each not in self._values)
+        if engine and Role.INPUTS not in self._roles[engine] and any(in_memory):
+            return f"engine '{engine}' reaches no memory that holds inputs"
+        # A stage's operand, a constant bias and packed weights each have a port with its own width.
+        if isinstance(operator, ops.OperandStage):
+            stored.pop(1, None)
+        elif _has_weights(operator):
+            if stored.get(2) in self._values:
+                del stored[2]
+            if (
+                stored[1].dtype is DType.INT4
+                and stored[1] in self._values
+                and self._target.npu.array.int4_speedup > 1
+            ):
+                del stored[1]
+        return self.type_reason(list(stored.values()))
 
     def type_reason(self, tensors: Sequence[Tensor]) -> str | None:
         for tensor in tensors:
@@ -82,31 +80,79 @@ class Placement:
                 return f"this target's NPU has no {tensor.dtype} tensors"
         return None
 
+    def engine_of(self, unit: FusionGroup) -> str | None:
+        """The first engine that has the unit's operator and all its steps."""
+        steps = [node for node in steps_of(unit.nodes) if node is not unit.core]
+        able = (name for name in self._engines_for(unit.core) if all(self._has_step(name, n) for n in steps))
+        return next(able, None)
+
+    def streams_on(self, first: FusionGroup, second: FusionGroup) -> bool:
+        """Whether the first unit's result can reach the second without memory."""
+        source, sink = self.engine_of(first), self.engine_of(second)
+        assert source is not None
+        if source != sink:
+            return sink in self._target.downstream(source)
+        earlier, later = first.core.operator, second.core.operator
+        if not (isinstance(earlier, ops.Staged) and isinstance(later, ops.StageOperator)):
+            return False
+        position = self._stages[source].index
+        return not isinstance(earlier, ops.StageOperator) or position(earlier.stage) < position(later.stage)
+
+    def writer_for(self, engine: str) -> str:
+        """The engine itself or, if it cannot write memory, the first down its stream that can."""
+        path = [engine, *self._target.downstream(engine)]
+        return next((name for name in path if Role.RESULTS in self._roles[name]), engine)
+
     def _engines_for(self, node: Node) -> list[str]:
-        """An engine that lists its operators has just those, and any other has all of its kind."""
-        operator = node.operator
+        """Those that name the operator, then those of its kind, and the main array for what is left.
+
+        An engine with stages runs only what is stated in them, and the operators that it names.
+        """
+        operator, declared = node.operator, self._target.engine
+        if isinstance(operator, ops.Staged):
+            stages = self._stages.get(operator.engine)
+            is_there = stages is not None and (
+                not isinstance(operator, ops.StageOperator) or operator.stage in stages
+            )
+            return [operator.engine] if is_there else []
         if not isinstance(operator, Primitive):
             return []
         kind = operator.work.engine
-        if kind is EngineKind.MAC_ARRAY or kind is EngineKind.DMA:
-            on_array = kind is EngineKind.MAC_ARRAY or self._array_does_the_rest
-        else:
-            on_array = self._array_does_the_rest and all(e.kind is not kind for e in self._declared.values())
-        return [MAIN_ENGINE] * on_array + [
-            name
-            for name, engine in self._declared.items()
-            if (engine.kind is kind if engine.operators == "all" else operator.name in engine.operators)
+        named = [
+            name for name, e in declared.items() if e.operators != "all" and operator.name in e.operators
         ]
+        alike = [
+            name
+            for name, e in declared.items()
+            if e.operators == "all" and e.kind is kind and not self._stages[name]
+        ]
+        array = [MAIN_ENGINE] if self._array_has(kind) else []
+        return named + (array + alike if kind in (EngineKind.MAC_ARRAY, EngineKind.DMA) else alike + array)
+
+    def _array_has(self, kind: EngineKind) -> bool:
+        """Whether the main array does this kind of work in the model's own arithmetic.
+
+        An array of stripes has no output stage of its own, so among other engines it only makes sums.
+        """
+        if any(self._stages[name] for name in (MAIN_ENGINE, *self._target.downstream(MAIN_ENGINE))):
+            return False
+        is_bare = self._target.engine and self._target.npu.array.dataflow is Dataflow.STRIPES
+        return kind is EngineKind.MAC_ARRAY or not is_bare
 
     def _has_step(self, engine: str, step: Node) -> bool:
         operators = self._engines[engine].operators
         return operators == "all" or step.operator.name in operators
 
     def _operator_reason(self, unit: FusionGroup) -> str | None:
-        if (reason := _operators(unit, self._support)) or self.engine_of(unit):
+        is_staged = isinstance(unit.core.operator, ops.Staged)
+        if reason := None if is_staged else _operators(unit, self._support):
             return reason
-        names = dict.fromkeys(node.operator.name for node in steps_of(unit.nodes))
-        return f"this target has no engine for {' with '.join(names)}"
+        if self.engine_of(unit):
+            return None
+        names = " with ".join(dict.fromkeys(node.operator.name for node in steps_of(unit.nodes)))
+        if self._target.datapath.has_stages and not is_staged:
+            return f"this target's stages cannot state this {names}"
+        return f"this target has no engine for {names}"
 
     def _limit_reason(self, unit: FusionGroup) -> str | None:
         constants = [self._values.get(tensor) for tensor in unit.inputs]
@@ -127,10 +173,10 @@ def _operators(unit: FusionGroup, support: Support) -> str | None:
 def _weights(unit: FusionGroup, constants: Constants, support: Support) -> str | None:
     if not _has_weights(unit.core.operator):
         return None
-    _, weights, bias = constants
-    if weights is None or bias is None:
+    if any(each is None for each in constants[1:]):
         return None if support.variable_weights else "this target's NPU needs constant weights and bias"
-    if bias.dtype.kind == "f":
+    bias = constants[2] if len(constants) > 2 else None
+    if bias is None or bias.dtype.kind == "f":
         return None
     return _exceeds("the bias width", bits_needed(int(bias.min()), int(bias.max())), support.bias_bits)
 

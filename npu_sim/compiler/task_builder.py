@@ -11,7 +11,16 @@ from npu_sim.compiler.brick_layout import with_bricks
 from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, aligned
 from npu_sim.compiler.jobs import Job, JobPart, form_jobs
 from npu_sim.compiler.placement import Placement, is_view
-from npu_sim.compiler.tasks import PASSED_ON, EngineOperation, NpuTask, Task, TaskInput, UntiledTask, Workload
+from npu_sim.compiler.tasks import (
+    PASSED_ON,
+    EngineOperation,
+    NpuTask,
+    ReadToEnd,
+    Task,
+    TaskInput,
+    UntiledTask,
+    Workload,
+)
 from npu_sim.compiler.weights import ConstantWeights
 from npu_sim.ir import DType, Graph, Layer, Node, Primitive, Shape, Tensor, TensorType, ops
 from npu_sim.ir.fused import Step
@@ -136,56 +145,76 @@ class TaskBuilder:
     def _npu_task(self, job: Job) -> NpuTask:
         loads: list[Dma] = []
         inputs: list[TaskInput] = []
-        operations: list[EngineOperation] = []
-        weights = None
-        for part in job.parts:
-            unit = part.unit
-            core, after = unit.core, steps_of(unit.after)
-            operator, dtype = core.operator, core.output.dtype
-            assert isinstance(operator, Primitive)
-            name, result = unit.outputs[0].name, TensorType(part.shape, unit.outputs[0].dtype)
-            if operations and operations[-1].engine == part.engine and len(core.inputs) == 1:
-                # A stage with no operand in memory is one more step of the engine's pass.
-                last, more = operations.pop(), (self._step(node, loads) for node in steps_of(unit.nodes))
-                changes = {"steps": (*last.steps, *more), "stages": last.stages + part.stages}
-                operations.append(dataclasses.replace(last, name=name, result=result, **changes))
-                continue
-            if isinstance(operator, ops.Table):
-                operator, dtype, after = ops.Identity(), core.inputs[0].dtype, [core, *after]
-            steps = [self._step(node, loads) for node in after]
-            own_weights = self._constant_weights(unit, steps)
-            weights = weights or own_weights
-            sources, passed_steps = [], ()
-            for position in range(1 if own_weights else len(core.inputs)):
-                before = tuple(self._step(node, loads) for node in steps_of(unit.before[position]))
-                if position == part.passed_on:
-                    sources.append(PASSED_ON)
-                    passed_steps = before
-                else:
-                    sources.append(len(inputs))
-                    inputs.append(TaskInput(self._source(part, position), before))
-            operations.append(
-                EngineOperation(
-                    core.layer,
-                    part.engine,
-                    operator,
-                    tuple(sources),
-                    tuple(8 * tensor.dtype.itemsize for tensor in unit.inputs[: len(sources)]),
-                    passed_steps,
-                    operator.access_pattern(part.input_shapes),
-                    dtype,
-                    tuple(steps),
-                    name,
-                    result,
-                    part.stages,
+        first, weights = self._operation(job.parts[0], inputs, loads)
+        operations = [first]
+        for part in job.parts[1:]:
+            operation, last = self._operation(part, inputs, loads)[0], operations[-1]
+            is_step = operation.sources == (PASSED_ON,) and isinstance(operation.operator, ops.Elementwise)
+            if is_step and operation.engine == last.engine:
+                # A stage with no operand in memory is one more step of the command before it.
+                steps = (*last.steps, Step(operation.layer, operation.operator, operation.dtype))
+                operations[-1] = dataclasses.replace(
+                    last, steps=steps, name=operation.name, result=operation.result
                 )
+            else:
+                operations.append(operation)
+        last = operations[-1]
+        if (writer := self._placement.writer_for(last.engine)) != last.engine:
+            operations[-1:] = (
+                dataclasses.replace(last, name=f"{last.name}: unwritten"),
+                last.passed_through(writer),
             )
-        output = self._shaped(self._new(job.result), job.parts[-1].shape, operations[-1].layer)
+        output = self._shaped(self._new(job.result), last.result.shape, last.layer)
         return NpuTask(tuple(operations), tuple(inputs), weights, output, tuple(loads))
 
+    def _operation(
+        self, part: JobPart, inputs: list[TaskInput], loads: list[Dma]
+    ) -> tuple[EngineOperation, ConstantWeights | None]:
+        """Adds what it reads from memory to the task's `inputs`, and its tables to `loads`."""
+        unit = part.unit
+        core, after = unit.core, steps_of(unit.after)
+        operator, dtype = core.operator, core.output.dtype
+        assert isinstance(operator, Primitive)
+        if isinstance(operator, ops.Table):
+            operator, dtype, after = ops.Identity(), core.inputs[0].dtype, [core, *after]
+        steps = [self._step(node, loads) for node in after]
+        weights = self._constant_weights(unit, steps)
+        sources: list[int] = []
+        passed_steps: tuple[CommandStep, ...] = ()
+        for position in range(1 if weights else len(core.inputs)):
+            before = tuple(self._step(node, loads) for node in steps_of(unit.before[position]))
+            if position == part.passed_on:
+                sources, passed_steps = [*sources, PASSED_ON], before
+            else:
+                sources.append(len(inputs))
+                inputs.append(TaskInput(self._source(part, position), before))
+        pattern = operator.access_pattern(part.input_shapes)
+        if isinstance(operator, ops.Staged):
+            pattern[0] = tuple(ReadToEnd.of(dep, part.shape) for dep in pattern[0])
+        types = [tensor.type for tensor in core.inputs]
+        operation = EngineOperation(
+            core.layer,
+            part.engine,
+            operator,
+            tuple(sources),
+            tuple(8 * tensor.dtype.itemsize for tensor in unit.inputs[: len(sources)]),
+            passed_steps,
+            pattern,
+            dtype,
+            tuple(steps),
+            unit.outputs[0].name,
+            TensorType(part.shape, unit.outputs[0].dtype),
+            can_split=isinstance(operator, ops.Accumulating) and operator.can_split(types),
+        )
+        return operation, weights
+
     def _source(self, part: JobPart, position: int) -> TensorAccess | np.ndarray:
+        """A scalar constant is an immediate, except to a stage, which holds those as attributes."""
         core, tensor, shape = part.unit.core, part.unit.inputs[position], part.input_shapes[position]
-        if tensor in self._values and tensor.type.size == 1 and isinstance(core.operator, ops.Elementwise):
+        takes_immediates = isinstance(core.operator, ops.Elementwise) and not isinstance(
+            core.operator, ops.Staged
+        )
+        if takes_immediates and tensor in self._values and tensor.type.size == 1:
             return self._values[tensor].reshape(shape)
         return self._shaped(self._access(tensor), shape, core.layer)
 
@@ -202,12 +231,21 @@ class TaskBuilder:
         return Step(node.layer, Encoded((slot,), encoding), node.output.dtype)
 
     def _constant_weights(self, unit: FusionGroup, steps: list[CommandStep]) -> ConstantWeights | None:
-        """None unless the weights and bias are constant. A leading rescale moves into the scale records."""
+        """None unless the weights and bias are constant."""
         operator = unit.core.operator
         if not isinstance(operator, ops.Weighted) or not all(t in self._values for t in unit.inputs[1:]):
             return None
-        _, weights, bias = unit.inputs
-        channels = unit.core.output.shape[-1]
+        weights, *bias = unit.inputs[1:]
+        records = self._records(bias[0], unit.core.output.shape[-1], steps) if bias else None
+        values, name = self._values[weights], unit.outputs[0].name
+        return ConstantWeights(
+            name, operator, values, weights.dtype, records, self._constant_memory, self._target
+        )
+
+    def _records(
+        self, bias: Tensor, channels: int, steps: list[CommandStep]
+    ) -> tuple[Records, PackedRecords]:
+        """A leading rescale moves from `steps` into the scale records."""
         records = Records(np.broadcast_to(self._values[bias], channels))
         rescale = steps[0].operator if steps else None
         if isinstance(rescale, ops.Rescale) and PackedRecords.can_hold(rescale):
@@ -216,17 +254,7 @@ class TaskBuilder:
             template = dataclasses.replace(rescale, multiplier=(), shift=())
             steps[0] = dataclasses.replace(steps[0], operator=ScaleByRecords(template))
         bias_bytes = bias.dtype.itemsize if bias.dtype.is_float else self._support.bias_bits // 8
-        layout = PackedRecords(bias.dtype, bias_bytes, scaled=bool(records.multiplier))
-        return ConstantWeights(
-            unit.outputs[0].name,
-            operator,
-            self._values[weights],
-            weights.dtype,
-            records,
-            layout,
-            self._constant_memory,
-            self._support.compressed_weights,
-        )
+        return records, PackedRecords(bias.dtype, bias_bytes, scaled=bool(records.multiplier))
 
     def _add_call(self, kind: Callable[..., SynchronousCall], node: Node, bodies: Iterable[Program]) -> None:
         programs = list(bodies)

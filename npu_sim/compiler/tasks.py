@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, aligned
+from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, aligned, whole
 from npu_sim.compiler.weights import ConstantWeights
 from npu_sim.ir import DType, Layer, Primitive, Shape, TensorType, ops
 from npu_sim.ir.access import AccessPattern, AxisDependence, AxisKind, granules, reduced_axes
@@ -47,13 +47,51 @@ class EngineOperation:
     steps: tuple[CommandStep, ...]
     name: str
     result: TensorType
-    stages: tuple[str, ...] = ()
-    """The stages of the engine's datapath that it uses."""
+    can_split: bool
+    """Whether partial sums give the same bits as one sum."""
 
     @cached_property
     def stream(self) -> Region:
         """What carries its result to the next operation."""
         return Region(f"{self.name}: stream", Memory.STREAM, aligned(self.result.nbytes))
+
+    def passed_through(self, engine: str) -> "EngineOperation":
+        """The operation by which a later engine only writes this one's result."""
+        operator, result = ops.Identity(), self.result
+        pattern, bits = operator.access_pattern([result.shape]), (8 * result.dtype.itemsize,)
+        return EngineOperation(
+            self.layer,
+            engine,
+            operator,
+            (PASSED_ON,),
+            bits,
+            (),
+            pattern,
+            result.dtype,
+            (),
+            self.name,
+            result,
+            False,
+        )
+
+
+@dataclass(frozen=True)
+class ReadToEnd(AxisDependence):
+    """A window that ends before its input does, on an engine that takes in the rest all the same."""
+
+    rest: int = field(kw_only=True)
+
+    @classmethod
+    def of(cls, own: AxisDependence, result: Shape) -> AxisDependence:
+        rest = own.extent - own.span(whole(result)).stop if own.kind is AxisKind.WINDOWED else 0
+        return cls(**vars(own), rest=rest) if rest else own
+
+    def under(self, outputs: range) -> range:
+        span = super().under(outputs)
+        return range(span.start, self.extent) if span and span.stop + self.rest == self.extent else span
+
+    def widest(self, tile: Shape) -> int:
+        return min(super().widest(tile) + self.rest, self.extent)
 
 
 @dataclass(frozen=True)
@@ -163,11 +201,10 @@ class NpuTask:
     def reduction_axes(self) -> dict[int, int]:
         """The reduction axis of each operand of the first operation, if its sums can be split.
 
-        Splitting would change the rounding of a float sum. Under a pool, a tile has more sums than outputs.
+        Under a pool they are not, since a tile then has more sums than outputs.
         """
         first = self.operations[0]
-        can_split = isinstance(first.operator, ops.Accumulating) and not first.dtype.is_float
-        if not can_split or self.has_fused_pool:
+        if not first.can_split or self.has_fused_pool:
             return {}
         return reduced_axes(first.access_pattern[: len(first.sources)])
 

@@ -7,11 +7,14 @@ from functools import cache, cached_property
 import numpy as np
 
 from npu_sim.compiler.buffers import aligned
-from npu_sim.ir import DType, Layer, Shape, ops
+from npu_sim.ir import DType, Layer, Shape, WorkClass, ops
 from npu_sim.ir.sizes import ceil_div
-from npu_sim.machine.encodings import Encoded, PackedRecords, PackedWeights, Records, deflate
+from npu_sim.machine.encodings import Encoded, Encoding, PackedRecords, PackedWeights, Records, deflate
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Dma
+from npu_sim.machine.weight_layouts import SparseWeights, StripedWeights
+from npu_sim.target.array import Dataflow
+from npu_sim.target.schema import Target
 
 GROUP_CHANNELS = 16
 """Channels are compressed in groups of this many, so that a chunk can start at any group."""
@@ -22,35 +25,36 @@ _PREFETCH_DIVISOR = 4
 
 @dataclass(frozen=True, eq=False)
 class WeightChunk:
-    """The encoded weights of a range of output channels, followed by their scale records."""
+    """The encoded weights of a range of output channels, followed by their scale records, if any."""
 
     region: Region
-    weights: PackedWeights
+    weights: Encoding[np.ndarray]
     weight_bytes: int
-    records: PackedRecords
+    records: PackedRecords | None
     record_bytes: int
 
     def load(self, layer: Layer, slot: Region) -> Dma:
         return Dma(layer, *(View.of_bytes(end, 0, self.region.size) for end in (self.region, slot)))
 
-    def read_from(self, region: Region) -> tuple[Encoded[np.ndarray], Encoded[Records]]:
+    def read_from(self, region: Region) -> tuple[Encoded[np.ndarray], Encoded[Records] | None]:
         """How an operation reads the chunk from `region`: its own, or a buffer that holds a copy."""
         weights = View.of_bytes(region, 0, self.weight_bytes)
         records = View.of_bytes(region, aligned(self.weight_bytes), self.record_bytes)
-        return Encoded((weights,), self.weights), Encoded((records,), self.records)
+        return Encoded((weights,), self.weights), Encoded((records,), self.records) if self.records else None
 
 
 class ConstantWeights:
+    """The weights are stored in the narrowest type and the layout that the target's array reads."""
+
     def __init__(
         self,
         name: str,
         operator: ops.Weighted,
         values: np.ndarray,
         dtype: DType,
-        records: Records,
-        record_layout: PackedRecords,
+        records: tuple[Records, PackedRecords] | None,
         memory: Memory,
-        compress: bool,
+        target: Target,
     ) -> None:
         self.name, self.memory = name, memory
         self.shape: Shape = values.shape
@@ -59,9 +63,19 @@ class ConstantWeights:
         self._by_channel = np.moveaxis(values, self._axis, 0)
         self._per_row = self.channels // len(self._by_channel)
         self.group = GROUP_CHANNELS * self._per_row
-        self._dtype, self._compress, self._record_layout = dtype, compress, record_layout
-        self.is_sparse, self.bits = False, 8
-        self._records = record_layout.encode(records)
+        array = self._array = target.npu.array
+        is_symmetric, mixes_channels = operator.weight_zp == 0, operator.work is WorkClass.CONVOLUTION
+        narrows = array.int4_speedup > 1 and dtype is DType.INT8 and is_symmetric and _fits_int4(values)
+        self._dtype = DType.INT4 if narrows else dtype
+        self.bits = self._dtype.bits
+        self.is_sparse = (
+            bool(array.sparsity) and mixes_channels and is_symmetric and SparseWeights.can_hold(values)
+        )
+        self._compress = target.support.compressed_weights and not self.is_sparse
+        self._is_striped = array.dataflow is Dataflow.STRIPES and mixes_channels and values.size > 0
+        self._record_layout = records[1] if records else None
+        self._records = records[1].encode(records[0]) if records else b""
+        self._record_bytes = records[1].record_bytes if records else 0
         self._encoded = cache(self._encode)
         self.chunk_sizes = cache(self._chunk_sizes)
 
@@ -80,12 +94,15 @@ class ConstantWeights:
         """The bytes of a chunk, over `depth` of the input channels or all of them."""
         if depth is None and (groups := self._groups_of(channels)):
             weight_bytes = self._group_starts[groups.stop] - self._group_starts[groups.start]
+        elif self.is_sparse:
+            shape = (len(channels), *self.shape[1:-1], depth or self.shape[-1])
+            weight_bytes = SparseWeights(shape, self._dtype).nbytes
         else:
             count = self._by_channel[0].size * (len(channels) // self._per_row)
             weight_bytes = self._dtype.packed_size(
                 count if depth is None else count // self.shape[-1] * depth
             )
-        return aligned(weight_bytes) + aligned(len(channels) * self._record_layout.record_bytes)
+        return aligned(weight_bytes) + aligned(len(channels) * self._record_bytes)
 
     def _chunk_sizes(self, first: int, channels: int, depth: int | None) -> list[int]:
         """The sizes of the chunks of `channels` channels each, from channel `first` on."""
@@ -99,18 +116,26 @@ class ConstantWeights:
         values = self._by_channel[channels.start // self._per_row : channels.stop // self._per_row]
         values = values if part is None else values[..., part.start : part.stop]
         groups = self._groups_of(channels) if part is None else None
-        weights = b"".join(self._groups[groups]) if groups else self._dtype.pack(values)
-        each = self._record_layout.record_bytes
-        records = self._records[channels.start * each : channels.stop * each]
+        encoding: Encoding[np.ndarray]
+        if not groups and (layout := self._array_layout(values.shape)):
+            encoding, weights = layout, layout.encode(values)
+        else:
+            shape = (*values.shape[1 : 1 + self._axis], len(values), *values.shape[1 + self._axis :])
+            encoding = PackedWeights(shape, self._dtype, self._axis, compressed=bool(groups))
+            weights = b"".join(self._groups[groups]) if groups else self._dtype.pack(values)
+        records = self._records[channels.start * self._record_bytes : channels.stop * self._record_bytes]
         contents = b"".join(data.ljust(aligned(len(data)), b"\0") for data in (weights, records))
-        shape = (*values.shape[1 : 1 + self._axis], len(values), *values.shape[1 + self._axis :])
-        return WeightChunk(
-            Region(f"{self.name}: weights", self.memory, len(contents), contents),
-            PackedWeights(shape, self._dtype, self._axis, compressed=bool(groups)),
-            len(weights),
-            self._record_layout,
-            len(records),
-        )
+        region = Region(f"{self.name}: weights", self.memory, len(contents), contents)
+        return WeightChunk(region, encoding, len(weights), self._record_layout, len(records))
+
+    def _array_layout(self, shape: Shape) -> SparseWeights | StripedWeights | None:
+        """None for an array that reads weights in the model's own order."""
+        if self.is_sparse:
+            return SparseWeights(shape, self._dtype)
+        if not self._is_striped:
+            return None
+        kernels = max(self._array.columns // self._dtype.itemsize, 1)
+        return StripedWeights(shape, self._dtype, kernels, self._array.rows)
 
     def _groups_of(self, channels: range) -> slice | None:
         """The compressed groups that make up `channels`. Other cuts are stored uncompressed."""
@@ -129,3 +154,8 @@ class ConstantWeights:
     @cached_property
     def _group_starts(self) -> list[int]:
         return [0, *itertools.accumulate(map(len, self._groups))]
+
+
+def _fits_int4(values: np.ndarray) -> bool:
+    least, greatest = DType.INT4.range
+    return bool(least <= values.min(initial=0) and values.max(initial=0) <= greatest)

@@ -132,7 +132,8 @@ def tile_padding(box: Box, source: Box, axes: Axes) -> tuple[int, ...]:
     for span, each in zip(source, axes, strict=True):
         if each.axis is not None and each.kind is not AxisKind.IDENTICAL:
             start = box[each.axis][0] * each.step + each.first
-            missing = box[each.axis][-1] * each.step + each.last + 1 - start - len(span)
+            stop = box[each.axis][-1] * each.step + each.last + 1
+            missing = stop - start - len(range(span.start, min(span.stop, stop)))
             before = min(max(span.start - start, 0), missing)
             edges += [before, missing - before]
     return tuple(edges)

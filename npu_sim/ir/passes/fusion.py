@@ -1,7 +1,8 @@
 """Groups nodes into units, so that no wide intermediate value reaches memory.
 
 A unit is one operator with the rescales before it and the rescale, clamp and table after it. The compiler
-and the fast path both start from these. Units hold the graph's own tensors, and the graph is left unchanged.
+and the fast path both start from these. An operator that states a hardware stage is a unit by itself.
+Units hold the graph's own tensors, and the graph is left unchanged.
 """
 
 import dataclasses
@@ -107,7 +108,7 @@ class _Edges:
 
     def input_chain(self, core: Node, tensor: Tensor) -> tuple[Node, ...]:
         widens_inputs = isinstance(core.operator, ops.Elementwise | ops.Reduction)
-        if not widens_inputs or isinstance(core.operator, _CONVERSIONS):
+        if not widens_inputs or isinstance(core.operator, (*_CONVERSIONS, ops.Staged)):
             return ()
         chain: tuple[Node, ...] = ()
         walked: tuple[Node, ...] = ()
@@ -121,7 +122,7 @@ class _Edges:
         return chain
 
     def output_chain(self, core: Node, taken: set[Node]) -> tuple[Node, ...]:
-        if not isinstance(core.operator, Primitive) or isinstance(core.operator, ops.Movement):
+        if not isinstance(core.operator, Primitive) or isinstance(core.operator, ops.Movement | ops.Staged):
             return ()
         slots = list(_AFTER_TABLE if isinstance(core.operator, ops.Table) else _OUTPUT_STAGE)
         chain: tuple[Node, ...] = ()
@@ -157,7 +158,7 @@ def _is_output_step(node: Node, core: Node) -> bool:
 
 
 def _absorb_padding(graph: Graph) -> Graph:
-    """A convolution pads with its zero point for free, so it can read past a PAD that does the same."""
+    """A convolution pads with its zero point or pad value for free, and so can absorb such a PAD."""
     producers = graph.producers()
 
     def absorbed(node: Node) -> Node:
@@ -166,7 +167,10 @@ def _absorb_padding(graph: Graph) -> Graph:
         if not (producer and isinstance(conv, ops.Convolution) and isinstance(producer.operator, ops.Pad)):
             return node
         edges = producer.operator.padding
-        if producer.operator.value != conv.input_zp or any(edges[:2] + edges[-2:]):
+        if isinstance(conv, ops.ArrayConv2d) and not any(conv.pad):
+            conv = dataclasses.replace(conv, pad_value=int(producer.operator.value))
+        border = conv.pad_value if isinstance(conv, ops.ArrayConv2d) else conv.input_zp
+        if producer.operator.value != border or any(edges[:2] + edges[-2:]):
             return node
         pad = tuple(own + more for own, more in zip(conv.pad, edges[2:-2], strict=True))
         return Node(
