@@ -1,10 +1,11 @@
 """States one layer by hand, in the stages of a target's own datapath."""
 
+import copy
 import dataclasses
 import numbers
 import os
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -22,6 +23,16 @@ from npu_sim.target.loader import load_target
 from npu_sim.target.schema import Target
 
 _TYPES = {str(each): each for each in (DType.INT4, DType.INT8, DType.INT16, DType.INT32, DType.INT48)}
+_RECORDS: dict[str, type[Conversion | Slope]] = {"conversion": Conversion, "below": Slope, "above": Slope}
+_LISTS = ("kernel", "stride", "dilation", "pad", "reciprocals", "entries", *_RECORDS)
+_OPTIONAL = ("conversion", "reciprocals", "end", "first_exponent")
+
+
+class _Call(NamedTuple):
+    method: str
+    engine: str
+    arguments: tuple[Any, ...]
+    settings: dict[str, Any]
 
 
 class LayerBuilder:
@@ -44,7 +55,7 @@ class LayerBuilder:
             raise TargetError(f"{self.target.name} lists no datapath.stages to state a layer in")
         self._name, self._engines = name, engines_by_stage(self.target.datapath)
         self._input = tuple(map(int, shape)), _dtype(dtype)
-        self._calls: list[tuple[str, str, tuple[Any, ...], dict[str, Any]]] = []
+        self._calls: list[_Call] = []
         self._model, self._ahead = self._build(self._calls)
 
     @property
@@ -86,8 +97,6 @@ class LayerBuilder:
         """
         if name not in self._engines:
             raise InputError(f"{self.target.name} has no stage '{name}', only: {', '.join(self._engines)}")
-        if isinstance(settings.get("operand"), np.ndarray):
-            settings["operand"] = settings["operand"].copy()
         return self._then("stage", self._engines[name], (name,), settings)
 
     def model(self) -> Model:
@@ -98,14 +107,12 @@ class LayerBuilder:
     def _then(self, method: str, engine: str, arguments: tuple[Any, ...], settings: dict[str, Any]) -> Self:
         if self._calls and method != "stage":
             raise InputError(f"{method} must be a layer's first step")
-        calls = [*self._calls, (method, engine, arguments, settings)]
+        calls = [*self._calls, _Call(method, engine, arguments, copy.deepcopy(settings))]
         self._model, self._ahead = self._build(calls)
         self._calls = calls
         return self
 
-    def _build(
-        self, calls: Sequence[tuple[str, str, tuple[Any, ...], dict[str, Any]]]
-    ) -> tuple[Model, list[PipelineStage]]:
+    def _build(self, calls: Sequence[_Call]) -> tuple[Model, list[PipelineStage]]:
         """Each step builds the graph afresh, so a refused step changes nothing and a model never changes."""
         datapath, builder = self.target.datapath, GraphBuilder(self._name)
         source = builder.input("x", *self._input)
@@ -122,11 +129,11 @@ class LayerBuilder:
             for method, _, arguments, settings in calls:
                 if method == "convolve":
                     weights = _constant(builder, "weights", *arguments)
-                    chain.convolve(weights, **{key: _integers(key, each) for key, each in settings.items()})
+                    chain.convolve(weights, **_settings(settings))
                 elif method == "add_up":
                     chain.add_up()
                 else:
-                    _use(builder, chain, *arguments, settings)
+                    _use(builder, chain, arguments[0], settings)
         builder.rename(chain.value, "y")
         return Model(builder.finish([chain.value])), [stage for _, stage in chain.ahead]
 
@@ -140,11 +147,11 @@ def _use(builder: GraphBuilder, chain: StageChain, name: str, given: dict[str, A
     operands = []
     if issubclass(kind, ops.OperandStage):
         settings.setdefault("operand", 1 if kind is ops.StageMultiply else 0)
-        if isinstance(settings["operand"], tuple) or np.ndim(settings["operand"]):
+        if isinstance(settings["operand"], tuple | list | np.ndarray):
             operands.append(_operand(builder, stage, settings.pop("operand"), chain.value))
     for key, field in known.items():
         require(key in settings or field.default is not dataclasses.MISSING, f"stage '{name}' needs '{key}'")
-    chain.use(name, *operands, **{key: _setting(key, value) for key, value in settings.items()})
+    chain.use(name, *operands, **_settings(settings))
 
 
 def _operand(builder: GraphBuilder, stage: PipelineStage, operand: Any, value: Tensor) -> Tensor:
@@ -171,32 +178,28 @@ def _constant(
 
 
 def _setting(name: str, value: Any) -> Any:
-    """A setting in the hashable form that an operator holds."""
-    if name == "function" or value is None:
+    """A setting in the hashable form that an operator holds. A float is refused, not cut."""
+    if name == "function" or (value is None and name in _OPTIONAL):
         return value
     if name == "dtype":
         return _dtype(value)
-    if name == "conversion":
-        return Conversion(*_integers(name, value))
     if name == "tables":
-        return tuple(map(_table, value))
-    return _integers(name, value)
+        are_tables = isinstance(value, Sequence) and all(isinstance(each, LookupTable) for each in value)
+        require(are_tables, "tables must be a list of LookupTables")
+        return tuple(LookupTable(**_settings(vars(table))) for table in value)
+    if name not in _LISTS:
+        require(isinstance(value, numbers.Integral), f"{name} must be whole, not {value!r}")
+        return int(value)
+    values = np.asarray(value)
+    require(values.ndim == 1 and values.dtype.kind in "iu", f"{name} must be a list of whole numbers")
+    if record := _RECORDS.get(name):
+        require(len(values) == len(record._fields), f"{name} must be ({', '.join(record._fields)})")
+        return record(*values.tolist())
+    return tuple(values.tolist())
 
 
-def _table(table: LookupTable) -> LookupTable:
-    require(isinstance(table, LookupTable), f"tables must be LookupTables, not {type(table).__name__}")
-    fields = {name: _setting(name, value) for name, value in vars(table).items()}
-    return LookupTable(**fields | {side: Slope(*fields[side]) for side in ("below", "above")})
-
-
-def _integers(name: str, value: Any) -> Any:
-    """An int or a tuple of them. A float would be cut without notice."""
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return tuple(_integers(name, each) for each in value)
-    require(isinstance(value, numbers.Integral), f"{name} must be whole, not {value!r}")
-    return int(value)
+def _settings(given: dict[str, Any]) -> dict[str, Any]:
+    return {name: _setting(name, value) for name, value in given.items()}
 
 
 def _dtype(dtype: Any) -> DType:

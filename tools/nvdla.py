@@ -203,7 +203,7 @@ def has_recorded_bits(y: np.ndarray, row: Row, case: Case) -> bool | None:
 def read_rows(folder: Path) -> dict[str, list[Row]]:
     """The rows of each case."""
     rows = defaultdict(list)
-    with open(folder / "layers.csv", newline="", encoding="utf-8-sig") as file:
+    with (folder / "layers.csv").open(newline="", encoding="utf-8-sig") as file:
         for row in csv.DictReader(file):
             rows[row["case"]].append(row)
     return rows
@@ -268,7 +268,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             failures += 1
 
     if options.only != "bits":
-        with open(options.out / "cycles.csv", "w", newline="", encoding="utf-8") as file:
+        with (options.out / "cycles.csv").open("w", newline="", encoding="utf-8") as file:
             lines = [[*(row[name] for name in COLUMNS[:4]), ours["cycles"]] for row, ours in timed]
             csv.writer(file).writerows([COLUMNS, *lines])
     print(f"Wrote {len(verdicts)} outputs and {len(timed)} rows of cycles to {options.out}")

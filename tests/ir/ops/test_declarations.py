@@ -6,6 +6,9 @@ import itertools
 import numpy as np
 import pytest
 
+from npu_sim.fixedpoint.accumulator import Accumulator, Overflow
+from npu_sim.fixedpoint.interpolation import LookupTable
+from npu_sim.fixedpoint.stages import PipelineStage
 from npu_sim.ir import Context, DType, EngineKind, GraphBuilder, Primitive, TensorType, WorkClass, access, ops
 from npu_sim.ir.access import AxisKind
 from npu_sim.ir.ops.float32_sum import Float32Sum
@@ -16,6 +19,13 @@ PRIMITIVES = [kind for kind in EXPORTED if kind not in (ops.CondIf, ops.WhileLoo
 
 MAP = (2, 7, 5, 4)
 WINDOW = {"stride": (2, 1), "pad": (1, 1, 0, 2)}
+ARRAY = {"engine": "npu", "accumulator": Accumulator(7, Overflow.SATURATE, saturates_each_addition=True)}
+
+
+def stage(kind, **fields):
+    return {"engine": "npu", "stage": PipelineStage("s", kind, **fields)}
+
+
 # The attributes and input shapes of each operator that cannot be built bare, or does not take equal maps.
 EXAMPLES = {
     ops.Conv2d: (WINDOW | {"dilation": (2, 1)}, [MAP, (3, 3, 3, 4), (3,)]),
@@ -42,6 +52,18 @@ EXAMPLES = {
     ops.Rescale: ({"dtype": DType.INT8, "multiplier": (3, 5, 7, 9), "shift": (2,) * 4}, [MAP]),
     ops.Quantize: ({"dtype": DType.INT8, "scale": 0.5}, [MAP]),
     ops.Dequantize: ({"scale": 0.5}, [MAP]),
+    ops.ArrayConv2d: (ARRAY | WINDOW | {"pad_value": -9}, [MAP, (3, 2, 3, 4)]),
+    ops.ArraySum: (ARRAY, [MAP]),
+    ops.StageShift: (stage("shift") | {"shift": 1}, [MAP]),
+    ops.StageAlu: (stage("alu"), [MAP, (1, 1, 1, 4)]),
+    ops.StageMultiply: (stage("multiply"), [MAP, MAP]),
+    ops.StageRelu: (stage("relu"), [MAP]),
+    ops.StageConvert: (stage("convert") | {"dtype": DType.INT8, "scale": 3}, [MAP]),
+    ops.StageTable: (stage("table", entries=(3,)) | {"tables": (LookupTable((9, 2, 7), 0, 1),)}, [MAP]),
+    ops.StagePool: (
+        stage("pool") | WINDOW | {"function": "average", "kernel": (2, 3), "pad_value": 9},
+        [MAP],
+    ),
 }
 
 
@@ -55,7 +77,7 @@ def example(kind):
         if each not in (DType.INT4, DType.BOOL) or len(kind.tosa_types) == 1
     )
     dtypes = [dtype] * len(shapes)
-    if issubclass(kind, ops.Weighted):
+    if issubclass(kind, ops.Weighted) and kind.arity == 3:
         dtypes[2] = DType.INT32
     elif kind in (ops.Gather, ops.Scatter):
         dtypes[1] = DType.INT32
