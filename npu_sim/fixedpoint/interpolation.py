@@ -40,6 +40,9 @@ class LookupTable:
     first_exponent: int | None = None
     """If given, the table is logarithmic: entry i is the result at start + 2**(first_exponent + i)."""
 
+    def __str__(self) -> str:
+        return f"{len(self.entries)} entries from {self.start} to {self.last_input}"
+
     @property
     def last_input(self) -> int:
         if self.end is not None:
