@@ -13,6 +13,7 @@ from npu_sim.machine.program import (
     HostCall,
     IndexedDma,
     Program,
+    Queue,
     SynchronousCall,
     Wait,
 )
@@ -25,7 +26,7 @@ def format_program(program: Program) -> str:
         if command.layer != layer:
             layer = command.layer
             lines.append(f"# {layer}")
-        lines.append(f"{position:5} {format_command(command)}")
+        lines.append(f"{position:5} {format_command(command)}{_engine_note(command)}")
         if isinstance(command, SynchronousCall):
             lines += [textwrap.indent(format_program(callee), " " * 6) for callee in command.programs]
     return "\n".join(lines)
@@ -47,6 +48,13 @@ def format_command(command: Command) -> str:
     if isinstance(command, HostCall):
         return f"host {' | '.join(node.operator.name for node in command.nodes)}: {flow}"
     return f"{type(command).__name__.lower()} {flow}"
+
+
+def _engine_note(command: Command) -> str:
+    """The main array and the usual DMA engine go without saying."""
+    if isinstance(command, Compute | Dma) and command.queue not in (Queue.COMPUTE, Queue.DMA):
+        return f" on {command.engine}"
+    return ""
 
 
 def _step_name(step: Step) -> str:

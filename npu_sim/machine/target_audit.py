@@ -10,7 +10,7 @@ from npu_sim.machine.program import Allocation, Compute, Dma, Program, Synchrono
 from npu_sim.target.memory import Role
 from npu_sim.target.schema import Target
 
-_INSIDE_THE_NPU = (Memory.TABLE, Memory.STREAM)
+_UNDECLARED = (Memory.TABLE, Memory.STREAM)
 
 
 def audit_on_target(program: Program, target: Target) -> None:
@@ -30,13 +30,17 @@ class _Rules:
 
     def check(self, program: Program) -> None:
         self._check_banks(program)
+        chain: list[Compute] = []
         for position, (command, following) in enumerate(itertools.pairwise((*program.commands, None))):
             if isinstance(command, SynchronousCall):
                 for inner in command.programs:
                     self.check(inner)
             elif isinstance(command, Compute | Dma):
-                for fault in self._faults(command, following):
+                for fault in itertools.chain(
+                    self._faults(command, following), _stray_streams(command, chain)
+                ):
                     raise ProgramError(f"{command.layer}: command {position} {fault}")
+                chain = [*chain, command] if isinstance(command, Compute) and command.work.chained else []
 
     def _faults(self, command: Compute | Dma, following: object) -> Iterator[str]:
         engine = self._engines.get(command.engine)
@@ -47,7 +51,7 @@ class _Rules:
             yield f"cannot run on '{command.engine}', an engine of the kind '{engine.kind}'"
         for view, role in _roles(command):
             memory = view.region.memory
-            if memory in _INSIDE_THE_NPU:
+            if memory in _UNDECLARED:
                 continue
             if memory not in self._reach[command.engine]:
                 yield f"uses {view} in {memory}, which '{command.engine}' does not reach"
@@ -67,11 +71,12 @@ class _Rules:
     def _skipped_levels(self, command: Dma) -> Iterator[str]:
         """A transfer stays in one memory, or crosses one level of the hierarchy."""
         ends = command.source.region.memory, command.destination.region.memory
-        if ends[0] is ends[1] or any(end in _INSIDE_THE_NPU for end in ends):
+        if ends[0] is ends[1] or any(end in _UNDECLARED for end in ends):
             return
-        for inner, outer in (ends, ends[::-1]):
-            if outer in self._target.memory.outwards_from(inner)[2:]:
-                yield f"moves data between {inner} and {outer}, past the memories between them"
+        if not any(
+            outer in self._target.memory.outwards_from(inner)[1:2] for inner, outer in (ends, ends[::-1])
+        ):
+            yield f"moves data between {ends[0]} and {ends[1]}, past the memories that join them"
 
     def _check_banks(self, program: Program) -> None:
         for name, memory in self._target.memory.on_chip.items():
@@ -88,6 +93,16 @@ class _Rules:
                             f"at command {new.first}"
                         )
                 live.append(new)
+
+
+def _stray_streams(command: Compute | Dma, chain: list[Compute]) -> Iterator[str]:
+    """A streamed value is stored nowhere, so it exists only for the later operations of its own chain."""
+    given = [earlier.output.region for earlier in chain]
+    if any(view.region.memory is Memory.STREAM and view.region not in given for view in command.reads):
+        yield "takes a stream that no operation before it gives"
+    is_chained = isinstance(command, Compute) and command.work.chained
+    if not is_chained and any(view.region.memory is Memory.STREAM for view in command.writes):
+        yield "leaves its result in a stream, but ends its chain"
 
 
 def _shared_bank(one: Allocation, other: Allocation, bank_bytes: int) -> int | None:

@@ -23,7 +23,9 @@ Rule = tuple[Iterable[str], str]
 
 _ANY_DATAFLOW = ("dataflow", "sparsity", "int4_speedup")
 _GRID = ("rows", "columns")
-_STRIPES_ONLY = ("stripe_pixels", "min_stripe_cycles")
+_DELIVERY = ("result_cycles", "result_buffer_pixels", "latency_cycles")
+_STRIPES_ONLY = ("stripe_pixels", "min_stripe_cycles", *_DELIVERY)
+_GATHERING = ("npu.bus.direct_atoms", "npu.bus.gather_cycles")
 _FAST_DECODER = ("npu.array.fast_weights_per_cycle", "npu.bus.fast_weight_buffer_bytes")
 _OWN_COMPILER_ONLY = (
     *(f"support.{name}" for name in Support.model_fields),
@@ -114,8 +116,11 @@ def _unread_of_array(fields: Mapping[str, Any]) -> Iterator[Rule]:
         )
     if value("npu.bus.input_buffer_bytes"):
         yield ["npu.bus.slice_fetch_cycles"], "with npu.bus.input_buffer_bytes, slices are fetched ahead"
+    if not value("npu.bus.atom_bytes"):
+        yield _GATHERING, "feature maps have no atoms without npu.bus.atom_bytes"
     if not value("npu.waits_for_input"):
-        yield ["npu.bus.row_cycles"], "the array loads no rows of its own, since npu.waits_for_input is false"
+        names = [*_GATHERING, "npu.bus.input_latency_cycles", *(f"npu.array.{name}" for name in _DELIVERY)]
+        yield names, "it times only an array with npu.waits_for_input"
 
 
 def _unread_of_engines(fields: Mapping[str, Any]) -> Iterator[Rule]:

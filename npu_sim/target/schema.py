@@ -30,12 +30,22 @@ class Validation(Section):
 
     fingerprint: str
     against: str
-    networks: Count
+    networks: Count | None = None
+    layers: Count | None = None
+    """The single layers that were measured, in place of whole networks or beside them."""
     held_out: bool = True
     median_error_percent: Duration
     worst_error_percent: Duration
     own_compiler_error_percent: Duration | None = None
     """Stored files may hold this. No result quotes it, since no board runs our compiler's programs."""
+    unmeasured: tuple[str, ...] = ()
+    """The kinds of work, such as "depthwise", and the engines that no measurement covers."""
+
+    @model_validator(mode="after")
+    def _measured_something(self) -> Self:
+        if not (self.networks or self.layers):
+            raise ValueError("networks or layers must say how many were measured")
+        return self
 
 
 class Target(Section):

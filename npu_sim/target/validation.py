@@ -1,6 +1,7 @@
 """Says which measurements validate a result's timing, and detects timing fields changed since then."""
 
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 from npu_sim.target.schema import Target
@@ -19,19 +20,30 @@ def fingerprint(target: Target) -> str:
     return f"{zlib.crc32(fields.encode()):08x}:{target.host.driver_overhead_us:g}"
 
 
-def describe_validation(target: Target, compiler: str | None = None, host_share: float = 0) -> str:
+def describe_validation(
+    target: Target,
+    compiler: str | None = None,
+    host_share: float = 0,
+    unmeasured_shares: Mapping[str, float] | None = None,
+) -> str:
     """The sentence that says how far one result is validated.
 
     Validation covers programs of the target's own compiler, and the NPU's time alone. `host_share` is the
-    part of the latency that the host's layers take.
+    part of the latency that the host's layers take, and `unmeasured_shares` that of each engine or kind of
+    work in `validation.unmeasured`.
     """
     if compiler == "npu-sim" and target.npu.configuration:
         return "not validated: this is a what-if plan by npu-sim's own compiler; a board runs Vela's program"
     if compiler == "cpu" or host_share == 1:
         return "not validated: every layer runs on the host, whose times are rough"
     sentence = _describe_target(target)
-    if host_share and not sentence.startswith("not validated"):
-        return f"{sentence}; not validated for the {max(host_share, 0.01):.0%} of the latency on the host"
+    shares = {
+        f"on engine {name}" if name in target.engines else f"in {name} layers": share
+        for name, share in (unmeasured_shares or {}).items()
+    } | {"on the host": host_share}
+    gaps = [f"the {max(share, 0.01):.0%} of the latency {where}" for where, share in shares.items() if share]
+    if gaps and not sentence.startswith("not validated"):
+        return f"{sentence}; not validated for {', or '.join(gaps)}"
     return sentence
 
 
@@ -41,8 +53,9 @@ def _describe_target(target: Target) -> str:
         return "not validated against measurements"
     if known.fingerprint != fingerprint(target):
         return f"not validated: timing fields were changed after the comparison with {known.against}"
-    networks = f"{known.networks} network{'s' * (known.networks > 1)}"
+    counts = {"network": known.networks, "layer": known.layers}
+    measured = " and ".join(f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items() if count)
     errors = f"median error {known.median_error_percent:g}%, worst {known.worst_error_percent:g}%"
     if not known.held_out:
-        return f"calibrated against {known.against} on {networks}, not validated on others: {errors}"
-    return f"validated against {known.against} on {networks}, each left out of the fit: {errors}"
+        return f"calibrated against {known.against} on {measured}, not validated on others: {errors}"
+    return f"validated against {known.against} on {measured}, each left out of the fit: {errors}"

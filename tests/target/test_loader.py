@@ -18,10 +18,12 @@ ETHOS_U = [
     }.items()
     for macs in sizes
 ]
+NVDLA = ["nvdla-small", "nvdla-small-256", "nvdla-full"]
 OTHERS = [
     "reference",
     "reference-fp16",
     "systolic-32x32",
+    "multicore-example",
     "nxp-imx93",
     "alif-ensemble-hp",
     "alif-ensemble-he",
@@ -29,7 +31,7 @@ OTHERS = [
 
 
 def test_the_built_in_targets():
-    assert set(builtin_names()) == {*ETHOS_U, *OTHERS, "renesas-ra8p1"}
+    assert set(builtin_names()) == {*ETHOS_U, *OTHERS, *NVDLA, "renesas-ra8p1"}
     assert [npu_sim.load_target(name).name for name in builtin_names()] == builtin_names()
     for name in ETHOS_U:
         npu = npu_sim.load_target(name).npu
