@@ -107,6 +107,10 @@ class Work:
     """The output stage transposes or reverses the result as it writes it."""
     engine: str = "npu"
     """The engine that runs the operator. Its steps run there too, or on the engines that it streams into."""
+    stages: tuple[str, ...] = ()
+    """The names of the datapath's stages that it uses."""
+    input_size: tuple[int, int] | None = None
+    """The height and width of a pool's input, without padding. None is all that its windows cover."""
     weight_bits: int = 8
     weight_buffer_bytes: int | None = None
     """The room for weights in the buffer of an array that waits for its input. None is all that is free."""

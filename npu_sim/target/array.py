@@ -54,6 +54,12 @@ class Array(Section):
     """The pixels that share one load of weights. The last two stripes' worth go in halves."""
     min_stripe_cycles: Count = 1
     """The least time for one tap of a stripe, however few pixels it has."""
+    result_cycles: Duration = 0
+    """The time to deliver one pixel's results for one group of kernels."""
+    result_buffer_pixels: Count | None = None
+    """How many pixels' results can wait for delivery. A stripe's last pass needs room for all of its own."""
+    latency_cycles: Duration = 0
+    """From the start of a stripe's last pass to its first result."""
     sparsity: Literal["2:4"] | None = None
     """The pattern of zero weights that the array skips, at twice its dense rate."""
     int4_speedup: Count = 1
@@ -107,8 +113,12 @@ class Bus(Section):
     record_buffer_bytes: Size | None = None
     atom_bytes: Count | None = None
     """Feature maps lie in memory as planes with this many bytes of channels for each pixel."""
-    row_cycles: Duration = 0
-    """The pause of the array's input reader after each row of atoms."""
+    direct_atoms: Count = 1
+    """The array's reader puts pixels of up to this many atoms into its buffer as fast as they arrive."""
+    gather_cycles: Duration = 0
+    """Its time for each atom of a deeper pixel, which it gathers from several planes."""
+    input_latency_cycles: Duration = 0
+    """From the arrival of the last of an input until the array can read it from the buffer."""
 
 
 class Control(Section):

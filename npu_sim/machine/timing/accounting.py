@@ -12,9 +12,11 @@ from npu_sim.machine.program import Branch, Compute, Dma, HostCall, Loop, Progra
 from npu_sim.machine.timing.attribution import attribute_cycles
 from npu_sim.machine.timing.cost_cache import job_start_cycles
 from npu_sim.machine.timing.host import dispatch_cycles, host_cycles
-from npu_sim.machine.timing.pipeline import Cause
+from npu_sim.machine.timing.pipeline import Cause, Cost
 from npu_sim.machine.timing.queues import CommandTiming, simulate_queues
 from npu_sim.machine.timing.run_counts import RunCounts
+from npu_sim.machine.timing.stripes import weights_per_multiplier
+from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.schema import Target
 
 _DECIDES = "the host tests the condition"
@@ -24,7 +26,7 @@ class Interval(NamedTuple):
     """A span of the timeline in which an engine works for a layer. Those of one engine do not overlap."""
 
     engine: str
-    """One of "compute", "dma" and "host"."""
+    """The engine's queue, which is "compute" for the main array, or "host"."""
     layer: Layer
     start: int
     end: int
@@ -50,6 +52,8 @@ class LayerTotals:
     has_begun: bool = False
     host_cycles: int = 0
     macs: int = 0
+    array_macs: int = 0
+    """The multiplier cycles of the main array that `macs` take."""
     read: Counter[Memory] = field(default_factory=Counter)
     written: Counter[Memory] = field(default_factory=Counter)
     sram_bytes: int = 0
@@ -71,6 +75,7 @@ class Ledger:
         self._target = target
         self._npu_running = False
         self._engines_free: Counter[str] = Counter()
+        self._job_cost: Cost | None = None
         self._executions = 1
         """How often the program that is being walked runs."""
         self._later_cycles: Counter[str] = Counter()
@@ -169,13 +174,20 @@ class Ledger:
         command, cost, totals = timing.command, timing.cost, self.by_layer[timing.command.layer]
         totals.on_npu = True
         if isinstance(command, Compute):
-            totals.macs += self._executions * (command.work.macs // (1 + command.work.sparse))
+            work = command.work
+            totals.macs += self._executions * (work.macs // (1 + work.sparse))
+            if work.engine == MAIN_ENGINE:
+                packing = weights_per_multiplier(work, self._target.npu.array)
+                totals.array_macs += self._executions * (work.macs // packing)
         if cost:
             for total, moved in ((totals.read, cost.read), (totals.written, cost.written)):
                 total.update({memory: self._executions * count for memory, count in moved.items()})
-            engine = "compute" if isinstance(command, Compute) else "dma"
+            self._job_cost = cost
+        # A chain has one interval on each of its engines.
+        engine, end, cost = str(command.queue), origin + timing.end, self._job_cost
+        if cost and (timing.cost or self._engines_free[engine] < end):
             start = max(origin + timing.start - cost.fill, self._engines_free[engine])
-            self._engines_free[engine] = end = origin + timing.end
+            self._engines_free[engine] = end
             bound = max(cost.causes, key=cost.causes.__getitem__)
             self.timeline.append(Interval(engine, command.layer, start, end, str(bound)))
 

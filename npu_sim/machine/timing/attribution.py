@@ -1,7 +1,8 @@
 """Attributes each simulated cycle to exactly one layer and one cause.
 
 Where activities overlap, the cycle goes to the first of: an operation's steady state, the drain of the one
-before, a DMA that stalls the next, command fetch, and the next operation's pipeline fill.
+before, a DMA that stalls the next, command fetch, and the next operation's pipeline fill. Where
+engines run side by side, it goes to the operation that was issued first.
 """
 
 from collections import Counter, deque
@@ -17,7 +18,9 @@ Charge = tuple[Layer, Cause, int]
 
 def attribute_cycles(timings: Sequence[CommandTiming], now: int) -> Iterator[Charge]:
     """The commands must start from empty queues at `now`, with no synchronous call among them."""
-    dmas = deque(timing for timing in timings if isinstance(timing.command, Dma))
+    dmas = deque(
+        sorted((each for each in timings if isinstance(each.command, Dma)), key=lambda each: each.end)
+    )
     previous: CommandTiming | None = None
     for chain in _chains(timings):
         timing = chain[0]
@@ -26,7 +29,8 @@ def attribute_cycles(timings: Sequence[CommandTiming], now: int) -> Iterator[Cha
             now = drained
         yield from _waits(dmas, now, timing.issued, timing.command.layer)
         yield from _split_over_chain(chain, timing.start - max(now, timing.issued))
-        now, previous = timing.done, timing
+        now = max(now, timing.done)
+        previous = previous if previous and previous.end > timing.end else timing
     if previous:
         yield previous.command.layer, Cause.DRAIN, previous.end - now
         now = previous.end
@@ -57,11 +61,20 @@ def _waits(dmas: deque[CommandTiming], now: int, until: int, waiter: Layer) -> I
 
 
 def _split_over_chain(chain: list[CommandTiming], fill: int) -> Iterator[Charge]:
-    """A chain's MAC array cycles go to its first operation. The other cycles are shared equally."""
+    """A chain's MAC array cycles go to its first operation. The other cycles are shared equally.
+
+    A negative `fill` is the part of the steady state that another engine's operation hid.
+    """
     timing = chain[0]
     assert timing.cost
     causes = Counter(timing.cost.causes)
-    causes.update({Cause.FILL: fill, Cause.CONTENTION: timing.done - timing.start - timing.cost.steady})
+    causes.update(
+        {Cause.FILL: max(fill, 0), Cause.CONTENTION: timing.done - timing.start - timing.cost.steady}
+    )
+    hidden = max(-fill, 0)
+    for cause in sorted(causes, key=lambda cause: cause is not Cause.CONTENTION):
+        taken = min(hidden, causes[cause])
+        causes[cause], hidden = causes[cause] - taken, hidden - taken
     for cause, cycles in causes.items():
         spare = max(cycles - timing.cost.array, 0) if cause in timing.cost.causes else cycles
         share = spare // len(chain)

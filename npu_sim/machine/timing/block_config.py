@@ -10,11 +10,12 @@ import math
 from collections.abc import Callable, Iterator
 
 from npu_sim.ir.sizes import ceil_div, round_up
-from npu_sim.machine.timing import block_geometry, systolic
+from npu_sim.machine.timing import block_geometry, stripes, systolic
 from npu_sim.machine.timing.block_geometry import input_extent
 from npu_sim.machine.timing.mac_array import micro_block_time, micro_blocks, output_cycles, weight_orders
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.target.array import Dataflow, Npu
+from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.fields import Box
 from npu_sim.target.schema import Target
 
@@ -27,6 +28,13 @@ _TRAFFIC_SHARE = 0.25
 
 def with_best_block(work: Work, target: Target) -> Work:
     """`work` with the block and the order of weights that promise the fewest cycles."""
+    array, (height, width, depth) = target.npu.array, (max(extent, 1) for extent in work.output)
+    if work.engine != MAIN_ENGINE:
+        return dataclasses.replace(work, block=(height, width, depth))
+    if array.dataflow is Dataflow.STRIPES:
+        rows = min(ceil_div(array.stripe_pixels, width), height)
+        block = rows, min(array.stripe_pixels, width), min(stripes.group_kernels(work, array), depth)
+        return dataclasses.replace(work, block=block)
     return _search_for(target.npu)(work)
 
 

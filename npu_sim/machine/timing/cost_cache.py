@@ -3,14 +3,20 @@
 The cost of starting a job, which belongs to no command, is here too.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
 
+from npu_sim.ir import EngineKind
 from npu_sim.machine.program import Compute, Dma, IndexedDma
 from npu_sim.machine.timing import bus
+from npu_sim.machine.timing.block_config import with_best_block
+from npu_sim.machine.timing.engines import Share, shares
 from npu_sim.machine.timing.pipeline import Cost, OperationShape, command_memory, copy_cost, operation_cost
+from npu_sim.machine.timing.streaming import job_cost
 from npu_sim.machine.timing.traffic import Layout
+from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.schema import Target
 
 _CACHE_SIZE = 1 << 16
@@ -18,7 +24,7 @@ _CACHE_SIZE = 1 << 16
 
 class CostModel:
     def __init__(self, target: Target) -> None:
-        self._of_chain = functools.lru_cache(_CACHE_SIZE)(functools.partial(operation_cost, target))
+        self._of_chain = functools.lru_cache(_CACHE_SIZE)(functools.partial(chain_cost, target))
         self._of_copy = functools.lru_cache(_CACHE_SIZE)(functools.partial(copy_cost, target))
 
     def of_chain(self, chain: Sequence[Compute]) -> Cost:
@@ -31,7 +37,22 @@ class CostModel:
             destination = _gathered_rows(destination, source.shape)
         elif isinstance(dma, IndexedDma):
             source = _gathered_rows(source, destination.shape)
-        return self._of_copy(source, destination)
+        return self._of_copy(source, destination, dma.engine)
+
+
+def chain_cost(target: Target, chain: tuple[OperationShape, ...]) -> Cost:
+    """Where the array has several cores, they share the job in whichever way is quickest."""
+    work, npu, cores = chain[0].work, target.npu, target.npu.count
+    if engine := target.engine.get(work.engine):
+        if engine.kind is not EngineKind.MAC_ARRAY:
+            return job_cost(target, chain, Share(work))
+        # A further array is built like the main one.
+        work, cores = dataclasses.replace(work, engine=MAIN_ENGINE), engine.count
+        work = with_best_block(work, target)
+        chain = (chain[0]._replace(work=work), *chain[1:])
+    cost_of = job_cost if npu.waits_for_input else operation_cost
+    choices = (cost_of(target, chain, share) for share in shares(work, cores))
+    return min(choices, key=lambda cost: cost.fill + cost.steady + cost.drain)
 
 
 def _gathered_rows(table: Layout, moved: tuple[int, ...]) -> Layout:

@@ -38,7 +38,7 @@ class LayerEstimate:
     mac_use: float
     """The share of the array's peak rate, from 0 to 1."""
     bytes_moved: dict[str, int]
-    """Read and written over the bus, for "sram" and for "external"."""
+    """Read and written over the bus, for "sram", "external" and any other memory."""
     sram_bytes: int
     rough: bool
     """Whether the latency includes the host's, which is only a rough figure."""
@@ -67,6 +67,8 @@ class Estimate(Serializable):
     driver_ms: float
     sram_bytes: int
     external_bytes: int
+    memory_bytes: dict[str, int]
+    """What the program needs of each memory, these two among them."""
     macs: int
     mac_use: float
     causes: dict[str, int]
@@ -114,12 +116,13 @@ def estimate_program(
         driver_ms=driver_ms,
         sram_bytes=program.sram_bytes,
         external_bytes=program.bytes_in(Memory.EXTERNAL),
+        memory_bytes={str(memory): program.bytes_in(memory) for memory in _memories(target)},
         macs=macs,
-        mac_use=_mac_use(macs, cycles, target),
+        mac_use=_mac_use(sum(totals.array_macs for totals in ledger.by_layer.values()), cycles, target),
         causes=dict(sum((Counter(row.causes) for row in layers), Counter()).most_common()),
-        bytes_moved=_by_memory([*read, *written]),
-        bytes_read=_by_memory(read),
-        bytes_written=_by_memory(written),
+        bytes_moved=_by_memory([*read, *written], target),
+        bytes_read=_by_memory(read, target),
+        bytes_written=_by_memory(written, target),
         validation=describe_validation(target, compiler, host_ms / latency_ms if latency_ms else 0),
         notes=tuple(ledger.notes),
         unbounded_loops=tuple(str(loop.layer) for loop in ledger.counts.unbounded),
@@ -143,8 +146,8 @@ def _row(layer: Layer, totals: LayerTotals, target: Target) -> LayerEstimate:
         latency_ms=_milliseconds(cycles + totals.host_cycles, target),
         host_ms=_milliseconds(totals.host_cycles, target),
         macs=totals.macs,
-        mac_use=_mac_use(totals.macs, cycles, target),
-        bytes_moved=_by_memory([totals.read, totals.written]),
+        mac_use=_mac_use(totals.array_macs, cycles, target),
+        bytes_moved=_by_memory([totals.read, totals.written], target),
         sram_bytes=totals.sram_bytes,
         rough=bool(totals.host_cycles),
         reason="; ".join(totals.reasons),
@@ -158,8 +161,12 @@ def _runs_on(totals: LayerTotals) -> str:
     return "npu+host" if totals.on_npu else "host"
 
 
-def _by_memory(counts: Sequence[Counter[Memory]]) -> dict[str, int]:
-    return {str(memory): sum(each[memory] for each in counts) for memory in (Memory.SRAM, Memory.EXTERNAL)}
+def _by_memory(counts: Sequence[Counter[Memory]], target: Target) -> dict[str, int]:
+    return {str(memory): sum(each[memory] for each in counts) for memory in _memories(target)}
+
+
+def _memories(target: Target) -> list[Memory]:
+    return list(dict.fromkeys((Memory.SRAM, Memory.EXTERNAL, *map(Memory, target.memories))))
 
 
 def _milliseconds(cycles: int, target: Target) -> float:
@@ -167,4 +174,4 @@ def _milliseconds(cycles: int, target: Target) -> float:
 
 
 def _mac_use(macs: int, cycles: int, target: Target) -> float:
-    return macs / (cycles * target.npu.macs_per_cycle) if cycles else 0.0
+    return macs / (cycles * target.macs_per_cycle) if cycles else 0.0

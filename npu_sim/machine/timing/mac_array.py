@@ -6,10 +6,11 @@ import math
 from typing import NamedTuple
 
 from npu_sim.ir.sizes import ceil_div, round_up
-from npu_sim.machine.timing import systolic
+from npu_sim.machine.timing import stripes, systolic
 from npu_sim.machine.timing.block_geometry import BYPASSES_ARRAY, SUMS_CHANNELS, parts, sub_kernels
 from npu_sim.machine.work import Activation, Work, WorkKind
 from npu_sim.target.array import Array, Dataflow, Npu
+from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.fields import Box
 
 # A standard decoder keeps its rate up to 50% zeros, where a weight takes about 4.5 bits. Beyond that it
@@ -27,10 +28,15 @@ class ArrayTime(NamedTuple):
 def array_time(work: Work, npu: Npu, weight_bytes: int = 0) -> ArrayTime:
     if work.kind in BYPASSES_ARRAY:
         return ArrayTime(0, 0)
+    if npu.array.dataflow is Dataflow.STRIPES:
+        return ArrayTime(*stripes.array_cycles(work, npu.array))
     cuts = itertools.product(*map(parts, work.output, work.block))
     blocks = [((h, w, c), down * across * deep * work.repeats) for (h, down), (w, across), (c, deep) in cuts]
     if npu.array.dataflow is not Dataflow.BLOCKS:
-        cycles = sum(count * systolic.block_cycles(work, block, npu.array) for block, count in blocks)
+        # Skipped zeros and packed int4 weights shorten each sum.
+        depth = ceil_div(work.input_depth, stripes.weights_per_multiplier(work, npu.array))
+        packed = dataclasses.replace(work, input_depth=depth)
+        cycles = sum(count * systolic.block_cycles(packed, block, npu.array) for block, count in blocks)
         return ArrayTime(cycles * _passes(work), 0)
     choices = (_time_with(micro, work, blocks, npu, weight_bytes) for micro in micro_blocks(work, npu.array))
     return min(choices, key=sum)
@@ -51,7 +57,7 @@ def micro_blocks(work: Work, array: Array) -> list[Box]:
 def micro_block_time(work: Work, micro: Box, npu: Npu, weight_bytes: int = 0) -> tuple[float, float]:
     """The cycles to compute one micro-block, and those to bring its weights to the array."""
     lanes = _lanes(micro, npu)
-    cycles = _micro_block_cycles(work, lanes * (1 + work.sparse), npu)
+    cycles = _micro_block_cycles(work, lanes * stripes.weights_per_multiplier(work, npu.array), npu)
     return cycles, _feed_cycles(work, cycles, micro[2], lanes, npu.array, weight_bytes)
 
 
@@ -71,25 +77,32 @@ def output_cycles(work: Work, npu: Npu) -> float:
 
 def least_cycles(work: Work, npu: Npu, finishes: bool = True) -> float:
     """A lower bound on an operation's steady-state cycles, whatever its block, weight order and memories."""
-    active = 0.0
-    if work.kind not in BYPASSES_ARRAY and npu.array.dataflow is Dataflow.BLOCKS:
+    if work.engine != MAIN_ENGINE:
+        return 0
+    active, packing = 0.0, stripes.weights_per_multiplier(work, npu.array)
+    if work.kind not in BYPASSES_ARRAY and npu.array.dataflow is Dataflow.STRIPES:
+        active = stripes.array_cycles(work, npu.array)[0]
+    elif work.kind not in BYPASSES_ARRAY and npu.array.dataflow is Dataflow.BLOCKS:
         active = work.repeats * min(
-            _micro_block_cycles(ordered, _lanes(micro, npu), npu)
+            _micro_block_cycles(ordered, _lanes(micro, npu) * packing, npu)
             * math.prod(map(ceil_div, work.output, micro))
             for ordered in weight_orders(work, npu.array)
             for micro in micro_blocks(work, npu.array)
         )
-    return max(active, work.macs / npu.macs_per_cycle, output_cycles(work, npu) if finishes else 0)
+    finishing = output_cycles(work, npu) if finishes else 0
+    return max(active, work.macs / (npu.macs_per_cycle * packing), finishing) / npu.count
 
 
 def least_cycles_in_tiles(work: Work, npu: Npu) -> float:
     """Like `least_cycles`, for any tiling of the operation. Each tile may choose its own micro-block."""
-    array, active = npu.array, 0.0
+    if work.engine != MAIN_ENGINE:
+        return 0
+    array, active, packing = npu.array, 0.0, stripes.weights_per_multiplier(work, npu.array)
     if work.kind not in BYPASSES_ARRAY and array.dataflow is Dataflow.BLOCKS:
         one_row = dataclasses.replace(work, output=(1, 2, work.output[2]))
         for_each = []
         for micro in {*micro_blocks(work, array), *micro_blocks(one_row, array)}:
-            lanes = _lanes(micro, npu)
+            lanes = _lanes(micro, npu) * packing
             if work.kind in SUMS_CHANNELS:
                 cycles: float = math.prod(work.kernel) * ceil_div(work.input_depth * _passes(work), lanes)
             else:
@@ -98,7 +111,7 @@ def least_cycles_in_tiles(work: Work, npu: Npu) -> float:
                 cycles * math.prod(max(n / edge, 1) for n, edge in zip(work.output, micro, strict=True))
             )
         active = work.repeats * min(for_each)
-    return max(active, work.macs / npu.macs_per_cycle, output_cycles(work, npu))
+    return max(active, work.macs / (npu.macs_per_cycle * packing), output_cycles(work, npu)) / npu.count
 
 
 def weight_orders(work: Work, array: Array) -> list[Work]:

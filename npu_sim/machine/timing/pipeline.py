@@ -3,25 +3,30 @@
 The stages fetch a slice of input, run the MAC array over it, and finish and write a block.
 """
 
+import dataclasses
 import math
-from enum import StrEnum
+from collections import defaultdict
 from typing import NamedTuple
 
+from npu_sim.fixedpoint.stages import PipelineStage
 from npu_sim.machine.encodings import Encoded
-from npu_sim.machine.memory import Memory
+from npu_sim.machine.memory import Memory, OpenName
 from npu_sim.machine.program import Compute
 from npu_sim.machine.timing import block_geometry, traffic
-from npu_sim.machine.timing.bus import BusResource, MemoryDemand, latency, memory_spec
+from npu_sim.machine.timing.bus import INTERNAL, BusResource, MemoryDemand, latency, memory_spec
+from npu_sim.machine.timing.engines import Share, engine_times
 from npu_sim.machine.timing.mac_array import array_time, output_cycles
 from npu_sim.machine.timing.traffic import Layout, Traffic
 from npu_sim.machine.work import Work, WorkKind
+from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.schema import Target
 
 _COMMAND_BYTES_PER_CYCLE = 4
+_UNLIMITED_READS = 1 << 40
 
 
-class Cause(StrEnum):
-    """What a cycle was spent on. docs/timing.md explains each."""
+class Cause(OpenName):
+    """What a cycle was spent on. docs/timing.md explains each. Further memories and engines add their own."""
 
     MAC = "mac"
     WEIGHT_FEED = "weight feed"
@@ -34,6 +39,14 @@ class Cause(StrEnum):
     COMMANDS = "commands"
     FILL = "fill"
     DRAIN = "drain"
+
+    @classmethod
+    def of_memory(cls, memory: Memory) -> "Cause":
+        return cls.SRAM if memory is Memory.SRAM else cls(f"{memory} memory")
+
+    @classmethod
+    def of_engine(cls, name: str) -> "Cause":
+        return cls(f"{name} engine")
 
 
 class Cost(NamedTuple):
@@ -78,7 +91,17 @@ class OperationShape(NamedTuple):
     def of(cls, command: Compute) -> "OperationShape":
         inputs, output = tuple(map(Layout.of, command.feature_maps)), Layout.of(command.output)
         weights, records = _location(command.weights), _location(command.records)
-        return cls(command.work, inputs, weights, records, output, command.keeps)
+        work = command.work
+        operators = command.operator, *(step.operator for step in command.steps)
+        if stages := tuple(stage.name for each in operators if (stage := _stage_of(each))):
+            work = dataclasses.replace(work, stages=stages)
+        if work.kind is WorkKind.POOL and work.engine != MAIN_ENGINE and inputs and len(inputs[0].shape) == 4:
+            work = dataclasses.replace(work, input_size=(inputs[0].shape[1], inputs[0].shape[2]))
+        return cls(work, inputs, weights, records, output, command.keeps)
+
+
+def _stage_of(operator: object) -> PipelineStage | None:
+    return getattr(operator, "stage", None)
 
 
 def _location(encoded: Encoded | None) -> tuple[Memory, int] | None:
@@ -97,32 +120,42 @@ def issue_cycles(target: Target, nbytes: float) -> float:
     return nbytes / _COMMAND_BYTES_PER_CYCLE + refills * latency(command_memory(target), target)
 
 
-def copy_cost(target: Target, source: Layout, destination: Layout) -> Cost:
-    control, transfers = target.npu.control, _Transfers(target)
+def copy_cost(target: Target, source: Layout, destination: Layout, engine: str) -> Cost:
+    control, own = target.npu.control, target.engine.get(engine)
+    transfers = _Transfers(target, own.count if own else 1)
+    start, buffer_bytes = control.dma_cycles, target.npu.bus.dma_buffer_bytes
+    if own:
+        start += own.start_cycles
+        if own.reads_in_flight:
+            buffer_bytes = own.reads_in_flight * memory_spec(source.memory, target).burst_bytes
     wanted, given = (traffic.copied(end, memory_spec(end.memory, target)) for end in (source, destination))
-    transfers.read(source.memory, wanted, target.npu.bus.dma_buffer_bytes)
+    transfers.read(source.memory, wanted, buffer_bytes)
     transfers.write(destination.memory, given)
-    fill = control.dma_cycles + latency(source.memory, target)
+    fill = start + latency(source.memory, target)
     return transfers.cost([{Cause.DMA: 1}], control.dma_bytes, fill, fill, transfers.write_latency)
 
 
-def operation_cost(target: Target, chain: tuple[OperationShape, ...]) -> Cost:
-    npu, work, weights = target.npu, chain[0].work, chain[0].weights
+def operation_cost(target: Target, chain: tuple[OperationShape, ...], share: Share) -> Cost:
+    """An operation on an array that fetches its input slice by slice, with any that it streams into."""
+    npu, work, weights = target.npu, share.work, chain[0].weights
     blocks = max(math.prod(block_geometry.block_counts(work)) * work.repeats, 1)
     slices = blocks * block_geometry.slices_per_block(work, npu.buffers)
-    transfers = _Transfers(target)
-    for operation in chain:
-        transfers.read_inputs(operation, slices)
-        transfers.read_constants(operation)
+    transfers = _Transfers(target, share.cores)
+    for position, operation in enumerate(chain):
+        own_share = Share(operation.work) if position else share
+        transfers.read_inputs(operation, slices, own_share)
+        transfers.read_constants(operation, own_share)
         transfers.write_output(operation)
     active, stalled = array_time(work, npu, weights[1] if weights else 0)
     changes = slices * npu.control.slice_cycles if active else 0
-    output = sum(output_cycles(each.work, npu) for each in chain if not each.keeps)
+    finished = [each.work for each in chain if not each.keeps]
+    output = sum(output_cycles(each, npu) for each in finished if each.engine == MAIN_ENGINE) / share.cores
+    engines = engine_times(finished, target) if finished else {}
 
     # The slowest stage runs throughout. A faster one adds only its first slice, or its last block.
     fetching = transfers.fetching
     computing = active + stalled + changes
-    finishing = max(output, transfers.writing)
+    finishing = max(output, transfers.writing, *(time.cycles for time in engines.values()))
     first_slice = 0 if _is_streamed(work, target) else min(fetching, max(computing, finishing)) / slices
     last_block = min(max(fetching, computing), finishing) / blocks if active else 0
     refill = npu.control.operation_cycles + transfers.input_latency + first_slice
@@ -130,8 +163,10 @@ def operation_cost(target: Target, chain: tuple[OperationShape, ...]) -> Cost:
     stages = [
         {Cause.MAC: active, Cause.WEIGHT_FEED: stalled, Cause.SLICE_CHANGES: changes},
         {Cause.OUTPUT_STAGE: max(output, 1)},
+        *({Cause.of_engine(name): time.cycles} for name, time in engines.items()),
     ]
     command_bytes, drain = npu.control.operation_bytes * len(chain), last_block + transfers.write_latency
+    drain += sum(time.latency for time in engines.values())
     cost = transfers.cost(stages, command_bytes, fill, refill, drain)
     return cost._replace(slices=slices, array=math.ceil(computing), output=math.ceil(output))
 
@@ -144,29 +179,41 @@ def _is_streamed(work: Work, target: Target) -> bool:
 class _Transfers:
     """One command's reads and writes. Each has a channel of its own, so the slowest counts."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, cores: int = 1) -> None:
         self.fetching = self.writing = self.input_latency = self.constant_latency = self.write_latency = 0.0
         self._target, self._bus = target, target.npu.bus
-        self._demand = MemoryDemand(target)
-        self._slowest = dict.fromkeys(Memory, 0.0)
+        self._demand = MemoryDemand(target, cores)
+        self._slowest: dict[Memory, float] = defaultdict(float, {Memory.SRAM: 0, Memory.EXTERNAL: 0})
 
-    def read_inputs(self, operation: OperationShape, slices: int) -> None:
+    def read_inputs(self, operation: OperationShape, slices: int, share: Share) -> None:
         bus = self._bus
         own = (
             bus.stream_buffer_bytes if _is_streamed(operation.work, self._target) else bus.input_buffer_bytes
         )
         for position, layout in enumerate(operation.inputs):
-            wanted = self._input_traffic(operation.work, position, layout)
+            if layout.memory is Memory.STREAM:
+                continue
+            wanted = self._input_traffic(operation.work, position, layout, share)
+            own = self._window_bytes(operation.work, position, layout.memory) or own
             delay = latency(layout.memory, self._target)
             # Without a buffer of its own, a reader asks for a slice only when the one before has arrived.
             pauses = 0 if own else (slices - 1) * (delay + bus.slice_fetch_cycles)
             self.fetching = max(self.fetching, self.read(layout.memory, wanted, own, pauses))
             self.input_latency = max(self.input_latency, delay)
 
-    def read_constants(self, operation: OperationShape) -> None:
+    def _window_bytes(self, work: Work, position: int, memory: Memory) -> int | None:
+        """The bytes that the engine's own limit on reads lets it have in flight."""
+        reads = self._target.npu.reads_in_flight
+        if engine := self._target.engine.get(work.engine):
+            reads = engine.operand_reads_in_flight if position else engine.reads_in_flight
+            reads = reads or _UNLIMITED_READS
+        return reads and reads * memory_spec(memory, self._target).burst_bytes
+
+    def read_constants(self, operation: OperationShape, share: Share) -> None:
         """Weights and scale records are read again for each block of pixels."""
-        bus, work = self._bus, operation.work
+        bus, work = self._bus, share.work
         passes = math.prod(block_geometry.block_counts(work)[:2]) * math.prod(operation.output.shape[:-3])
+        passes *= share.pixel_cores
         weight_buffer = bus.fast_weight_buffer_bytes if work.fast_weights else bus.weight_buffer_bytes
         buffers = weight_buffer, bus.record_buffer_bytes
         for stored, per_core in zip((operation.weights, operation.records), buffers, strict=True):
@@ -205,7 +252,10 @@ class _Transfers:
         demand.add(commands_in, Traffic(command_bytes, requests))
         for resource, cycles in demand.busy.items():
             slowest[resource.memory] = max(slowest[resource.memory], cycles - resource.burst_credit)
-        stages = [*stages, {Cause.SRAM: slowest[Memory.SRAM]}, {Cause.EXTERNAL: slowest[Memory.EXTERNAL]}]
+        memories = (
+            {Cause.of_memory(each): cycles} for each, cycles in slowest.items() if each not in INTERNAL
+        )
+        stages = [*stages, *memories]
         whole = [{cause: math.ceil(cycles) for cause, cycles in stage.items() if cycles} for stage in stages]
         causes = max(whole, key=lambda stage: sum(stage.values()))
         return Cost(
@@ -220,12 +270,14 @@ class _Transfers:
             written={memory: round(nbytes) for memory, nbytes in demand.written.items()},
         )
 
-    def _input_traffic(self, work: Work, position: int, layout: Layout) -> Traffic:
+    def _input_traffic(self, work: Work, position: int, layout: Layout, share: Share) -> Traffic:
         spec, (down, across, _) = memory_spec(layout.memory, self._target), block_geometry.block_counts(work)
         if work.kind in block_geometry.BYPASSES_ARRAY:
             run = self._bus.output_run_channels if _is_streamed(work, self._target) else None
             return traffic.in_blocks(layout, spec, across, run or work.block[2])
         if position == 0:
+            if work.kind is WorkKind.CONVOLUTION and share.channel_cores > 1:
+                return traffic.windowed(layout, spec, share.work, self._target.npu.buffers).times(share.cores)
             return traffic.windowed(layout, spec, work, self._target.npu.buffers)
         # Weights that are computed at run time are read as often as any others.
         return traffic.copied(layout, spec).times(down * across if work.kind is WorkKind.CONVOLUTION else 1)

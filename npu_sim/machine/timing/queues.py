@@ -1,4 +1,4 @@
-"""Simulates the DMA and compute queues, to find when each command starts and ends.
+"""Simulates each engine's queue, to find when each command starts and ends.
 
 Every time here is a sum or a maximum of whole costs and earlier times, and no order depends on a time. That
 is why a cheaper command never makes a program slower, and why cycles add up across empty queues.
@@ -84,7 +84,9 @@ class _Queue:
         self.depth = depth
         self.ends: list[int] = []
         """The end times of the commands that no wait has retired yet."""
-        self.steady_until = 0
+        self.steady_until = self.last_result = 0
+        self.chain_lengths: deque[int] = deque(maxlen=depth - 1)
+        """How many of its commands each of the latest jobs has."""
 
     def drain_to(self, outstanding: int) -> int:
         """Retire all but `outstanding` commands, and return when the last retired one ends."""
@@ -100,57 +102,68 @@ class _QueueSimulator:
     def __init__(self, target: Target) -> None:
         self.timings: list[CommandTiming] = []
         self._target, self._model = target, cost_model(target)
-        self._dmas = _Queue(target.npu.control.dmas_in_flight)
-        self._operations = _Queue(target.npu.control.operations_in_flight)
-        self._now = self._last_idle = self._last_result = 0
+        self._queues: dict[Queue, _Queue] = {}
+        self._now = self._last_idle = 0
         self._last_issue: int | None = None
-        self._chain_lengths: deque[int] = deque(maxlen=self._operations.depth - 1)
         self._free: dict[BusResource, int] = {}
 
     def wait(self, command: Wait) -> None:
-        queue = self._dmas if command.queue is Queue.DMA else self._operations
-        self._now = now = max(self._now, queue.drain_to(command.outstanding))
-        if not (self._dmas.ends or self._operations.ends):
+        queue = self._queues.get(command.queue)
+        self._now = now = max(self._now, queue.drain_to(command.outstanding) if queue else 0)
+        if not any(each.ends for each in self._queues.values()):
             self._last_issue, self._last_idle = None, now
         self.timings.append(CommandTiming(command, now, now, now, now))
 
     def call(self, command: SynchronousCall) -> None:
-        start = max(self._now, self._dmas.drain_to(0), self._operations.drain_to(0))
+        start = max([self._now, *(queue.drain_to(0) for queue in self._queues.values())])
         cycles = [count_cycles(program.commands, self._target) for program in command.programs]
         end = start + (max(cycles) if isinstance(command, Branch) else sum(cycles))
         self._now, self._last_issue, self._last_idle = end, None, end
         self.timings.append(CommandTiming(command, start, start, end, end))
 
     def copy(self, command: Dma) -> None:
-        cost, queue = self._model.of_dma(command), self._dmas
-        start = self._issue(cost, queue, queue.depth - 1)
+        cost, queue = self._model.of_dma(command), self._queue_of(command)
+        start = self._issue(cost, queue.drain_to(queue.depth - 1), queue.steady_until)
         queue.steady_until = done = max(start + cost.steady, self._share_memories(cost, start))
         end = max([done + cost.drain, *queue.ends[-1:]])
         queue.ends.append(end)
         self.timings.append(CommandTiming(command, self._now, start, done, end, cost))
 
     def compute(self, chain: list[Compute]) -> None:
-        cost, queue = self._model.of_chain(chain), self._operations
-        # A chain takes one place in the queue, but a wait counts each of its operations.
-        start = self._issue(cost, queue, sum(self._chain_lengths))
-        self._chain_lengths.append(len(chain))
+        cost, members = self._model.of_chain(chain), [self._queue_of(command) for command in chain]
+        # A chain takes one place in each of its engines' queues, but a wait counts each of its operations.
+        queues = dict.fromkeys(members)
+        has_room = idle = last_result = 0
+        for queue in queues:
+            has_room = max(has_room, queue.drain_to(sum(queue.chain_lengths)))
+            idle, last_result = max(idle, queue.steady_until), max(last_result, queue.last_result)
+            queue.chain_lengths.append(members.count(queue))
+        start = self._issue(cost, has_room, idle)
         memories_done = self._share_memories(cost, start)
         # All but the first few slices need the previous operation's results.
         if (free := chain[0].work.block_dependency) < cost.slices:
-            start = max(start, self._last_result + cost.refill - cost.steady * free // cost.slices)
-        queue.steady_until = done = max(start + cost.steady, memories_done)
-        self._last_result = end = max(done + cost.drain, self._last_result + max(cost.output, 1))
-        for position, command in enumerate(chain):
+            start = max(start, last_result + cost.refill - cost.steady * free // cost.slices)
+        done = max(start + cost.steady, memories_done)
+        end = max(done + cost.drain, last_result + max(cost.output, 1))
+        for position, (command, queue) in enumerate(zip(chain, members, strict=True)):
+            queue.steady_until, queue.last_result = done, end
             queue.ends.append(end)
             self.timings.append(
                 CommandTiming(command, self._now, start, done, end, None if position else cost)
             )
 
-    def _issue(self, cost: Cost, queue: _Queue, outstanding: int) -> int:
+    def _queue_of(self, command: Compute | Dma) -> _Queue:
+        if (name := command.queue) not in self._queues:
+            control = self._target.npu.control
+            depth = control.dmas_in_flight if isinstance(command, Dma) else control.operations_in_flight
+            self._queues[name] = _Queue(depth)
+        return self._queues[name]
+
+    def _issue(self, cost: Cost, has_room: int, idle: int) -> int:
         """Returns the earliest start of the steady state. After a drain, the command is already fetched."""
         read = 0 if self._last_issue is None else self._last_issue + cost.issue
-        self._now = self._last_issue = max(self._now, read, queue.drain_to(outstanding))
-        return max(self._now + cost.fill, queue.steady_until)
+        self._now = self._last_issue = max(self._now, read, has_room)
+        return max(self._now + cost.fill, idle)
 
     def _share_memories(self, cost: Cost, start: int) -> int:
         """Memories serve commands in the program's order. Returns when they have served this one."""

@@ -29,6 +29,11 @@ class Layout(NamedTuple):
         bricked, alignment = view.brick_stride is not None, math.gcd(view.base, _ALIGNMENT)
         return cls(view.region.memory, view.shape, view.strides, view.dtype.itemsize, bricked, alignment)
 
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The shape without the axes along which the view is broadcast."""
+        return tuple(extent if stride else 1 for extent, stride in zip(self.shape, self.strides, strict=True))
+
     def in_memory_order(self) -> "Layout":
         axes = sorted(
             zip(self.shape, self.strides, strict=True), key=lambda axis: (axis[0] > 1, -abs(axis[1]))
@@ -66,6 +71,15 @@ def copied(layout: Layout, spec: MemorySpec) -> Traffic:
             count *= extent
             alignment = math.gcd(alignment, stride)
     return runs(count, length, spec, alignment)
+
+
+def in_atoms(layout: Layout, spec: MemorySpec, atom_bytes: int) -> Traffic:
+    """A feature map that lies in planes of atoms, and is moved a row at a time. A lone pixel is one run."""
+    *outer, width, depth = (1, 1, *layout.stored_shape)
+    rows, planes = math.prod(outer), ceil_div(depth * layout.itemsize, atom_bytes)
+    if rows * width == 1:
+        return runs(1, planes * atom_bytes, spec)
+    return runs(rows * planes, width * atom_bytes, spec)
 
 
 def in_blocks(layout: Layout, spec: MemorySpec, across: int, channels: int, overlap: float = 0) -> Traffic:
