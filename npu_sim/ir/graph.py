@@ -18,6 +18,8 @@ class Node:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     layer: Layer
+    host_reason: str | None = None
+    """Set if the target's stages cannot compute the node, so that it has the host's arithmetic."""
 
     @property
     def output(self) -> Tensor:

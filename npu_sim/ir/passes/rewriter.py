@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npu_sim.ir import Graph, Layer, Node, Operator, Primitive, State, Tensor, TensorType
+from npu_sim.ir import Graph, Layer, Node, Primitive, State, Tensor, TensorType
 from npu_sim.ir.graph import blaming
 from npu_sim.ir.ops import Identity
 
@@ -35,14 +35,15 @@ class Rewriter:
 
     def copy(self, node: Node) -> None:
         inputs = tuple(self[tensor] for tensor in node.inputs)
-        self._append(node.operator, inputs, tuple(self[tensor] for tensor in node.outputs), node.layer)
+        outputs = tuple(self[tensor] for tensor in node.outputs)
+        self._append(dataclasses.replace(node, inputs=inputs, outputs=outputs))
 
     def add(self, operator: Primitive, inputs: Sequence[Tensor], layer: Layer, like: Tensor) -> Tensor:
         """A new node. Its result takes the name and the quantisation of `like`, and has no origin."""
         with blaming(layer, operator.name):
             (type_,) = operator.output_types([tensor.type for tensor in inputs])
         result = Tensor(like.name, type_, quantization=like.quantization)
-        self._append(operator, tuple(inputs), (result,), layer)
+        self._append(Node(operator, tuple(inputs), (result,), layer))
         return result
 
     @staticmethod
@@ -59,11 +60,9 @@ class Rewriter:
         _make_names_unique([*inputs, *outputs, *(kept.tensor for kept in states), *graph.tensors()])
         return graph
 
-    def _append(
-        self, operator: Operator, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], layer: Layer
-    ) -> None:
-        self.nodes.append(Node(operator, inputs, outputs, layer))
-        self.producers.update(dict.fromkeys(outputs, self.nodes[-1]))
+    def _append(self, node: Node) -> None:
+        self.nodes.append(node)
+        self.producers.update(dict.fromkeys(node.outputs, node))
 
     def _named_outputs(self) -> list[Tensor]:
         """An output that a node wrote keeps a tensor of its own, even if it now equals another."""
