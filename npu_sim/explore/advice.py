@@ -29,7 +29,7 @@ _SLOWEST_NAMED = 3
 
 @dataclass(frozen=True)
 class Advice(Serializable):
-    kind: Literal["host", "channels", "external memory", "sram"]
+    kind: Literal["host", "channels", "external memory", "sram", "memory", "engine"]
     layer: Layer | None
     message: str
     saving_ms: float
@@ -60,6 +60,10 @@ class Study:
         return {"model": self.model, **self.estimate.to_dict(), **extras}
 
 
+def on_chip_bytes(estimate: Estimate) -> int:
+    return sum(size for name, size in estimate.memory_bytes.items() if name != "external")
+
+
 def study(
     emulator: Emulator,
     *,
@@ -81,6 +85,8 @@ def advise(emulator: Emulator, loop_count: int | None = None) -> list[Advice]:
         *_padded_channels(emulator, estimate),
         *_slow_memory(emulator, estimate, loop_count),
         *_more_sram(emulator, estimate, loop_count),
+        *_other_memories(emulator, estimate, loop_count),
+        *_slow_engines(emulator, estimate, loop_count),
     ]
     worthwhile = [advice for advice in found if advice.saving_ms >= _LEAST_SHARE * estimate.latency_ms > 0]
     return sorted(
@@ -191,6 +197,30 @@ def _more_sram(emulator: Emulator, estimate: Estimate, loop_count: int | None) -
                 f" Twice the present {size:,} bytes would save {_ms(doubled) if doubled > 0 else 'nothing'}."
             )
         yield Advice("sram", None, message, saving)
+
+
+def _other_memories(emulator: Emulator, estimate: Estimate, loop_count: int | None) -> Iterator[Advice]:
+    for name, memory in emulator.target.memory.on_chip.items():
+        if name == "sram" or 2 * memory.size_bytes > AMPLE_SRAM:
+            continue
+        target = load_target(emulator.target, {f"memory.{name}.size_bytes": 2 * memory.size_bytes})
+        larger = Emulator(emulator.model, target, emulator.compiler).estimate(loop_count)
+        saving = estimate.latency_ms - larger.latency_ms
+        message = f"Twice the present {memory.size_bytes:,} bytes of {name} would save {_ms(saving)}."
+        yield Advice("memory", None, message, saving)
+
+
+def _slow_engines(emulator: Emulator, estimate: Estimate, loop_count: int | None) -> Iterator[Advice]:
+    for name, engine in emulator.target.engine.items():
+        if rate := engine.elements_per_cycle:
+            doubled = min(2 * rate, 1e6)
+            target = load_target(emulator.target, {f"engine.{name}.elements_per_cycle": doubled})
+            faster = estimate_program(emulator.program, target, loop_count=loop_count)
+            saving = estimate.latency_ms - faster.latency_ms
+            message = (
+                f"Engine {name} at {doubled:g} elements a cycle, not {rate:g}, would save {_ms(saving)}."
+            )
+            yield Advice("engine", None, message, saving)
 
 
 def _ms(milliseconds: float) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.console import RenderableType
 
-from npu_sim.explore.advice import Advice, Study
+from npu_sim.explore.advice import Advice, Study, on_chip_bytes
 from npu_sim.machine.timing.estimate import Estimate
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import format_bytes, format_ms, program_of
@@ -16,11 +16,16 @@ def summary(estimate: Estimate) -> str:
         parts.append(f"roughly {format_ms(estimate.host_ms)} on the host")
     if estimate.driver_ms:
         parts.append(f"{format_ms(estimate.driver_ms)} in the driver")
+    others = [
+        f"{format_bytes(size)} of {name}, "
+        for name, size in estimate.memory_bytes.items()
+        if name not in ("sram", "external")
+    ]
     return (
         f"Target   {estimate.target}, {program_of(estimate.compiler, estimate.vela_version)}\n"
         f"Latency  {format_ms(estimate.latency_ms)} ({', '.join(parts)})\n"
         f"Memory   {format_bytes(estimate.sram_bytes)} of SRAM ({estimate.sram_bytes:,} bytes), "
-        f"{format_bytes(estimate.external_bytes)} external\n"
+        f"{''.join(others)}{format_bytes(estimate.external_bytes)} external\n"
         f"Timing   {estimate.validation}"
     )
 
@@ -104,7 +109,7 @@ def _side_by_side(estimates: Sequence[Estimate]) -> list[RenderableType]:
         "NPU cycles": [f"{each.npu_cycles:,}" for each in estimates],
         "Latency": [format_ms(each.latency_ms) for each in estimates],
         "MAC use": [f"{each.mac_use:.0%}" for each in estimates],
-        "SRAM": [format_bytes(each.sram_bytes) for each in estimates],
+        "SRAM": [format_bytes(on_chip_bytes(each)) for each in estimates],
     }
     names = [each.target for each in estimates]
     rows = [(*layer, *row) for layer, row in sorted(cells.items())]

@@ -14,9 +14,9 @@ def listing(targets: Sequence[Target]) -> RenderableType:
     rows = [
         (
             t.name,
-            t.npu.macs_per_cycle,
+            t.macs_per_cycle,
             f"{t.npu.clock_mhz:g}",
-            format_bytes(t.memory.sram.size_bytes),
+            format_bytes(sum(memory.size_bytes for memory in t.memory.on_chip.values())),
             t.description,
         )
         for t in targets

@@ -34,3 +34,7 @@ def program_of(compiler: str | None, vela_version: str | None) -> str:
     if compiler == "vela":
         return f"Vela {vela_version}'s program" if vela_version else "Vela's program"
     return "every layer on the host" if compiler == "cpu" else "npu-sim's own plan"
+
+
+def memory_name(memory: str) -> str:
+    return {"sram": "SRAM", "external": "external memory"}.get(memory, memory)

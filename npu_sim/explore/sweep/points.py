@@ -17,6 +17,7 @@ import numpy as np
 from npu_sim import files, limits
 from npu_sim.emulator import Emulator, compiler_for, default_target
 from npu_sim.errors import DoesNotFitError, Error, InputError, OutputError, UnavailableError
+from npu_sim.explore.advice import on_chip_bytes
 from npu_sim.explore.sweep.results import SweepRow
 from npu_sim.model import Model, load, load_for_inputs
 from npu_sim.target.loader import load_target
@@ -136,8 +137,8 @@ def estimate_batch(batch: Batch) -> list[SweepRow]:
                     reason=f"a lower bound: {loops[0]} needs --loop-count" if loops else "",
                     latency_ms=found.latency_ms,
                     npu_cycles=found.npu_cycles,
-                    macs_per_cycle=target.npu.macs_per_cycle,
-                    sram_bytes=found.sram_bytes,
+                    macs_per_cycle=target.macs_per_cycle,
+                    sram_bytes=on_chip_bytes(found),
                     mac_use=found.mac_use,
                     bound="host" if 2 * found.host_ms > found.latency_ms else next(iter(found.causes), ""),
                     vela_version=emulator.vela_version,

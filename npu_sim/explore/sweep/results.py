@@ -26,7 +26,7 @@ class SweepRow:
     npu_cycles: int | None = None
     macs_per_cycle: int | None = None
     sram_bytes: int | None = None
-    """The peak in use or, if the model does not fit, what it needs."""
+    """The peak in use, summed over the on-chip memories, or, if the model does not fit, what it needs."""
     mac_use: float | None = None
     bound: str = ""
     pareto: bool = False

@@ -1,16 +1,20 @@
 """The charts of an estimate."""
 
+import itertools
 import math
 from collections import defaultdict
 
 from npu_sim.explore.advice import Study
+from npu_sim.machine.memory import Memory
 from npu_sim.machine.timing.accounting import Interval
+from npu_sim.machine.timing.bus import memory_spec
 from npu_sim.machine.timing.estimate import Estimate
 from npu_sim.report.html.page import PALETTE, Figure, figure, label, logarithmic, titled
 from npu_sim.report.tables import short_name
-from npu_sim.report.text import KIB
+from npu_sim.report.text import KIB, memory_name
 
-_ENGINES = ("host", "dma", "compute")
+_USUAL_ENGINES = ("host", "dma", "compute")
+_DASHES = ("solid", "dot", "dash", "dashdot", "longdash")
 _MOST_BUFFERS_DRAWN = 4000
 
 
@@ -37,15 +41,17 @@ def timeline(estimate: Estimate) -> Figure:
         }
         for bound, intervals in longest_first
     ]
-    used = [engine for engine in _ENGINES if any(each.engine == engine for each in estimate.timeline)]
+    working = dict.fromkeys(each.engine for each in estimate.timeline)
+    used = [engine for engine in dict.fromkeys([*_USUAL_ENGINES, *working]) if engine in working]
     engines = {"categoryorder": "array", "categoryarray": used, "fixedrange": True}
-    return figure(traces, _time_axis(estimate), engines, barmode="overlay", height=230, showlegend=True)
+    height = 230 + 40 * max(len(used) - len(_USUAL_ENGINES), 0)
+    return figure(traces, _time_axis(estimate), engines, barmode="overlay", height=height, showlegend=True)
 
 
-def sram_map(estimate: Estimate) -> Figure:
+def memory_map(estimate: Estimate, memory: str) -> Figure:
     per_ms = estimate.cycles_per_ms
-    in_sram = (each for each in estimate.allocations if each.memory == "sram")
-    held = sorted(in_sram, key=lambda each: -each.size)[:_MOST_BUFFERS_DRAWN]
+    inside = (each for each in estimate.allocations if each.memory == memory)
+    held = sorted(inside, key=lambda each: -each.size)[:_MOST_BUFFERS_DRAWN]
     # Regions of one memory are drawn one above the other.
     floors: dict[str, int] = {}
     top = 0
@@ -79,10 +85,10 @@ def roofline(study: Study) -> Figure | None:
     ]
     if not layers:
         return None
-    memory, peak = study.target.memory, study.target.npu.macs_per_cycle
+    peak = study.target.macs_per_cycle
     intensities = [row.macs / sum(row.bytes_moved.values()) for row in layers]
-    rates = {"SRAM": memory.sram.bytes_per_cycle * (1 + memory.sram.duplex)}
-    rates |= {"external memory": memory.external.bytes_per_cycle} if memory.external else {}
+    specs = {name: memory_spec(Memory(name), study.target) for name in study.target.memories}
+    rates = {memory_name(name): spec.bytes_per_cycle * (1 + spec.duplex) for name, spec in specs.items()}
     left = min(*intensities, peak / max(rates.values())) / 2
     right = 2 * max(*intensities, peak / min(rates.values()))
     roofs = [
@@ -95,7 +101,7 @@ def roofline(study: Study) -> Figure | None:
             "line": {"color": "#6c7a89", "dash": dash, "width": 1.5},
             "hoverinfo": "name",
         }
-        for (name, rate), dash in zip(rates.items(), ("solid", "dot"), strict=False)
+        for (name, rate), dash in zip(rates.items(), itertools.cycle(_DASHES), strict=False)
     ]
     points = [
         {

@@ -12,7 +12,7 @@ from npu_sim.report import checks, comparison, estimates, sweeps
 from npu_sim.report.html import estimate_charts
 from npu_sim.report.html.page import PALETTE, Figure, figure, label, logarithmic, titled, write_page
 from npu_sim.report.tables import as_text, short_name
-from npu_sim.report.text import KIB, program_of
+from npu_sim.report.text import KIB, memory_name, program_of
 
 
 def write_estimate_page(studies: Sequence[Study], path: PathLike) -> None:
@@ -23,7 +23,11 @@ def write_estimate_page(studies: Sequence[Study], path: PathLike) -> None:
             "bottleneck": estimates.bottleneck(study.estimate),
             "advice": estimates.remarks(study),
             "timeline": estimate_charts.timeline(study.estimate),
-            "sram_map": estimate_charts.sram_map(study.estimate),
+            "on_chip": {name: memory_name(name) for name in study.target.memory.on_chip},
+            "traffic": [f"{memory_name(name)} traffic" for name in study.target.memory.on_chip],
+            "maps": {
+                name: estimate_charts.memory_map(study.estimate, name) for name in study.target.memory.on_chip
+            },
             "roofline": estimate_charts.roofline(study),
             "sram_curve": estimate_charts.sram_curve(study),
         }
