@@ -95,13 +95,19 @@ class Placement:
         earlier, later = first.core.operator, second.core.operator
         if not (isinstance(earlier, ops.Staged) and isinstance(later, ops.StageOperator)):
             return False
-        position = self._stages[source].index
-        return not isinstance(earlier, ops.StageOperator) or position(earlier.stage) < position(later.stage)
+        return self._position(earlier) < self._position(later)
 
     def writer_for(self, engine: str) -> str:
         """The engine itself or, if it cannot write memory, the first down its stream that can."""
-        path = [engine, *self._target.downstream(engine)]
+        path = self._target.downstream(engine)
         return next((name for name in path if Role.RESULTS in self._roles[name]), engine)
+
+    def _position(self, operator: ops.Staged) -> int:
+        """Its place in its engine's pipeline: the sums come first, and the narrowing for memory last."""
+        if not isinstance(operator, ops.StageOperator):
+            return -1
+        stages = self._stages[operator.engine]
+        return stages.index(operator.stage) if operator.stage in stages else len(stages)
 
     def _engines_for(self, node: Node) -> list[str]:
         """Those that name the operator, then those of its kind, and the main array for what is left.
@@ -110,11 +116,7 @@ class Placement:
         """
         operator, declared = node.operator, self._target.engine
         if isinstance(operator, ops.Staged):
-            stages = self._stages.get(operator.engine)
-            is_there = stages is not None and (
-                not isinstance(operator, ops.StageOperator) or operator.stage in stages
-            )
-            return [operator.engine] if is_there else []
+            return [operator.engine] if self._has_stage(operator) else []
         if not isinstance(operator, Primitive):
             return []
         kind = operator.work.engine
@@ -129,12 +131,20 @@ class Placement:
         array = [MAIN_ENGINE] if self._array_has(kind) else []
         return named + (array + alike if kind in (EngineKind.MAC_ARRAY, EngineKind.DMA) else alike + array)
 
+    def _has_stage(self, operator: ops.Staged) -> bool:
+        """Any engine can saturate its result to the type in memory, with or without a converter."""
+        if operator.engine not in self._stages:
+            return False
+        if isinstance(operator, ops.StageConvert) and operator.conversion == (0, 1, 0):
+            return True
+        return not isinstance(operator, ops.StageOperator) or operator.stage in self._stages[operator.engine]
+
     def _array_has(self, kind: EngineKind) -> bool:
         """Whether the main array does this kind of work in the model's own arithmetic.
 
         An array of stripes has no output stage of its own, so among other engines it only makes sums.
         """
-        if any(self._stages[name] for name in (MAIN_ENGINE, *self._target.downstream(MAIN_ENGINE))):
+        if any(self._stages[name] for name in self._target.downstream(MAIN_ENGINE)):
             return False
         is_bare = self._target.engine and self._target.npu.array.dataflow is Dataflow.STRIPES
         return kind is EngineKind.MAC_ARRAY or not is_bare
@@ -144,13 +154,17 @@ class Placement:
         return operators == "all" or step.operator.name in operators
 
     def _operator_reason(self, unit: FusionGroup) -> str | None:
+        if getattr(unit.core, "host_reason", None):
+            return unit.core.host_reason
         is_staged = isinstance(unit.core.operator, ops.Staged)
         if reason := None if is_staged else _operators(unit, self._support):
             return reason
         if self.engine_of(unit):
             return None
         names = " with ".join(dict.fromkeys(node.operator.name for node in steps_of(unit.nodes)))
-        if self._target.datapath.has_stages and not is_staged:
+        if self._target.datapath.has_stages and not (
+            is_staged or isinstance(unit.core.operator, ops.Movement)
+        ):
             return f"this target's stages cannot state this {names}"
         return f"this target has no engine for {names}"
 

@@ -114,7 +114,7 @@ class _Edges:
         walked: tuple[Node, ...] = ()
         while len(steps_of(chain)) < _INPUT_STEPS and (node := self.producer.get(tensor)):
             walked = (node, *walked)
-            if _is_input_step(node):
+            if _is_input_step(node) and _stay_together(node, core):
                 chain = walked
             elif not isinstance(node.operator, ops.Reshape):
                 break
@@ -134,11 +134,16 @@ class _Edges:
                 continue
             while slots and not isinstance(node.operator, slots[0]):
                 del slots[0]
-            if not slots or not _is_output_step(node, core):
+            if not (slots and _is_output_step(node, core) and _stay_together(node, core)):
                 break
             slots = list(_AFTER_TABLE) if isinstance(node.operator, ops.Table) else slots[1:]
             chain = walked
         return chain
+
+
+def _stay_together(step: Node, core: Node) -> bool:
+    """A node that is marked for the host must not take an unmarked one there."""
+    return (getattr(step, "host_reason", None) is None) == (getattr(core, "host_reason", None) is None)
 
 
 def _is_input_step(node: Node) -> bool:
@@ -173,8 +178,7 @@ def _absorb_padding(graph: Graph) -> Graph:
         if producer.operator.value != border or any(edges[:2] + edges[-2:]):
             return node
         pad = tuple(own + more for own, more in zip(conv.pad, edges[2:-2], strict=True))
-        return Node(
-            dataclasses.replace(conv, pad=pad), (*producer.inputs, *node.inputs[1:]), node.outputs, node.layer
-        )
+        inputs = (*producer.inputs, *node.inputs[1:])
+        return dataclasses.replace(node, operator=dataclasses.replace(conv, pad=pad), inputs=inputs)
 
     return dataclasses.replace(graph, nodes=[absorbed(node) for node in graph.nodes])
