@@ -161,7 +161,7 @@ class Npu(Section):
     @model_validator(mode="before")
     @classmethod
     def _stripes_need_no_blocks(cls, fields: Any) -> Any:
-        """An array of stripes has no block buffers, and may leave all work on its results to other engines."""
+        """An array of stripes has no block buffers, and may leave its results to other engines."""
         match fields:
             case {"array": {"dataflow": Dataflow.STRIPES}}:
                 return {**STRIPE_DEFAULTS, **fields}

@@ -16,6 +16,7 @@ from npu_sim.machine.timing.pipeline import Cause, Cost
 from npu_sim.machine.timing.queues import CommandTiming, simulate_queues
 from npu_sim.machine.timing.run_counts import RunCounts
 from npu_sim.machine.timing.stripes import weights_per_multiplier
+from npu_sim.machine.work import WorkKind
 from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.schema import Target
 
@@ -59,6 +60,8 @@ class LayerTotals:
     sram_bytes: int = 0
     reasons: dict[str, None] = field(default_factory=dict)
     note: str = ""
+    work: set[str] = field(default_factory=set)
+    """The kinds of work that it holds, and the engines that do them."""
 
 
 class Ledger:
@@ -176,6 +179,8 @@ class Ledger:
         if isinstance(command, Compute):
             work = command.work
             totals.macs += self._executions * (work.macs // (1 + work.sparse))
+            was_depthwise = getattr(command.operator, "from_depthwise", False)
+            totals.work |= {WorkKind.DEPTHWISE if was_depthwise else work.kind, work.engine}
             if work.engine == MAIN_ENGINE:
                 packing = weights_per_multiplier(work, self._target.npu.array)
                 totals.array_macs += self._executions * (work.macs // packing)

@@ -12,9 +12,11 @@ from npu_sim.ir import EngineKind
 from npu_sim.machine.program import Compute, Dma, IndexedDma
 from npu_sim.machine.timing import bus
 from npu_sim.machine.timing.block_config import with_best_block
+from npu_sim.machine.timing.block_geometry import BYPASSES_ARRAY
+from npu_sim.machine.timing.buffered_array import ArrayRun
 from npu_sim.machine.timing.engines import Share, shares
 from npu_sim.machine.timing.pipeline import Cost, OperationShape, command_memory, copy_cost, operation_cost
-from npu_sim.machine.timing.streaming import job_cost
+from npu_sim.machine.timing.streaming import Job
 from npu_sim.machine.timing.traffic import Layout
 from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.schema import Target
@@ -45,14 +47,19 @@ def chain_cost(target: Target, chain: tuple[OperationShape, ...]) -> Cost:
     work, npu, cores = chain[0].work, target.npu, target.npu.count
     if engine := target.engine.get(work.engine):
         if engine.kind is not EngineKind.MAC_ARRAY:
-            return job_cost(target, chain, Share(work))
+            return Job(target, chain, Share(work)).cost_without_array()
         # A further array is built like the main one.
         work, cores = dataclasses.replace(work, engine=MAIN_ENGINE), engine.count
         work = with_best_block(work, target)
         chain = (chain[0]._replace(work=work), *chain[1:])
-    cost_of = job_cost if npu.waits_for_input else operation_cost
+    cost_of = _buffered_cost if npu.waits_for_input else operation_cost
     choices = (cost_of(target, chain, share) for share in shares(work, cores))
     return min(choices, key=lambda cost: cost.fill + cost.steady + cost.drain)
+
+
+def _buffered_cost(target: Target, chain: tuple[OperationShape, ...], share: Share) -> Cost:
+    job = Job(target, chain, share)
+    return job.cost_without_array() if share.work.kind in BYPASSES_ARRAY else ArrayRun(job).cost()
 
 
 def _gathered_rows(table: Layout, moved: tuple[int, ...]) -> Layout:

@@ -75,7 +75,7 @@ def engine_times(works: Sequence[Work], target: Target) -> dict[str, EngineTime]
 
 
 def _path(works: Sequence[Work], target: Target) -> list[str]:
-    """An array with no output stage of its own passes every result through the engine that it streams into."""
+    """An array with no output stage of its own passes every result through the next engine."""
     path = [] if works[0].engine == MAIN_ENGINE else [works[0].engine]
     npu = target.npu
     if not path and npu.streams_into and not npu.output_cycles.other:

@@ -105,6 +105,10 @@ def estimate_program(
     host_ms = sum(row.host_ms for row in layers)
     driver_ms = ledger.jobs * target.host.driver_overhead_us / 1000
     latency_ms = _milliseconds(cycles, target) + host_ms + driver_ms
+    unmeasured = {
+        name: _milliseconds(count, target) / (latency_ms or 1)
+        for name, count in _unmeasured_cycles(ledger, target).items()
+    }
     return Estimate(
         target=target.name,
         compiler=compiler,
@@ -123,13 +127,23 @@ def estimate_program(
         bytes_moved=_by_memory([*read, *written], target),
         bytes_read=_by_memory(read, target),
         bytes_written=_by_memory(written, target),
-        validation=describe_validation(target, compiler, host_ms / latency_ms if latency_ms else 0),
+        validation=describe_validation(target, compiler, host_ms / (latency_ms or 1), unmeasured),
         notes=tuple(ledger.notes),
         unbounded_loops=tuple(str(loop.layer) for loop in ledger.counts.unbounded),
         layers=layers,
         timeline=tuple(ledger.timeline),
         allocations=tuple(ledger.allocations),
     )
+
+
+def _unmeasured_cycles(ledger: Ledger, target: Target) -> Counter[str]:
+    """The cycles of the layers that hold work which the target's validation does not cover."""
+    cycles: Counter[str] = Counter()
+    names = target.validation.unmeasured if target.validation else ()
+    for totals in ledger.by_layer.values():
+        if name := next((name for name in names if name in totals.work), None):
+            cycles[name] += totals.causes.total()
+    return cycles
 
 
 def _row(layer: Layer, totals: LayerTotals, target: Target) -> LayerEstimate:

@@ -6,9 +6,9 @@ The stages fetch a slice of input, run the MAC array over it, and finish and wri
 import dataclasses
 import math
 from collections import defaultdict
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
-from npu_sim.fixedpoint.stages import PipelineStage
+from npu_sim.ir.ops.staged import StageOperator, StageShift
 from npu_sim.machine.encodings import Encoded
 from npu_sim.machine.memory import Memory, OpenName
 from npu_sim.machine.program import Compute
@@ -93,15 +93,17 @@ class OperationShape(NamedTuple):
         weights, records = _location(command.weights), _location(command.records)
         work = command.work
         operators = command.operator, *(step.operator for step in command.steps)
-        if stages := tuple(stage.name for each in operators if (stage := _stage_of(each))):
+        if stages := tuple(each.stage.name for each in operators if _uses_its_stage(each)):
             work = dataclasses.replace(work, stages=stages)
         if work.kind is WorkKind.POOL and work.engine != MAIN_ENGINE and inputs and len(inputs[0].shape) == 4:
             work = dataclasses.replace(work, input_size=(inputs[0].shape[1], inputs[0].shape[2]))
         return cls(work, inputs, weights, records, output, command.keeps)
 
 
-def _stage_of(operator: object) -> PipelineStage | None:
-    return getattr(operator, "stage", None)
+def _uses_its_stage(operator: object) -> TypeGuard[StageOperator]:
+    """A shift by nothing stands for a stage that is bypassed."""
+    is_bypassed = isinstance(operator, StageShift) and not operator.shift
+    return isinstance(operator, StageOperator) and not is_bypassed
 
 
 def _location(encoded: Encoded | None) -> tuple[Memory, int] | None:
