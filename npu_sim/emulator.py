@@ -16,12 +16,14 @@ from npu_sim.compiler import toolchain
 from npu_sim.compiler.compilation import compiled_for
 from npu_sim.compiler.toolchain import compiler_for as compiler_for
 from npu_sim.errors import DoesNotFitError, InputError, MiscompilationWarning, UnpredictableError
+from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.formats.values import bind_inputs
-from npu_sim.ir import Context, Graph, Hazard
+from npu_sim.ir import Context, Graph, Hazard, ops
 from npu_sim.ir.context import host_datapath
 from npu_sim.ir.ops.interpreter import require_runnable
 from npu_sim.machine.executor import Machine, Observer
 from npu_sim.machine.program import HostCall, Program
+from npu_sim.machine.target_audit import audit_on_target
 from npu_sim.machine.timing.estimate import Estimate
 from npu_sim.model import Model, warn_of
 from npu_sim.target.loader import load_target
@@ -64,7 +66,7 @@ class Emulator:
         self._build = toolchain.build(model, self.target, compiler)
         self.compiler, self.vela_version = self._build.compiler, self._build.vela_version
         self.graph: Graph = self._build.graph
-        """What runs: the model's own graph, or Vela's rewriting of it."""
+        """What runs: the model's own graph, its mapping onto the target's stages, or Vela's rewriting."""
         self.program: Program = self._build.program
         self.hazards: list[Hazard] = []
         """The overflows and broken rules of the last run. Each also gave a `HazardWarning`."""
@@ -93,7 +95,7 @@ class Emulator:
         require_runnable(self.graph)
         if not self.graph.inputs:
             raise InputError("a model without inputs has no batch; use run")
-        batches, context = bind_inputs(self.graph, inputs, batched=True), Context(self.target.datapath)
+        batches, context = bind_inputs(self.graph, inputs, batched=True), Context(self._batch_datapath)
         first = [batch[0] for batch in batches if len(batch)]
         with self._reporting_miscompilation(first):
             outputs = None if self.graph.states else self._batch_runner.run(batches, context)
@@ -189,10 +191,22 @@ class Emulator:
 
     @cached_property
     def machine(self) -> Machine:
+        if self.compiler == "npu-sim":
+            audit_on_target(self.program, self.target)
         return Machine(self.program)
+
+    @cached_property
+    def _batch_datapath(self) -> Datapath:
+        """A stage's operator carries its own arithmetic, so a fully mapped graph needs only the host's."""
+        datapath = self.target.datapath
+        is_mapped = datapath.has_stages and all(
+            node.host_reason or node.bodies or isinstance(node.operator, ops.Staged | ops.Movement)
+            for node in self.graph.all_nodes()
+        )
+        return host_datapath(datapath) if is_mapped else datapath
 
     @cached_property
     def _batch_runner(self) -> "BatchRunner":
         from npu_sim.kernels.batch.runner import BatchRunner
 
-        return BatchRunner(self.graph, self.target.datapath, self.threads)
+        return BatchRunner(self.graph, self._batch_datapath, self.threads)

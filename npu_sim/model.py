@@ -21,6 +21,7 @@ from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Graph, Hazard, Node, Shape, Tensor
 from npu_sim.ir.ops.interpreter import run_graph
 from npu_sim.ir.ops.verifier import verify
+from npu_sim.ir.passes.mapping.mapper import map_to_stages
 from npu_sim.ir.printer import format_graph
 
 PathLike = str | os.PathLike[str]
@@ -170,10 +171,11 @@ def evaluate(
 ) -> dict[str, np.ndarray]:
     """The outputs by name. An overflow gives a `HazardWarning` that names its layer.
 
+    A datapath with stages gives the bits of the model as it is mapped onto them.
     A stateful model starts afresh, unless each step is given the same dictionary as `state`.
     """
     context = Context(datapath)
-    outputs = run_graph(model.graph, _bound(model, inputs), context, state)
+    outputs = run_graph(map_to_stages(model.graph, datapath).graph, _bound(model, inputs), context, state)
     warn_of(context.hazards)
     return model.named_outputs(np.array(value, order="C") for value in outputs)
 
@@ -195,7 +197,8 @@ def evaluate_layers(
         return value
 
     context = Context(datapath)
-    outputs = run_graph(model.graph, _bound(model, inputs), context, state, keep)
+    graph = map_to_stages(model.graph, datapath).graph
+    outputs = run_graph(graph, _bound(model, inputs), context, state, keep)
     warn_of(context.hazards)
     return inner | model.named_outputs(np.array(value, order="C") for value in outputs)
 

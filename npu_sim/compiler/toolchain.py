@@ -1,6 +1,7 @@
 """Selects the compiler for a model and a target (Vela, ours or CPU only), and builds the Program with it."""
 
 import dataclasses
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,10 +10,11 @@ from npu_sim.compiler.compilation import Compilation, compiled_for
 from npu_sim.errors import DoesNotFitError, InputError, TargetError, UnsupportedError
 from npu_sim.fixedpoint.tables import INT16_ENTRIES
 from npu_sim.ir import Graph
+from npu_sim.ir.passes.mapping.mapper import MappedGraph, map_to_stages
 from npu_sim.machine.program import Program
 from npu_sim.machine.timing.estimate import Estimate, estimate_program
 from npu_sim.model import Model
-from npu_sim.target.applicability import unread_by_vela
+from npu_sim.target.applicability import unknown_to_vela, unread_by_vela
 from npu_sim.target.loader import load_target
 from npu_sim.target.schema import Target
 
@@ -27,7 +29,7 @@ class ProgramBuild:
     target: Target
     compiler: str
     graph: Graph
-    """What runs: the model's own graph, or Vela's rewriting of it."""
+    """What runs: the model's own graph, its mapping onto the target's stages, or Vela's rewriting of it."""
     compilation: Compilation
     program: Program
     vela_version: str | None = None
@@ -64,7 +66,9 @@ def build(model: Model, target: Target, compiler: str | None = None) -> ProgramB
     model.require_shapes()
     chosen, graph = compiler_for(model, target, compiler), model.graph
     if chosen == "npu-sim":
-        return _built(target, chosen, graph, Compilation(graph, target))
+        mapped = map_to_stages(graph, target.datapath)
+        built = _built(target, chosen, mapped.graph, Compilation(mapped.graph, target))
+        return dataclasses.replace(built, notes=tuple(_lowering_notes(mapped)))
     _require_host_kernels(model, target)
     if chosen == "cpu":
         compilation = Compilation(graph, target, lambda layer: "the CPU was asked to run everything")
@@ -74,6 +78,11 @@ def build(model: Model, target: Target, compiler: str | None = None) -> ProgramB
     _require_vela_arithmetic(model)
     if not is_compiled(model):
         return _build_with_vela(model, target)
+    if unknown := unknown_to_vela(target):
+        raise TargetError(
+            f"target {target.name} has {', '.join(unknown)}, which the compiled program in {model.name} "
+            "cannot use. Give its source, with --compiler npu-sim for a what-if plan."
+        )
     graph = vela.placed_for(graph, target)
     return _built(target, chosen, graph, Compilation(graph, target, left_by_compiler), vela.version_of(model))
 
@@ -91,6 +100,16 @@ def _built(
 ) -> ProgramBuild:
     program = compilation.program(target.memory.sram.size_bytes)
     return ProgramBuild(target, compiler, graph, compilation, program, vela_version)
+
+
+def _lowering_notes(mapped: MappedGraph) -> Iterator[str]:
+    refused = sorted({node.layer.index for node in mapped.graph.all_nodes() if node.host_reason})
+    for indices, what in (
+        ([layer.index for layer in mapped.densified], "Depthwise layers that run as dense convolutions"),
+        (refused, "Layers with work that the stages cannot do, and the host does"),
+    ):
+        if indices:
+            yield f"{what}, whose time is not validated: {', '.join(map(str, indices))}."
 
 
 def _build_with_vela(model: Model, target: Target) -> ProgramBuild:
