@@ -1,6 +1,7 @@
 """The reference interpreter, which runs a graph node by node with the operators' own arithmetic."""
 
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -58,8 +59,13 @@ def _starting_values(
 def run_node(node: Node, inputs: Sequence[np.ndarray], context: Context) -> tuple[np.ndarray, ...]:
     context.layer = node.layer
     # Infinities and NaNs are defined results, and overflow is reported through the context.
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), datapath_of(node, context):
         return node.operator.execute(context, inputs, [tensor.type for tensor in node.outputs])
+
+
+def datapath_of(node: Node, context: Context) -> AbstractContextManager[None]:
+    """A node that is marked for the host keeps the model's own arithmetic."""
+    return context.on_host() if node.host_reason else nullcontext()
 
 
 def require_runnable(graph: Graph) -> None:

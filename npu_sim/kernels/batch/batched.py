@@ -6,7 +6,7 @@ import numpy as np
 
 from npu_sim.ir import Context, Node, Primitive, Tensor, TensorType
 from npu_sim.ir.access import AxisKind
-from npu_sim.ir.ops.interpreter import run_node
+from npu_sim.ir.ops.interpreter import datapath_of, run_node
 
 Samples = MutableMapping[Tensor, np.ndarray]
 """Values with one more leading axis."""
@@ -21,7 +21,8 @@ def run_nodes(
         for node in nodes:
             context.layer = node.layer
             inputs = [samples_of(tensor, values, count) for tensor in node.inputs]
-            values.update(zip(node.outputs, _run(node, inputs, count, context), strict=True))
+            with datapath_of(node, context):
+                values.update(zip(node.outputs, _run(node, inputs, count, context), strict=True))
             for tensor in node.inputs:
                 if last_reader[tensor] is node and tensor not in keep:
                     values.pop(tensor, None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Graph, Node, Primitive, Tensor, ops
+from npu_sim.ir.context import host_datapath
 from npu_sim.ir.graph import outside_inputs
 from npu_sim.ir.passes.folding import constant_result
 from npu_sim.ir.passes.fusion import FusionGroup, fuse
@@ -114,6 +115,8 @@ class _Planner:
 
 
 def _emit(builder: RoutineBuilder, unit: FusionGroup, values: Mapping[Tensor, Value]) -> Value:
+    is_as_on_host = builder.datapath == host_datapath(builder.datapath)
+    require_supported(is_as_on_host or not any(node.host_reason for node in unit.nodes))
     operands = [
         (values[tensor] if tensor.data is None else Value(tensor.type, tensor.data)).reshaped(seen.shape)
         for tensor, seen in zip(unit.inputs, unit.core.inputs, strict=True)
