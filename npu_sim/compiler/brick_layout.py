@@ -6,7 +6,7 @@ In a brick, those channels of neighbouring pixels lie end to end, so one bus req
 import dataclasses
 
 from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, in_whole_bricks
-from npu_sim.compiler.tasks import NpuTask, Task, TaskInput, Workload
+from npu_sim.compiler.tasks import NpuTask, Task, Workload
 from npu_sim.machine.memory import BRICK_CHANNELS
 
 _MAX_PADDING = 1 / 3
@@ -39,12 +39,4 @@ def _gains(access: TensorAccess) -> bool:
 
 
 def _replaced(task: Task, replacements: dict[TensorBuffer, TensorAccess]) -> Task:
-    if not isinstance(task, NpuTask):
-        return task
-    inputs = tuple(
-        TaskInput(replacements.get(task.maps[at].buffer, each.source), each.steps)
-        if at in task.maps
-        else each
-        for at, each in enumerate(task.inputs)
-    )
-    return dataclasses.replace(task, inputs=inputs, output=replacements.get(task.output.buffer, task.output))
+    return task.reading(replacements) if isinstance(task, NpuTask) else task

@@ -41,7 +41,7 @@ def extents(box: Box) -> Shape:
 
 @dataclass(eq=False)
 class TensorBuffer:
-    """The bytes of a tensor. Unless `pinned` to a memory, the planner puts them in SRAM or spills them."""
+    """The bytes of a tensor. Unless `pinned` to a memory, the planner keeps them on chip or spills them."""
 
     name: str
     nbytes: int
@@ -55,17 +55,22 @@ class TensorBuffer:
         return aligned(self.nbytes)
 
     def memory(self, resident: "Resident") -> Memory:
-        return self.pinned or (Memory.SRAM if self in resident else Memory.EXTERNAL)
+        return self.region(resident).memory
 
     def region(self, resident: "Resident") -> Region:
-        memory = self.memory(resident)
+        for region in self._regions.values():
+            if region in resident:
+                return region
+        return self.region_in(self.pinned or Memory.EXTERNAL)
+
+    def region_in(self, memory: Memory) -> Region:
         if memory not in self._regions:
             self._regions[memory] = Region(self.name, memory, self.size, self.contents, self.persistent)
         return self._regions[memory]
 
 
-Resident = frozenset[TensorBuffer]
-"""The unpinned buffers that are in SRAM."""
+Resident = frozenset[Region]
+"""The unpinned buffers that are on chip, each as its region in the memory that has it."""
 
 
 @dataclass(frozen=True)

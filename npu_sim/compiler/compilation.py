@@ -3,29 +3,26 @@
 A graph that the host drives, such as Vela's output, has one fixed program, which is only checked for size.
 """
 
-from collections.abc import Iterator
-from functools import cached_property
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 
-from npu_sim.compiler.allocation.allocator import LiveRange, peak_usage
 from npu_sim.compiler.allocation.footprint import segments_of
-from npu_sim.compiler.allocation.linker import link
-from npu_sim.compiler.buffers import views_of
 from npu_sim.compiler.codegen.host_program import HostReason, hosted_program, left_by_compiler
+from npu_sim.compiler.hierarchy import Hierarchy, Usage
 from npu_sim.compiler.scheduling.candidates import CandidateGenerator
-from npu_sim.compiler.scheduling.planner import Planner, StagePlan
+from npu_sim.compiler.scheduling.plan_search import UNLIMITED, Need, PlanSearch
 from npu_sim.compiler.task_builder import build_tasks
-from npu_sim.compiler.tasks import Workload
 from npu_sim.errors import DoesNotFitError, TargetError
 from npu_sim.ir import Graph
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Program
 from npu_sim.machine.timing.estimate import estimate_program
-from npu_sim.machine.timing.queues import count_cycles
+from npu_sim.target.loader import load_target
 from npu_sim.target.schema import Target
 
 _TENSORS_NAMED = 8
 _MIN_BODY_BYTES = 256
-_UNLIMITED = 1 << 62
 
 
 def compiled_for(graph: Graph) -> list[str]:
@@ -36,25 +33,30 @@ def compiled_for(graph: Graph) -> list[str]:
 class Compilation:
     """One graph on one target. It can be planned for many sizes of SRAM, and much of the work is shared."""
 
-    def __init__(self, graph: Graph, target: Target, on_host: HostReason | None = None) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, on_host: HostReason | None = None, is_body: bool = False
+    ) -> None:
         """With `on_host`, every layer outside a segment runs on the host, for the reason that it gives."""
         for configuration in compiled_for(graph):
             if configuration != target.npu.configuration:
                 raise TargetError(
                     f"this model was compiled for {configuration}, which target {target.name} is not"
                 )
-        self._graph, self._target = graph, target
+        self._graph, self._target, self._hierarchy, self._is_body = graph, target, Hierarchy(target), is_body
         on_host = on_host or (left_by_compiler if compiled_for(graph) else None)
         self._fixed = hosted_program(graph, target, on_host) if on_host else None
         bodies = [] if on_host else [body for node in graph.nodes for body in node.bodies]
-        self._bodies = {body: Compilation(body, target) for body in bodies}
-        self._searches: dict[int, _PlanSearch] = {}
+        self._bodies = {body: Compilation(body, target, is_body=True) for body in bodies}
+        self._searches: dict[int, list[PlanSearch]] = {}
 
     def program(self, sram_bytes: int) -> Program:
         """The fastest program that fits. If none does, DoesNotFitError gives a size that would do."""
-        target, program = self._target, self._within(sram_bytes)
-        if program is None:
-            raise _does_not_fit(*self.min_sram(), f"{target.name} has {sram_bytes:,}")
+        target, sram = self._target, self._target.memory.sram
+        if (sram.banks or target.npu.waits_for_input) and sram_bytes != sram.size_bytes and not self._fixed:
+            # The banks change with the size, so nothing that was planned still holds.
+            resized = load_target(target, {"memory.sram.size_bytes": sram_bytes})
+            return Compilation(self._graph, resized).program(sram_bytes)
+        program = self._required(sram_bytes)
         external, needed = target.memory.external, program.bytes_in(Memory.EXTERNAL)
         if external and needed > external.size_bytes:
             raise DoesNotFitError(
@@ -65,9 +67,26 @@ class Compilation:
             )
         return program
 
-    def min_sram(self) -> tuple[int, dict[str, int]]:
-        """A size of SRAM that is sure to do, and the buffers that fill it at the peak."""
-        return _sram_need(self._fixed) if self._fixed else self._search(0).min_sram()
+    def _required(self, sram_bytes: int) -> Program:
+        if program := self._within(sram_bytes):
+            return program
+        room, memories = self._room(sram_bytes), self._hierarchy.on_chip
+        needs = [self._need(index, room) for index in range(len(memories))]
+        index = max(range(len(memories)), key=lambda index: needs[index].nbytes / max(room[index], 1))
+        raise _does_not_fit(needs[index], memories[index], room[index], self._target)
+
+    def _room(self, sram_bytes: int) -> Usage:
+        return sram_bytes, *self._hierarchy.sizes[1:]
+
+    def _need(self, index: int, room: Usage) -> Need:
+        """A size of one memory that is sure to do. Its banks grow with it."""
+        memory = self._hierarchy.on_chip[index]
+        if self._fixed:
+            return Need.of(self._fixed, memory)
+        needs = (
+            each.need(index, room, partial(self._hierarchy.size_for, memory)) for each in self._search(0)
+        )
+        return min(needs, key=lambda need: need.nbytes)
 
     def _within(self, sram_bytes: int) -> Program | None:
         """Branch and loop bodies compete with their caller for SRAM, so several shares for them are tried.
@@ -77,116 +96,76 @@ class Compilation:
         if self._fixed:
             return self._fixed if self._fixed.sram_bytes <= sram_bytes else None
         if not self._bodies:
-            return self._search(0).within(sram_bytes)
+            return self._fastest(0, sram_bytes)
 
         def latency(program: Program) -> float:
             return estimate_program(program, self._target).latency_ms
 
         best = None
-        for search in self._searches_up_to(sram_bytes):
-            unlimited = search.within(_UNLIMITED)
-            assert unlimited is not None
-            lower_bound = latency(unlimited)
+        for share in self._shares_up_to(sram_bytes):
+            unlimited = self._fastest(share, UNLIMITED)
+            lower_bound = latency(unlimited) if unlimited else math.inf
             if not best or latency(best) > lower_bound:
-                best = min(filter(None, [best, search.within(sram_bytes)]), key=latency, default=None)
+                best = min(filter(None, [best, self._fastest(share, sram_bytes)]), key=latency, default=None)
             # Smaller shares only slow the bodies down, so they cannot beat this lower bound.
             if best and latency(best) <= lower_bound:
                 break
         return best
 
-    def _searches_up_to(self, sram_bytes: int) -> Iterator["_PlanSearch"]:
-        """One search for each share, largest first, skipping shares that give the same body programs."""
+    def _fastest(self, share: int, sram_bytes: int) -> Program | None:
+        best = None
+        for search in self._search(share):
+            best = search.within(self._room(sram_bytes), best.cycles if best else math.inf) or best
+        return best.program if best else None
+
+    def _shares_up_to(self, sram_bytes: int) -> Iterator[int]:
+        """Largest first, skipping shares that give the same body programs."""
         share = 1 << (sram_bytes - 1).bit_length()
         while share >= _MIN_BODY_BYTES and share > min(body._min_bytes for body in self._bodies.values()):
-            yield self._search(share)
-            used = [body.program(max(share, body._min_bytes)).sram_bytes for body in self._bodies.values()]
+            yield share
+            used = [body._as_body(share).sram_bytes for body in self._bodies.values()]
             share = min(share >> 1, 1 << (max(used) - 1).bit_length() >> 1)
-        yield self._search(0)
+        yield 0
+
+    def _as_body(self, share: int) -> Program:
+        """A body gets `share` bytes of SRAM, or the least that it needs if that is more."""
+        return self._required(max(share, self._min_bytes))
 
     @cached_property
     def _min_bytes(self) -> int:
-        return self.min_sram()[0]
+        """In banks of the present size. An array that loads its own buffer has all of it to itself."""
+        hierarchy = self._hierarchy
 
-    def _search(self, share: int) -> "_PlanSearch":
-        """Each body gets `share` bytes of SRAM, or the least that it needs if that is more."""
+        def in_banks(sizes: Sequence[int]) -> int:
+            return hierarchy.usage((Memory.SRAM, size) for size in sizes)[0]
 
-        def compile_body(graph: Graph) -> Program:
-            body = self._bodies[graph]
-            return body.program(max(share, body._min_bytes))
+        if hierarchy.array_buffer:
+            return hierarchy.sizes[0]
+        return min(search.need(0, hierarchy.sizes, in_banks).nbytes for search in self._search(0))
 
+    def _search(self, share: int) -> list[PlanSearch]:
+        """A pool that is fused needs a larger tile and recomputes its halo, so it is also tried apart."""
         if share not in self._searches:
-            workload = build_tasks(self._graph, self._target, compile_body)
-            self._searches[share] = _PlanSearch(workload, CandidateGenerator(self._target))
+            build = partial(
+                build_tasks, self._graph, self._target, lambda body: self._bodies[body]._as_body(share)
+            )
+            workloads = [build()]
+            workloads += [build(fuses_pools=False)] if workloads[0].has_fused_pool else []
+            generator = CandidateGenerator(self._target)
+            self._searches[share] = [PlanSearch(each, generator, not self._is_body) for each in workloads]
         return self._searches[share]
 
 
-class _PlanSearch:
-    """Plans and links one workload, for any size of SRAM."""
-
-    def __init__(self, workload: Workload, generator: CandidateGenerator) -> None:
-        self._workload, self._generator, self._planner = workload, generator, Planner(workload, generator)
-
-    def within(self, sram_bytes: int) -> Program | None:
-        """The fastest program that fits.
-
-        The planner counts neither the gaps between buffers nor state and constants in SRAM, so its plan
-        may not fit once it is linked. Then the plans for smaller budgets are tried in turn, skipping
-        none. They are the same whatever `sram_bytes` is, so a larger SRAM never ends on a slower one.
-        """
-        budget, fallback = sram_bytes, None
-        while plan := self._planner.fastest(budget):
-            program = self._link(plan)
-            if fallback and self._cycles(fallback) <= self._cycles(program):
-                break
-            initialized = (region for region in program.regions if region.contents is not None)
-            fixed = sum(region.size for region in initialized if region.memory is Memory.SRAM)
-            if max(program.sram_bytes, plan.peak_bytes + fixed) <= sram_bytes:
-                return program
-            budget = min(plan.peak_bytes - 1, sram_bytes - fixed)
-            if self._workload.can_spill and fallback is None:
-                # With every tensor spilled, no buffer outlives its stage, so SRAM cannot fragment.
-                spilled = self._planner.fastest(sram_bytes - fixed, spill_all=True)
-                fallback = self._link(spilled) if spilled else None
-        if self._workload.can_spill:
-            return fallback
-        return self._tightest if self._tightest.sram_bytes <= sram_bytes else None
-
-    def min_sram(self) -> tuple[int, dict[str, int]]:
-        if not self._workload.can_spill:
-            return _sram_need(self._tightest)
-        needs = map(self._generator.min_scratch, self._workload.tasks)
-        peak = max(needs, key=lambda buffers: sum(buffers.values()), default={})
-        return sum(peak.values()), peak
-
-    @cached_property
-    def _tightest(self) -> Program:
-        plan = self._planner.fastest(self._planner.min_budget())
-        assert plan is not None
-        return self._link(plan)
-
-    def _cycles(self, program: Program) -> int:
-        return count_cycles(program.commands, self._generator.target)
-
-    def _link(self, plan: StagePlan) -> Program:
-        inputs, outputs = self._workload.inputs, self._workload.outputs
-        return link(plan.stages, views_of(inputs, plan.resident), views_of(outputs, plan.resident))
-
-
-def _sram_need(program: Program) -> tuple[int, dict[str, int]]:
-    """The program's bytes of SRAM, and the buffers there when it is fullest, largest first."""
-    held = [allocation for allocation in program.allocations if allocation.region.memory is Memory.SRAM]
-    _, moment = peak_usage([LiveRange(each.size, range(each.first, each.last + 1)) for each in held])
-    alive = [each for each in held if each.first <= moment <= each.last]
-    return program.sram_bytes, {each.name: each.size for each in sorted(alive, key=lambda each: -each.size)}
-
-
-def _does_not_fit(needed: int, tensors: dict[str, int], available: str) -> DoesNotFitError:
-    listed = [f"'{name}' ({size:,})" for name, size in tensors.items()]
+def _does_not_fit(need: Need, memory: Memory, size: int, target: Target) -> DoesNotFitError:
+    listed = [f"'{name}' ({nbytes:,})" for name, nbytes in need.buffers.items()]
     if len(listed) > _TENSORS_NAMED:
         listed[_TENSORS_NAMED:] = [f"and {len(listed) - _TENSORS_NAMED} smaller ones"]
+    name, banks = "SRAM" if memory is Memory.SRAM else f"memory.{memory}", target.memory.on_chip[memory].banks
+    wanted = f" in {len(need.buffers)} banks" if banks and len(need.buffers) > banks else ""
     return DoesNotFitError(
-        f"the model does not fit: it needs {needed:,} bytes of SRAM, and {available}. "
+        f"the model does not fit: it needs {need.nbytes:,} bytes of {name}{wanted}, "
+        f"and {target.name} has {size:,}{f' in {banks} banks' if banks else ''}. "
         f"At the peak it holds {', '.join(listed)}",
-        needed,
-        tensors,
+        need.nbytes,
+        need.buffers,
     )

@@ -3,10 +3,10 @@
 import dataclasses
 import itertools
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from operator import le
+from operator import add, le, sub
 
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams
 from npu_sim.errors import TargetError
@@ -20,12 +20,22 @@ from npu_sim.target.schema import Target
 
 Route = tuple[Memory, ...]
 """From the memory in which a stream lies to the one in which its engine uses it, with those between."""
+SlotMemories = frozenset[tuple[int, Route]]
+"""Each buffered stream, with the memories after its home. It needs a slot in each."""
 Usage = tuple[int, ...]
 """Bytes in each on-chip memory, in the order of `Hierarchy.on_chip`. The first is `sram`."""
 
 
 def fits(usage: Usage, room: Usage) -> bool:
     return all(map(le, usage, room))
+
+
+def plus(one: Usage, other: Usage) -> Usage:
+    return tuple(map(add, one, other))
+
+
+def minus(one: Usage, other: Usage) -> Usage:
+    return tuple(map(sub, one, other))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +57,15 @@ class Routing:
     @cached_property
     def direct(self) -> Streams:
         return self.external - self.buffered
+
+    @cached_property
+    def slots(self) -> SlotMemories:
+        return frozenset((stream, self.routes[stream][1:]) for stream in self.buffered)
+
+    @cached_property
+    def ends(self) -> frozenset[tuple[int, Memory]]:
+        """The memory in which the engines use each stream."""
+        return frozenset((stream, route[-1]) for stream, route in self.routes.items())
 
 
 class Hierarchy:
@@ -72,6 +91,7 @@ class Hierarchy:
         """The on-chip memories in which a tensor may stay between layers, nearest to the engines first."""
         self.options = cache(self._options)
         self.located = cache(_located)
+        self._carriers = cache(self._list_carriers)
         self._routing = cache(lambda routes: Routing(dict(routes)))
 
     @property
@@ -94,6 +114,11 @@ class Hierarchy:
         memories = [*filter(None, [self.array_buffer]), *self._nearest_first]
         return [m for m in memories if self.specs[m].keeps_weights and m is not self.constant_memory]
 
+    def loads_itself(self, task: NpuTask) -> bool:
+        """Whether the task's input and weights must share `array_buffer`."""
+        is_products = task.operator.work.engine is EngineKind.MAC_ARRAY
+        return self.array_buffer is not None and task.engine == MAIN_ENGINE and is_products
+
     def usage(self, buffers: Iterable[tuple[Memory, int]]) -> Usage:
         """What buffers of these sizes take, each in whole banks."""
         totals = dict.fromkeys(self.on_chip, 0)
@@ -114,19 +139,15 @@ class Hierarchy:
         least = bisect_left(bank_sizes, True, key=lambda bank: sum(ceil_div(n, bank) for n in sizes) <= banks)
         return banks * bank_sizes[least]
 
-    def routings(self, task: NpuTask, homes: Mapping[int, Memory]) -> list[Routing]:
-        """Of the streams that may be buffered or used in place: all are buffered, the weights, or none.
+    def routing(self, task: NpuTask, homes: Mapping[int, Memory], buffered: Container[int]) -> Routing | None:
+        """The streams in `buffered` pass through slots if they can, and the others only if they must.
 
-        The list is empty if some stream cannot get from its home to its engine.
+        None if some stream cannot get from its home to its engine.
         """
         options = {s: self.options(home, task.engine_of(s), _role_of(s)) for s, home in homes.items()}
         if not all(options.values()):
-            return []
-        choices = (
-            tuple((stream, routes[0 if stream in buffered else -1]) for stream, routes in options.items())
-            for buffered in (options.keys(), {WEIGHTS}, set())
-        )
-        return list(map(self._routing, dict.fromkeys(choices)))
+            return None
+        return self._routing(tuple((s, routes[0 if s in buffered else -1]) for s, routes in options.items()))
 
     def require_routes(self, task: NpuTask, homes: Mapping[int, Memory]) -> None:
         for stream, home in homes.items():
@@ -155,7 +176,7 @@ class Hierarchy:
         """Whether a single transfer can: within a memory, or between it and the one it is filled from."""
         return other in self._outwards[one][:2] or one in self._outwards[other][:2]
 
-    def _carriers(self, *ends: Memory) -> list[str]:
+    def _list_carriers(self, *ends: Memory) -> list[str]:
         declared = self._outwards.keys() & ends
         return [engine for engine in self.dma_engines if declared <= self._reach[engine]]
 
@@ -165,8 +186,6 @@ class Hierarchy:
         Where the engine can use a stream in place, only a buffer further in is worth a copy.
         """
         reach = self._reach[engine]
-        if self.array_buffer and engine == MAIN_ENGINE:
-            reach |= set(self._outwards[self.array_buffer][1:2])
         in_place = home in reach and self._holds(home, role)
         for memory in self._nearest_first:
             if memory is home or memory not in reach or not self._holds(memory, role):

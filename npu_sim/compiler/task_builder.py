@@ -9,6 +9,7 @@ import numpy as np
 
 from npu_sim.compiler.brick_layout import with_bricks
 from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, aligned
+from npu_sim.compiler.hierarchy import Hierarchy
 from npu_sim.compiler.jobs import Job, JobPart, form_jobs
 from npu_sim.compiler.placement import Placement, is_view
 from npu_sim.compiler.tasks import (
@@ -60,7 +61,8 @@ class TaskBuilder:
         self._graph, self._support, self._compile_body = graph, target.support, compile_body
         external = target.memory.external
         self._interface_memory = Memory.EXTERNAL if external and external.writable else None
-        self._constant_memory = Memory.EXTERNAL if external else Memory.SRAM
+        self._hierarchy = Hierarchy(target)
+        self._constant_memory = self._hierarchy.constant_memory
         self._values = {tensor: tensor.data for tensor in graph.tensors() if tensor.data is not None}
         self._placement = Placement(target, self._values)
         self._accesses: dict[Tensor, TensorAccess] = {}
@@ -70,7 +72,7 @@ class TaskBuilder:
         graph = self._graph
         inputs = [self._new(tensor) for tensor in graph.inputs]
         for state in graph.states:
-            memory = self._interface_memory or Memory.SRAM
+            memory = self._interface_memory or self._hierarchy.state_memory
             self._accesses[state.tensor] = _initialized(state.tensor, state.initial, memory, persistent=True)
         for unit in self._units():
             if isinstance(unit, Job):

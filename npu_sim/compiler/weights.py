@@ -7,11 +7,10 @@ from functools import cache, cached_property
 import numpy as np
 
 from npu_sim.compiler.buffers import aligned
-from npu_sim.ir import DType, Layer, Shape, WorkClass, ops
+from npu_sim.ir import DType, Shape, WorkClass, ops
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.machine.encodings import Encoded, Encoding, PackedRecords, PackedWeights, Records, deflate
 from npu_sim.machine.memory import Memory, Region, View
-from npu_sim.machine.program import Dma
 from npu_sim.machine.weight_layouts import SparseWeights, StripedWeights
 from npu_sim.target.array import Dataflow
 from npu_sim.target.schema import Target
@@ -32,9 +31,6 @@ class WeightChunk:
     weight_bytes: int
     records: PackedRecords | None
     record_bytes: int
-
-    def load(self, layer: Layer, slot: Region) -> Dma:
-        return Dma(layer, *(View.of_bytes(end, 0, self.region.size) for end in (self.region, slot)))
 
     def read_from(self, region: Region) -> tuple[Encoded[np.ndarray], Encoded[Records] | None]:
         """How an operation reads the chunk from `region`: its own, or a buffer that holds a copy."""
@@ -85,10 +81,6 @@ class ConstantWeights:
         if self.size(range(self.channels)) <= _SMALL_WEIGHTS_BYTES:
             return range(self.channels)
         return range(min(ceil_div(self.channels, _PREFETCH_DIVISOR * self.group) * self.group, self.channels))
-
-    @cached_property
-    def prefetch_buffer(self) -> Region:
-        return Region(f"{self.name}: first weights", Memory.SRAM, self.size(self.prefetched))
 
     def size(self, channels: range, depth: int | None = None) -> int:
         """The bytes of a chunk, over `depth` of the input channels or all of them."""

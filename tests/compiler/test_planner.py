@@ -103,9 +103,9 @@ def test_no_lower_bound_exceeds_the_price(seed, name):
     for model in (deep_network(rng.randrange(1000), depth=5), random_convolution(rng.randrange(1000))):
         graph, _ = search_graph(model, target)
         for edge in rng.choices(graph.edges, k=12):
-            candidates = rng.choice(edge.candidates.groups).expand()
+            candidates = rng.choice(edge.candidates.groups).expand() if edge.candidates.groups else []
             # The smallest slots make thousands of tiles, which take long to write out.
-            candidates = sorted(candidates, key=lambda candidate: -candidate.scratch_bytes)[:12]
+            candidates = sorted(candidates, key=lambda candidate: -sum(candidate.scratch))[:12]
             for candidate in rng.sample(candidates, min(len(candidates), 1)):
                 bounds = [candidate.cycles, candidate.tighter_bound() if candidate.tighter_bound else 0]
                 assert max(bounds) <= count_cycles(candidate.write(), target)
@@ -124,13 +124,13 @@ def test_the_lazy_search_finds_what_pricing_every_option_finds(seed, name):
     )
     for edge in graph.edges:
         candidates = (candidate for group in edge.candidates.groups for candidate in group.expand())
-        prices[edge] = [(each.scratch_bytes, count_cycles(each.write(), target)) for each in candidates]
+        prices[edge] = [(each.scratch[0], count_cycles(each.write(), target)) for each in candidates]
     for budget in (4096, 512, 256, 128):
         least = {graph.start: 0}
         for edge in (edge for edge in graph.edges if edge.start in least):
             for scratch, cycles in prices[edge]:
-                if edge.held_bytes + scratch <= budget:
+                if edge.held[0] + scratch <= budget:
                     least[edge.end] = min(least.get(edge.end, 1 << 62), least[edge.start] + cycles)
-        plan = planner.fastest(budget)
+        plan = planner.fastest((budget,))
         found = plan and sum(count_cycles(stage.commands, target) for stage in plan.stages)
         assert found == min((least[end] for end in graph.ends if end in least), default=None)

@@ -9,6 +9,7 @@ from typing import TypeVar
 from npu_sim.compiler.allocation.allocator import LiveRange, allocate
 from npu_sim.compiler.buffers import aligned
 from npu_sim.ir.fused import Step
+from npu_sim.ir.sizes import round_up
 from npu_sim.machine.encodings import Encoded
 from npu_sim.machine.memory import Memory, Region, View, Wrap
 from npu_sim.machine.program import (
@@ -35,22 +36,31 @@ class StageCommands:
     commands: list[Command]
     overwrites: Mapping[Region, Region] = field(default_factory=dict)
     """Maps each output that is computed in place to the input that it overwrites."""
-    reserved: Region | None = None
-    """SRAM that is set aside for sub-programs. No command addresses it."""
+    reserved: Sequence[Region] = ()
+    """What is set aside for sub-programs, or for an array to load by itself. No command addresses it."""
 
 
-def link(stages: Sequence[StageCommands], inputs: Sequence[View], outputs: Sequence[View]) -> Program:
-    lifetimes = _lifetimes(stages, inputs, outputs)
-    locations = _pack_contents([region for region in lifetimes if region.contents is not None])
+def link(
+    stages: Sequence[StageCommands],
+    inputs: Sequence[View],
+    outputs: Sequence[View],
+    bank_bytes: Mapping[Memory, int] | None = None,
+) -> Program:
+    """`bank_bytes` has the unit in which each on-chip memory is allotted."""
+    lifetimes, banks = _lifetimes(stages, inputs, outputs), bank_bytes or {}
+    memories = list(dict.fromkeys([*Memory, *banks]))
+    locations = _pack_contents(
+        [region for region in lifetimes if region.contents is not None], memories, banks
+    )
     overwrites = {new: old for stage in stages for new, old in stage.overwrites.items()}
-    for memory in Memory:
+    for memory in memories:
         scratch = {r: life for r, life in lifetimes.items() if r.contents is None and r.memory is memory}
-        locations |= _pack_scratch(memory, scratch, overwrites)
+        locations |= _pack_scratch(memory, scratch, overwrites, banks.get(memory))
     relocator = _Relocator(locations)
     starts = [0, *itertools.accumulate(len(stage.commands) for stage in stages)]
     allocations = []
     for region, lifetime in lifetimes.items():
-        if region.writable or region.memory is Memory.SRAM:
+        if region.writable or region.memory in banks:
             alive = lifetime if region.contents is None else range(len(starts) - 1)
             # A result that replaces an input owns the bytes only from the next stage on.
             first = starts[min(alive.start + (region in overwrites), len(stages))]
@@ -69,7 +79,7 @@ def link(stages: Sequence[StageCommands], inputs: Sequence[View], outputs: Seque
 
 
 def _callee_regions(stages: Sequence[StageCommands]) -> list[Region]:
-    """The external memory of sub-programs. Their SRAM is reserved by the stages that run them."""
+    """The external memory of sub-programs. Their on-chip memory is reserved by the stages that run them."""
     calls = (
         command for stage in stages for command in stage.commands if isinstance(command, SynchronousCall)
     )
@@ -88,7 +98,7 @@ def _lifetimes(
             lifetimes[region] = range(lifetimes[region].start if region in lifetimes else moment, moment + 1)
 
     for moment, stage in enumerate(stages):
-        use([stage.reserved] if stage.reserved else [], moment)
+        use(stage.reserved, moment)
         for command in stage.commands:
             if not isinstance(command, Wait):
                 use((view.region for view in (*command.reads, *command.writes)), moment)
@@ -96,13 +106,17 @@ def _lifetimes(
     return lifetimes
 
 
-def _pack_contents(regions: Sequence[Region]) -> dict[Region, tuple[Region, int]]:
+def _pack_contents(
+    regions: Sequence[Region], memories: Sequence[Memory], banks: Mapping[Memory, int]
+) -> dict[Region, tuple[Region, int]]:
     """Pack the initialised regions end to end, with constants and state apart in each memory."""
     locations: dict[Region, tuple[Region, int]] = {}
-    for memory, persistent in itertools.product(Memory, (False, True)):
+    for memory, persistent in itertools.product(memories, (False, True)):
         if members := [r for r in regions if (r.memory, r.persistent) == (memory, persistent)]:
             contents = b"".join((region.contents or b"").ljust(region.size, b"\0") for region in members)
+            contents = contents.ljust(round_up(len(contents), banks.get(memory, 1)), b"\0")
             name = "state" if persistent else "constants"
+            name += "" if memory in (Memory.SRAM, Memory.EXTERNAL, Memory.HOST) else f" in {memory}"
             arena = Region(name, memory, len(contents), contents, persistent)
             bases = itertools.accumulate((region.size for region in members), initial=0)
             locations |= {region: (arena, base) for region, base in zip(members, bases, strict=False)}
@@ -110,14 +124,16 @@ def _pack_contents(regions: Sequence[Region]) -> dict[Region, tuple[Region, int]
 
 
 def _pack_scratch(
-    memory: Memory, lifetimes: dict[Region, range], overwrites: dict[Region, Region]
+    memory: Memory, lifetimes: dict[Region, range], overwrites: dict[Region, Region], bank_bytes: int | None
 ) -> dict[Region, tuple[Region, int]]:
+    """`bank_bytes` is None off chip, where a tight packing is not worth a search."""
     owners: dict[Region, Region] = {}
     ranges: dict[Region, LiveRange] = {}
     for region, lifetime in lifetimes.items():
         owner = owners[region] = owners[overwrites[region]] if region in overwrites else region
-        ranges[owner] = LiveRange(aligned(owner.size), range(lifetimes[owner].start, lifetime.stop))
-    addresses = dict(zip(ranges, allocate(list(ranges.values()), search=memory is Memory.SRAM), strict=True))
+        size = round_up(owner.size, bank_bytes) if bank_bytes and bank_bytes > 1 else aligned(owner.size)
+        ranges[owner] = LiveRange(size, range(lifetimes[owner].start, lifetime.stop))
+    addresses = dict(zip(ranges, allocate(list(ranges.values()), search=bool(bank_bytes)), strict=True))
     size = max((addresses[owner] + live.size for owner, live in ranges.items()), default=0)
     arena = Region(_ARENA_NAMES.get(memory, str(memory)), memory, size)
     return {region: (arena, addresses[owner]) for region, owner in owners.items()}
@@ -129,7 +145,12 @@ class _Relocator:
 
     def command(self, command: Command) -> Command:
         if isinstance(command, Dma):
-            return Dma(command.layer, self._view(command.source), self._view(command.destination))
+            return Dma(
+                command.layer,
+                self._view(command.source),
+                self._view(command.destination),
+                engine=command.engine,
+            )
         if isinstance(command, SynchronousCall):
             return dataclasses.replace(
                 command, reads=self.views(command.reads), writes=self.views(command.writes)

@@ -1,33 +1,45 @@
 """Emits the DMA, compute and wait commands of one stage: a tiled task or a cascade."""
 
-from collections.abc import Hashable, Iterable, Iterator
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from npu_sim.compiler.buffers import Resident
+from npu_sim.compiler.buffers import ALIGNMENT, Resident
+from npu_sim.compiler.hierarchy import Hierarchy, Route, Routing
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiling.buffering import BufferingScheme, slot_count, stream_name
 from npu_sim.compiler.tiling.cascades import ROW_AXIS, Cascade, split_rows, stripe
 from npu_sim.compiler.tiling.tiles import TaskTile
+from npu_sim.ir import Layer
+from npu_sim.ir.sizes import ceil_div, round_up
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Command, Compute, Dma, Queue, Wait
-from npu_sim.target.schema import Target
+
+_MIN_PIECE_BYTES = 2048
 
 
 class Slots:
-    """The tile buffers of one stream in SRAM: one slot, or two that alternate for double buffering."""
+    """The tile buffers of one stream.
 
-    def __init__(self, task: NpuTask, stream: int, size: int, count: int = 1) -> None:
+    Where its engine uses it, it has one slot, or two that alternate for double buffering. It has one more in
+    each memory that it passes through on the way.
+    """
+
+    def __init__(self, task: NpuTask, stream: int, route: Route, size: int, count: int = 1) -> None:
         name = stream_name(task, stream)
-        self._regions = [Region(f"{name} {turn}", Memory.SRAM, size) for turn in "AB"[:count]]
+        self._relays = [Region(f"{name} in {memory}", memory, size) for memory in route[:-1]]
+        self._regions = [Region(f"{name} {turn}", route[-1], size) for turn in "AB"[:count]]
         self._turn = -1
         self._holding: Hashable = None
 
     @property
-    def current(self) -> Region:
-        return self._regions[self._turn]
+    def current(self) -> list[Region]:
+        """The slots of the present content, from its home to its engine."""
+        return [*self._relays, self._regions[self._turn]]
 
     def take(self, content: Hashable) -> bool:
-        """Make `current` the slot for `content`. Returns True if the content must be loaded."""
+        """Make `current` the slots for `content`. Returns True if the content must be loaded."""
         if content == self._holding:
             return False
         self._turn, self._holding = (self._turn + 1) % len(self._regions), content
@@ -36,33 +48,63 @@ class Slots:
 
 class TileCommands(NamedTuple):
     loads: list[Dma]
-    compute: Compute
+    computes: list[Compute]
     stores: list[Dma]
+
+
+class Prefetch(NamedTuple):
+    """A later task's weights, and the regions that they pass from their home to their buffer."""
+
+    layer: Layer
+    regions: tuple[Region, ...]
+    is_spread: bool
+    """It goes in pieces, one behind each tile, so that no tile waits long for its own loads."""
+
+    def hops(self, piece: int = 0, pieces: int = 1) -> list[Dma]:
+        size = self.regions[0].size
+        step = round_up(max(ceil_div(size, pieces), _MIN_PIECE_BYTES), ALIGNMENT)
+        length = min(step, size - piece * step)
+        views = [View.of_bytes(region, piece * step, length) for region in self.regions]
+        return _hops(self.layer, views) if length > 0 else []
+
+
+def _hops(layer: Layer, views: Sequence[View]) -> list[Dma]:
+    return [Dma(layer, *ends) for ends in itertools.pairwise(views)]
+
+
+def _side_by_side(transfers: Sequence[list[Dma]]) -> list[Dma]:
+    """Every first hop, then every second one, so that one wait serves them all."""
+    return [hop for hops in itertools.zip_longest(*transfers) for hop in hops if hop]
 
 
 def tile_commands(
     tile: TaskTile,
-    target: Target,
+    hierarchy: Hierarchy,
     homes: dict[int, View],
+    routing: Routing,
     slots: dict[int, Slots],
     weights_in: Region | None = None,
     follows_own_task: bool = False,
 ) -> TileCommands:
-    """`homes` has each feature map's view in its own tensor. Streams with `slots` are copied through SRAM."""
+    """`homes` has each feature map's view in its own tensor. Streams with `slots` are copied through them."""
     layer, loads, stores, views = tile.task.layer, [], [], dict(homes)
     for stream, home in homes.items():
         if stream in slots:
             is_new = slots[stream].take(tile.box if stream == OUTPUT else tile.sources[stream])
-            views[stream] = tile.task.streams[stream].tile_view(slots[stream].current, home.shape)
+            copies = [tile.task.streams[stream].tile_view(slot, home.shape) for slot in slots[stream].current]
+            views[stream] = copies[-1]
             if stream == OUTPUT:
-                stores = [] if tile.is_partial else [Dma(layer, views[stream], home)]
+                stores = [] if tile.is_partial else _hops(layer, [*reversed(copies), home])
             elif is_new and home.nbytes:
-                loads.append(Dma(layer, home, views[stream]))
-    if weights_in is None and WEIGHTS in slots and (chunk := tile.chunk):
-        if slots[WEIGHTS].take(chunk):
-            loads.append(chunk.load(layer, slots[WEIGHTS].current))
-        weights_in = slots[WEIGHTS].current
-    return TileCommands(loads, tile.compute(target, views, weights_in, follows_own_task), stores)
+                loads.append(_hops(layer, [home, *copies]))
+    if weights_in is None and (chunk := tile.chunk):
+        weights_in = stored = hierarchy.located(chunk.region, routing.routes[WEIGHTS][0])
+        if WEIGHTS in slots:
+            if slots[WEIGHTS].take(chunk):
+                loads.append(Prefetch(layer, (stored, *slots[WEIGHTS].current), is_spread=False).hops())
+            weights_in = slots[WEIGHTS].current[-1]
+    computes = tile.computes(hierarchy.target, views, weights_in, follows_own_task)
+    return TileCommands(_side_by_side(loads), computes, stores)
 
 
 def homes_of(tile: TaskTile, resident: Resident) -> dict[int, View]:
@@ -70,36 +112,45 @@ def homes_of(tile: TaskTile, resident: Resident) -> dict[int, View]:
     return maps | {OUTPUT: tile.task.output.view(resident, tile.box)}
 
 
-def write_tiles(scheme: BufferingScheme, resident: Resident, target: Target) -> list[TileCommands]:
-    tiling, task = scheme.tiling, scheme.tiling.task
-    usages = {stream: tiling.usage(stream) for stream in scheme.streams}
-    slots = {s: Slots(task, s, use.slot_bytes, slot_count(use, scheme.double)) for s, use in usages.items()}
+def write_tiles(
+    scheme: BufferingScheme, routing: Routing, resident: Resident, head: Region | None, hierarchy: Hierarchy
+) -> list[TileCommands]:
+    """`head` holds the weights of the tiling's `prefetched` channels."""
+    tiling, task, slots = scheme.tiling, scheme.tiling.task, {}
+    for stream, route in scheme.slots:
+        usage = tiling.usage(stream)
+        slots[stream] = Slots(task, stream, route, usage.slot_bytes, slot_count(usage, scheme.double))
     written: list[TileCommands] = []
     for tile in tiling.tiles():
-        homes, weights_in = homes_of(tile, resident), None
-        if task.weights and tile.box[-1].start < tiling.prefetched:
-            weights_in = task.weights.prefetch_buffer
-        written.append(tile_commands(tile, target, homes, slots, weights_in, bool(written)))
+        weights_in = head if head and tile.box[-1].start < tiling.prefetched else None
+        homes = homes_of(tile, resident)
+        written.append(tile_commands(tile, hierarchy, homes, routing, slots, weights_in, bool(written)))
     return written
 
 
-def interleave(task: NpuTask, tiles: list[TileCommands], double: bool, prefetch: Dma | None) -> list[Command]:
+def interleave(
+    task: NpuTask, tiles: list[TileCommands], double: bool, prefetches: Sequence[Prefetch]
+) -> list[Dma | Compute]:
     """Order the tiles' commands. Double buffering issues each store after the next tile's compute."""
     commands: list[Dma | Compute] = list(task.table_loads)
     late_stores: list[Dma] = []
-    for tile in tiles:
-        commands += tile.loads
-        if prefetch and tile is tiles[-1]:
-            commands.append(prefetch)
-        commands.append(tile.compute)
+    for index, tile in enumerate(tiles):
+        pieces = [each.hops(index, len(tiles)) for each in prefetches if each.is_spread]
+        whole = [each.hops() for each in prefetches if not each.is_spread and tile is tiles[-1]]
+        # A second hop waits for the first, and that wait must not hold back the operation.
+        commands += [*tile.loads, *(hops[0] for hops in whole), *tile.computes]
+        commands += _side_by_side([*pieces, *(hops[1:] for hops in whole)])
         commands += late_stores if double else tile.stores
         late_stores = tile.stores if double else []
-    return with_waits(commands + late_stores)
+    return commands + late_stores
 
 
-def write_cascade(cascade: Cascade, resident: Resident, target: Target) -> list[Command]:
+def write_cascade(cascade: Cascade, resident: Resident, hierarchy: Hierarchy) -> list[Command]:
     members = [each.member for each in cascade]
-    slots = [{s: Slots(member.task, s, size) for s, size in member.slot_sizes.items()} for member in members]
+    slots = [
+        {s: Slots(member.task, s, route, member.slot_sizes[s]) for s, route in member.routing.slots}
+        for member in members
+    ]
     made_rows = [0] * len(members)
 
     def make(level: int, wanted: range) -> Iterator[Dma | Compute]:
@@ -113,36 +164,64 @@ def write_cascade(cascade: Cascade, resident: Resident, target: Target) -> list[
                 homes[member.chained] = member.rolling.view(tile.sources[member.chained])
             if level + 1 < len(members) and (rolling := members[level + 1].rolling):
                 homes[OUTPUT] = rolling.view(tile.box)
-            commands = tile_commands(tile, target, homes, slots[level])
-            yield from commands.loads
-            yield commands.compute
-            yield from commands.stores
+            yield from itertools.chain(*tile_commands(tile, hierarchy, homes, member.routing, slots[level]))
             made_rows[level] = tile.box[ROW_AXIS].stop
 
     tables = [load for member in members for load in member.task.table_loads]
-    return with_waits([*tables, *make(len(members) - 1, range(members[-1].task.output.shape[ROW_AXIS]))])
+    stripes = make(len(members) - 1, range(members[-1].task.output.shape[ROW_AXIS]))
+    return with_waits([*tables, *stripes], hierarchy, takes_turns=True)
 
 
-def with_waits(commands: Iterable[Dma | Compute]) -> list[Command]:
-    """Insert waits for the data hazards between the DMA and compute queues, and drain both at the end."""
-    issued = dict.fromkeys(Queue, 0)
-    finished = dict.fromkeys(Queue, 0)
-    last_write: dict[Queue, dict[Region, int]] = {queue: {} for queue in Queue}
-    last_use: dict[Queue, dict[Region, int]] = {queue: {} for queue in Queue}
+def with_waits(
+    commands: Iterable[Dma | Compute], hierarchy: Hierarchy, takes_turns: bool = False
+) -> list[Command]:
+    """Give each transfer its engine, insert waits for data hazards, and drain every queue at the end.
+
+    Operations on one engine keep their order by themselves. Transfers overlap, so one that reads what another
+    wrote must wait even in the same queue. With `takes_turns`, a job also waits for all other engines' jobs.
+    """
+    issued = dict.fromkeys([*map(Queue.of, hierarchy.dma_engines), Queue.COMPUTE], 0)
+    transferring = set(issued) - {Queue.COMPUTE}
+    finished: dict[Queue, int] = defaultdict(int)
+    last_write: dict[Region, dict[Queue, int]] = defaultdict(dict)
+    last_use: dict[Region, dict[Queue, int]] = defaultdict(dict)
     result: list[Command] = []
+    for job in _jobs(commands, hierarchy):
+        needed: list[tuple[Queue, int]] = []
+        uses = [(each.queue, _regions(each.reads), _regions(each.writes)) for each in job]
+        for own, reads, writes in uses:
+            needed += [
+                (queue, count)
+                for region in reads
+                for queue, count in last_write[region].items()
+                if queue is not own or own in transferring
+            ]
+            needed += [each for region in writes for each in last_use[region].items() if each[0] is not own]
+        if takes_turns and job[0].queue not in transferring:
+            needed += [each for each in issued.items() if each[0] not in (job[0].queue, *transferring)]
+        for queue, count in dict(sorted(needed)).items():
+            if count > finished[queue]:
+                result.append(Wait(job[0].layer, queue, issued[queue] - count))
+                finished[queue] = count
+        for own, reads, writes in uses:
+            issued[own] = issued.get(own, 0) + 1
+            for region in reads + writes:
+                last_use[region][own] = issued[own]
+            for region in writes:
+                last_write[region][own] = issued[own]
+        result += job
+    return result + [Wait(result[-1].layer, queue) for queue in issued if issued[queue] > finished[queue]]
+
+
+def _jobs(commands: Iterable[Dma | Compute], hierarchy: Hierarchy) -> Iterator[list[Dma | Compute]]:
+    """Each transfer alone, and each chain of operations together, since no wait may stand within one."""
+    job: list[Dma | Compute] = []
     for command in commands:
-        own, other = (Queue.DMA, Queue.COMPUTE) if isinstance(command, Dma) else (Queue.COMPUTE, Queue.DMA)
-        reads, writes = [view.region for view in command.reads], [view.region for view in command.writes]
-        needed = max(
-            [last_write[other].get(region, 0) for region in reads]
-            + [last_use[other].get(region, 0) for region in writes],
-            default=0,
-        )
-        if needed > finished[other]:
-            result.append(Wait(command.layer, other, issued[other] - needed))
-            finished[other] = needed
-        issued[own] += 1
-        last_use[own].update(dict.fromkeys(reads + writes, issued[own]))
-        last_write[own].update(dict.fromkeys(writes, issued[own]))
-        result.append(command)
-    return result + [Wait(result[-1].layer, queue) for queue in Queue if issued[queue] > finished[queue]]
+        job.append(hierarchy.carried(command) if isinstance(command, Dma) else command)
+        if isinstance(command, Dma) or not command.work.chained:
+            yield job
+            job = []
+
+
+def _regions(views: Iterable[View]) -> list[Region]:
+    return [view.region for view in views if view.region.memory is not Memory.STREAM]

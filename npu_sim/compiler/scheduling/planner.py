@@ -10,21 +10,26 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import NamedTuple
 
 from npu_sim.compiler.allocation.linker import StageCommands
 from npu_sim.compiler.buffers import Resident
+from npu_sim.compiler.hierarchy import Usage, fits, minus, plus
 from npu_sim.compiler.scheduling.candidates import CandidateGenerator, CandidateSet, StageCandidate
+from npu_sim.compiler.scheduling.kept_weights import KeptWeights
 from npu_sim.compiler.scheduling.search_graph import Edge, SearchGraph, SearchState
-from npu_sim.compiler.tasks import UntiledTask, Workload
+from npu_sim.compiler.tasks import Workload
 
 
 class StagePlan(NamedTuple):
     stages: list[StageCommands]
     resident: Resident
-    """Every buffer that was put in SRAM."""
-    peak_bytes: int
+    """Every buffer that was put on chip."""
+    peak: Usage
     """The least budget that admits this plan. Gaps between buffers are not counted."""
+    cycles: float
+    """Without synchronous calls."""
 
 
 @contextlib.contextmanager
@@ -41,31 +46,34 @@ def _without_collection() -> Iterator[None]:
 
 class Planner:
     @_without_collection()
-    def __init__(self, workload: Workload, generator: CandidateGenerator) -> None:
-        self._workload, self._generator, self._graph = workload, generator, SearchGraph(workload, generator)
+    def __init__(
+        self, workload: Workload, generator: CandidateGenerator, kept: KeptWeights | None = None
+    ) -> None:
+        self._generator, self._graph = generator, SearchGraph(workload, generator, kept)
 
     @_without_collection()
-    def fastest(self, budget: int, spill_all: bool = False) -> StagePlan | None:
-        """With `spill_all`, no tensor stays in SRAM from one stage to the next.
+    def fastest(self, budget: Usage, spill_all: bool = False, to_beat: float = math.inf) -> StagePlan | None:
+        """None if no plan fits in fewer cycles than `to_beat`. With `spill_all`, stages leave nothing on chip.
 
         Ties go by the order of edges and candidates, so every budget from the plan's peak up to `budget`
         gives this same plan.
         """
-        if budget < 0:
+        if min(budget) < 0:
             return None
+        free = cache(partial(minus, budget))
         edges = [
             edge
             for edge in self._graph.edges
-            if edge.held_bytes <= budget and not (spill_all and (edge.end.resident or edge.end.has_prefetch))
+            if fits(edge.held, budget) and not (spill_all and (edge.end.resident or edge.end.prefetched))
         ]
-        paths = _Paths(self._graph, edges, lambda edge: edge.candidates.cycles(budget - edge.held_bytes))
+        paths = _Paths(self._graph, edges, lambda edge: edge.candidates.cycles(free(edge.held)))
         resolved: dict[Edge, StageCandidate] = {}
-        while (path := paths.shortest()) is not None:
+        while (path := paths.shortest(below=to_beat)) is not None:
             risen = []
             for edge in path:
                 if edge in resolved:
                     continue
-                if candidate := self._generator.resolve(edge.candidates, budget - edge.held_bytes):
+                if candidate := self._generator.resolve(edge.candidates, free(edge.held)):
                     resolved[edge] = candidate
                 else:
                     risen.append(edge)
@@ -74,13 +82,13 @@ class Planner:
             paths.reweigh(risen)
         return None
 
-    def min_budget(self) -> int:
-        """The least SRAM with which some plan exists."""
+    def min_bytes(self, index: int, budget: Usage) -> int | None:
+        """The least bytes of the memory at `index` with which some plan fits `budget`, if any does."""
 
         def needs(edge: Edge) -> float:
-            return edge.held_bytes + edge.candidates.min_scratch_bytes()
+            return edge.held[index] + edge.candidates.min_scratch_bytes(index, minus(budget, edge.held))
 
-        paths = _Paths(self._graph, self._graph.edges, needs)
+        paths = _Paths(self._graph, [edge for edge in self._graph.edges if fits(edge.held, budget)], needs)
         while unlisted := [
             (edge, group)
             for edge in paths.shortest(by_peak=True) or []
@@ -90,18 +98,17 @@ class Planner:
             for _, group in unlisted:
                 group.expand()
             paths.reweigh([edge for edge, _ in unlisted])
-        return int(max(map(needs, paths.shortest(by_peak=True) or []), default=0))
+        path = paths.shortest(by_peak=True)
+        return None if path is None else int(max(map(needs, path), default=0))
 
     def _plan(self, path: list[tuple[Edge, StageCandidate]]) -> StagePlan:
-        stages = []
+        stages, peak = [], self._generator.hierarchy.nothing
         for edge, candidate in path:
-            task, resident = self._workload.tasks[edge.start.position], edge.resident
             assert candidate.commands is not None
-            overwrites = {new.region(resident): old.region(resident) for new, old in edge.overwrites.items()}
-            reserved = task.arena if isinstance(task, UntiledTask) else None
-            stages.append(StageCommands(candidate.commands, overwrites, reserved))
-        peak = max((edge.held_bytes + candidate.scratch_bytes for edge, candidate in path), default=0)
-        return StagePlan(stages, self._graph.start.resident.union(*(edge.resident for edge, _ in path)), peak)
+            stages.append(StageCommands(candidate.commands, edge.overwrites, candidate.reserved))
+            peak = tuple(map(max, peak, plus(edge.held, candidate.scratch)))
+        resident = self._graph.start.resident.union(*(edge.resident for edge, _ in path))
+        return StagePlan(stages, resident, peak, sum(candidate.cycles for _, candidate in path))
 
 
 class _Paths:
@@ -128,15 +135,15 @@ class _Paths:
             for index in self._sharing[edge.candidates]:
                 self._weights[index] = self._weigh(self._edges[index])
 
-    def shortest(self, by_peak: bool = False) -> list[Edge] | None:
-        """A path's length is the sum of its weights, or the largest. None if no path has a finite length."""
+    def shortest(self, by_peak: bool = False, below: float = math.inf) -> list[Edge] | None:
+        """A path's length is the sum of its weights, or the largest. None if no length is under `below`."""
         lengths, reached_by = [0.0] + [math.inf] * (self._states - 1), [0] * self._states
         for index, start, end, weight in zip(itertools.count(), self._starts, self._ends, self._weights):
             length = max(lengths[start], weight) if by_peak else lengths[start] + weight
             if length < lengths[end]:
                 lengths[end], reached_by[end] = length, index
         state = min(self._goals, key=lengths.__getitem__, default=None)
-        if state is None or lengths[state] == math.inf:
+        if state is None or lengths[state] >= below:
             return None
         path = []
         while state:

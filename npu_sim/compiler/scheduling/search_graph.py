@@ -1,8 +1,8 @@
 """The graph that the planner searches: every sequence of stages that it considers for a workload.
 
-A search state is a point between two stages, with the tensors that are in SRAM there. An edge leads from one
-state to another through a task or a cascade. The graph depends on neither the SRAM's size nor any speed, so a
-plan that is found in one SRAM is a candidate in every larger one.
+A search state is a point between two stages, with the tensors that are on chip there. An edge leads from one
+state to another through a task or a cascade. The graph depends on neither a memory's size nor any speed, so a
+plan that is found in one memory is a candidate in every larger one.
 """
 
 import itertools
@@ -12,22 +12,24 @@ from functools import cache
 from typing import NamedTuple
 
 from npu_sim.compiler.buffers import Resident, TensorAccess, TensorBuffer
-from npu_sim.compiler.scheduling.candidates import CandidateGenerator, CandidateSet
+from npu_sim.compiler.hierarchy import Usage, plus
+from npu_sim.compiler.scheduling.candidates import CandidateGenerator, CandidateSet, Head
+from npu_sim.compiler.scheduling.kept_weights import KeptWeights
 from npu_sim.compiler.tasks import NpuTask, Task, UntiledTask, Workload
 from npu_sim.compiler.tiling.cascades import chained_inputs
 from npu_sim.ir import ops
-from npu_sim.machine.memory import Memory
+from npu_sim.machine.memory import Memory, Region
 
 _MAX_CASCADE_LENGTH = 12
 _FREELY_PLACED = 3
-"""At each point, this many of the largest live tensors may be resident or spilled in any combination."""
+"""At each point, this many of the largest live tensors may lie in any combination of memories."""
 
 
 class SearchState(NamedTuple):
     position: int
     resident: Resident
-    has_prefetch: bool = False
-    """The next task's prefetched weights are in SRAM too."""
+    prefetched: tuple[Head, ...] = ()
+    """The weights of coming tasks that are on chip too, in the order of those tasks."""
 
 
 @dataclass(eq=False, slots=True)
@@ -35,22 +37,31 @@ class Edge:
     start: SearchState
     end: SearchState
     resident: Resident
-    """The buffers in SRAM while the stage runs. They and any prefetched weights take `held_bytes`."""
-    held_bytes: int
+    """The buffers on chip while the stage runs. They and any prefetched weights take `held`."""
+    held: Usage
     candidates: CandidateSet
-    overwrites: dict[TensorBuffer, TensorBuffer] = field(default_factory=dict)
+    overwrites: dict[Region, Region] = field(default_factory=dict)
 
 
 class SearchGraph:
     """`edges` are in topological order."""
 
-    def __init__(self, workload: Workload, generator: CandidateGenerator) -> None:
-        self._workload, self._generator = workload, generator
-        self._tasks, self._chained = workload.tasks, chained_inputs(workload)
-        self._spill_classes = _spill_classes(workload)
-        self._bytes, self._overwrites = cache(_bytes), cache(_overwrites)
+    def __init__(
+        self, workload: Workload, generator: CandidateGenerator, kept: KeptWeights | None = None
+    ) -> None:
+        self._workload, self._generator, self._hierarchy = workload, generator, generator.hierarchy
+        hierarchy = self._hierarchy
+        self._tasks, self._kept = workload.tasks, kept or KeptWeights({}, hierarchy.nothing)
+        self._positions = {task: position for position, task in enumerate(self._tasks)}
+        self._chained = {at: s for at, s in chained_inputs(workload).items() if self._can_cascade(at, s)}
+        self._levels = [*hierarchy.homes, *([Memory.EXTERNAL] if workload.can_spill else [])]
+        self._buffers = {b.region_in(memory): b for b in workload.lifetimes for memory in hierarchy.homes}
+        self._spill_classes = _spill_classes(workload, len(self._levels) > 1)
+        self._usage, self._overwrites = cache(hierarchy.usage_of), cache(_overwrites)
         self._placements = cache(self._list_placements)
-        self.start = SearchState(0, _unpinned(workload.inputs))
+        self._prefetches = cache(self._list_prefetches)
+        inputs = _unpinned(workload.inputs)
+        self.start = SearchState(0, frozenset(each.region_in(hierarchy.state_memory) for each in inputs))
         self.edges: list[Edge] = []
         reached: list[dict[SearchState, None]] = [{self.start: None}, *({} for _ in workload.tasks)]
         for states in reached[:-1]:
@@ -60,60 +71,121 @@ class SearchGraph:
                     self.edges.append(edge)
         self.ends = list(reached[-1])
 
+    def _can_cascade(self, position: int, stream: int) -> bool:
+        """Whether this task and the one before it can. A member reads all its weights from one memory."""
+        pair = [task for task in self._tasks[position - 1 : position + 1] if isinstance(task, NpuTask)]
+        if any(self._hierarchy.loads_itself(task) or self._kept_head(task) for task in pair):
+            return False
+        return self._hierarchy.between(pair[0], pair[1], stream) is not None
+
+    def _weights_home(self, task: NpuTask) -> Memory | None:
+        """The memory that keeps all of a task's weights, if one does."""
+        kept = self._kept.by_task.get(task)
+        return kept.memory if kept and task.weights and kept.channels == task.weights.channels else None
+
+    def _kept_head(self, task: NpuTask) -> Head | None:
+        kept = self._kept.by_task.get(task)
+        return self._generator.kept_head(task, kept) if kept and not self._weights_home(task) else None
+
     def _edges_from(self, start: SearchState) -> Iterator[Edge]:
         tasks, first = self._tasks, start.position
         for resident, end in self._placements(start.resident, first):
             yield from self._task_edges(start, resident, end)
-        if start.has_prefetch:
+        if start.prefetched:
             return
         for last in range(first + 1, first + _MAX_CASCADE_LENGTH):
             if last not in self._chained:
                 break
             chain = tuple(task for task in tasks[first : last + 1] if isinstance(task, NpuTask))
             chained = tuple(self._chained[position] for position in range(first + 1, last + 1))
+            homes = tuple(map(self._weights_home, chain))
             for resident, end in self._placements(start.resident, last):
-                candidates = self._generator.for_cascade(chain, chained, _used(resident, *chain))
-                yield Edge(start, end, resident, self._bytes(resident), candidates)
+                candidates = self._generator.for_cascade(chain, chained, _used(resident, *chain), homes)
+                yield Edge(start, end, resident, self._usage(resident), candidates)
 
     def _list_placements(self, before: Resident, last: int) -> list[tuple[Resident, SearchState]]:
         """What is resident during a stage that ends with task `last`, and the state after it.
 
-        The task's results either stay in SRAM or are spilled.
+        The task's results stay in one of the on-chip memories, or are spilled. The nearest comes first.
         """
-        writes, lifetimes = self._tasks[last].writes, self._workload.lifetimes
-        made = _unpinned(writes)
+        made, lifetimes = _unpinned(self._tasks[last].writes), self._workload.lifetimes
         placements = []
-        for resident in [before | made, before] if made and self._workload.can_spill else [before | made]:
-            end = SearchState(last + 1, frozenset([b for b in resident if last + 1 in lifetimes[b]]))
-            if _spills_in_order(end.resident, self._spill_classes[end.position]):
-                placements.append((resident, end))
+        for memory in self._levels if made else [Memory.EXTERNAL]:
+            resident = before.union(each.region_in(memory) for each in made if memory is not Memory.EXTERNAL)
+            alive = frozenset([each for each in resident if last + 1 in lifetimes[self._buffers[each]]])
+            if self._spills_in_order(alive, self._spill_classes[last + 1]):
+                placements.append((resident, SearchState(last + 1, alive)))
         return placements
 
+    def _spills_in_order(self, resident: Resident, classes: list[set[TensorBuffer]]) -> bool:
+        """Whether each class lies in one memory, and none lies nearer than the class before it."""
+        levels = [{self._levels.index(each.memory(resident)) for each in members} for members in classes]
+        return all(len(each) == 1 for each in levels) and levels == sorted(levels, key=min)
+
     def _task_edges(self, start: SearchState, resident: Resident, end: SearchState) -> Iterator[Edge]:
-        task = self._tasks[start.position]
-        used = _used(resident, task)
-        if isinstance(task, UntiledTask):
-            candidates = self._generator.for_untiled_task(task, used)
-            yield Edge(start, end, resident, self._bytes(resident), candidates)
+        task, generator, hierarchy = self._tasks[start.position], self._generator, self._hierarchy
+        used, waiting = (
+            _used(resident, task),
+            tuple(each for each in start.prefetched if each.task is not task),
+        )
+        overwrites = (
+            {} if isinstance(task, UntiledTask) else self._overwrites(task, used, used & end.resident)
+        )
+        held = self._usage(resident.difference(overwrites).union(each.region for each in start.prefetched))
+        if isinstance(task, UntiledTask) or hierarchy.loads_itself(task):
+            if isinstance(task, UntiledTask):
+                candidates = generator.for_untiled_task(task, used)
+            else:
+                room = hierarchy.sizes[0] - self._kept.usage[0]
+                candidates = generator.for_self_loading_task(task, used, self._kept.by_task.get(task), room)
+            yield Edge(start, end._replace(prefetched=waiting), resident, held, candidates)
             return
-        overwrites = self._overwrites(task, used, used & end.resident)
-        held = self._bytes(resident.difference(overwrites)) + start.has_prefetch * _prefetch_bytes(task)
-        following = self._tasks[end.position] if end.position < len(self._tasks) else None
-        for prefetch in [None, following] if _prefetch_bytes(following) else [None]:
-            candidates = self._generator.for_task(task, used, start.has_prefetch, prefetch)
-            after = SearchState(end.position, end.resident, has_prefetch=prefetch is not None)
-            yield Edge(start, after, resident, held + _prefetch_bytes(prefetch), candidates, overwrites)
+        head = start.prefetched[0] if waiting != start.prefetched else self._kept_head(task)
+        for heads in self._prefetches(start.position, waiting[-1].task if waiting else task):
+            transfers = tuple(each.prefetch for each in heads if each.prefetch)
+            candidates = generator.for_task(task, used, self._weights_home(task), head, transfers)
+            slots = self._usage(frozenset(region for each in transfers for region in each.regions[1:]))
+            after = SearchState(end.position, end.resident, waiting + heads)
+            yield Edge(start, after, resident, plus(held, slots), candidates, overwrites)
+
+    def _list_prefetches(self, position: int, served: Task) -> list[tuple[Head, ...]]:
+        """What a stage may prefetch, when `served` is the last task that has its weights already.
+
+        That is nothing, or the next task's first channels. A memory that looks further ahead may instead take
+        whole weights: those of the first task that lacks them, or of all within its `prefetch_layers`.
+        """
+        first, specs = self._positions[served] + 1, self._hierarchy.specs
+        choices: list[tuple[Head, ...]] = [()]
+        if first == position + 1 and (head := self._prefetchable(first, whole=False)):
+            choices.append((head,))
+        depth = max(spec.prefetch_layers for spec in specs.values())
+        ahead = tuple(
+            head
+            for at in range(first, position + depth + 1)
+            if depth > 1 and (head := self._prefetchable(at, whole=True))
+            if specs[head.region.memory].prefetch_layers >= max(at - position, 2)
+        )
+        return list(dict.fromkeys([*choices, ahead[:1], ahead]))
+
+    def _prefetchable(self, position: int, whole: bool) -> Head | None:
+        task = self._tasks[position] if position < len(self._tasks) else None
+        if not (isinstance(task, NpuTask) and task.weights) or self._kept_head(task):
+            return None
+        channels = task.weights.channels if whole else len(task.weights.prefetched)
+        return self._generator.prefetched_head(
+            task, self._weights_home(task) or task.weights.memory, channels
+        )
 
 
-def _spill_classes(workload: Workload) -> list[list[set[TensorBuffer]]]:
+def _spill_classes(workload: Workload, has_choice: bool) -> list[list[set[TensorBuffer]]]:
     """For each position, the live buffers besides the largest, grouped by lifetime, shortest first.
 
-    With n live tensors there are 2^n resident sets, too many to follow. A long-lived tensor holds its
-    SRAM longest for the traffic that it saves, so the smaller tensors are spilled in order of their
-    lifetimes. Lifetimes within the same power of two form one class, which is spilled together.
+    With n live tensors there are 2^n resident sets or more, too many to follow. A long-lived tensor holds its
+    room longest for the traffic that it saves, so the smaller tensors move outwards in order of their
+    lifetimes. Lifetimes within the same power of two form one class, which moves together.
     """
     live: list[list[TensorBuffer]] = [[] for _ in range(len(workload.tasks) + 1)]
-    if workload.can_spill:
+    if has_choice:
         for buffer in sorted(workload.lifetimes, key=lambda buffer: -buffer.size):
             for position in workload.lifetimes[buffer][1:]:
                 live[position].append(buffer)
@@ -125,34 +197,22 @@ def _spill_classes(workload: Workload) -> list[list[set[TensorBuffer]]]:
     return [[set(group) for _, group in itertools.groupby(buffers, rank)] for buffers in ordered]
 
 
-def _spills_in_order(resident: Resident, classes: list[set[TensorBuffer]]) -> bool:
-    """Whether the first few classes are wholly resident, and the rest wholly spilled."""
-    return all(map(resident.isdisjoint, itertools.dropwhile(resident.issuperset, classes)))
-
-
-def _unpinned(accesses: Iterable[TensorAccess]) -> Resident:
-    return frozenset(access.buffer for access in accesses if not access.buffer.pinned)
-
-
-def _bytes(buffers: Resident) -> int:
-    return sum(buffer.size for buffer in buffers)
+def _unpinned(accesses: Iterable[TensorAccess]) -> list[TensorBuffer]:
+    return [access.buffer for access in accesses if not access.buffer.pinned]
 
 
 def _used(resident: Resident, *tasks: Task) -> Resident:
     accesses = itertools.chain.from_iterable((*task.reads, *task.writes) for task in tasks)
-    return resident.intersection(access.buffer for access in accesses)
+    return resident.intersection(access.buffer.region(resident) for access in accesses)
 
 
-def _prefetch_bytes(task: Task | None) -> int:
-    if isinstance(task, NpuTask) and task.weights and task.weights.memory is Memory.EXTERNAL:
-        return task.weights.prefetch_buffer.size
-    return 0
-
-
-def _overwrites(task: NpuTask, resident: Resident, survivors: Resident) -> dict[TensorBuffer, TensorBuffer]:
+def _overwrites(task: NpuTask, resident: Resident, survivors: Resident) -> dict[Region, Region]:
     """An elementwise result is computed in place over an input of the same layout that is then dead."""
-    output = task.output
-    if not isinstance(task.operator, ops.Elementwise | ops.Identity) or output.buffer not in resident:
+    output, new = task.output, task.output.buffer.region(resident)
+    is_elementwise = all(
+        isinstance(each.operator, ops.Elementwise | ops.Identity) for each in task.operations
+    )
+    if not is_elementwise or new not in resident:
         return {}
     for buffer in dict.fromkeys(access.buffer for access in task.reads):
         in_step = all(
@@ -160,6 +220,7 @@ def _overwrites(task: NpuTask, resident: Resident, survivors: Resident) -> dict[
             for access in task.reads
             if access.buffer is buffer
         )
-        if in_step and buffer in resident - survivors and buffer.size == output.buffer.size:
-            return {output.buffer: buffer}
+        old = buffer.region(resident)
+        if in_step and old in resident - survivors and (old.memory, old.size) == (new.memory, new.size):
+            return {new: old}
     return {}

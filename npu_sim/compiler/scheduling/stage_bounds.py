@@ -1,13 +1,15 @@
 """Lower bounds on a whole stage's cycles, with which the planner prunes candidates without emitting them.
 
 Each follows from a rule of `machine/timing/queues.py`. A bound that is too low only costs planning time. One
-that is too high could hide the best plan at some sizes of SRAM, so none may be a mere estimate.
+that is too high could hide the best plan at some sizes of memory, so none may be a mere estimate.
 """
 
 from collections import Counter
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
+from npu_sim.compiler.hierarchy import Hierarchy, Route, Routing
 from npu_sim.compiler.scheduling.tile_bounds import TileBounds, TransferBound
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams
 from npu_sim.compiler.tiling.buffering import BufferingScheme
@@ -18,9 +20,7 @@ from npu_sim.machine.memory import Memory
 from npu_sim.machine.timing.bus import MemoryDemand, latency, memory_spec
 from npu_sim.machine.timing.pipeline import issue_cycles
 from npu_sim.machine.timing.traffic import Traffic
-from npu_sim.target.schema import Target
-
-_NO_TRANSFERS = TransferBound(0, 0)
+from npu_sim.target.engine import MAIN_ENGINE
 
 
 class _ComputeBound(NamedTuple):
@@ -40,20 +40,41 @@ class _MemberBound(NamedTuple):
     """The cycles to load the weights into their slot."""
 
 
-class StageBounds:
-    """In every method, `external` names the streams in external memory, whether or not they are buffered."""
+class _Hop(NamedTuple):
+    """One transfer of a buffered stream: the outer of its two memories, and its least fill and drain."""
 
-    def __init__(self, target: Target) -> None:
-        self._target, self._tiles = target, TileBounds(target)
-        self._external, control = memory_spec(Memory.EXTERNAL, target), target.npu.control
-        self._load_fill = control.dma_cycles + latency(Memory.EXTERNAL, target)
-        self._load_drain = latency(Memory.SRAM, target, writes=True)
-        self._save_fill = control.dma_cycles + latency(Memory.SRAM, target)
-        self._save_drain = latency(Memory.EXTERNAL, target, writes=True)
-        self._load_delay = self._load_fill + self._load_drain
-        self._save_delay = self._save_fill + self._save_drain
+    outer: Memory
+    fill: float
+    drain: float
+
+    @property
+    def delay(self) -> float:
+        return self.fill + self.drain
+
+
+class _Stream(NamedTuple):
+    """A buffered stream. Its hop at its home and its hop at its engine are the same, unless it is relayed."""
+
+    bound: TransferBound
+    writes: bool
+    far: _Hop
+    near: _Hop
+    is_relayed: bool
+
+
+class StageBounds:
+    def __init__(self, hierarchy: Hierarchy) -> None:
+        self._target = target = hierarchy.target
+        self._tiles, control = TileBounds(target), target.npu.control
+        self._external_rate = memory_spec(Memory.EXTERNAL, target).bytes_per_cycle
+        self._memories = list(map(Memory, target.memories))
+        # Several DMA engines work side by side, so their times do not add up.
+        self._dma_engines = len(hierarchy.dma_engines)
+        starts = (target.engines[name].start_cycles for name in hierarchy.dma_engines)
+        self._dma_start = min(control.dma_cycles if cycles is None else cycles for cycles in starts)
         self._operation_issue = issue_cycles(target, control.operation_bytes)
         self._dma_issue = issue_cycles(target, control.dma_bytes)
+        self._hops = cache(self._hops_of)
         self._dma_cycles = cache(self._steady_dma_cycles)
         self._computing = cache(self._compute_bound)
         self.of_group = cache(self._of_group)
@@ -67,142 +88,194 @@ class StageBounds:
         self._costed = cache(lambda cascade: self._member(cascade.member, cascade.stripes))
 
     def of_traffic(self, task: NpuTask, external: Streams, prefetched: int, next_bytes: int) -> float:
-        """A bandwidth bound for all candidates of a task that prefetches `next_bytes` for the next one."""
+        """A bandwidth bound for all candidates of a task that prefetches `next_bytes` for later ones."""
         read, written = self._needed_bytes(task, external, prefetched)
         return self._bus_cycles(max(read + next_bytes, written))
 
-    def _of_group(
-        self, task: NpuTask, external: Streams, buffered: Streams, prefetched: int, double: bool
-    ) -> float:
-        """A bound for every tiling that buffers these streams."""
-        loads_first = (WEIGHTS in buffered and not prefetched) or any(
-            self._tiles.is_read_first(task, stream) for stream in buffered - {OUTPUT, WEIGHTS}
-        )
-        before = self._load_delay if loads_first else 0
-        after = self._save_delay if OUTPUT in buffered else 0
+    def of_self_loading(self, tiling: Tiling) -> float:
+        """A bound for an array that loads its own input. It has few tilings, so a rough one is enough."""
+        control = self._target.npu.control
+        starts = ceil_div(tiling.count, control.operations_in_flight) * control.operation_cycles
+        return starts + self._tiles.least_for_task(tiling.task) / control.operations_in_flight
+
+    def _hops_of(self, route: Route, writes: bool) -> list[_Hop]:
+        """From the stream's home to its engine."""
+        hops = []
+        for outer, inner in pairwise(route):
+            source, destination = (inner, outer) if writes else (outer, inner)
+            fill = self._dma_start + latency(source, self._target)
+            hops.append(_Hop(outer, fill, latency(destination, self._target, writes=True)))
+        return hops
+
+    def _delay(self, routing: Routing, stream: int) -> float:
+        """The least time from a stream's home to its engine, or back. Each hop waits for the one before."""
+        return sum(hop.delay for hop in self._hops(routing.routes[stream], stream == OUTPUT))
+
+    def _of_group(self, task: NpuTask, routing: Routing, prefetched: int, double: bool) -> float:
+        """A bound for every tiling that takes these routes."""
+        buffered, fetched = routing.buffered, routing.buffered & routing.external
+        first = [s for s in buffered - {OUTPUT, WEIGHTS} if self._tiles.is_read_first(task, s)]
+        first += [WEIGHTS] if WEIGHTS in buffered and not prefetched else []
+        before = max((self._delay(routing, stream) for stream in first), default=0)
+        after = self._delay(routing, OUTPUT)
         computing = self._tiles.least_for_task(task)
-        loaded, _ = self._needed_bytes(task, buffered, prefetched)
+        loaded, _ = self._needed_bytes(task, fetched, prefetched)
         cycles = max(before + computing, self._bus_cycles(loaded)) + after
         if not double:
-            # Single buffering overlaps no transfer with compute, except weights after prefetched ones.
-            in_turn = self._needed_bytes(task, buffered - {WEIGHTS} if prefetched else buffered, prefetched)
-            cycles = max(cycles, computing + self._bus_cycles(max(in_turn)))
-        return cycles + self._operation_delay(task, external - buffered)
+            # Single buffering overlaps no last hop with compute, except that of weights after prefetched ones.
+            in_turn = frozenset(stream for stream in fetched if len(routing.routes[stream]) == 2)
+            nbytes = self._needed_bytes(task, in_turn - {WEIGHTS} if prefetched else in_turn, prefetched)
+            cycles = max(cycles, computing + self._bus_cycles(max(nbytes)))
+        return cycles + self._operation_delay(task, routing.direct)
 
     def _needed_bytes(self, task: NpuTask, streams: Streams, prefetched: int) -> tuple[int, int]:
         """The bytes of these streams that the stage must read, and write."""
         nbytes = {stream: self._tiles.needed_bytes(task, stream) for stream in streams}
         if prefetched and task.weights and WEIGHTS in nbytes:
-            nbytes[WEIGHTS] = max(nbytes[WEIGHTS] - task.weights.prefetch_buffer.size, 0)
+            nbytes[WEIGHTS] = max(nbytes[WEIGHTS] - task.weights.size(range(prefetched)), 0)
         written = nbytes.pop(OUTPUT, 0)
         return sum(nbytes.values()), written
 
-    def of_scheme(self, scheme: BufferingScheme, external: Streams, next_bytes: int, costed: bool) -> float:
-        """One scheme's bound. If `costed`, sample tiles go through the timing model: tighter, but slower."""
-        cycles, fetched = self._scheme(scheme, external - scheme.streams if costed else None)
+    def of_scheme(
+        self, routing: Routing, head: Memory | None, next_bytes: int, scheme: BufferingScheme, costed: bool
+    ) -> float:
+        """One scheme's bound. If `costed`, sample tiles go through the timing model: tighter, but slower.
+
+        `head` is the memory that has the weights of the tiling's prefetched channels.
+        """
+        cycles, fetched = self._scheme(scheme, routing, head, costed)
         return max(cycles, self._bus_cycles(fetched + next_bytes))
 
-    def _of_scheme(self, scheme: BufferingScheme, direct: Streams | None) -> tuple[float, float]:
-        """A scheme's bound without the prefetch, and the bytes that it reads from external memory."""
+    def _of_scheme(
+        self, scheme: BufferingScheme, routing: Routing, head: Memory | None, costed: bool
+    ) -> tuple[float, float]:
+        """A scheme's bound without prefetches, and the bytes that it reads from external memory."""
         tiling, control = scheme.tiling, self._target.npu.control
-        computing = self._computing(tiling, direct, None if direct is None else scheme.streams - {WEIGHTS})
-        loads = {stream: self._tiles.transfers_of(tiling, stream) for stream in scheme.streams}
-        saves = loads.pop(OUTPUT, _NO_TRANSFERS)
+        computing = self._computing(tiling, routing, head) if costed else self._computing(tiling)
+        streams = {}
+        for stream in routing.buffered:
+            hops, bound = (
+                self._hops(routing.routes[stream], stream == OUTPUT),
+                self._tiles.transfers_of(tiling, stream),
+            )
+            streams[stream] = _Stream(bound, stream == OUTPUT, hops[0], hops[-1], len(hops) > 1)
+        loads = [each for each in streams.values() if not each.writes]
         operation = self._operation_delay(tiling.task, finishes=not tiling.terms)
 
         # A command is read while the one before it runs, unless the queues drained in between.
-        transfers = sum(each.transfers for each in loads.values()) + saves.transfers
-        gap = min(operation, self._load_delay, self._save_delay)
+        transfers = sum(each.bound.transfers for each in streams.values())
+        gap = min([operation, *(hop.delay for each in streams.values() for hop in (each.far, each.near))])
         issuing = (tiling.count - 1) * min(self._operation_issue, gap)
         issuing += max(transfers - 1, 0) * min(self._dma_issue, gap)
 
         cycles = max(
-            self._as_pipeline(list(loads.values()), saves, computing) + operation,
-            self._through_slots(scheme, dict(loads), saves, operation)
-            + computing.total / (1 + scheme.double),
+            self._as_pipeline(loads, streams.get(OUTPUT), computing) + operation,
+            self._through_slots(scheme, streams, operation) + computing.total / (1 + scheme.double),
             issuing,
         )
-        return cycles, sum(each.nbytes for each in loads.values()) + tiling.count * control.operation_bytes
+        return cycles, _external_bytes(loads) + tiling.count * control.operation_bytes
 
-    def _as_pipeline(
-        self, loads: list[TransferBound], saves: TransferBound, computing: _ComputeBound
-    ) -> float:
+    def _as_pipeline(self, loads: list[_Stream], saves: _Stream | None, computing: _ComputeBound) -> float:
         """However well transfers overlap operations, the first loads and the last save are exposed."""
-        before = after = arriving = 0.0
-        if first_bytes := sum(each.first_bytes for each in loads):
-            before = max(self._load_fill, self._bus_cycles(first_bytes)) + self._load_drain
-        if saves.transfers:
-            after = self._save_delay + self._dma_cycles(TransferBound(1, saves.last_bytes), True)
-        if count := sum(each.transfers for each in loads):
-            # The last tile is computed after all loads, and at most `in_flight` loads overlap.
-            in_flight = self._target.npu.control.dmas_in_flight
-            steady = sum(self._dma_cycles(each, False) for each in loads)
-            arriving = max(
-                steady + self._load_delay,
-                steady / in_flight + ceil_div(count, in_flight) * self._load_delay,
-                self._bus_cycles(sum(each.nbytes for each in loads)) + self._load_drain,
+        before = after = arriving = saving = 0.0
+        fill = min((each.far.fill for each in loads), default=0)
+        drain = min((each.far.drain for each in loads), default=0)
+        if any(each.bound.first_bytes for each in loads):
+            first = sum(each.bound.first_bytes for each in loads if each.far.outer is Memory.EXTERNAL)
+            before = max(fill, self._bus_cycles(first)) + drain
+        if saves:
+            last = TransferBound(1, saves.bound.last_bytes)
+            after = (
+                saves.far.delay + self._dma_cycles(last, True, saves.far.outer) + self._relaying(saves, last)
             )
-        return max(
-            max(before + computing.total, arriving + computing.last) + after, self._dma_cycles(saves, True)
+            saving = self._dma_cycles(saves.bound, True, saves.far.outer)
+        if count := sum(each.bound.transfers for each in loads):
+            # The last tile is computed after all loads, and at most `in_flight` loads overlap.
+            in_flight = self._target.npu.control.dmas_in_flight * self._dma_engines
+            own = [self._dma_cycles(each.bound, False, each.far.outer) for each in loads]
+            steady = sum(own) if self._dma_engines == 1 else max(own)
+            arriving = max(
+                steady + fill + drain,
+                steady / in_flight + ceil_div(count, in_flight) * (fill + drain),
+                self._bus_cycles(_external_bytes(loads)) + drain,
+            )
+        # No command is issued while a relayed stream's second hop waits for its first.
+        blocked = (
+            each.bound.transfers * hop.delay + self._dma_cycles(each.bound, each.writes, hop.outer)
+            for each in filter(None, [*loads, saves])
+            for hop in [each.near if each.writes else each.far]
+            if each.is_relayed
         )
+        return max(max(before + computing.total, arriving + computing.last) + after, saving, *blocked)
 
-    def _through_slots(
-        self, scheme: BufferingScheme, loads: dict[int, TransferBound], saves: TransferBound, operation: float
-    ) -> float:
+    def _relaying(self, stream: _Stream, transfer: TransferBound) -> float:
+        """The time of one transfer's hop at its engine, if that is not its only one."""
+        if not stream.is_relayed:
+            return 0
+        return stream.near.delay + self._dma_cycles(transfer, stream.writes, stream.near.outer)
+
+    def _through_slots(self, scheme: BufferingScheme, streams: dict[int, _Stream], operation: float) -> float:
         """The cycles besides compute that slot reuse serialises: a slot is loaded, used and stored in turn.
 
         Double buffering alternates between two slots, which at best halves this.
         """
-        if scheme.tiling.prefetched and (weights := loads.get(WEIGHTS, _NO_TRANSFERS)).transfers:
+        if scheme.tiling.prefetched and (weights := streams.get(WEIGHTS)) and weights.bound.transfers:
             # The slot is free while the prefetched weights are in use, so its first load may be hidden.
             hidden = scheme.tiling.usage(WEIGHTS).slot_bytes
-            loads[WEIGHTS] = TransferBound(weights.transfers - 1, max(weights.nbytes - hidden, 0))
-        loading = sum(self._dma_cycles(each, False) for each in loads.values())
-        saving = self._dma_cycles(saves, True)
-        streams = [(each, False, loading, self._load_fill, self._load_drain) for each in loads.values()]
-        streams.append((saves, True, saving, self._save_fill, self._save_drain))
-        bounds = []
-        for each, writes, one_way, fill, drain in streams:
-            filling, draining = each.transfers * fill, each.transfers * (drain + operation)
-            if scheme.double:
-                bounds.append((filling + self._dma_cycles(each, writes) + draining) / 2)
+            rest = TransferBound(weights.bound.transfers - 1, max(weights.bound.nbytes - hidden, 0))
+            streams = streams | {WEIGHTS: weights._replace(bound=rest)}
+        own = {at: self._dma_cycles(each.bound, each.writes, each.near.outer) for at, each in streams.items()}
+        loading, saving = sum(own.values()) - own.get(OUTPUT, 0), own.get(OUTPUT, 0)
+        bounds = [0.0]
+        for at, (each, writes, _, hop, _) in streams.items():
+            filling, draining = each.transfers * hop.fill, each.transfers * (hop.drain + operation)
+            if scheme.double or self._dma_engines > 1:
+                bounds.append((filling + own[at] + draining) / (1 + scheme.double))
             else:
-                bounds.append(max(filling + one_way, self._bus_cycles(each.nbytes)) + draining)
+                on_bus = self._bus_cycles(each.nbytes) if hop.outer is Memory.EXTERNAL else 0
+                bounds.append(max(filling + (saving if writes else loading), on_bus) + draining)
                 bounds.append(loading + saving + each.transfers * operation)
         return max(bounds)
 
     def _compute_bound(
-        self, tiling: Tiling, direct: Streams | None, buffered: Streams | None
+        self, tiling: Tiling, routing: Routing | None = None, head: Memory | None = None
     ) -> _ComputeBound:
         total = steady = 0.0
         for tile, count in self._tiles.samples(tiling):
-            if direct is None or buffered is None:
+            if routing is None:
                 steady = self._tiles.least_steady(tile)
             else:
-                in_sram = {WEIGHTS} if tiling.prefetched and tile.box[-1].start < tiling.prefetched else set()
-                steady = self._tiles.cost(tile, direct - in_sram, buffered).steady
+                ends = routing.ends
+                if head and tile.box[-1].start < tiling.prefetched:
+                    ends = frozenset((dict(ends) | {WEIGHTS: head}).items())
+                steady = self._tiles.cost(tile, ends, routing.buffered - {WEIGHTS}).steady
             total += count * steady
         return _ComputeBound(total, steady)
 
-    def _steady_dma_cycles(self, stream: TransferBound, writes: bool) -> float:
+    def _steady_dma_cycles(self, stream: TransferBound, writes: bool, memory: Memory) -> float:
         """The steady-state cycles of a stream's DMAs. The cost is convex in size, so equal sizes bound it."""
         if not (stream.transfers and stream.nbytes):
             return 0
-        spec, buffer_bytes = self._external, self._target.npu.bus.dma_buffer_bytes
+        spec, buffer_bytes = memory_spec(memory, self._target), self._target.npu.bus.dma_buffer_bytes
         nbytes = max(stream.nbytes, stream.runs * spec.beat_bytes) / stream.transfers
         requests = max(stream.runs / stream.transfers, nbytes / spec.burst_bytes, 1)
-        cycles = MemoryDemand(self._target).add(Memory.EXTERNAL, Traffic(nbytes, requests), writes)
+        cycles = MemoryDemand(self._target).add(memory, Traffic(nbytes, requests), writes)
         if buffer_bytes and not writes:
-            cycles = max(cycles, (nbytes / buffer_bytes - 1) * latency(Memory.EXTERNAL, self._target))
+            cycles = max(cycles, (nbytes / buffer_bytes - 1) * latency(memory, self._target))
         return stream.transfers * cycles
 
     def _least_operation_delay(
         self, task: NpuTask, direct: Streams = frozenset(), finishes: bool = True
     ) -> float:
-        """The least fill and drain of an operation whose `direct` maps lie in external memory."""
+        """The least fill and drain of an operation whose `direct` maps lie in external memory.
+
+        Other engines have start-up times of their own, and read a second operand behind the first.
+        """
+        if any(each.engine != MAIN_ENGINE for each in task.operations):
+            return 0
 
         def least(is_external: bool, writes: bool) -> float:
-            memories = [Memory.EXTERNAL] if is_external else [Memory.SRAM, Memory.EXTERNAL]
+            memories = [Memory.EXTERNAL] if is_external else self._memories
             return min(latency(memory, self._target, writes) for memory in memories)
 
         reading = max((least(stream in direct, writes=False) for stream in task.maps), default=0)
@@ -210,7 +283,7 @@ class StageBounds:
         return self._target.npu.control.operation_cycles + reading + writing
 
     def _bus_cycles(self, nbytes: float) -> float:
-        return nbytes / self._external.bytes_per_cycle
+        return nbytes / self._external_rate
 
     def of_chain(self, finest: Cascade) -> float:
         """A bound for every cascade of these tasks. `finest` has one-row stripes, so it skips most rows."""
@@ -221,9 +294,9 @@ class StageBounds:
         """The cycles of the operations, and the bytes read from and written to external memory."""
         computing, fetched, written = self._chain(finest.tail) if finest.tail else (0, 0, 0)
         member, rows = finest.member, len(finest.stripes)
-        task, external = member.task, member.external
+        task, external = member.task, member.routing.external
         computing += self._tiles.least_for_task(task) * rows / task.output.shape[ROW_AXIS]
-        computing += ceil_div(rows, max(STRIPE_ROWS)) * self._operation_delay(task, member.direct)
+        computing += ceil_div(rows, max(STRIPE_ROWS)) * self._operation_delay(task, member.routing.direct)
         fetched += self._tiles.needed_bytes(task, WEIGHTS) if WEIGHTS in external and rows else 0
         return computing, fetched, written + (task.output.type.nbytes if OUTPUT in external else 0)
 
@@ -233,7 +306,7 @@ class StageBounds:
         own = sum(
             count * self._tiles.least_steady(tile) for tile, count in self._kinds(task, cascade.stripes)
         )
-        own += len(cascade.stripes) * self._operation_delay(task, member.direct)
+        own += len(cascade.stripes) * self._operation_delay(task, member.routing.direct)
         return own + (self.of_cascade(cascade.tail) if cascade.tail else 0)
 
     def of_costed_cascade(self, cascade: Cascade) -> float:
@@ -245,17 +318,21 @@ class StageBounds:
             # Weights are fetched just before their first use, hidden only by the stripes then in flight.
             total += own.total + max(own.loading - in_flight * longest, 0)
             longest = max(longest, own.longest)
-            fetched += each.member.slot_sizes.get(WEIGHTS, 0) if each.stripes else 0
+            if each.stripes and WEIGHTS in each.member.routing.external:
+                fetched += each.member.slot_sizes.get(WEIGHTS, 0)
         return max(total, self._bus_cycles(fetched))
 
     def _cycles_of_member(self, member: CascadeMember, stripes: tuple[range, ...]) -> _MemberBound:
         total = longest = loading = 0.0
         for tile, count in self._kinds(member.task, stripes):
-            cost = self._tiles.cost(tile, member.direct, member.buffered - {WEIGHTS})
+            cost = self._tiles.cost(tile, member.routing.ends, member.routing.buffered - {WEIGHTS})
             total += count * (cost.refill + cost.steady + cost.drain)
             longest = max(longest, cost.issue + cost.fill + cost.steady + cost.drain)
         if stripes and (nbytes := member.slot_sizes.get(WEIGHTS, 0)):
-            loading = self._load_delay + self._dma_cycles(TransferBound(1, nbytes), False)
+            hops = self._hops(member.routing.routes[WEIGHTS], False)
+            loading = sum(
+                hop.delay + self._dma_cycles(TransferBound(1, nbytes), False, hop.outer) for hop in hops
+            )
         return _MemberBound(total, longest, loading)
 
     def _kinds_of_stripes(self, task: NpuTask, stripes: tuple[range, ...]) -> list[tuple[TaskTile, int]]:
@@ -266,3 +343,7 @@ class StageBounds:
             if (task, kind) not in self._stripes:
                 self._stripes[task, kind] = stripe(task, rows)
         return [(self._stripes[task, kind], count) for kind, count in Counter(kinds).items()]
+
+
+def _external_bytes(loads: list[_Stream]) -> float:
+    return sum(each.bound.nbytes for each in loads if each.far.outer is Memory.EXTERNAL)

@@ -15,7 +15,10 @@ from npu_sim.machine.timing.mac_array import least_cycles, least_cycles_in_tiles
 from npu_sim.machine.timing.pipeline import Cost
 from npu_sim.target.schema import Target
 
-_ANYWHERE_IN = {memory: Region("", memory, 0) for memory in Memory}
+
+@cache
+def _anywhere_in(memory: Memory) -> Region:
+    return Region("", memory, 0)
 
 
 class TransferBound(NamedTuple):
@@ -76,18 +79,16 @@ class TileBounds:
         """The steady-state cycles with the best block and ideal memories. This is quicker than `cost`."""
         return least_cycles(tile.work(), self._target.npu, finishes=not tile.is_partial)
 
-    def _cost(self, tile: TaskTile, direct: Streams, buffered: Streams) -> Cost:
-        """The tile's cost with `direct` streams in external memory, `buffered` ones in slots, all aligned."""
-        views = {}
+    def _cost(self, tile: TaskTile, ends: frozenset[tuple[int, Memory]], buffered: Streams) -> Cost:
+        """The tile's cost with each stream in the given memory, the `buffered` ones in slots, all aligned."""
+        views, regions = {}, {stream: _anywhere_in(memory) for stream, memory in ends}
         for stream, access in tile.task.streams.items():
-            region = _ANYWHERE_IN[Memory.EXTERNAL if stream in direct else Memory.SRAM]
-            shape = extents(tile.box if stream == OUTPUT else tile.sources[stream])
+            region, shape = regions[stream], extents(tile.box if stream == OUTPUT else tile.sources[stream])
             if stream in buffered:
                 views[stream] = access.tile_view(region, shape)
             else:
                 views[stream] = View(region, 0, shape, access.dtype, access.strides, access.brick_stride)
-        weights_in = None if WEIGHTS in direct else _ANYWHERE_IN[Memory.SRAM]
-        return self._model.of_chain([tile.compute(self._target, views, weights_in)])
+        return self._model.of_chain(tile.computes(self._target, views, regions.get(WEIGHTS)))
 
     def _transfers_of(self, tiling: Tiling, stream: int) -> TransferBound:
         task = tiling.task

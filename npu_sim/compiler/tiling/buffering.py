@@ -1,6 +1,6 @@
-"""Enumerates a task's buffering schemes: tilings, with single or double buffers in SRAM for its streams.
+"""Enumerates a task's buffering schemes: tilings, with single or double buffers on chip for its streams.
 
-The set depends on neither the SRAM's size nor any speed, so more of either loses no candidate.
+The set depends on neither a memory's size nor any speed, so more of either loses no candidate.
 """
 
 import itertools
@@ -8,31 +8,62 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
-from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams
+from npu_sim.compiler.hierarchy import Route, SlotMemories, fits
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiling.tiles import StreamUsage, Tiling
 from npu_sim.compiler.weights import GROUP_CHANNELS
 from npu_sim.ir import EngineKind, Shape
 from npu_sim.ir.sizes import ceil_div, round_up
+from npu_sim.machine.memory import Memory
 
 # A short run wastes about this much of a burst. It only ranks tilings; the timing model gives their cycles.
 _RUN_PENALTY_BYTES = 32
 _MANY_TILES = 32
 _MARGIN = 1.25
-"""Beyond `_MANY_TILES`, a tiling must need this much less SRAM or traffic than every coarser one."""
+"""Beyond `_MANY_TILES`, a tiling must need this much less memory or traffic than every coarser one."""
 _VERY_MANY_TILES = 512
-"""Beyond this many, a tiling must also need less SRAM than each one with under a quarter of its tiles."""
+"""Beyond this many, a tiling must also need less memory than each one with under a quarter of its tiles."""
 _MAX_TILES = 1 << 15
+
+
+class Scratch(NamedTuple):
+    """A buffer that lasts for one stage."""
+
+    name: str
+    memory: Memory
+    size: int
 
 
 @dataclass(frozen=True, eq=False)
 class BufferingScheme:
-    """A tiling with the streams that pass through slots in SRAM, two each if `double`."""
+    """A tiling with the streams that pass through slots. If `double`, each has two where its engine is."""
 
     tiling: Tiling
-    streams: Streams
+    slots: SlotMemories
     double: bool
-    scratch_bytes: int
+
+    @property
+    def buffers(self) -> list[Scratch]:
+        usages = ((stream, route, self.tiling.usage(stream)) for stream, route in sorted(self.slots))
+        return [
+            Scratch(stream_name(self.tiling.task, stream), memory, usage.slot_bytes)
+            for stream, route, usage in usages
+            for memory in slot_memories(route, slot_count(usage, self.double))
+        ]
+
+
+class _Rival(NamedTuple):
+    scratch: tuple[int, ...]
+    """The bytes of slots in each memory."""
+    traffic: float
+    tiling: Tiling
+
+
+def slot_memories(route: Route, count: int) -> Route:
+    """The memory of each of a stream's slots: one in each that it passes through, and `count` in the last."""
+    return (*route[:-1], *route[-1:] * count) if count else ()
 
 
 def slot_count(usage: StreamUsage, double: bool) -> int:
@@ -51,26 +82,34 @@ class SchemeSearch:
         self._task, self._partial_sums = task, partial_sums
         self._tilings = cache(self._list_tilings)
 
-    def schemes(self, streams: Streams, prefetched: int, double: bool) -> list[BufferingScheme]:
-        """The Pareto front of SRAM against traffic, for each power of two of the tile count."""
-        if not streams:
+    def schemes(self, slots: SlotMemories, prefetched: int, double: bool) -> list[BufferingScheme]:
+        """The Pareto front of each memory's bytes and the traffic, for each power of two of the tile count."""
+        if not slots:
             uncut = Tiling(self._task, self._task.output.shape, prefetched=prefetched)
-            return [] if double else [BufferingScheme(uncut, streams, double=False, scratch_bytes=0)]
-        ranked: dict[int, list[tuple[int, float, Tiling]]] = {}
-        for tiling in self._tilings(prefetched, splits_maps=streams != {WEIGHTS}):
+            return [] if double else [BufferingScheme(uncut, slots, double=False)]
+        memories = sorted({memory for _, route in slots for memory in route})
+        ranked: dict[int, list[_Rival]] = {}
+        for tiling in self._tilings(prefetched, splits_maps=any(stream != WEIGHTS for stream, _ in slots)):
             if tiling.count > 1 or not double:
-                usages = [tiling.usage(stream) for stream in streams]
-                traffic = sum(usage.total_bytes + _RUN_PENALTY_BYTES * usage.runs for usage in usages)
-                scratch = sum(usage.slot_bytes * slot_count(usage, double) for usage in usages)
-                ranked.setdefault(tiling.count.bit_length(), []).append((scratch, traffic, tiling))
-        found: list[tuple[float, BufferingScheme]] = []
+                scratch, traffic = dict.fromkeys(memories, 0), 0.0
+                for stream, route in sorted(slots):
+                    usage = tiling.usage(stream)
+                    traffic += usage.total_bytes + _RUN_PENALTY_BYTES * usage.runs
+                    for memory in slot_memories(route, slot_count(usage, double)):
+                        scratch[memory] += usage.slot_bytes
+                rival = _Rival(tuple(scratch.values()), traffic, tiling)
+                ranked.setdefault(tiling.count.bit_length(), []).append(rival)
+        found: list[_Rival] = []
         for _, rivals in sorted(ranked.items()):
-            least_traffic, coarser = math.inf, list(found)
-            for scratch, traffic, tiling in sorted(rivals, key=lambda rival: rival[:2]):
-                if traffic < least_traffic and not _is_dominated(tiling, scratch, traffic, coarser):
-                    least_traffic = traffic
-                    found.append((traffic, BufferingScheme(tiling, streams, double, scratch)))
-        return [scheme for _, scheme in found]
+            front: list[_Rival] = []
+            for rival in sorted(rivals, key=lambda rival: rival[:2]):
+                beaten = any(
+                    each.traffic <= rival.traffic and fits(each.scratch, rival.scratch) for each in front
+                )
+                if not (beaten or _is_dominated(rival, found)):
+                    front.append(rival)
+            found += front
+        return [BufferingScheme(rival.tiling, slots, double) for rival in found]
 
     def _list_tilings(self, prefetched: int, splits_maps: bool) -> list[Tiling]:
         return [each for each in self._generate(prefetched, splits_maps) if each.count <= _MAX_TILES]
@@ -97,17 +136,16 @@ class SchemeSearch:
                     yield Tiling(task, (*area, depth), terms=terms)
 
 
-def _is_dominated(
-    tiling: Tiling, scratch: int, traffic: float, coarser: list[tuple[float, BufferingScheme]]
-) -> bool:
-    """A finer tiling that saves no SRAM or traffic only shortens fill and drain, which soon stops paying."""
-    if tiling.count > _VERY_MANY_TILES and any(
-        other.scratch_bytes <= scratch and 4 * other.tiling.count < tiling.count for _, other in coarser
+def _is_dominated(rival: _Rival, coarser: list[_Rival]) -> bool:
+    """A finer tiling that saves no memory or traffic only shortens fill and drain, which soon stops paying."""
+    count = rival.tiling.count
+    if count > _VERY_MANY_TILES and any(
+        fits(other.scratch, rival.scratch) and 4 * other.tiling.count < count for other in coarser
     ):
         return True
-    return tiling.count > _MANY_TILES and any(
-        other.scratch_bytes <= _MARGIN * scratch and other_traffic <= _MARGIN * traffic
-        for other_traffic, other in coarser
+    with_margin = tuple(int(_MARGIN * size) for size in rival.scratch)
+    return count > _MANY_TILES and any(
+        other.traffic <= _MARGIN * rival.traffic and fits(other.scratch, with_margin) for other in coarser
     )
 
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from npu_sim.compiler.buffers import TensorAccess, aligned, whole
-from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams, Workload
+from npu_sim.compiler.hierarchy import Routing
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Workload
 from npu_sim.compiler.tiling.tiles import TaskTile
 from npu_sim.ir.access import AxisDependence, Box
 from npu_sim.machine.memory import Memory, Region, View, Wrap
@@ -72,11 +73,12 @@ class RollingBuffer:
 
     tensor: TensorAccess
     rows: int
+    memory: Memory
 
     @cached_property
     def region(self) -> Region:
         size = aligned(self.rows * self.tensor.strides[ROW_AXIS])
-        return Region(f"{self.tensor.buffer.name}: rolling rows", Memory.SRAM, size)
+        return Region(f"{self.tensor.buffer.name}: rolling rows", self.memory, size)
 
     def view(self, box: Box) -> View:
         first, count = box[ROW_AXIS].start % self.rows, len(box[ROW_AXIS])
@@ -100,25 +102,20 @@ class CascadeMember:
     rows: int
     chained: int | None
     """The input that comes from the member before."""
-    external: Streams
-    """The streams that lie in external memory."""
-    buffered: Streams
-    """The external streams that are copied through a slot in SRAM. Such weights are fetched once, whole."""
-
-    @property
-    def direct(self) -> Streams:
-        return self.external - self.buffered
+    routing: Routing
+    """Buffered weights are fetched once, whole."""
 
     @cached_property
     def rolling(self) -> RollingBuffer | None:
         if self.chained is None:
             return None
-        return RollingBuffer(self.task.maps[self.chained], max(self._widest(self.chained)[ROW_AXIS], 1))
+        rows = max(self._widest(self.chained)[ROW_AXIS], 1)
+        return RollingBuffer(self.task.maps[self.chained], rows, self.routing.routes[self.chained][0])
 
     @cached_property
     def slot_sizes(self) -> dict[int, int]:
         task, sizes = self.task, {}
-        for stream in self.buffered:
+        for stream in self.routing.buffered:
             if task.weights and stream == WEIGHTS:
                 sizes[stream] = task.weights.size(range(task.weights.channels))
             else:
@@ -126,8 +123,12 @@ class CascadeMember:
         return sizes
 
     @cached_property
-    def scratch_bytes(self) -> int:
-        return sum(self.slot_sizes.values()) + (self.rolling.region.size if self.rolling else 0)
+    def buffers(self) -> list[tuple[Memory, int]]:
+        """The memory and size of each slot, and of the rolling buffer."""
+        slots = [
+            (memory, self.slot_sizes[stream]) for stream, route in self.routing.slots for memory in route
+        ]
+        return slots + ([(self.rolling.memory, self.rolling.region.size)] if self.rolling else [])
 
     def _widest(self, stream: int) -> tuple[int, ...]:
         batch, height, *rest = self.task.output.shape
@@ -142,7 +143,6 @@ class Cascade:
 
     def __init__(self, member: CascadeMember, tail: "Cascade | None") -> None:
         self.member, self.tail = member, tail
-        self.scratch_bytes: int = member.scratch_bytes + (tail.scratch_bytes if tail else 0)
         self.stripes: tuple[range, ...]
         """The output rows of each of the first member's stripes, in order."""
         if tail and tail.member.chained is not None:

@@ -65,9 +65,6 @@ class TaskTile:
         task, data = self.task, extents(self.sources[0])
         return describe(task, task.operations[0], data, extents(self.results[0]), block_dependency)
 
-    def compute(self, *arguments, **more):  # type: ignore
-        return self.computes(*arguments, **more)[0]
-
     def computes(
         self,
         target: Target,
