@@ -113,7 +113,7 @@ class Work:
     """The height and width of a pool's input, without padding. None is all that its windows cover."""
     weight_bits: int = 8
     weight_buffer_bytes: int | None = None
-    """The room for weights in the buffer of an array that waits for its input. None is all that is free."""
+    """The room for weights in the buffer of an array that waits for its input. None is no limit."""
     reuses_weights: bool = False
     """The weights are still in that buffer from the operation before, and are not read again."""
 

@@ -12,7 +12,13 @@ from collections.abc import Callable, Iterator
 from npu_sim.ir.sizes import ceil_div, round_up
 from npu_sim.machine.timing import block_geometry, stripes, systolic
 from npu_sim.machine.timing.block_geometry import input_extent
-from npu_sim.machine.timing.mac_array import micro_block_time, micro_blocks, output_cycles, weight_orders
+from npu_sim.machine.timing.mac_array import (
+    array_time,
+    micro_block_time,
+    micro_blocks,
+    output_cycles,
+    weight_orders,
+)
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.target.array import Dataflow, Npu
 from npu_sim.target.engine import MAIN_ENGINE
@@ -36,6 +42,12 @@ def with_best_block(work: Work, target: Target) -> Work:
         block = rows, min(array.stripe_pixels, width), min(stripes.group_kernels(work, array), depth)
         return dataclasses.replace(work, block=block)
     return _search_for(target.npu)(work)
+
+
+def nominal_cycles(part: Work, nbytes: float, npu: Npu) -> float:
+    """Ranks the ways to share an operation among cores: by one core's part, and the bytes that all read."""
+    moving = nbytes * _NOMINAL_MACS_PER_BYTE / (npu.macs_per_cycle * npu.count)
+    return max(sum(array_time(part, npu)), output_cycles(part, npu)) + _TRAFFIC_SHARE * moving
 
 
 @functools.lru_cache(16)

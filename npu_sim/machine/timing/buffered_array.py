@@ -124,7 +124,9 @@ class ArrayRun:
         """A group starts when its weights have arrived, which may take the room of finished groups."""
         weights, depth = self._weights, max(self._work.output[2], 1)
         # From here on, amounts of weights are in cycles of their stream.
-        room = self._weight_room() * weights.cycles / weights.traffic.nbytes if weights.cycles else 0
+        room, room_bytes = weights.cycles, self._work.weight_buffer_bytes
+        if weights.cycles and room_bytes is not None:
+            room *= room_bytes / weights.traffic.nbytes
         rivals = self._input.cycles if self._input.memory is weights.memory else 0
         # The engines after the array ask for their first operands at once, and take their turns too.
         ahead = sum(each.first_window for each in self._operands if each.memory is weights.memory)
@@ -147,13 +149,6 @@ class ArrayRun:
             held.append((own, self._array_free))
         # The bus is busy with weights without a pause only until the buffer is full.
         self._weights_loaded = min(wanted, room) + rivals + ahead
-
-    def _weight_room(self) -> float:
-        """The bytes of weights that the buffer holds at once, over all cores."""
-        if (room := self._work.weight_buffer_bytes) is None:
-            taken = round_up(math.ceil(self._input.traffic.nbytes), self._buffer.bank_bytes)
-            room = max(self._buffer.size_bytes - taken, self._buffer.bank_bytes)
-        return room
 
     def _input_arrival(self, weight_cycles: float) -> float:
         """Input and weights take turns on the bus. The rest of the input comes at its reader's own pace."""

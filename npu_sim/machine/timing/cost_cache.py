@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from npu_sim.ir import EngineKind
 from npu_sim.machine.program import Compute, Dma, IndexedDma
 from npu_sim.machine.timing import bus
-from npu_sim.machine.timing.block_config import with_best_block
+from npu_sim.machine.timing.block_config import nominal_cycles, with_best_block
 from npu_sim.machine.timing.block_geometry import BYPASSES_ARRAY
 from npu_sim.machine.timing.buffered_array import ArrayRun
 from npu_sim.machine.timing.engines import Share, shares
@@ -43,7 +43,7 @@ class CostModel:
 
 
 def chain_cost(target: Target, chain: tuple[OperationShape, ...]) -> Cost:
-    """Where the array has several cores, they share the job in whichever way is quickest."""
+    """Where the array has several cores, they share the job in the way that promises the fewest cycles."""
     work, npu, cores = chain[0].work, target.npu, target.npu.count
     if engine := target.engine.get(work.engine):
         if engine.kind is not EngineKind.MAC_ARRAY:
@@ -53,8 +53,12 @@ def chain_cost(target: Target, chain: tuple[OperationShape, ...]) -> Cost:
         work = with_best_block(work, target)
         chain = (chain[0]._replace(work=work), *chain[1:])
     cost_of = _buffered_cost if npu.waits_for_input else operation_cost
-    choices = (cost_of(target, chain, share) for share in shares(work, cores))
-    return min(choices, key=lambda cost: cost.fill + cost.steady + cost.drain)
+    if cores == 1:
+        return cost_of(target, chain, Share(work))
+    costs = {share: cost_of(target, chain, share) for share in shares(work, cores)}
+    return costs[
+        min(costs, key=lambda share: nominal_cycles(share.work, sum(costs[share].read.values()), npu))
+    ]
 
 
 def _buffered_cost(target: Target, chain: tuple[OperationShape, ...], share: Share) -> Cost:

@@ -96,7 +96,10 @@ def _cycles(work: Work, first: Work, engine: Engine, rates: list[float], target:
         return sum(array_time(work, target.npu))
     if not rates:
         return output_cycles(work, target.npu)
-    return elements(work, atom_channels(first, target)) / min(rates)
+    if work.macs or (work.kind is WorkKind.POOL and engine.kind is not EngineKind.POOLING):
+        # Only a pooling engine has line buffers. Any other steps through every tap of every window.
+        return (work.macs or work.repeats * math.prod(work.output) * math.prod(work.kernel)) / min(rates)
+    return _elements(work, atom_channels(first, target)) / min(rates)
 
 
 def atom_channels(work: Work, target: Target) -> int:
@@ -104,7 +107,7 @@ def atom_channels(work: Work, target: Target) -> int:
     return max((target.npu.bus.atom_bytes or 0) * 8 // work.input_bits, 1)
 
 
-def elements(work: Work, channel_multiple: int = 1) -> int:
+def _elements(work: Work, channel_multiple: int) -> int:
     """The elements that an engine steps through. A pool takes each input once, whatever its window.
 
     After the last input row, it has yet to finish the output rows whose windows end in the padding.

@@ -43,7 +43,8 @@ class Job:
 
     def __init__(self, target: Target, chain: Sequence[OperationShape], share: Share) -> None:
         self.target, self.chain, self.share = target, chain, share
-        self.demand = MemoryDemand(target, share.cores)
+        first_engine = target.engine.get(chain[0].work.engine)
+        self.demand = MemoryDemand(target, first_engine.count if first_engine else share.cores)
         self.engines = engine_times([each.work for each in chain], target)
         self.paces = {Cause.of_engine(name): time.cycles for name, time in self.engines.items()}
         """The cycles for which each part of the stream is busy."""

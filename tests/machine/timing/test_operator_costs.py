@@ -63,6 +63,7 @@ def test_every_operator_belongs_to_a_family_whose_work_is_described():
         ops.Resize,
         ops.Reduction,
         ops.ArgMax,
+        ops.ArraySum,
         ops.Elementwise,
         ops.Movement,
     )

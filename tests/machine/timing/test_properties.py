@@ -15,11 +15,15 @@ from npu_sim.machine.timing.cost_cache import job_start_cycles
 from npu_sim.machine.timing.estimate import estimate_program
 from npu_sim.machine.timing.queues import count_cycles
 from npu_sim.machine.work import Work, WorkKind
+from npu_sim.target.array import Dataflow
 from npu_sim.target.loader import builtin_names
 from tests.machine.timing.programs import DRAIN, program, random_commands
 
 SEEDS = range(12)
 FASTER = {"bytes_per_cycle": (1.01, 1.5, 8), "read_latency_cycles": (0.9, 0), "write_latency_cycles": (0.5,)}
+WITH_BLOCK_BUFFERS = [
+    name for name in builtin_names() if npu_sim.load_target(name).npu.array.dataflow is not Dataflow.STRIPES
+]
 
 
 @pytest.fixture(params=builtin_names(), scope="module")
@@ -67,13 +71,11 @@ def moved(command):
 def test_no_estimate_beats_the_array_or_a_memory(target, samples):
     for commands in samples:
         estimate = estimate_program(program(commands), target)
-        assert all(row.cycles * target.npu.macs_per_cycle >= row.macs for row in estimate.layers)
-        for name in ("sram", "external"):
-            store, ways = (
-                getattr(target.memory, name),
-                (estimate.bytes_read[name], estimate.bytes_written[name]),
-            )
-            assert estimate.npu_cycles * store.bytes_per_cycle >= (max if store.duplex else sum)(ways)
+        assert all(row.cycles * target.macs_per_cycle >= row.macs for row in estimate.layers)
+        for name, memory in target.memories.items():
+            clocks = estimate.npu_cycles * (memory.clock_mhz or target.npu.clock_mhz) / target.npu.clock_mhz
+            ways = estimate.bytes_read[name], estimate.bytes_written[name]
+            assert clocks * memory.ports * memory.bytes_per_cycle >= (max if memory.duplex else sum)(ways)
         touched = [view for each in commands if isinstance(each, Dma) for view in each.reads + each.writes]
         assert sum(estimate.bytes_moved.values()) >= sum(view.nbytes for view in touched)
 
@@ -91,6 +93,7 @@ def test_every_cycle_has_one_layer_and_one_cause(target, samples):
             assert edges == sorted(edges)
 
 
+@pytest.mark.parametrize("target", WITH_BLOCK_BUFFERS, indirect=True)
 def test_chosen_blocks_fit_the_buffers(target):
     rng, buffers = random.Random(0), target.npu.buffers
     for _ in range(40):
