@@ -24,7 +24,12 @@ def sum_bounds(computation: Computation, resumed: Bounds | None = None) -> Bound
     operation = computation.operation
     operator, result = computation.operator, TensorType(computation.shape, operation.core.dtype)
     bare: ops.Accumulating
-    if isinstance(operator, ops.Weighted):
+    border = np.zeros((), np.int64)
+    if isinstance(operator, ops.ArrayConv2d):
+        # The pad value acts as a zero point whose share of each sum is added back.
+        zero_points, bare = (operator.pad_value, 0), dataclasses.replace(operator, pad_value=0)
+        border = operator.pad_value * computation.inputs[1].values.sum((1, 2, 3), np.int64)
+    elif isinstance(operator, ops.Weighted):
         zero_points = operator.input_zp, operator.weight_zp
         bare = dataclasses.replace(operator, input_zp=0, weight_zp=0)
     elif isinstance(operator, ops.MatMul):
@@ -40,7 +45,7 @@ def sum_bounds(computation: Computation, resumed: Bounds | None = None) -> Bound
     ends = [int(least.min(initial=0)), int(most.max(initial=0))]
     corners = [end * widen(each, zero_points[1]) for end in ends for each in weights]
     ones = np.ones(least.shape, np.int64)
-    low, high = (bare.accumulate([ones, pick(corners, axis=0)], result) for pick in (np.min, np.max))
+    low, high = (bare.accumulate([ones, pick(corners, axis=0)], result) + border for pick in (np.min, np.max))
     extras = [] if operation.keeps_sums else biases
     if computation.partial_sums is not None:
         extras.append(resumed or (computation.partial_sums, computation.partial_sums))

@@ -25,6 +25,7 @@ from npu_sim.fixedpoint.difference import top_class
 from npu_sim.formats.datasets import Dataset, Progress, Sample, dataset_for
 from npu_sim.ir import DType, Tensor, ops
 from npu_sim.ir.context import host_datapath
+from npu_sim.ir.passes.mapping.mapper import map_to_stages
 from npu_sim.machine.program import Compute, HostCall
 from npu_sim.model import Model
 from npu_sim.runs import measure_accuracy
@@ -121,12 +122,14 @@ class _OracleComparison:
 
     def __init__(self, emulator: Emulator, original: Model) -> None:
         self._emulator, self._original = emulator, original
-        graph = original.graph
+        is_ours = emulator.compiler == "npu-sim" and original is emulator.model
+        self._mapped = map_to_stages(original.graph, emulator.target.datapath if is_ours else None)
+        graph = self._mapped.graph
         commands = list(emulator.program.all_commands())
         on_host = {node.layer for each in commands if isinstance(each, HostCall) for node in each.nodes}
         on_host -= {each.layer for each in commands if isinstance(each, Compute)}
         self._stepper = Stepper(graph, emulator.target.datapath, on_host)
-        self._keys = {tensor.name: key_of(tensor) for tensor in graph.tensors()}
+        self._keys = {tensor.name: key_of(tensor) for tensor in original.graph.tensors()}
         # Without its source, a compiled file has no layers to compare, only outputs.
         self._tensors = {} if compiled_for(graph) else self._stepper.watched
         has_stream = compiled_for(emulator.graph) and not compiled_for(graph)
@@ -237,10 +240,17 @@ class _OracleComparison:
         for tensor, row in [*rows, *self.outputs.items()]:
             steps = tolerance.lsb * self._step_size(tensor)
             row.allowed_error = steps + share * row.total.peak if row.dtype.is_float else tolerance.lsb
-        for row in self.layers.values():
+        datapath, unmapped = self._emulator.target.datapath, {}
+        for key, row in self.layers.items():
+            if row.layer in self._mapped.losses:
+                row.stage_losses = self._mapped.losses[row.layer] if row.own.differing else {}
+            if row.stage_losses:
+                continue
+            unmapped[key] = row
             if row.own.differing and row.layer and model.arithmetic and not row.dtype.is_float:
                 row.rule = rule_of(model, model.arithmetic, row.layer)
-        explain_layers(model, self._emulator.target.datapath, self.layers, self._differing_steps, oracle)
+        plain = host_datapath(datapath) if self._mapped.losses else datapath
+        explain_layers(model, plain, unmapped, self._differing_steps, oracle)
         if self._stream:
             outputs_differ = any(row.total.differing for row in self.outputs.values())
             self._stream.attribute_errors(self.layers, outputs_differ)

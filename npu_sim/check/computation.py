@@ -1,19 +1,21 @@
 """A fused operation with a copy of its operands, so that it can be run again with other values."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.ir import Context, DType, Primitive, Shape, Tensor, ops
-from npu_sim.ir.fused import FusedOperation, Step, StepHook, StepResult
+from npu_sim.ir import Context, DType, Primitive, Shape, Tensor, TensorType, WorkClass, ops
+from npu_sim.ir.fused import FusedOperation, Pipeline, Step, StepHook, StepResult
+from npu_sim.ir.ops.staged import operand_type
 from npu_sim.ir.passes.fusion import FusionGroup
 from npu_sim.machine.executor import Executed
 from npu_sim.machine.memory import View
 
 _OUTPUT_STEPS = (ops.Rescale, ops.Table)
+_REGISTERS = {"operand": DType.INT32, "offset": DType.INT32, "scale": DType.INT32, "shift": DType.INT8}
 
 
 class TypedArray(NamedTuple):
@@ -39,6 +41,26 @@ class Input:
 
 
 @dataclass(frozen=True, eq=False)
+class BoundStage(ops.Elementwise):
+    """A stage together with its operand from memory, which makes it a step like any other."""
+
+    name = "BOUND_STAGE"
+    work = WorkClass.SIMPLE
+
+    operator: ops.ElementwiseStage
+    operand: Input
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        operand = self.operand.values
+        is_row = operand.shape[-1:] == (operand.size,)
+        return self.operator.compute(context, [inputs[0], operand.ravel() if is_row else operand], result)
+
+
+def unbound(operator: Primitive) -> Primitive:
+    return operator.operator if isinstance(operator, BoundStage) else operator
+
+
+@dataclass(frozen=True, eq=False)
 class Computation:
     operation: FusedOperation
     inputs: tuple[Input, ...]
@@ -59,7 +81,9 @@ class Computation:
         if command.records:
             inputs.append(Input("bias", *TypedArray.fitting(executed.operands[-1], command.dtype)))
         operation = _with_core(executed.operation, inputs[0].dtype if inputs else command.dtype)
-        return cls(operation, tuple(inputs), command.output.shape, executed.partial_sums)
+        return cls(
+            operation, tuple(inputs), command.output.shape, executed.partial_sums
+        )._with_stage_as_step()
 
     @classmethod
     def of_unit(cls, unit: FusionGroup, values: Mapping[Tensor, np.ndarray]) -> "Computation":
@@ -69,7 +93,49 @@ class Computation:
             held = (values[source] if source.data is None else source.data).reshape(seen.shape)
             name = _input_name(operation.core.operator, at)
             inputs.append(Input(name, held, source.dtype, is_variable=source.data is None))
-        return cls(operation, tuple(inputs), unit.core.output.shape)
+        return cls(operation, tuple(inputs), unit.core.output.shape)._with_stage_as_step()
+
+    def _with_stage_as_step(self) -> "Computation":
+        core, after = self.operation.core, self.operation.after
+        if not isinstance(core.operator, ops.ElementwiseStage):
+            return self
+        first, *operand = self.inputs
+        step = replace(core, operator=BoundStage(core.operator, *operand)) if operand else core
+        operation = FusedOperation(((),), Step(core.layer, ops.Identity(), first.dtype), (step, *after))
+        return replace(self, operation=operation, inputs=(first,))
+
+    @property
+    def has_stages(self) -> bool:
+        return any(isinstance(unbound(step.operator), ops.Staged) for step in self.operation.pipeline)
+
+    def then(self, streamed: "Computation") -> "Computation | None":
+        """With the stages that its result streams into. None if those are no mere steps, as a pool is not."""
+        is_steps = streamed.has_stages and isinstance(streamed.operator, ops.Identity)
+        if not (self.has_stages and is_steps and streamed.inputs[0].values.shape == self.shape):
+            return None
+        after = self.operation.after + streamed.operation.after
+        return replace(self, operation=replace(self.operation, after=after))
+
+    def with_stages(self, change: Callable[[ops.Staged], ops.Staged]) -> "Computation":
+        core, *after = changed_stages(self.operation.pipeline, change)
+        return replace(self, operation=replace(self.operation, core=core, after=tuple(after)))
+
+    def on(self, datapath: Datapath) -> "Computation":
+        """The same register values in another datapath's accumulators and stages of the same names."""
+
+        def rebuilt(operator: ops.Staged) -> ops.Staged:
+            own = datapath.of_engine(operator.engine)
+            if isinstance(operator, ops.ArrayConv2d | ops.ArraySum):
+                return replace(operator, accumulator=own.accumulator)
+            assert isinstance(operator, ops.StageOperator)
+            alike = (
+                each
+                for each in own.stages
+                if (each.name, each.kind) == (operator.stage.name, operator.stage.kind)
+            )
+            return replace(operator, stage=next(alike, operator.stage))
+
+        return self.with_stages(rebuilt)
 
     @property
     def operator(self) -> Primitive:
@@ -122,6 +188,15 @@ class Computation:
         return {f"{prefix}{at}": step for prefix, steps in pipelines for at, step in enumerate(steps)}
 
 
+def changed_stages(steps: Pipeline, change: Callable[[ops.Staged], ops.Staged]) -> Pipeline:
+    def changed(operator: Primitive) -> Primitive:
+        if isinstance(operator, BoundStage):
+            return replace(operator, operator=cast(ops.ElementwiseStage, change(operator.operator)))
+        return change(operator) if isinstance(operator, ops.Staged) else operator
+
+    return tuple(replace(step, operator=changed(step.operator)) for step in steps)
+
+
 def _with_core(operation: FusedOperation, source: DType) -> FusedOperation:
     """A lone rescale or table becomes an output step after an identity, and so is written like any other."""
     if not isinstance(operation.core.operator, _OUTPUT_STEPS):
@@ -138,6 +213,20 @@ def _input_name(operator: Primitive, position: int) -> str:
 
 
 def _parameters(operator: Primitive, datapath: Datapath) -> dict[str, TypedArray]:
+    if isinstance(operator, BoundStage):
+        operand = TypedArray(operator.operand.values, operator.operand.dtype)
+        return {"operand": operand} | _parameters(operator.operator, datapath)
+    if isinstance(operator, ops.StageTable):
+        dtype = operand_type(operator.stage.operand_bits)
+        tables = (TypedArray.fitting(np.array(table.entries), dtype) for table in operator.tables)
+        return dict(zip(("table", "second_table"), tables, strict=False))
+    if isinstance(operator, ops.ElementwiseStage):
+        registers = {name: vars(operator).get(name) for name in _REGISTERS}
+        return {
+            name: TypedArray.fitting(np.array([value]), _REGISTERS[name])
+            for name, value in registers.items()
+            if value is not None
+        }
     if isinstance(operator, ops.Rescale):
         multipliers, shifts = datapath.factors_for(*operator.factors, operator.rounding)
         return {

@@ -10,11 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from npu_sim.errors import ModelError, UnpredictableError
+from npu_sim.errors import ModelError, TargetError, UnpredictableError
 from npu_sim.fixedpoint.accumulator import Overflow
-from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.fixedpoint.datapath import MAIN_ENGINE, Datapath
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.rounding import Rounding
+from npu_sim.fixedpoint.stages import PipelineStage, StageKind
 from npu_sim.model import Model
 
 _SETTINGS: tuple[dict[str, Any], ...] = (
@@ -25,6 +26,7 @@ _SETTINGS: tuple[dict[str, Any], ...] = (
     *({"table_entries": entries} for entries in (33, 65, 129, 257)),
     *({"float_ties": rule} for rule in Ties),
 )
+_STAGE_ROUNDINGS = (Rounding.SINGLE, Rounding.TRUNCATE, Rounding.HALF_AWAY, Rounding.HALF_EVEN)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +43,33 @@ class Candidate:
         return f"--arithmetic {self.name}" if self.model else set_options(self.settings)
 
     def applied_to(self, datapath: Datapath) -> Datapath:
-        return dataclasses.replace(datapath, **self.settings)
+        """A setting is a field of the datapath, or the whole path in the target of a stage's field."""
+        own = {name: value for name, value in self.settings.items() if "." not in name}
+        changed = _with_stage_settings(dataclasses.replace(datapath, **own), MAIN_ENGINE, self.settings)
+        engines = (
+            dataclasses.replace(each, datapath=_with_stage_settings(each.datapath, each.name, self.settings))
+            for each in changed.engines
+        )
+        return dataclasses.replace(changed, engines=tuple(engines))
+
+
+def _path_of(engine: str, stage: PipelineStage) -> str:
+    return f"{'' if engine == MAIN_ENGINE else f'engine.{engine}.'}datapath.stages.{stage.name}."
+
+
+def _with_stage_settings(datapath: Datapath, engine: str, settings: Mapping[str, Any]) -> Datapath:
+    def changed(stage: PipelineStage) -> PipelineStage:
+        path = _path_of(engine, stage)
+        own = {name.removeprefix(path): value for name, value in settings.items() if name.startswith(path)}
+        return dataclasses.replace(stage, **own)
+
+    return dataclasses.replace(datapath, stages=tuple(map(changed, datapath.stages)))
 
 
 def set_options(settings: Mapping[str, object]) -> str:
-    return " ".join(f"--set datapath.{name}={value}" for name, value in settings.items())
+    return " ".join(
+        f"--set {'' if '.' in name else 'datapath.'}{name}={value}" for name, value in settings.items()
+    )
 
 
 def arithmetic_candidates(model: Model) -> list[Candidate]:
@@ -58,11 +82,23 @@ def arithmetic_candidates(model: Model) -> list[Candidate]:
 
 
 def datapath_candidates(own: Datapath) -> list[Candidate]:
-    """The usual hardware choices, then each of `own`'s settings put back to its default."""
-    resets = [{name: value} for name, value in vars(Datapath()).items()]
-    named = {set_options(each).replace("--set ", ""): each for each in (*_SETTINGS, *resets)}
-    candidates = (Candidate(name, settings=settings) for name, settings in named.items())
-    return [each for each in candidates if each.applied_to(own) != own]
+    """The usual hardware choices, each stage's other roundings, then each setting put back to its default."""
+    resets = [{name: value} for name, value in vars(Datapath()).items() if name not in ("stages", "engines")]
+    stages = [
+        {f"{_path_of(engine, stage)}rounding": rule}
+        for engine in [each.name for each in own.engines] or [MAIN_ENGINE]
+        for stage in own.of_engine(engine).stages
+        for rule in _STAGE_ROUNDINGS
+        if stage.kind != StageKind.RELU
+    ]
+    named = {set_options(each).replace("--set ", ""): each for each in (*_SETTINGS, *stages, *resets)}
+    found = []
+    for name, settings in named.items():
+        # Some settings rule others out, as saturation at each addition does a wrapping accumulator.
+        with contextlib.suppress(TargetError):
+            if (candidate := Candidate(name, settings=settings)).applied_to(own) != own:
+                found.append(candidate)
+    return found
 
 
 def diagnose(candidates: Sequence[Candidate], reproduces: Callable[[Candidate], bool]) -> list[Candidate]:

@@ -20,8 +20,8 @@ from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.difference import Difference, top_class
 from npu_sim.formats.datasets import Dataset, Progress, Sample, dataset_for
 from npu_sim.formats.values import bind_inputs
-from npu_sim.ir import Layer
-from npu_sim.ir.ops.interpreter import require_runnable
+from npu_sim.ir import Context, Layer
+from npu_sim.ir.ops.interpreter import require_runnable, run_graph
 from npu_sim.machine.executor import Executed, Machine
 from npu_sim.machine.program import Compute, HostCall
 from npu_sim.model import Model
@@ -124,11 +124,14 @@ def measure_headroom(
     datapath, worst = emulator.target.datapath, _WorstCases()
     exact = _MeteredRuns(emulator, Datapath())
     narrow = exact if datapath == Datapath() else _MeteredRuns(emulator, datapath)
+    state: dict[str, np.ndarray] = {}
     costs = [OutputCost(output.name) for output in model.outputs]
     failures = []
     for sample in dataset:
         wanted = exact.run(sample, worst)
         emulator.hold_against_source(bind_inputs(emulator.graph, sample), wanted)
+        if datapath.has_stages:  # The program has the stages' arithmetic on any datapath.
+            wanted = run_graph(model.graph, bind_inputs(model.graph, sample), Context(), state)
         try:
             found = wanted if narrow is exact else narrow.run(sample)
         except UnpredictableError as error:  # A wrapped sum can become a divisor or an index.

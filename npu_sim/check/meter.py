@@ -1,10 +1,12 @@
 """A context that measures sums and counts saturation."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
-from npu_sim.fixedpoint.accumulator import bits_needed, signed_range
+from npu_sim.fixedpoint.accumulator import Accumulator, bits_needed, signed_range
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Context, DType
 
@@ -40,7 +42,16 @@ class Meter(Context):
 
     def __init__(self, datapath: Datapath | None = None) -> None:
         super().__init__(datapath)
-        self._npu, self._reading = self.datapath, MeterReading()
+        self._is_on_npu, self._reading = True, MeterReading()
+
+    @contextmanager
+    def on_host(self) -> Iterator[None]:
+        was_on_npu, self._is_on_npu = self._is_on_npu, False
+        try:
+            with super().on_host():
+                yield
+        finally:
+            self._is_on_npu = was_on_npu
 
     def take(self) -> MeterReading:
         """What has happened since the last call."""
@@ -48,7 +59,7 @@ class Meter(Context):
         return reading
 
     def accumulated(self, exact: np.ndarray, dtype: DType) -> np.ndarray:
-        if self.datapath is self._npu and not dtype.is_float:
+        if self._is_on_npu and not dtype.is_float:
             low, high = signed_range(min(dtype.bits, self.datapath.accumulator_bits))
             overflows = int(np.count_nonzero((exact < low) | (exact > high)))
             self._reading += MeterReading(
@@ -56,8 +67,24 @@ class Meter(Context):
             )
         return super().accumulated(exact, dtype)
 
+    def accumulated_in(self, accumulator: Accumulator, addends: Iterable[np.ndarray]) -> np.ndarray:
+        exact = np.zeros((), np.int64)
+
+        def summing() -> Iterator[np.ndarray]:
+            nonlocal exact
+            for addend in addends:
+                exact = exact + addend
+                yield addend
+
+        before = self._counts.total()
+        held = super().accumulated_in(accumulator, summing())
+        if self._is_on_npu:
+            extremes = int(exact.min(initial=0)), int(exact.max(initial=0))
+            self._reading += MeterReading(exact.size, *extremes, self._counts.total() - before)
+        return held
+
     def saturated(self, exact: np.ndarray, dtype: DType) -> np.ndarray:
-        if self.datapath is self._npu:
+        if self._is_on_npu:
             below, above = (
                 int(np.count_nonzero(out)) for out in (exact < dtype.range[0], exact > dtype.range[1])
             )

@@ -110,6 +110,8 @@ class LayerCheck(TensorCheck):
     explanations: list[Explanation] = field(default_factory=list)
     departure: Departure | None = None
     """Set if the error is Vela's. `own` is then the stream against the source, on the stream's inputs."""
+    stage_losses: dict[str, str] = field(default_factory=dict)
+    """If the layer differs and runs in a target's stages: what each of them loses, by its name."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -119,7 +121,7 @@ class LayerCheck(TensorCheck):
     @property
     def explained_by(self) -> str:
         if self.departure is None:
-            return ", ".join(each.name for each in self.explanations)
+            return ", ".join([*self.stage_losses, *(each.name for each in self.explanations)])
         if self.departure.cause is None:
             return "Vela, cause unknown"
         return "Vela's miscompilation" if self.departure.is_miscompiled else "Vela's rounding"

@@ -132,6 +132,7 @@ class _DumpComparison:
         tensors, computation = group.tensors, group.case.computation if group.case else None
         if computation and self._is_changed:
             held_by = self._datapath if self._manifest.recipe.parameters == "datapath" else Datapath()
+            computation = computation.on(self._datapath)
             changed = computation.givens(held_by) | computation.results(Context(self._datapath))
             tensors = {name: changed[name] for name in tensors}
         elif group.case and not self._clipped and self._clips(group.case.computation):
@@ -299,7 +300,8 @@ class _DumpComparison:
         """
 
         def reproduces(candidate: Candidate) -> bool:
-            made = computation.results(Context(candidate.applied_to(self._datapath))).get(name)
+            datapath = candidate.applied_to(self._datapath)
+            made = computation.on(datapath).results(Context(datapath)).get(name)
             return bool(made and np.array_equal(made.values.ravel(), dump.values, equal_nan=True))
 
         candidates = list(self._explained)

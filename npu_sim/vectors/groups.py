@@ -59,7 +59,8 @@ def make_groups(emulator: Emulator, recipe: Recipe, samples: Iterable[Sample]) -
         run = record(emulator, sample)
         cases = whole_layers(emulator, sample, state, run.cases) if recipe.per == "layer" else run.cases
         for position, case in enumerate(cases):
-            if not chosen or case.layer in chosen:
+            streamed = case.computation.operation.after if case.computation.has_stages else ()
+            if not chosen or chosen & {case.layer, *(step.layer for step in streamed)}:
                 rng = np.random.default_rng([recipe.seed, number, position])
                 computation = aimed(case.computation, recipe.stimulus, datapath, rng)
                 givens, results = computation.givens(held_by), computation.results(Context(datapath))

@@ -1,14 +1,17 @@
 """Coverage: counts the ties, saturated values and extreme sums that an operation's stimulus reaches."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from npu_sim.check.bounds import sum_bounds
-from npu_sim.check.computation import Computation
+from npu_sim.check.computation import Computation, changed_stages
 from npu_sim.check.meter import Meter
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.rounding import Rounding
+from npu_sim.fixedpoint.stages import StageKind
 from npu_sim.ir import Context, ops
 from npu_sim.ir.fused import Pipeline, run_steps
 
@@ -43,19 +46,33 @@ def count_hits(computation: Computation, datapath: Datapath) -> Hits:
 
 
 def ties_of(computation: Computation, datapath: Datapath) -> np.ndarray:
-    if not any(isinstance(step.operator, ops.Rescale) for step in computation.named_steps().values()):
+    rescales = any(isinstance(step.operator, ops.Rescale) for step in computation.named_steps().values())
+    if not (rescales or computation.has_stages):
         return np.zeros(computation.shape, bool)
-    if any(computation.operation.before):
-        return _disagree([computation.output(context) for context in _contexts(datapath)])
+    if any(computation.operation.before) or isinstance(computation.operator, ops.StagePool):
+        return _disagree(
+            [computation.with_stages(rule).output(context) for context, rule in _rules(datapath)]
+        )
     return ties_after(computation.operation.after, computation.accumulator(Context(datapath)), datapath)
 
 
 def ties_after(steps: Pipeline, accumulators: np.ndarray, datapath: Datapath) -> np.ndarray:
-    return _disagree([run_steps(steps, accumulators, context) for context in _contexts(datapath)])
+    return _disagree(
+        [run_steps(changed_stages(steps, rule), accumulators, context) for context, rule in _rules(datapath)]
+    )
 
 
-def _contexts(datapath: Datapath) -> list[Context]:
-    return [Context(replace(datapath, rounding=rule)) for rule in _NEAREST]
+def _rules(datapath: Datapath) -> list[tuple[Context, Callable[[ops.Staged], ops.Staged]]]:
+    """For each way to break ties, a context that gives it to rescales, and what gives it to a stage."""
+    return [(Context(replace(datapath, rounding=rule)), partial(_rounding_by, rule)) for rule in _NEAREST]
+
+
+def _rounding_by(rule: Rounding, operator: ops.Staged) -> ops.Staged:
+    if not isinstance(operator, ops.StageOperator) or operator.stage.kind == StageKind.RELU:
+        return operator
+    # A stage rounds once, so the two double roundings are, to it, the single one.
+    once = Rounding.SINGLE if rule in (Rounding.DOUBLE, Rounding.DOUBLE_UP) else rule
+    return replace(operator, stage=replace(operator.stage, rounding=once))
 
 
 def _disagree(outputs: list[np.ndarray]) -> np.ndarray:

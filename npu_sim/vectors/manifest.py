@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import AfterValidator, BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from npu_sim import files
-from npu_sim.check.computation import TypedArray
+from npu_sim.check.computation import TypedArray, unbound
 from npu_sim.errors import InputError
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Primitive, ops
@@ -143,9 +143,10 @@ def describe_tiles(case: Case) -> list[dict[str, Any]]:
 
 
 def _describe_step(step: Step[Primitive], datapath: Datapath) -> dict[str, Any]:
-    fields = _as_json(step.operator, datapath)
+    operator = unbound(step.operator)
+    fields = _as_json(operator, datapath)
     attributes = {name: value for name, value in fields.items() if name not in _IN_FILES}
-    return attributes | {"name": step.operator.name, "dtype": str(step.dtype)}
+    return attributes | {"name": operator.name, "dtype": str(step.dtype)}
 
 
 def _describe_view(view: View) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from npu_sim.check.computation import Computation
 from npu_sim.emulator import Emulator
 from npu_sim.formats.datasets import Sample
 from npu_sim.formats.values import bind_inputs
-from npu_sim.ir import Context, Layer
+from npu_sim.ir import Context, Layer, ops
 from npu_sim.ir.ops.interpreter import all_values, require_runnable
 from npu_sim.ir.passes.fusion import FusionGroup, fuse
 from npu_sim.machine.executor import Executed
@@ -81,11 +81,12 @@ def record(emulator: Emulator, sample: Sample) -> Recording:
         limits.check_limit("the number of NPU operations in one run", len(cases) + 1, MOST_OPERATIONS)
         if executed.storage not in starts:
             starts[executed.storage] = [memory.copy() for memory in executed.storage.arrays.values()]
-        layer = executed.command.layer
-        cases.append(
-            Case(Computation.of_executed(executed), (RecordedTile(numbers[layer], executed.command),))
-        )
-        numbers[layer] += 1
+        command, computation = executed.command, Computation.of_executed(executed)
+        if cases and (job := _joined(cases[-1], command, computation)):
+            cases[-1] = job
+        else:
+            cases.append(Case(computation, (RecordedTile(numbers[command.layer], command),)))
+            numbers[command.layer] += 1
 
     require_runnable(emulator.graph)
     inputs, context = bind_inputs(emulator.graph, sample), Context(emulator.target.datapath)
@@ -101,21 +102,46 @@ def record(emulator: Emulator, sample: Sample) -> Recording:
     return Recording(cases, outputs, images)
 
 
+def _joined(case: Case, command: Compute, computation: Computation) -> Case | None:
+    """A value that streams from stage to stage is one case, from the first read to the write."""
+    ((number, head),) = case.tiles
+    reads_it = any(view.region is head.output.region for view in command.feature_maps[:1])
+    if not (head.work.chained and reads_it and (whole := case.computation.then(computation))):
+        return None
+    job = replace(head, output=command.output, tile_of=command.tile_of, work=command.work)
+    return Case(whole, (RecordedTile(number, job),))
+
+
 def whole_layers(
     emulator: Emulator, sample: Sample, state: dict[str, np.ndarray], cases: Sequence[Case]
 ) -> list[Case]:
     """Joins the tiles of each result. Vela's operations, and those in loops and branches, stay apart."""
     graph = emulator.graph
     values = all_values(graph, bind_inputs(graph, sample), Context(emulator.target.datapath), state)
-    units = {(unit.core.layer, unit.outputs[0].name): unit for unit in fuse(graph) if unit.outputs}
-    own = set(emulator.program.commands)
+    units = {unit.outputs[0].name: unit for unit in fuse(graph) if unit.outputs}
+    own = {each.output for each in emulator.program.commands if isinstance(each, Compute)}
     groups: dict[object, list[Case]] = {}
     for case in cases:
         command = case.tiles[0].command
-        key = (command.layer, command.tile_of.tensor) if command.tile_of and command in own else None
-        groups.setdefault(units.get(key, case.computation) if key else case.computation, []).append(case)
+        unit = units.get(command.tile_of.tensor) if command.tile_of and command.output in own else None
+        is_whole = unit and (case.computation.has_stages or unit.core.layer == command.layer)
+        groups.setdefault(unit if is_whole else case.computation, []).append(case)
+
+    def whole(unit: FusionGroup, tile: Computation) -> Computation:
+        """Each stage is a unit of its own, so a job has as many as its tiles have steps."""
+        made = Computation.of_unit(unit, values)
+        while tile.has_stages and (
+            len(made.operation.after) < len(tile.operation.after) or made.operator.name != tile.operator.name
+        ):
+            unit = units[unit.inputs[0].name]
+            if not isinstance(unit.core.operator, ops.Reshape):
+                joined = Computation.of_unit(unit, values).then(made)
+                assert joined
+                made = joined
+        return made
+
     return [
-        Case(Computation.of_unit(unit, values), tuple(itertools.chain(*(case.tiles for case in group))))
+        Case(whole(unit, group[-1].computation), tuple(itertools.chain(*(case.tiles for case in group))))
         if isinstance(unit, FusionGroup) and len(group) > 1
         else group[0]
         for unit, group in groups.items()

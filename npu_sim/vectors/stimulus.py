@@ -11,11 +11,13 @@ from typing import Literal
 import numpy as np
 
 from npu_sim.check.bounds import sum_bounds
-from npu_sim.check.computation import Computation
+from npu_sim.check.computation import BoundStage, Computation, unbound
 from npu_sim.check.meter import Meter
 from npu_sim.errors import UnpredictableError
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.ir import Context, DType, ops
+from npu_sim.ir import Context, ops
+from npu_sim.ir.fused import Pipeline
+from npu_sim.ir.ops.sums import widen
 from npu_sim.vectors.hits import ties_after, ties_of
 from npu_sim.vectors.solver import Solver
 from npu_sim.vectors.terms import is_linear
@@ -44,35 +46,69 @@ def aimed(
 
 
 class _InverseRescale:
-    """Inverts the first output step, if that is a rescale: from output values to accumulators."""
+    """Inverts a first output step that is a rescale, or a run of stages: from outputs to accumulators."""
 
-    def __init__(self, rescale: ops.Rescale, source: DType, channels: int, datapath: Datapath) -> None:
-        multipliers, shifts = rescale.factors_on(datapath)
-        self._real = np.broadcast_to(np.ldexp(np.maximum(multipliers, 1).astype(float), -shifts), channels)
-        self._zero_point, self._range = rescale.input_zp, source.range
-        self.low, self.high = (end - rescale.output_zp for end in rescale.meant_types(source)[1].range)
+    def __init__(
+        self, computation: Computation, real: np.ndarray, zero_point: np.ndarray | int, low: int, high: int
+    ) -> None:
+        """An unrounded output is (sum - zero_point) * real."""
+        self._real, self._zero_point = np.broadcast_to(real, computation.shape[-1]), zero_point
+        self._range, self.low, self.high = computation.operation.core.dtype.range, low, high
 
     @classmethod
     def of(cls, computation: Computation, datapath: Datapath) -> "_InverseRescale | None":
-        first = computation.operation.after[0].operator if computation.operation.after else None
-        if not (isinstance(first, ops.Rescale) and computation.shape):
+        after = computation.operation.after
+        if not (after and computation.shape):
             return None
-        return cls(first, computation.operation.core.dtype, computation.shape[-1], datapath)
+        if isinstance(rescale := after[0].operator, ops.Rescale):
+            multipliers, shifts = rescale.factors_on(datapath)
+            real = np.ldexp(np.maximum(multipliers, 1).astype(float), -shifts)
+            result = rescale.meant_types(computation.operation.core.dtype)[1]
+            return cls(
+                computation, real, rescale.input_zp, *(end - rescale.output_zp for end in result.range)
+            )
+        line = _line_through(after) if computation.has_stages else None
+        return line and cls(computation, line[0], -line[1] / line[0], *after[-1].dtype.range)
 
     def outputs(self, sums: np.ndarray) -> np.ndarray:
         return np.clip(np.floor((sums - self._zero_point) * self._real), self.low, self.high - 1)
 
     def sums_around(self, scaled: np.ndarray) -> np.ndarray:
         """For [rows, channels] unrounded results, the sums on either side of each, in four times the rows."""
-        below = np.floor(scaled / self._real) + self._zero_point
+        below = np.floor(scaled / self._real + self._zero_point % 1) + self._zero_point // 1
         around = np.concatenate([below + step for step in (0, 1, -1, 2)])
         return np.clip(around, *self._range).astype(np.int64)
+
+
+def _line_through(stages: Pipeline) -> tuple[np.ndarray, np.ndarray] | None:
+    """Each channel's slope and intercept, clamps aside. None with a table or an operand for each element."""
+    slope, intercept = np.ones(1), np.zeros(1)
+    for step in stages:
+        operator, gain, offset = unbound(step.operator), np.ones(1), np.zeros(1)
+        if isinstance(operator, ops.OperandStage):
+            held = [step.operator.operand.values] if isinstance(step.operator, BoundStage) else []
+            if any(each.shape[-1:] != (each.size,) for each in held):
+                return None
+            operand = operator.operand_of([widen(each) for each in held]).ravel()
+            if operator.function == "add":
+                offset = operand * 2.0**operator.shift
+            elif operator.function == "multiply":
+                gain = np.where(operand == 0, 1, operand) / 2.0**operator.shift
+        elif isinstance(operator, ops.StageShift):
+            gain /= 2.0**operator.shift
+        elif isinstance(operator, ops.StageConvert):
+            gain *= (operator.scale or 1) / 2.0**operator.shift
+            offset -= operator.offset
+        elif isinstance(operator, ops.StageTable):
+            return None
+        slope, intercept = slope * gain, (intercept + offset) * gain
+    return slope, intercept
 
 
 def _at_ties(solver: Solver) -> Computation:
     computation, datapath, rng = solver.computation, solver.datapath, solver.rng
     if not (scale := _InverseRescale.of(computation, datapath)):
-        return computation
+        return _searched(computation, "ties", datapath, rng) if computation.has_stages else computation
     coordinates, channels = solver.coordinates(), computation.shape[-1]
     anchor = coordinates[0][:-1]
     sums = computation.accumulator(Context())[anchor].astype(np.int64)
@@ -88,7 +124,8 @@ def _at_ties(solver: Solver) -> Computation:
         return rng.permutation(ties[channel][closest]).tolist()
 
     # One position's channels share their inputs, so only the bias can put them all on a tie.
-    if isinstance(computation.operator, ops.Weighted) and computation.inputs[2].values.size == channels:
+    has_bias = isinstance(computation.operator, ops.Weighted) and not computation.has_stages
+    if has_bias and computation.inputs[2].values.size == channels:
         bias = computation.inputs[2]
         moved = bias.values + np.array([near(c, sums[c])[0] - sums[c] for c in range(channels)])
         solver.start_from(computation.with_values({2: np.clip(moved, *bias.dtype.range)}))
@@ -152,9 +189,9 @@ def _searched(
         mixed = {at: rng.choice(span, shapes[at]) for at, span in ranges.items()}
         candidates = [computation.with_values(values) for values in (mixed, *ends)]
         return max(candidates, key=lambda each: _extremity(each, stimulus, datapath))
-    is_elementwise = (
-        isinstance(computation.operator, ops.Elementwise) or computation.operator.name == "ELEMENTWISE"
-    )
+    operator = computation.operator
+    is_stages = computation.has_stages and isinstance(operator, ops.Identity)
+    is_elementwise = is_stages or isinstance(operator, ops.Elementwise) or operator.name == "ELEMENTWISE"
     aligned = [at for at in ranges if is_elementwise and shapes[at] == computation.shape]
     best, hit = computation, ties_of(computation, datapath)
     largest = max(map(math.prod, shapes.values()))
