@@ -79,11 +79,16 @@ class _Rules:
             yield f"moves data between {ends[0]} and {ends[1]}, past the memories that join them"
 
     def _check_banks(self, program: Program) -> None:
+        """Resident constants are packed end to end, and count as one buffer."""
         for name, memory in self._target.memory.on_chip.items():
             if not memory.banks:
                 continue
             live: list[Allocation] = []
-            held = (each for each in program.allocations if each.region.memory == name and each.size)
+            held = (
+                each
+                for each in program.allocations
+                if each.region.memory == name and each.region.writable and each.size
+            )
             for new in sorted(held, key=lambda each: each.first):
                 live = [old for old in live if old.last >= new.first]
                 for old in live:
