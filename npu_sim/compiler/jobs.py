@@ -52,11 +52,15 @@ def form_jobs(
 
 
 def _cut_to_engines(unit: FusionGroup, placement: Placement) -> Iterator[FusionGroup]:
-    """Steps that the core's engine lacks become an operation of their own, if another engine has them."""
-    if placement.can_stream and not placement.engine_of(unit):
+    """Steps that the core's engine lacks become an operation of their own, if another engine has them.
+
+    Where the main array could run the whole unit, it does so unless memory can hold the value at the cut.
+    """
+    if placement.can_stream and not placement.has_first_choice(unit):
         for kept, rest in cut_steps(unit):
             pieces = list(_cut_to_engines(rest, placement))
-            if all(is_view(each.core.operator) or placement.engine_of(each) for each in (kept, *pieces)):
+            is_placed = placement.has_first_choice(kept) and all(map(placement.engine_of, pieces))
+            if is_placed and not (placement.engine_of(unit) and placement.type_reason(kept.outputs)):
                 yield from (kept, *pieces)
                 return
     yield unit

@@ -86,6 +86,10 @@ class Placement:
         able = (name for name in self._engines_for(unit.core) if all(self._has_step(name, n) for n in steps))
         return next(able, None)
 
+    def has_first_choice(self, unit: FusionGroup) -> bool:
+        """Whether the engine that suits the unit's operator best also has its steps."""
+        return self.engine_of(unit) in self._engines_for(unit.core)[:1]
+
     def streams_on(self, first: FusionGroup, second: FusionGroup) -> bool:
         """Whether the first unit's result can reach the second without memory."""
         source, sink = self.engine_of(first), self.engine_of(second)
@@ -154,7 +158,7 @@ class Placement:
         return operators == "all" or step.operator.name in operators
 
     def _operator_reason(self, unit: FusionGroup) -> str | None:
-        if getattr(unit.core, "host_reason", None):
+        if unit.core.host_reason:
             return unit.core.host_reason
         is_staged = isinstance(unit.core.operator, ops.Staged)
         if reason := None if is_staged else _operators(unit, self._support):

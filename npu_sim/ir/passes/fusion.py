@@ -143,7 +143,7 @@ class _Edges:
 
 def _stay_together(step: Node, core: Node) -> bool:
     """A node that is marked for the host must not take an unmarked one there."""
-    return (getattr(step, "host_reason", None) is None) == (getattr(core, "host_reason", None) is None)
+    return (step.host_reason is None) == (core.host_reason is None)
 
 
 def _is_input_step(node: Node) -> bool:
