@@ -153,8 +153,8 @@ class Hierarchy:
         for stream, home in homes.items():
             if not self.options(home, engine := task.engine_of(stream), role := _role_of(stream)):
                 raise TargetError(
-                    f"{task.layer}: on {self.target.name}, its {role} lie in memory.{home}. Engine '{engine}' "
-                    f"does not reach them there, and no DMA engine joins that to a memory for its {role}"
+                    f"{task.layer}: on {self.target.name}, its {role} lie in memory.{home}. "
+                    f"Engine '{engine}' cannot use them there, and no DMA leads to a memory where it can"
                 )
 
     def between(self, producer: NpuTask, consumer: NpuTask, stream: int) -> Memory | None:

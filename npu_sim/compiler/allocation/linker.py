@@ -58,9 +58,14 @@ def link(
         locations |= _pack_scratch(memory, scratch, overwrites, banks.get(memory))
     relocator = _Relocator(locations)
     starts = [0, *itertools.accumulate(len(stage.commands) for stage in stages)]
-    allocations = []
+    # In a memory with banks, the constants are one buffer, and so is the state.
+    packed = {r: locations[r][0] for r in lifetimes if r.contents is not None and banks.get(r.memory, 1) > 1}
+    end = max(starts[-1] - 1, 0)
+    allocations = [
+        Allocation(each.name, each, 0, each.size, 0, end) for each in dict.fromkeys(packed.values())
+    ]
     for region, lifetime in lifetimes.items():
-        if region.writable or region.memory in banks:
+        if (region.writable or region.memory in banks) and region not in packed:
             alive = lifetime if region.contents is None else range(len(starts) - 1)
             # A result that replaces an input owns the bytes only from the next stage on.
             first = starts[min(alive.start + (region in overwrites), len(stages))]

@@ -53,7 +53,7 @@ class Planner:
 
     @_without_collection()
     def fastest(self, budget: Usage, spill_all: bool = False, to_beat: float = math.inf) -> StagePlan | None:
-        """None if no plan fits in fewer cycles than `to_beat`. With `spill_all`, stages leave nothing on chip.
+        """None if no plan that fits beats those cycles. With `spill_all`, stages leave nothing on chip.
 
         Ties go by the order of edges and candidates, so every budget from the plan's peak up to `budget`
         gives this same plan.

@@ -122,7 +122,7 @@ class StageBounds:
         loaded, _ = self._needed_bytes(task, fetched, prefetched)
         cycles = max(before + computing, self._bus_cycles(loaded)) + after
         if not double:
-            # Single buffering overlaps no last hop with compute, except that of weights after prefetched ones.
+            # Single buffering overlaps no last hop with compute, except for weights after prefetched ones.
             in_turn = frozenset(stream for stream in fetched if len(routing.routes[stream]) == 2)
             nbytes = self._needed_bytes(task, in_turn - {WEIGHTS} if prefetched else in_turn, prefetched)
             cycles = max(cycles, computing + self._bus_cycles(max(nbytes)))

@@ -83,7 +83,7 @@ class SchemeSearch:
         self._tilings = cache(self._list_tilings)
 
     def schemes(self, slots: SlotMemories, prefetched: int, double: bool) -> list[BufferingScheme]:
-        """The Pareto front of each memory's bytes and the traffic, for each power of two of the tile count."""
+        """The Pareto front of each memory's bytes and of traffic, for each octave of the tile count."""
         if not slots:
             uncut = Tiling(self._task, self._task.output.shape, prefetched=prefetched)
             return [] if double else [BufferingScheme(uncut, slots, double=False)]
@@ -137,7 +137,7 @@ class SchemeSearch:
 
 
 def _is_dominated(rival: _Rival, coarser: list[_Rival]) -> bool:
-    """A finer tiling that saves no memory or traffic only shortens fill and drain, which soon stops paying."""
+    """A finer tiling that saves no memory or traffic only shortens fill and drain, which gains little."""
     count = rival.tiling.count
     if count > _VERY_MANY_TILES and any(
         fits(other.scratch, rival.scratch) and 4 * other.tiling.count < count for other in coarser
