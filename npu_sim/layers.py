@@ -107,6 +107,9 @@ class LayerBuilder:
     def _then(self, method: str, engine: str, arguments: tuple[Any, ...], settings: dict[str, Any]) -> Self:
         if self._calls and method != "stage":
             raise InputError(f"{method} must be a layer's first step")
+        dtype, types = self._input[1], self.target.support.types
+        if method != "add_up" and not self._calls and str(dtype) not in types:
+            raise InputError(f"{self.target.name} reads {', '.join(types)}, not {dtype}")
         calls = [*self._calls, _Call(method, engine, arguments, copy.deepcopy(settings))]
         self._model, self._ahead = self._build(calls)
         self._calls = calls

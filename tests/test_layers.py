@@ -125,6 +125,11 @@ def test_stages_come_in_their_order_and_a_refusal_changes_nothing():
     assert [stage.name for stage in layer.stages] == ["bn_relu", "cvt", "pool"]
 
 
+def test_a_type_that_the_target_lacks_is_refused():
+    with pytest.raises(InputError, match="nvdla-small reads int8, not int16"):
+        LayerBuilder("nvdla-small", SHAPE, "int16").stage("bs_relu")
+
+
 def test_a_target_without_stages_is_refused():
     with pytest.raises(TargetError, match=r"lists no datapath\.stages"):
         LayerBuilder("reference", SHAPE, "int8")

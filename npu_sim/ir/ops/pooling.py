@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from npu_sim.ir.ops.windows import Window
 
 @dataclass(frozen=True, kw_only=True)
 class Pool(rules.Typed):
-    tosa_types = (*rules.NARROW_INTEGERS, *rules.FLOATS)
+    tosa_types: ClassVar[tuple[DType, ...]] = (*rules.NARROW_INTEGERS, *rules.FLOATS)
 
     kernel: tuple[int, ...]
     stride: tuple[int, ...] = (1, 1)

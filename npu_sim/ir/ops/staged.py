@@ -26,7 +26,7 @@ _LONGEST_INDEX_SHIFT = 32
 class Staged(rules.Typed):
     """An operator that is stated in one engine's own arithmetic, and so runs on that engine alone."""
 
-    tosa_types = ()
+    tosa_types: ClassVar[tuple[DType, ...]] = ()
 
     engine: str
 
@@ -69,7 +69,7 @@ class Conversion(NamedTuple):
 class ElementwiseStage(StageOperator, Elementwise):
     """The result is int32, or int48 from a stage of more than 32 bits."""
 
-    extra_types = (*rules.INTEGERS, DType.INT48)
+    extra_types: ClassVar[tuple[DType, ...]] = (*rules.INTEGERS, DType.INT48)
 
     @abstractmethod
     def exact(self, values: np.ndarray, *operand: np.ndarray) -> np.ndarray:

@@ -28,10 +28,13 @@ class ArrayConv2d(Staged, Conv2d):
 
     name = "ARRAY_CONV2D"
     arity = 2
+    tosa_types = ()
     extra_types = rules.NARROW_INTEGERS
 
     accumulator: Accumulator
     pad_value: int = 0
+    from_depthwise: bool = False
+    """Whether the weights are a depthwise layer's, spread along the diagonal. It changes no value."""
 
     def window(self, weights: Shape) -> Window:
         return replace(super().window(weights), ends_exactly=False)
@@ -126,6 +129,7 @@ class StagePool(StageOperator, Pool):
 
     name = "STAGE_POOL"
     kinds = (StageKind.POOL,)
+    tosa_types = ()
     extra_types = rules.NARROW_INTEGERS
 
     function: str = "max"
