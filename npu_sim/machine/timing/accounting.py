@@ -16,7 +16,6 @@ from npu_sim.machine.timing.pipeline import Cause, Cost
 from npu_sim.machine.timing.queues import CommandTiming, simulate_queues
 from npu_sim.machine.timing.run_counts import RunCounts
 from npu_sim.machine.timing.stripes import weights_per_multiplier
-from npu_sim.machine.work import WorkKind
 from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.schema import Target
 
@@ -175,12 +174,12 @@ class Ledger:
 
     def _record(self, timing: CommandTiming, origin: int) -> None:
         command, cost, totals = timing.command, timing.cost, self.by_layer[timing.command.layer]
+        assert isinstance(command, Compute | Dma)
         totals.on_npu = True
         if isinstance(command, Compute):
             work = command.work
             totals.macs += self._executions * (work.macs // (1 + work.sparse))
-            was_depthwise = getattr(command.operator, "from_depthwise", False)
-            totals.work |= {WorkKind.DEPTHWISE if was_depthwise else work.kind, work.engine}
+            totals.work |= {work.kind, work.engine}
             if work.engine == MAIN_ENGINE:
                 packing = weights_per_multiplier(work, self._target.npu.array)
                 totals.array_macs += self._executions * (work.macs // packing)

@@ -5,7 +5,7 @@ arithmetic, through the banks that are free. The results of each stripe stream o
 """
 
 import math
-from collections import Counter, deque
+from collections import deque
 
 from npu_sim.ir.sizes import ceil_div, round_up
 from npu_sim.machine.memory import Memory
@@ -14,7 +14,7 @@ from npu_sim.machine.timing.block_geometry import parts
 from npu_sim.machine.timing.bus import INTERNAL, latency, memory_spec
 from npu_sim.machine.timing.mac_array import array_time
 from npu_sim.machine.timing.pipeline import Cause, Cost
-from npu_sim.machine.timing.streaming import Job, Stream
+from npu_sim.machine.timing.streaming import Job, Stream, Tally
 from npu_sim.machine.timing.stripes import Stripe
 from npu_sim.machine.timing.traffic import Traffic
 from npu_sim.machine.work import WorkKind
@@ -34,7 +34,7 @@ class ArrayRun:
         self._operands = job.read_operands(skipped=1 if first.weights else 2)
         self._groups = self._list_groups()
         self._array_free = self._results_free = self._first_result = self._weights_loaded = 0.0
-        self._causes: Counter[Cause] = Counter()
+        self._causes = Tally()
 
         # The results of one pixel and group leave at the pace of the slowest part of the stream.
         self._pixels = max(self._work.repeats * self._work.output[0] * self._work.output[1], 1)
@@ -88,11 +88,11 @@ class ArrayRun:
         causes.update({Cause.MAC: active, Cause.WEIGHT_FEED: stalled})
         self._read_buffer(active)
         end = max(self._array_free, self._results_free - array.latency_cycles)
-        causes[max(self._paces, key=self._paces.__getitem__)] += max(end - causes.total(), 0)
+        causes.extend_to(end, max(self._paces, key=self._paces.__getitem__))
         for stream in self._operands:
             fed = self._first_result + job.consuming(stream, max(self._paces.values()))
             fed = max(fed, self._behind_weights(stream, max(active + stalled, *self._paces.values())))
-            causes[Cause.of_memory(stream.memory)] += max(fed - causes.total(), 0)
+            causes.extend_to(fed, Cause.of_memory(stream.memory))
         first_read = max(latency(each.memory, job.target) for each in (self._input, self._weights))
         return job.cost(causes, self._npu.control.operation_cycles + first_read, array.latency_cycles)
 
@@ -114,11 +114,11 @@ class ArrayRun:
         job, first = self._job, self._job.chain[0]
         if self._npu.array.dataflow is Dataflow.STRIPES and self._groups:
             entry = self._npu.array.rows * ceil_div(self._work.input_bits, 8)
-            loads = sum(stripe.count for stripe in self._groups[0][1]) * job.share.pixel_cores
+            loads = sum(stripe.repeats for stripe in self._groups[0][1]) * job.share.pixel_cores
             for nbytes in (active * entry * job.share.cores, loads * (first.weights or (0, 0))[1]):
                 wanted = Traffic(nbytes, nbytes / self._buffer.burst_bytes)
                 cycles = job.demand.add(Memory.SRAM, wanted)
-                self._causes[Cause.SRAM] += max(cycles - self._causes.total(), 0)
+                self._causes.extend_to(cycles, Cause.SRAM)
 
     def _run_groups(self) -> None:
         """A group starts when its weights have arrived, which may take the room of finished groups."""
@@ -166,17 +166,17 @@ class ArrayRun:
     def _wait(self, memory: Memory, until: float) -> None:
         if until > self._array_free:
             # While earlier results still leave, the wait costs nothing yet.
-            self._causes[Cause.of_memory(memory)] += max(until - max(self._array_free, self._results_free), 0)
+            self._causes.add(Cause.of_memory(memory), until - max(self._array_free, self._results_free))
             self._array_free = until
 
     def _run_stripes(self, stripe: Stripe) -> None:
         """Between the first and last of equal stripes, the array and the delivery keep their own paces."""
         self._run_stripe(stripe)
-        if stripe.count > 1:
+        if stripe.repeats > 1:
             array, delivering = self._npu.array, stripe.pixels * self._pixel_cycles
             bubble = max(array.latency_cycles - self._slack(stripe), 0)
-            self._array_free += (stripe.count - 2) * stripe.passes * stripe.pass_cycles
-            self._results_free += (stripe.count - 2) * (delivering + bubble)
+            self._array_free += (stripe.repeats - 2) * stripe.passes * stripe.pass_cycles
+            self._results_free += (stripe.repeats - 2) * (delivering + bubble)
             self._run_stripe(stripe)
 
     def _run_stripe(self, stripe: Stripe) -> None:

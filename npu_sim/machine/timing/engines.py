@@ -66,7 +66,7 @@ def engine_times(works: Sequence[Work], target: Target) -> dict[str, EngineTime]
         engine = target.engine[name]
         own = [work for work in works if work.engine == name]
         slow = [stage for stage in engine.slow_stages if stage.name in stages]
-        rates = [each.elements_per_cycle for each in (engine, *slow) if each.elements_per_cycle]
+        rates = list(filter(None, (engine.elements_per_cycle, *(stage.elements_per_cycle for stage in slow))))
         cycles = max(_cycles(work, works[0], engine, rates, target) for work in own or [_results_of(passing)])
         latency = engine.latency_cycles + sum(stage.latency_cycles for stage in slow)
         times[name] = EngineTime(cycles / engine.count, latency)

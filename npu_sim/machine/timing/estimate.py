@@ -1,7 +1,7 @@
 """Estimates a program's latency, traffic and memory, in total and by layer, and returns an `Estimate`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -11,6 +11,7 @@ from npu_sim.ir import Layer
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Program
 from npu_sim.machine.timing.accounting import Interval, LayerTotals, Ledger, TimedAllocation
+from npu_sim.machine.work import WorkKind
 from npu_sim.serialization import Serializable
 from npu_sim.target.schema import Target
 from npu_sim.target.validation import describe_validation
@@ -96,8 +97,12 @@ def estimate_program(
     compiler: str = "npu-sim",
     vela_version: str | None = None,
     loop_count: int | None = None,
+    densified: Collection[Layer] = (),
 ) -> Estimate:
+    """`densified` are the depthwise layers that the program runs as dense convolutions."""
     ledger = Ledger(program, target, loop_count)
+    for layer in ledger.by_layer.keys() & densified:
+        ledger.by_layer[layer].work.add(WorkKind.DEPTHWISE)
     layers = tuple(_row(layer, totals, target) for layer, totals in ledger.by_layer.items())
     cycles, macs = sum(row.cycles for row in layers), sum(row.macs for row in layers)
     read = [totals.read for totals in ledger.by_layer.values()]

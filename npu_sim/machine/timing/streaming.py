@@ -5,7 +5,6 @@ begins on a vector, pooling or table engine is costed here, and `buffered_array`
 """
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,6 +35,16 @@ class Stream(NamedTuple):
         """The cycles of the data that is read before any is consumed."""
         requests = self.traffic.requests
         return self.cycles * min(self.in_flight / requests, 1) if self.in_flight and requests else self.cycles
+
+
+class Tally(dict[Cause, float]):
+    """A steady state's cycles by cause. Each limit is charged only what it adds to those before it."""
+
+    def add(self, cause: Cause, cycles: float) -> None:
+        self[cause] = self.get(cause, 0) + max(cycles, 0)
+
+    def extend_to(self, total: float, cause: Cause) -> None:
+        self.add(cause, total - sum(self.values()))
 
 
 class Job:
@@ -74,11 +83,7 @@ class Job:
         streams, per_channel = [], list[tuple[Memory, float, int | None]]()
         multiple = atom_channels(self.chain[0].work, self.target)
         for position, each in enumerate(self.chain):
-            reader = each.work.engine if each.work.engine in self.engines else next(iter(self.engines), None)
-            engine = self.target.engine[reader] if reader else None
-            in_flight = (
-                engine and engine.operand_reads_in_flight and engine.operand_reads_in_flight * engine.count
-            )
+            in_flight = self._operand_reads_in_flight(each.work.engine)
             for layout in each.inputs[0 if position else skipped :]:
                 if layout.memory in INTERNAL:
                     continue
@@ -99,6 +104,15 @@ class Job:
                 self.read(memory, packed.times(nbytes / total), limit) for nbytes, limit in own if nbytes
             ]
         return streams
+
+    def _operand_reads_in_flight(self, name: str) -> int | None:
+        """The array's scale records are read by the first engine that its results pass through."""
+        engine = self.target.engine.get(name if name in self.engines else next(iter(self.engines), name))
+        return (
+            engine.operand_reads_in_flight * engine.count
+            if engine and engine.operand_reads_in_flight
+            else None
+        )
 
     def consuming(self, stream: Stream, cycles: float, queueing: float = 0) -> float:
         """The time to consume a stream that could be consumed in `cycles`, from its first arrival.
@@ -126,28 +140,23 @@ class Job:
             operands.append(
                 self.read(memory, traffic.runs(1, nbytes, memory_spec(memory, self.target)), None)
             )
-        paces, own_pace = dict(self.paces), max(self.paces.values())
-        head_start = 0.0
+        slowest = max(self.paces, key=self.paces.__getitem__)
+        causes, head_start, first_read = Tally({slowest: max(self.paces[slowest], 1)}), 0.0, 0.0
         for stream in (*main, *operands):
             queueing = 0.0
             if stream in main:
                 others = [each for each in operands if each.memory is stream.memory]
                 head_start, queueing = _competition(stream, others)
-            cause = Cause.of_memory(stream.memory)
-            paces[cause] = max(paces.get(cause, 0), stream.cycles, self.consuming(stream, own_pace, queueing))
-        slowest = max(paces, key=paces.__getitem__)
-        fill = (
-            start
-            + head_start
-            + max((latency(each.memory, self.target) for each in (*main, *operands)), default=0)
-        )
-        return self.cost(Counter({slowest: max(paces[slowest], 1)}), fill, 0)
+            fed = max(stream.cycles, self.consuming(stream, self.paces[slowest], queueing))
+            causes.extend_to(fed, Cause.of_memory(stream.memory))
+            first_read = max(first_read, latency(stream.memory, self.target))
+        return self.cost(causes, start + first_read + head_start, 0)
 
-    def cost(self, cycles: Counter[Cause], fill: float, array_drain: float) -> Cost:
+    def cost(self, cycles: Tally, fill: float, array_drain: float) -> Cost:
         """However the streams interleave, the steady state lasts until every memory has served them."""
         demand = self.demand
         for resource, busy in demand.busy.items():
-            cycles[Cause.of_memory(resource.memory)] += max(busy - resource.burst_credit - cycles.total(), 0)
+            cycles.extend_to(busy - resource.burst_credit, Cause.of_memory(resource.memory))
         causes = {
             cause: whole for cause, count in cycles.items() if (whole := math.ceil(round(count, 6))) > 0
         }

@@ -17,7 +17,7 @@ class Stripe(NamedTuple):
     """Consecutive stripes of one group that take the same time."""
 
     pixels: int
-    count: int
+    repeats: int
     passes: int
     pass_cycles: float
     """At least a cycle for each pixel. The rest is a wait for the next pass's weights."""
@@ -64,6 +64,6 @@ def array_cycles(work: Work, array: Array) -> tuple[float, float]:
     active = total = 0.0
     for kernels, groups in parts(work.output[2], group_kernels(work, array)):
         for stripe in stripes_of(work, kernels, array):
-            passes = groups * stripe.count * stripe.passes
+            passes = groups * stripe.repeats * stripe.passes
             active, total = active + passes * stripe.pixels, total + passes * stripe.pass_cycles
     return active, total - active

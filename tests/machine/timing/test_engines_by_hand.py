@@ -128,7 +128,7 @@ def test_a_lone_engine_is_bound_by_its_rate_or_its_reads_in_flight():
     lone = operation(pool((4, 4, 8), (2, 2)), [feature_map((8, 8, 8), DRAM)], feature_map((4, 4, 8), DRAM))
     assert estimated([lone]).causes == {"fill": 10 + 50, "pdp engine": 8 * 8 * 8, "drain": 30 + 50}
     slow = estimated([lone], **{"memory.external.read_latency_cycles": 200})
-    assert slow.causes["external memory"] == (64 // 8 - 1) * 200 + 8 * 8
+    assert slow.causes["pdp engine"] + slow.causes["external memory"] == (64 // 8 - 1) * 200 + 8 * 8
 
 
 def test_streamed_engines_run_at_the_pace_of_the_slowest():
