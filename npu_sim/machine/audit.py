@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from npu_sim.errors import ProgramError
-from npu_sim.machine.memory import View
+from npu_sim.machine.memory import Memory, View
 from npu_sim.machine.program import Command, Compute, Dma, Program, Queue, SynchronousCall, Wait
 from npu_sim.machine.storage import byte_window
 
@@ -26,6 +26,7 @@ def audit(program: Program) -> None:
 
 def _audit_commands(program: Program, owners: "_Owners") -> None:
     unfinished: dict[Queue, list[Dma | Compute]] = defaultdict(list)
+    chain: list[Compute] = []
     for position, command in enumerate(program.commands):
         if isinstance(command, Wait):
             queued = unfinished[command.queue]
@@ -41,14 +42,12 @@ def _audit_commands(program: Program, owners: "_Owners") -> None:
             continue
         for queue, queued in unfinished.items():
             for earlier in queued if queue is not command.queue else ():
-                if view := owners.clash(earlier, command):
+                if earlier not in chain and (view := owners.clash(earlier, command)):
                     raise ProgramError(f"{place} uses {view} without waiting for the {queue} queue")
         unfinished[command.queue].append(command)
+        # A chain is one job, so like a single operation it may work in place.
+        chain = [*chain, command] if isinstance(command, Compute) and command.work.chained else []
     owners.read("the output", program.outputs)
-
-
-def _streams(command: Command) -> bool:
-    return isinstance(command, Compute) and command.work.chained
 
 
 def _place(position: int, command: Command) -> str:
@@ -87,10 +86,9 @@ class _Owners:
         """A view of `later` that shares bytes with `earlier`, where at least one of them writes."""
         pairs = [(theirs, ours) for theirs in earlier.writes for ours in later.reads + later.writes]
         pairs += [(theirs, ours) for theirs in earlier.reads for ours in later.writes]
-        streams = [view.region for each in (earlier, later) if _streams(each) for view in each.writes]
         for theirs, ours in pairs:
-            if ours.region in streams:
-                continue  # The engines of a chain pace one another through the buffer between them.
+            if ours.region.memory is Memory.STREAM:
+                continue  # Engines pace one another through a stream.
             if theirs.region is ours.region and any(
                 np.shares_memory(one, other)
                 for one in self._windows("", theirs)
