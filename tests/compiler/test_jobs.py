@@ -100,7 +100,8 @@ def test_steps_that_an_engine_lacks_go_on_to_one_that_has_them():
     pooled = network.builder.add(ops.MaxPool2d(kernel=(2, 2)), network.input((1, 6, 6, 4)))
     model = network.model(network.builder.add(ops.Clamp(0, 50), pooled))
     target = streaming(**{"engine.pooler.operators": ["MAX_POOL2D"]})
-    assert [each.engine for each in commands_of(model, target)][-2:] == ["pooler", "vector"]
+    assert jobs_of(model, target) == [["pooler"], ["vector"]]
+    assert commands_of(model, target)
 
 
 def test_an_array_that_cannot_write_memory_passes_its_results_through_the_next_engine():

@@ -92,7 +92,9 @@ class TaskTile:
             else:
                 output = View.dense(operation.stream, 0, extents(box), operation.result.dtype)
                 views[PASSED_ON] = output
-            constants = chunk.read_from(weights_in or chunk.region) if chunk and not index else (None, None)
+            weights, records = (
+                chunk.read_from(weights_in or chunk.region) if chunk and not index else (None, None)
+            )
             commands.append(
                 Compute(
                     operation.layer,
@@ -102,7 +104,8 @@ class TaskTile:
                     tuple(_for_channels(step, box) for step in operation.steps),
                     output,
                     with_best_block(work, target),
-                    *constants,
+                    weights,
+                    records,
                     resumes=not index and self.part is not None and self.part.start > 0,
                     keeps=self.is_partial,
                     tile_of=TileOf(operation.name, operation.result.shape, tuple(span.start for span in box)),
