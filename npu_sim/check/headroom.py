@@ -122,18 +122,19 @@ def measure_headroom(
     emulator = Emulator(model, target, compiler)
     require_runnable(emulator.graph)
     datapath, worst = emulator.target.datapath, _WorstCases()
-    exact = _MeteredRuns(emulator, Datapath())
-    narrow = exact if datapath == Datapath() else _MeteredRuns(emulator, datapath)
+    # A program in a target's stages carries their arithmetic, and has no other to be metered in.
+    exact = _MeteredRuns(emulator, datapath if datapath.has_stages else Datapath())
+    narrow = exact if datapath.has_stages or datapath == Datapath() else _MeteredRuns(emulator, datapath)
     state: dict[str, np.ndarray] = {}
     costs = [OutputCost(output.name) for output in model.outputs]
     failures = []
     for sample in dataset:
-        wanted = exact.run(sample, worst)
+        wanted = metered = exact.run(sample, worst)
         emulator.hold_against_source(bind_inputs(emulator.graph, sample), wanted)
-        if datapath.has_stages:  # The program has the stages' arithmetic on any datapath.
+        if datapath.has_stages:
             wanted = run_graph(model.graph, bind_inputs(model.graph, sample), Context(), state)
         try:
-            found = wanted if narrow is exact else narrow.run(sample)
+            found = metered if narrow is exact else narrow.run(sample)
         except UnpredictableError as error:  # A wrapped sum can become a divisor or an index.
             failures.append(str(error))
         else:

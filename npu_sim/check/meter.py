@@ -43,6 +43,7 @@ class Meter(Context):
     def __init__(self, datapath: Datapath | None = None) -> None:
         super().__init__(datapath)
         self._is_on_npu, self._reading = True, MeterReading()
+        self._has_stages = self.datapath.has_stages
 
     @contextmanager
     def on_host(self) -> Iterator[None]:
@@ -88,5 +89,7 @@ class Meter(Context):
             below, above = (
                 int(np.count_nonzero(out)) for out in (exact < dtype.range[0], exact > dtype.range[1])
             )
-            self._reading += MeterReading(narrowed=exact.size, saturated_low=below, saturated_high=above)
+            # A value passes many stages, and is counted where it is written.
+            narrowed = 0 if self._has_stages and dtype.bits > 16 else exact.size
+            self._reading += MeterReading(narrowed=narrowed, saturated_low=below, saturated_high=above)
         return super().saturated(exact, dtype)

@@ -9,7 +9,7 @@ from npu_sim.compiler.codegen.host_program import left_by_compiler
 from npu_sim.compiler.compilation import Compilation, compiled_for
 from npu_sim.errors import DoesNotFitError, InputError, TargetError, UnsupportedError
 from npu_sim.fixedpoint.tables import INT16_ENTRIES
-from npu_sim.ir import Graph
+from npu_sim.ir import Graph, Layer
 from npu_sim.ir.passes.mapping.mapper import MappedGraph, map_to_stages
 from npu_sim.machine.program import Program
 from npu_sim.machine.timing.estimate import Estimate, estimate_program
@@ -35,9 +35,13 @@ class ProgramBuild:
     vela_version: str | None = None
     """None if Vela did not make the program, or if a compiled file does not say which Vela did."""
     notes: tuple[str, ...] = ()
+    densified: tuple[Layer, ...] = ()
+    """The depthwise layers that run as dense convolutions."""
 
     def estimate(self, loop_count: int | None = None) -> Estimate:
-        estimate = estimate_program(self.program, self.target, self.compiler, self.vela_version, loop_count)
+        estimate = estimate_program(
+            self.program, self.target, self.compiler, self.vela_version, loop_count, self.densified
+        )
         return dataclasses.replace(estimate, notes=(*self.notes, *estimate.notes))
 
 
@@ -68,7 +72,7 @@ def build(model: Model, target: Target, compiler: str | None = None) -> ProgramB
     if chosen == "npu-sim":
         mapped = map_to_stages(graph, target.datapath)
         built = _built(target, chosen, mapped.graph, Compilation(mapped.graph, target))
-        return dataclasses.replace(built, notes=tuple(_lowering_notes(mapped)))
+        return dataclasses.replace(built, notes=tuple(_lowering_notes(mapped)), densified=mapped.densified)
     _require_host_kernels(model, target)
     if chosen == "cpu":
         compilation = Compilation(graph, target, lambda layer: "the CPU was asked to run everything")

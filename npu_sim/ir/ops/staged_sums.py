@@ -33,8 +33,6 @@ class ArrayConv2d(Staged, Conv2d):
 
     accumulator: Accumulator
     pad_value: int = 0
-    from_depthwise: bool = False
-    """Whether the weights are a depthwise layer's, spread along the diagonal. It changes no value."""
 
     def window(self, weights: Shape) -> Window:
         return replace(super().window(weights), ends_exactly=False)

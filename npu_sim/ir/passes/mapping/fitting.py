@@ -78,7 +78,8 @@ class Fit:
 
     @property
     def cost(self) -> float:
-        return (self.noise + _NEGLIGIBLE_NOISE) * _STAGE_PENALTY ** len(self.uses)
+        working = sum(not isinstance(use.operator, ops.StageShift) for use in self.uses)
+        return (self.noise + _NEGLIGIBLE_NOISE) * _STAGE_PENALTY**working
 
 
 class _Role(Enum):

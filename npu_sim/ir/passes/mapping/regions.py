@@ -134,11 +134,32 @@ def regions_of(graph: Graph, constants: Constants) -> list[Region]:
 def read_function(region: Region, constants: Constants) -> Function:
     """Raises UnmappableError unless the region is linear in its terms, or a function of one tensor."""
     try:
-        return _Reader(region, constants).function()
+        return _with_models_ties(_Reader(region, constants).function(), region, constants)
     except UnmappableError:
         if not (lookup := _tabulated(region.nodes, constants)):
             raise
         return Function(Linear({lookup: np.ones(1)}), 0, *region.output.dtype.range, {})
+
+
+def _with_models_ties(function: Function, region: Region, constants: Constants) -> Function:
+    """Moves a requantisation's offset so that rounding to nearest gives the model's results, if it can.
+
+    With a ratio of scales such as 1/2, half of all values are ties, and a stage may break them otherwise.
+    """
+    gains = function.linear.gains
+    is_requantisation = len(gains) == 1 and all(isinstance(term, Tensor) for term in gains)
+    if not (is_requantisation and (model := _tabulated(region.nodes, constants))):
+        return function
+    (gain,), (least, greatest) = gains.values(), model.source.dtype.range
+    gaps = model.results - (
+        gain * np.arange(least, greatest + 1) + function.linear.offset + function.zero_point
+    )
+    # A saturated result bounds the offset on one side only.
+    lowest = gaps[model.results > function.low].max(initial=-0.5) - 0.5
+    highest = gaps[model.results < function.high].min(initial=0.5) + 0.5
+    if lowest >= highest:
+        return function
+    return replace(function, linear=function.linear.scaled(1, (lowest + highest) / 2))
 
 
 class _Reader:
