@@ -152,7 +152,7 @@ class Compilation:
             workloads = [build()]
             workloads += [build(fuses_pools=False)] if workloads[0].has_fused_pool else []
             generator = CandidateGenerator(self._target)
-            self._searches[share] = [PlanSearch(each, generator, not self._is_body) for each in workloads]
+            self._searches[share] = [PlanSearch(each, generator, self._is_body) for each in workloads]
         return self._searches[share]
 
 

@@ -14,6 +14,7 @@ from npu_sim.ir import EngineKind
 from npu_sim.ir.sizes import ceil_div, round_up
 from npu_sim.machine.memory import Memory, Region
 from npu_sim.machine.program import Dma
+from npu_sim.machine.timing.bus import latency, memory_spec
 from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.memory import Role
 from npu_sim.target.schema import Target
@@ -114,10 +115,24 @@ class Hierarchy:
         memories = [*filter(None, [self.array_buffer]), *self._nearest_first]
         return [m for m in memories if self.specs[m].keeps_weights and m is not self.constant_memory]
 
+    @property
+    def keeping_is_faster(self) -> bool:
+        """Whether each memory that keeps weights delivers them at least as fast as the one they come from."""
+        target, source = self.target, self.constant_memory
+        return all(
+            memory_spec(memory, target).bytes_per_cycle >= memory_spec(source, target).bytes_per_cycle
+            and latency(memory, target) <= latency(source, target)
+            for memory in self.keepers
+        )
+
     def loads_itself(self, task: NpuTask) -> bool:
         """Whether the task's input and weights must share `array_buffer`."""
         is_products = task.operator.work.engine is EngineKind.MAC_ARRAY
         return self.array_buffer is not None and task.engine == MAIN_ENGINE and is_products
+
+    def passes_weights(self, memory: Memory) -> bool:
+        """Whether weights may lie in a memory, or pass through it to one further in."""
+        return any(memory in self._outwards[each] for each in self.on_chip if self._holds(each, Role.WEIGHTS))
 
     def usage(self, buffers: Iterable[tuple[Memory, int]]) -> Usage:
         """What buffers of these sizes take, each in whole banks."""

@@ -6,7 +6,7 @@ amounts that are tried depend on no memory's size, so a larger memory has every 
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from npu_sim.compiler.hierarchy import Hierarchy, Usage, fits
@@ -43,6 +43,16 @@ def choices_to_keep(workload: Workload, hierarchy: Hierarchy, room: Usage) -> It
         if kept not in seen and fits(kept.usage, room):
             seen.append(kept)
             yield kept
+
+
+def relaxed(choices: Sequence[KeptWeights], hierarchy: Hierarchy) -> KeptWeights:
+    """Every weight that any choice keeps, as near as any has it, and taking no room. No choice is faster."""
+    nearest_last = sorted(
+        (each for choice in choices for each in choice.by_task.items()),
+        key=lambda each: -hierarchy.keepers.index(each[1].memory),
+    )
+    by_task = {task: Kept(kept.memory, task.weights.channels) for task, kept in nearest_last if task.weights}
+    return KeptWeights(by_task, hierarchy.nothing)
 
 
 def _filled(tasks: list[NpuTask], shares: Mapping[Memory, int], hierarchy: Hierarchy) -> KeptWeights:

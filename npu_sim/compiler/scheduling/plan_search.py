@@ -10,7 +10,7 @@ from npu_sim.compiler.allocation.linker import link
 from npu_sim.compiler.buffers import Resident, views_of
 from npu_sim.compiler.hierarchy import Usage, fits, minus, plus
 from npu_sim.compiler.scheduling.candidates import CandidateGenerator
-from npu_sim.compiler.scheduling.kept_weights import KeptWeights, choices_to_keep
+from npu_sim.compiler.scheduling.kept_weights import KeptWeights, choices_to_keep, relaxed
 from npu_sim.compiler.scheduling.planner import Planner, StagePlan
 from npu_sim.compiler.tasks import Workload
 from npu_sim.compiler.tiling.buffering import Scratch
@@ -42,23 +42,40 @@ class Need(NamedTuple):
 
 
 class PlanSearch:
-    """`keeps_weights` is False for a sub-program, whose memory goes back to its caller."""
+    """A branch's or loop's body has memory only while it runs, and only a share, so it keeps no weights."""
 
-    def __init__(self, workload: Workload, generator: CandidateGenerator, keeps_weights: bool) -> None:
+    def __init__(self, workload: Workload, generator: CandidateGenerator, is_body: bool) -> None:
         self._workload, self._generator, self._hierarchy = workload, generator, generator.hierarchy
-        self._keeps_weights = keeps_weights
-        self._planner = Planner(workload, generator)
+        self._is_body = is_body
         self._tightest = cache(self._tightest_in)
 
     def within(self, room: Usage, to_beat: float = math.inf) -> LinkedPlan | None:
         """The fastest program that fits, over every choice of weights to keep, if it beats those cycles."""
-        best, nothing = None, KeptWeights({}, self._hierarchy.nothing)
-        for kept in (
-            choices_to_keep(self._workload, self._hierarchy, room) if self._keeps_weights else [nothing]
-        ):
-            planner = Planner(self._workload, self._generator, kept) if kept.by_task else self._planner
+        hierarchy, best = self._hierarchy, None
+        choices = [KeptWeights({}, hierarchy.nothing)]
+        if hierarchy.keepers and not self._is_body:
+            choices = list(choices_to_keep(self._workload, hierarchy, room))
+        for index, kept in enumerate(choices):
+            if best and kept.by_task and hierarchy.keeping_is_faster:
+                bound = self._planner_for(relaxed(choices[index:], hierarchy), room)
+                if not bound.fastest(room, to_beat=best.cycles):
+                    break
+            planner = self._planner_for(kept, room)
             best = self._fitting(planner, room, kept.usage, best.cycles if best else to_beat) or best
-        return best
+        if best or to_beat < math.inf or len(hierarchy.homes) < 2:
+            return best
+        # Gaps between buffers may have used up the room that the narrower search relied on.
+        return self._fitting(self._planner, room, hierarchy.nothing, to_beat)
+
+    @cached_property
+    def _planner(self) -> Planner:
+        """It keeps no weights, and serves every size of every memory."""
+        return Planner(self._workload, self._generator)
+
+    def _planner_for(self, kept: KeptWeights, room: Usage) -> Planner:
+        if len(self._hierarchy.homes) > 1:
+            return Planner(self._workload, self._generator, kept, minus(room, kept.usage))
+        return Planner(self._workload, self._generator, kept) if kept.by_task else self._planner
 
     def _fitting(self, planner: Planner, room: Usage, kept: Usage, to_beat: float) -> LinkedPlan | None:
         """The planner counts neither the gaps between buffers nor state and constants on chip.
@@ -82,7 +99,7 @@ class PlanSearch:
                 # With every tensor spilled, no buffer outlives its stage, so no memory can fragment.
                 spilled = planner.fastest(left, spill_all=True, to_beat=to_beat)
                 fallback = self._link(spilled) if spilled else None
-        if not can_spill and planner is self._planner:
+        if not can_spill and not any(kept):
             fallback = self._tightest(0, (UNLIMITED, *room[1:]))
         is_good = fallback and fallback.cycles < to_beat and fits(self._used(fallback.program), room)
         return fallback if is_good else None

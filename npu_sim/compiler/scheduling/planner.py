@@ -47,9 +47,13 @@ def _without_collection() -> Iterator[None]:
 class Planner:
     @_without_collection()
     def __init__(
-        self, workload: Workload, generator: CandidateGenerator, kept: KeptWeights | None = None
+        self,
+        workload: Workload,
+        generator: CandidateGenerator,
+        kept: KeptWeights | None = None,
+        room: Usage | None = None,
     ) -> None:
-        self._generator, self._graph = generator, SearchGraph(workload, generator, kept)
+        self._generator, self._graph = generator, SearchGraph(workload, generator, kept, room)
 
     @_without_collection()
     def fastest(self, budget: Usage, spill_all: bool = False, to_beat: float = math.inf) -> StagePlan | None:

@@ -3,6 +3,9 @@
 A search state is a point between two stages, with the tensors that are on chip there. An edge leads from one
 state to another through a task or a cascade. The graph depends on neither a memory's size nor any speed, so a
 plan that is found in one memory is a candidate in every larger one.
+
+The exception is a target with several memories for tensors, whose combinations are too many to price. There a
+tensor is not tried beyond the first memory that has room for all that is in use during its life.
 """
 
 import itertools
@@ -12,7 +15,7 @@ from functools import cache
 from typing import NamedTuple
 
 from npu_sim.compiler.buffers import Resident, TensorAccess, TensorBuffer
-from npu_sim.compiler.hierarchy import Usage, plus
+from npu_sim.compiler.hierarchy import Usage, fits, plus
 from npu_sim.compiler.scheduling.candidates import CandidateGenerator, CandidateSet, Head
 from npu_sim.compiler.scheduling.kept_weights import KeptWeights
 from npu_sim.compiler.tasks import NpuTask, Task, UntiledTask, Workload
@@ -44,10 +47,14 @@ class Edge:
 
 
 class SearchGraph:
-    """`edges` are in topological order."""
+    """`edges` are in topological order. With `room`, tensors stop at the first memory that has enough."""
 
     def __init__(
-        self, workload: Workload, generator: CandidateGenerator, kept: KeptWeights | None = None
+        self,
+        workload: Workload,
+        generator: CandidateGenerator,
+        kept: KeptWeights | None = None,
+        room: Usage | None = None,
     ) -> None:
         self._workload, self._generator, self._hierarchy = workload, generator, generator.hierarchy
         hierarchy = self._hierarchy
@@ -57,6 +64,7 @@ class SearchGraph:
         self._levels = [*hierarchy.homes, *([Memory.EXTERNAL] if workload.can_spill else [])]
         self._buffers = {b.region_in(memory): b for b in workload.lifetimes for memory in hierarchy.homes}
         self._spill_classes = _spill_classes(workload, len(self._levels) > 1)
+        self._ample = self._first_ample_levels(room) if room else [len(self._levels)] * len(self._tasks)
         self._usage, self._overwrites = cache(hierarchy.usage_of), cache(_overwrites)
         self._placements = cache(self._list_placements)
         self._prefetches = cache(self._list_prefetches)
@@ -70,6 +78,30 @@ class SearchGraph:
                     reached[edge.end.position][edge.end] = None
                     self.edges.append(edge)
         self.ends = list(reached[-1])
+
+    def _first_ample_levels(self, room: Usage) -> list[int]:
+        """For each task, the nearest level that holds all live tensors, its operands and the coming weights."""
+        hierarchy = self._hierarchy
+        depth = max(spec.prefetch_layers for spec in hierarchy.specs.values())
+        in_use = [{each.buffer for each in (*task.reads, *task.writes)} for task in self._tasks]
+        for buffer, lifetime in self._workload.lifetimes.items():
+            for buffers in in_use[lifetime.start : lifetime.stop]:
+                buffers.add(buffer)
+
+        def is_ample(memory: Memory, position: int) -> bool:
+            sizes = [buffer.size for buffer in in_use[position]]
+            for task in self._tasks[position : position + depth + 1]:
+                if isinstance(task, NpuTask) and task.weights and hierarchy.passes_weights(memory):
+                    sizes.append(task.weights.size(range(task.weights.channels)))
+            return fits(hierarchy.usage((memory, size) for size in sizes), room)
+
+        return [
+            next(
+                (level for level, home in enumerate(hierarchy.homes) if is_ample(home, position)),
+                len(self._levels),
+            )
+            for position in range(len(self._tasks))
+        ]
 
     def _can_cascade(self, position: int, stream: int) -> bool:
         """Whether this task and the one before it can. A member reads all its weights from one memory."""
@@ -110,7 +142,8 @@ class SearchGraph:
         """
         made, lifetimes = _unpinned(self._tasks[last].writes), self._workload.lifetimes
         placements = []
-        for memory in self._levels if made else [Memory.EXTERNAL]:
+        end = max((lifetimes[each].stop for each in made), default=0)
+        for memory in self._levels[: max(self._ample[last:end]) + 1] if made else [Memory.EXTERNAL]:
             resident = before.union(each.region_in(memory) for each in made if memory is not Memory.EXTERNAL)
             alive = frozenset([each for each in resident if last + 1 in lifetimes[self._buffers[each]]])
             if self._spills_in_order(alive, self._spill_classes[last + 1]):

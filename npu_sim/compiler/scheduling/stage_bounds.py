@@ -70,8 +70,11 @@ class StageBounds:
         self._memories = list(map(Memory, target.memories))
         # Several DMA engines work side by side, so their times do not add up.
         self._dma_engines = len(hierarchy.dma_engines)
-        starts = (target.engines[name].start_cycles for name in hierarchy.dma_engines)
-        self._dma_start = min(control.dma_cycles if cycles is None else cycles for cycles in starts)
+        carriers = [target.engines[name] for name in hierarchy.dma_engines]
+        self._dma_start = control.dma_cycles + min(each.start_cycles for each in carriers)
+        self._dma_channels = max(each.count for each in carriers)
+        has_own_window = any(each.reads_in_flight for each in carriers) or self._dma_channels > 1
+        self._dma_buffer_bytes = None if has_own_window else target.npu.bus.dma_buffer_bytes
         self._operation_issue = issue_cycles(target, control.operation_bytes)
         self._dma_issue = issue_cycles(target, control.dma_bytes)
         self._hops = cache(self._hops_of)
@@ -256,10 +259,10 @@ class StageBounds:
         """The steady-state cycles of a stream's DMAs. The cost is convex in size, so equal sizes bound it."""
         if not (stream.transfers and stream.nbytes):
             return 0
-        spec, buffer_bytes = memory_spec(memory, self._target), self._target.npu.bus.dma_buffer_bytes
+        spec, buffer_bytes = memory_spec(memory, self._target), self._dma_buffer_bytes
         nbytes = max(stream.nbytes, stream.runs * spec.beat_bytes) / stream.transfers
         requests = max(stream.runs / stream.transfers, nbytes / spec.burst_bytes, 1)
-        cycles = MemoryDemand(self._target).add(memory, Traffic(nbytes, requests), writes)
+        cycles = MemoryDemand(self._target, self._dma_channels).add(memory, Traffic(nbytes, requests), writes)
         if buffer_bytes and not writes:
             cycles = max(cycles, (nbytes / buffer_bytes - 1) * latency(memory, self._target))
         return stream.transfers * cycles
@@ -269,9 +272,9 @@ class StageBounds:
     ) -> float:
         """The least fill and drain of an operation whose `direct` maps lie in external memory.
 
-        Other engines have start-up times of their own, and read a second operand behind the first.
+        Other engines have start-up times of their own.
         """
-        if any(each.engine != MAIN_ENGINE for each in task.operations):
+        if task.engine != MAIN_ENGINE:
             return 0
 
         def least(is_external: bool, writes: bool) -> float:
