@@ -37,8 +37,7 @@ class ArrayRun:
         self._causes = Tally()
 
         # The results of one pixel and group leave at the pace of the slowest part of the stream.
-        self._pixels = max(self._work.repeats * self._work.output[0] * self._work.output[1], 1)
-        results = self._pixels * max(len(self._groups), 1)
+        results = max(self._work.repeats * math.prod(self._work.output[:2]) * len(self._groups), 1)
         self._paces = dict(job.paces)
         delivering = results * self._npu.array.result_cycles
         self._paces[Cause.OUTPUT_STAGE] = max(self._paces[Cause.OUTPUT_STAGE], delivering)

@@ -4,6 +4,7 @@ Engines that stream into one another run at the pace of the slowest, and their l
 begins on a vector, pooling or table engine is costed here, and `buffered_array` adds the MAC array.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from npu_sim.target.schema import Target
 
 
 class Stream(NamedTuple):
-    """One operand on its way from a memory, or the results on their way to one."""
+    """One operand on its way from a memory."""
 
     memory: Memory
     traffic: Traffic
@@ -45,6 +46,12 @@ class Tally(dict[Cause, float]):
 
     def extend_to(self, total: float, cause: Cause) -> None:
         self.add(cause, total - sum(self.values()))
+
+    def in_whole_cycles(self) -> dict[Cause, int]:
+        """The running total is rounded up, so that how it divides among causes cannot change it."""
+        totals = [0, *(math.ceil(round(total, 6)) for total in itertools.accumulate(self.values()))]
+        spans = zip(self, itertools.pairwise(totals), strict=True)
+        return {cause: end - start for cause, (start, end) in spans if end > start}
 
 
 class Job:
@@ -157,13 +164,9 @@ class Job:
         demand = self.demand
         for resource, busy in demand.busy.items():
             cycles.extend_to(busy - resource.burst_credit, Cause.of_memory(resource.memory))
-        causes = {
-            cause: whole for cause, count in cycles.items() if (whole := math.ceil(round(count, 6))) > 0
-        }
+        causes, command_bytes = cycles.in_whole_cycles(), self.target.npu.control.operation_bytes
         return Cost(
-            issue=math.ceil(
-                issue_cycles(self.target, self.target.npu.control.operation_bytes * len(self.chain))
-            ),
+            issue=math.ceil(issue_cycles(self.target, command_bytes * len(self.chain))),
             fill=math.ceil(fill),
             refill=math.ceil(fill),
             steady=sum(causes.values()),
