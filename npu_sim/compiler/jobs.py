@@ -97,9 +97,13 @@ class _Joiner:
                 self._offer(unit, len(self._chains) - 1)
 
     def jobs(self) -> Iterator[Job]:
-        """Each chain, up to its last result of a type that memory can hold. The rest is the host's."""
+        """Each chain, up to its last result of a type that memory can hold. The rest is the host's.
+
+        A bare sum drives the accumulator at its own ports, as a test bench does, so any type will do.
+        """
         for chain in self._chains:
-            while chain and self._placement.type_reason(chain[-1].unit.outputs):
+            is_bare_sum = isinstance(chain[0].unit.core.operator, ops.ArraySum)
+            while chain and not is_bare_sum and self._placement.type_reason(chain[-1].unit.outputs):
                 chain.pop()
             if chain:
                 yield Job(tuple(chain))

@@ -60,9 +60,11 @@ class Placement:
         in_memory = (each for each in stored.values() if each.type.size > 1 or each not in self._values)
         if engine and Role.INPUTS not in self._roles[engine] and any(in_memory):
             return f"engine '{engine}' reaches no memory that holds inputs"
-        # A stage's operand, a constant bias and packed weights each have a port with its own width.
+        # A stage's operand, bare addends, a constant bias and packed weights have widths of their own.
         if isinstance(operator, ops.OperandStage):
             stored.pop(1, None)
+        elif isinstance(operator, ops.ArraySum):
+            stored.clear()
         elif _has_weights(operator):
             if stored.get(2) in self._values:
                 del stored[2]

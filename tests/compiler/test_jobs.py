@@ -200,3 +200,9 @@ def test_padding_is_absorbed_if_the_border_can_hold_its_value_and_else_is_the_ho
     chain.convolve(network.constant((8, 3, 3, 8)), pad=pad, pad_value=99)
     calls = commands_of(network.model(chain.use("cvt", dtype=DType.INT8, shift=10)), target, HostCall)
     assert [call.reason for call in calls] == ["this target has no engine for PAD"] * moved
+
+
+def test_a_bare_sum_runs_on_the_array_though_memory_holds_no_such_types():
+    target = npu_sim.load_target("nvdla-full")
+    model = npu_sim.LayerBuilder(target, (5, 9), "int48").add_up().stage("acc", shift=17).model()
+    assert [each.engine for each in commands_of(model, target)] == ["npu"]
