@@ -6,12 +6,14 @@ import re
 import shlex
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
 import npu_sim
 from tests.check.board.mocks import StockFirmware, computing_as, serving
 from tests.cli.running import cli
+from tests.graphs import assert_same, inputs_for
 from tests.support import MODELS, ROOT, program
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -86,6 +88,15 @@ def test_the_convolution_of_the_architecture_page_has_those_commands_and_cycles(
     assert f"the MAC use is {stem['mac_use']:.0%}" in page.read_text()
 
 
+def test_the_worked_target_file_is_the_shipped_one_in_all_that_it_states(tmp_path):
+    text = "\n".join(blocks(ROOT / "docs/own-npu.md", "toml"))
+    (tmp_path / "mine.toml").write_text(text)
+    mine, shipped = npu_sim.load_target(tmp_path / "mine.toml"), npu_sim.load_target("nvdla-small")
+    assert npu_sim.load_target(shipped, tomllib.loads(text)) == shipped
+    model = npu_sim.load(MODELS / "tiny_cnn_int8.tflite")
+    assert_same(*(npu_sim.Emulator(model, target).run(inputs_for(model)) for target in (mine, shipped)))
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
@@ -101,7 +112,7 @@ def test_links_lead_to_files_and_headings(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_source_paths_that_a_page_names_exist(page):
-    paths = re.findall(r"(?<![\w/.])(?:npu_sim|tests|tools|targets)/[\w/.]*\w", page.read_text())
+    paths = re.findall(r"(?<![\w/.])(?:npu_sim|tests|tools|targets)/[\w/.-]*\w", page.read_text())
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
