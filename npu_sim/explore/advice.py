@@ -1,5 +1,6 @@
 """Advice on what would make a model faster. Each saving comes from a second estimate with one change."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -200,14 +201,28 @@ def _more_sram(emulator: Emulator, estimate: Estimate, loop_count: int | None) -
 
 
 def _other_memories(emulator: Emulator, estimate: Estimate, loop_count: int | None) -> Iterator[Advice]:
-    for name, memory in emulator.target.memory.on_chip.items():
-        if name == "sram" or 2 * memory.size_bytes > AMPLE_SRAM:
-            continue
-        target = load_target(emulator.target, {f"memory.{name}.size_bytes": 2 * memory.size_bytes})
-        larger = Emulator(emulator.model, target, emulator.compiler).estimate(loop_count)
-        saving = estimate.latency_ms - larger.latency_ms
-        message = f"Twice the present {memory.size_bytes:,} bytes of {name} would save {_ms(saving)}."
-        yield Advice("memory", None, message, saving)
+    on_chip = emulator.target.memory.on_chip
+    sizes = {
+        name: each.size_bytes
+        for name, each in on_chip.items()
+        if name != "sram" and each.size_bytes < AMPLE_SRAM
+    }
+
+    @functools.cache
+    def saving(*doubled: str) -> float:
+        target = load_target(
+            emulator.target, {f"memory.{name}.size_bytes": 2 * sizes[name] for name in doubled}
+        )
+        return (
+            estimate.latency_ms
+            - Emulator(emulator.model, target, emulator.compiler).estimate(loop_count).latency_ms
+        )
+
+    # Each figure takes a plan of its own, so first see whether doubling them all is worth anything.
+    if sizes and saving(*sizes) >= _LEAST_SHARE * estimate.latency_ms:
+        for name, size in sizes.items():
+            message = f"Twice the present {size:,} bytes of {name} would save {_ms(saving(name))}."
+            yield Advice("memory", None, message, saving(name))
 
 
 def _slow_engines(emulator: Emulator, estimate: Estimate, loop_count: int | None) -> Iterator[Advice]:

@@ -77,6 +77,8 @@ def accuracy_table(accuracy: Mapping[str, float]) -> RenderableType:
 
 
 def _causes(row: LayerCheck) -> list[str]:
+    if row.stage_losses:
+        return [f"  {name}: {loss}." for name, loss in row.stage_losses.items()]
     best = max(row.explanations, key=lambda each: each.explains_all, default=None)
     if best is None:
         return ["  " + differences.explained_by([], "the oracle's values here")]
@@ -92,9 +94,16 @@ def _later_errors(result: CheckResult, first: LayerCheck) -> list[str]:
     later = [row for row in integers if row.own.differing and row is not first and not row.departure]
     if not later:
         return []
-    unexplained = ", ".join(str(row.layer.index) for row in later if row.layer and not row.explanations)
+    unexplained = ", ".join(str(row.layer.index) for row in later if row.layer and not row.explained_by)
     rest = f"no known rule explains layers {unexplained}" if unexplained else "a known rule explains each"
-    return [f"Error also arises in {counted(len(later), 'later layer')}; {rest}."]
+    lines = [f"Error also arises in {counted(len(later), 'later layer')}; {rest}."]
+    worst = max(later, key=lambda row: row.own.differing / row.own.elements)
+    if worst.stage_losses:
+        lines += [
+            f"The largest share differs in {worst.layer}: {_extent(worst, worst.own)}.",
+            *_causes(worst),
+        ]
+    return lines
 
 
 def _extent(row: TensorCheck, difference: Difference) -> str:

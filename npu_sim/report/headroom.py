@@ -23,13 +23,21 @@ def on_terminal(result: Headroom, is_seeded: bool = False) -> list[RenderableTyp
     headers = ("#", "Layer", "Kind", "Bits used", "Worst case", "Overflows", "Saturated low", "high", "of")
     lines = [f"Metered {program_of(result.compiler, result.vela_version)}.", _widths(result, is_seeded)]
     lines += [f"Not metered: {layer} runs on the host." for layer in result.host_layers]
-    own = vars(Datapath())
-    if changed := [f"{name}={value}" for name, value in vars(result.datapath).items() if value != own[name]]:
+    if changed := _changes(result.datapath):
         lines.append(f"With {', '.join(changed)}, against the model's own arithmetic:")
         lines += [_cost(output) for output in result.outputs if output.difference.elements]
     if result.failures:
         lines.append(f"  No result for {counted(len(result.failures), 'sample')}: {result.failures[0]}.")
     return [table(headers, rows, ("Layer", "Kind")), "", *lines]
+
+
+def _changes(datapath: Datapath) -> list[str]:
+    usual, too_long = vars(Datapath()), ("stages", "engines", "addition_channels", "addition_order")
+    settings = {name: value for name, value in vars(datapath).items() if name not in too_long}
+    changes = [f"{name}={value}" for name, value in settings.items() if value != usual[name]]
+    if datapath.has_stages:
+        return [*changes, "its stages"]
+    return [*changes, "its engines' datapaths"] if datapath.engines else changes
 
 
 def _widths(result: Headroom, is_seeded: bool) -> str:
