@@ -1,12 +1,15 @@
 """Statically checks that a program asks nothing of a target's engines and memories that they cannot do."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from npu_sim.errors import ProgramError
 from npu_sim.ir import EngineKind
+from npu_sim.ir.sizes import round_up
 from npu_sim.machine.memory import Memory, View
 from npu_sim.machine.program import Allocation, Compute, Dma, Program, SynchronousCall
+from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.memory import Role
 from npu_sim.target.schema import Target
 
@@ -30,6 +33,8 @@ class _Rules:
 
     def check(self, program: Program) -> None:
         self._check_banks(program)
+        if self._target.npu.waits_for_input:
+            self._check_own_buffer(program)
         chain: list[Compute] = []
         for position, (command, following) in enumerate(itertools.pairwise((*program.commands, None))):
             if isinstance(command, SynchronousCall):
@@ -77,6 +82,29 @@ class _Rules:
             outer in self._target.memory.outwards_from(inner)[1:2] for inner, outer in (ends, ends[::-1])
         ):
             yield f"moves data between {ends[0]} and {ends[1]}, past the memories that join them"
+
+    def _check_own_buffer(self, program: Program) -> None:
+        """An array that loads its own buffer needs whole banks for its input, beside its weights."""
+        buffer, atom_bytes = self._target.memory.sram, self._target.npu.bus.atom_bytes or 1
+        loaded = None
+        for position, command in enumerate(program.commands):
+            if not (isinstance(command, Compute) and command.engine == MAIN_ENGINE and command.work.macs):
+                continue
+            place, work, weights = f"{command.layer}: command {position}", command.work, command.weights
+            *pixels, depth = (source := command.feature_maps[0]).shape
+            inputs = math.prod(pixels) * round_up(depth * source.dtype.itemsize, atom_bytes)
+            needed = round_up(inputs, max(buffer.bank_bytes, 1)) + (work.weight_buffer_bytes or 0)
+            if needed > buffer.size_bytes:
+                raise ProgramError(
+                    f"{place} loads {needed:,} bytes into sram, which has {buffer.size_bytes:,}"
+                )
+            if weights and weights.ranges[0].region.memory is not Memory.SRAM:
+                has_room = weights.nbytes <= (work.weight_buffer_bytes or buffer.size_bytes - needed)
+                if work.reuses_weights and not (weights == loaded and has_room):
+                    raise ProgramError(
+                        f"{place} reuses weights that the operation before did not leave in sram"
+                    )
+                loaded = weights
 
     def _check_banks(self, program: Program) -> None:
         """Resident constants are packed end to end, and count as one buffer."""

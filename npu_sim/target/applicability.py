@@ -13,7 +13,7 @@ from npu_sim.ir import EngineKind
 from npu_sim.target.array import STRIPE_DEFAULTS, Array, Buffers, Bus, Dataflow, Npu
 from npu_sim.target.engine import Engine
 from npu_sim.target.fields import Section
-from npu_sim.target.memory import MemorySpec, OnChip, Role
+from npu_sim.target.memory import External, MemorySpec, OnChip, Role
 from npu_sim.target.messages import refusal
 from npu_sim.target.schema import Target
 from npu_sim.target.support import Support
@@ -40,7 +40,13 @@ _NOT_OF_AN_ETHOS_U = (
     *(f"memory.sram.{name}" for name in OnChip.model_fields if name not in MemorySpec.model_fields),
 )
 _OF_ANY_DMA = ("kind", "count", "memories", "start_cycles", "reads_in_flight")
-_TABLES: dict[str, type[Section]] = {"npu": Npu, "npu.array": Array, "npu.buffers": Buffers, "npu.bus": Bus}
+_TABLES: dict[str, type[Section]] = {
+    "npu": Npu,
+    "npu.array": Array,
+    "npu.buffers": Buffers,
+    "npu.bus": Bus,
+    "memory.external": External,
+}
 _NAMED_TABLES: dict[str, type[Section]] = {"engine": Engine, "memory": OnChip}
 
 
@@ -116,6 +122,15 @@ def _unread_of_array(fields: Mapping[str, Any]) -> Iterator[Rule]:
         )
     if value("npu.bus.input_buffer_bytes"):
         yield ["npu.bus.slice_fetch_cycles"], "with npu.bus.input_buffer_bytes, slices are fetched ahead"
+    if not value("npu.waits_for_input") and all(
+        kind in (EngineKind.DMA, EngineKind.MAC_ARRAY) for kind in _kinds(fields)
+    ):
+        yield ["npu.bus.atom_bytes"], "only other engines, and an array with npu.waits_for_input, read atoms"
+    if value("npu.memories") is not None or value("npu.waits_for_input"):
+        yield (
+            ["memory.external.direct_access"],
+            "npu.memories or npu.waits_for_input says what the array reaches",
+        )
     if not value("npu.bus.atom_bytes"):
         yield _GATHERING, "feature maps have no atoms without npu.bus.atom_bytes"
     if not value("npu.waits_for_input"):
@@ -130,7 +145,8 @@ def _unread_of_engines(fields: Mapping[str, Any]) -> Iterator[Rule]:
             names = [name for name in Engine.model_fields if name not in _OF_ANY_DMA]
             yield [f"engine.{engine}.{name}" for name in names], "a DMA engine only moves bytes"
         elif kind == EngineKind.MAC_ARRAY:
-            yield [f"engine.{engine}.elements_per_cycle"], "a MAC array has the rate that npu.array gives"
+            names = ["elements_per_cycle", "start_cycles", "reads_in_flight"]
+            yield [f"engine.{engine}.{name}" for name in names], "a further MAC array is timed as [npu] says"
 
 
 def _unread_of_memories(fields: Mapping[str, Any]) -> Iterator[Rule]:
@@ -149,10 +165,20 @@ def _unread_of_memories(fields: Mapping[str, Any]) -> Iterator[Rule]:
                 [f"{table}.input_banks", f"{table}.weight_banks"],
                 "they divide only the sram of an array with npu.waits_for_input",
             )
+        reached = value("npu.memories")
+        if isinstance(reached, list) and name not in reached and EngineKind.MAC_ARRAY not in _kinds(fields):
+            yield (
+                [f"{table}.prefetch_layers"],
+                "weights are prefetched only into a memory that the array reaches",
+            )
         if isinstance(holds := value(f"{table}.holds"), list) and Role.WEIGHTS not in holds:
             yield weights, f"{table}.holds has no weights"
         if value(f"{table}.filled_from") == "external" and "external" not in memories:
             yield weights, "there is no memory further out, so the weights are always here"
+
+
+def _kinds(fields: Mapping[str, Any]) -> list[Any]:
+    return [_value(fields, f"engine.{name}.kind") for name in _names(fields, "engine")]
 
 
 def _names(fields: Mapping[str, Any], table: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import npu_sim
@@ -95,3 +96,18 @@ def test_a_bank_has_one_owner_at_a_time():
 def test_a_program_fits_each_memory():
     with pytest.raises(ProgramError, match="4,096 bytes of l2, which has 4,095"):
         audit_on_target(program(), npu_sim.load_target(TARGET, {"memory.l2.size_bytes": 4095}))
+
+
+def test_an_array_that_loads_its_own_buffer_keeps_within_it():
+    layer = npu_sim.LayerBuilder("nvdla-small", (1, 32, 32, 64), "int8")
+    layer.convolve(np.ones((8, 1, 1, 64), int))
+    emulator = npu_sim.Emulator(layer.stage("cvt", dtype="int8").model(), "nvdla-small")
+    audit_on_target(emulator.program, emulator.target)
+    first, *rest = emulator.program.commands
+    for change, message in [
+        ({"weight_buffer_bytes": 65537}, "loads 131,073 bytes"),
+        ({"reuses_weights": True}, "reuses"),
+    ]:
+        wrong = replace(first, work=replace(first.work, **change))
+        with pytest.raises(ProgramError, match=f"command 0 {message}"):
+            audit_on_target(replace(emulator.program, commands=(wrong, *rest)), emulator.target)

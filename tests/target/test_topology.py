@@ -97,6 +97,8 @@ def test_a_stage_is_changed_added_and_removed_by_its_name(tmp_path):
         ),
         ({"memory.sram.keeps_weights": True}, "no effect: memory.sram.holds has no weights"),
         ({"memory.l2": {"banks": 4, "input_banks": 2}}, "input_banks is 2, which would have no effect"),
+        ({"memory.l2.prefetch_layers": 2}, "no effect: weights are prefetched only into"),
+        ({"memory.external.direct_access": True}, "no effect: npu.memories"),
         ({"npu.array.stripe_pixels": 8}, "stripe_pixels is 8, which would have no effect"),
     ],
 )

@@ -106,6 +106,7 @@ def _with_validation(target: Target, comparisons: Sequence[FittedFigure]) -> Tar
         "fingerprint": fingerprint(target),
         "against": "the user's measurements",
         "networks": len({each.model for each in comparisons}),
+        "layers": None,
         "held_out": False,
         "median_error_percent": round(statistics.median(errors), 1),
         "worst_error_percent": round(max(errors), 1),
