@@ -52,7 +52,7 @@ class _Rules:
         if engine is None:
             yield f"runs on '{command.engine}', and the engines are {', '.join(self._engines)}"
             return
-        if isinstance(command, Dma) != (engine.kind is EngineKind.DMA):
+        if not _suits(command, engine.kind):
             yield f"cannot run on '{command.engine}', an engine of the kind '{engine.kind}'"
         for view, role in _roles(command):
             memory = view.region.memory
@@ -126,6 +126,13 @@ class _Rules:
                             f"at command {new.first}"
                         )
                 live.append(new)
+
+
+def _suits(command: Compute | Dma, kind: EngineKind) -> bool:
+    """A DMA engine runs the transfers, and may run operators that only move data, such as a transpose."""
+    if isinstance(command, Dma):
+        return kind is EngineKind.DMA
+    return kind is not EngineKind.DMA or command.operator.work.engine is EngineKind.DMA
 
 
 def _stray_streams(command: Compute | Dma, chain: list[Compute]) -> Iterator[str]:
