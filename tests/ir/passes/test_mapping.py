@@ -71,15 +71,14 @@ def tanh(builder, x):
 
 
 def mean(builder, x):
-    rows = builder.add(ops.Reshape((1, 36, 8)), x)
-    total = builder.add(ops.ReduceSum(1), rescale(builder, rows, 1, DType.INT32))
+    total = builder.add(ops.ReduceSum(2), builder.add(ops.ReduceSum(1), rescale(builder, x, 1, DType.INT32)))
     return rescale(builder, total, 0.9 / 36, x.dtype)
 
 
 def matmul(builder, x, rng):
-    rows, weights = builder.add(ops.Reshape((1, 36, 8)), x), rng.integers(-127, 128, (1, 8, 5))
-    sums = builder.add(ops.MatMul(a_zp=7), rows, builder.constant(weights, DType.INT8))
-    return rescale(builder, sums, 0.002, x.dtype, output_zp=-20)
+    rows, weights = builder.add(ops.Reshape((1, 36, 8)), x), rng.integers(*x.dtype.range, (1, 8, 5))
+    sums = builder.add(ops.MatMul(a_zp=7), rows, builder.constant(weights, x.dtype))
+    return rescale(builder, sums, 0.25 / x.dtype.range[1], x.dtype, output_zp=-20)
 
 
 LAYERS = {
@@ -96,6 +95,9 @@ LAYERS = {
     ),
     "gate": lambda b, x, y, rng: combine(b, ops.Mul(), convolve(b, x, rng), y, (5, 0)),
     "add": lambda b, x, y, rng: combine(b, ops.Add(), x, y),
+    "add a constant": lambda b, x, y, rng: combine(
+        b, ops.Add(), x, b.constant(rng.integers(-99, 99, x.shape), x.dtype)
+    ),
     "subtract": lambda b, x, y, rng: combine(b, ops.Sub(), x, y),
     "multiply": lambda b, x, y, rng: combine(b, ops.Mul(), x, y, (5, -128)),
     "requantise": lambda b, x, y, rng: rescale(b, x, 0.37, x.dtype),
@@ -145,7 +147,9 @@ def test_an_int8_layer_is_within_one_lsb_and_every_route_gives_its_bits(layer, t
     np.testing.assert_array_equal(emulator.run_batch(batch)[name][1], wanted)
 
 
-@pytest.mark.parametrize("layer", ["convolution", "residual", "add", "subtract", "multiply", "table", "mean"])
+@pytest.mark.parametrize(
+    "layer", ["convolution", "residual", "add", "subtract", "multiply", "table", "mean", "matmul"]
+)
 def test_an_int16_layer_is_within_two_lsb_or_on_the_host_where_the_stages_are_narrow(layer):
     model = model_of(layer, DType.INT16)
     assert not host_reasons(model, FULL)

@@ -424,12 +424,9 @@ class _Walk:
         **settings: Any,
     ) -> None:
         engine, stage = self._slots[self._at]
-        if (
-            isinstance(operand, np.ndarray)
-            and np.ptp(operand) == 0
-            and Granularity.LAYER in stage.granularity
-        ):
-            operand, settings["operand"] = None, int(operand[0])
+        if isinstance(operand, np.ndarray) and _in_register(stage, operand):
+            settings["operand"] = int(operand[0])
+            operand = None
         operator = (kind or operator_of(stage))(engine=engine, stage=stage, **settings)
         assert isinstance(operator, ops.ElementwiseStage)
         second = self._probes.operands[operand] if isinstance(operand, Tensor) else operand
@@ -469,9 +466,12 @@ def _ratio(amounts: np.ndarray, steps: np.ndarray) -> np.ndarray:
     return np.divide(amounts, steps, out=np.zeros(np.broadcast(amounts, steps).shape), where=steps != 0)
 
 
+def _in_register(stage: PipelineStage, values: np.ndarray) -> bool:
+    return np.ptp(values) == 0 and Granularity.LAYER in stage.granularity
+
+
 def _operand_bits(stage: PipelineStage, values: np.ndarray) -> int:
-    in_register = np.ptp(values) == 0 and Granularity.LAYER in stage.granularity
-    return stage.operand_bits_for(Granularity.LAYER if in_register else Granularity.CHANNEL)
+    return stage.operand_bits_for(Granularity.LAYER if _in_register(stage, values) else Granularity.CHANNEL)
 
 
 def _longest_left_shift(stage: PipelineStage) -> int:

@@ -74,7 +74,7 @@ class Lowerer:
             return Lowered(
                 region.core.inputs[0], (self._pool("max", pool, region.core, region.output.dtype),)
             )
-        function = read_function(region, self._constants)
+        function = self._read(region)
         try:
             return self._lowered(region, function)
         except UnmappableError:
@@ -88,7 +88,7 @@ class Lowerer:
 
     def fused(self, convolution: Region, region: Region) -> Lowered:
         """`region` adds a tensor to the convolution's result, or multiplies by one, before it is rounded."""
-        inner, outer = read_function(convolution, self._constants), read_function(region, self._constants)
+        inner, outer = self._read(convolution), self._read(region)
         middle = convolution.output
         least, greatest = middle.dtype.range
         # With its zero point at an end of the type, saturation is the layer's ReLU, and cannot be left out.
@@ -115,6 +115,9 @@ class Lowerer:
                 return replace(lowered, losses={"fusion": loss} | lowered.losses)
         raise UnmappableError("too few stages are left after the convolution")
 
+    def _read(self, region: Region) -> Function:
+        return read_function(region, self._constants, self._producers)
+
     def _lowered(self, region: Region, function: Function) -> Lowered:
         terms = list(function.linear.gains)
         match terms:
@@ -139,14 +142,21 @@ class Lowerer:
         """Each way to state the function with one tensor as the running value and another as an operand."""
         gains, result = function.linear.gains, region.output
 
-        def affine_of(source: Tensor, gain: np.ndarray, offset: np.ndarray, **operands: Operand) -> Affine:
+        def affine_of(
+            source: Tensor,
+            gain: np.ndarray,
+            offset: np.ndarray,
+            factor: Operand | None = None,
+            addend: Operand | None = None,
+        ) -> Affine:
             least, greatest = (np.array([end]) for end in source.dtype.range)
             limits = result.dtype, function.low, function.high, function.zero_point
-            return Affine(gain, offset, (least, greatest), *limits, **operands)
+            return Affine(gain, offset, (least, greatest), *limits, factor, addend)
 
         def pairs_up(source: Tensor, other: Tensor) -> bool:
             is_row = other.shape == (*[1] * (result.type.rank - 1), *result.shape[-1:])
-            return source.shape == result.shape and (is_row or other.shape == result.shape)
+            runs = source.shape == result.shape and source not in self._constants
+            return runs and (is_row or other.shape == result.shape)
 
         match list(gains):
             case [Tensor() as source] if source.type.size == result.type.size:
@@ -179,7 +189,8 @@ class Lowerer:
         gain = np.broadcast_to(gain, len(weights)).astype(np.float64)
         offset = function.linear.offset + gain * bias
         equalise = not has_channel_gain(list(self._datapath.stream_from(engine)))
-        dtype = DType.INT4 if node.inputs[1].dtype is DType.INT4 and not convolution.weight_zp else DType.INT8
+        dtype = node.inputs[1].dtype
+        dtype = DType.INT8 if dtype is DType.INT4 and convolution.weight_zp else dtype
         weights, gain, is_rounded = _held_weights(weights, gain, dtype, source.dtype, equalise)
         losses = {}
         if is_rounded:
@@ -259,12 +270,12 @@ class Lowerer:
                 raise UnmappableError("its pool counts the border in an average, and the model does not")
             source, shape = node.inputs[0], node.output.shape
         else:
-            assert isinstance(node.operator, ops.ReduceSum)
-            source, whole, axis = function.summed[node], node.inputs[0].shape, node.operator.axis
-            outer, inner = math.prod(whole[:axis]), math.prod(whole[axis + 1 :])
+            source, whole, axes = function.summed[node]
+            outer, inner = math.prod(whole[: axes.start]), math.prod(whole[axes.stop :])
+            count = math.prod(whole[axes.start : axes.stop])
             # A square window keeps each side, and so each reciprocal, within what pooling engines have.
-            height = max(side for side in range(1, math.isqrt(whole[axis]) + 1) if whole[axis] % side == 0)
-            pool = ops.AvgPool2d(kernel=(height, whole[axis] // height))
+            height = max(side for side in range(1, math.isqrt(count) + 1) if count % side == 0)
+            pool = ops.AvgPool2d(kernel=(height, count // height))
             before = (Instruction(ops.Reshape((outer, *pool.kernel, inner)), node.layer),)
             shape = (outer, 1, 1, inner)
         gain, dtype = function.linear.gains[node] * pool.window.size, region.output.dtype

@@ -7,11 +7,12 @@ region symbolically, as a sum of scaled terms, makes the spelling irrelevant.
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from npu_sim.errors import UnpredictableError
-from npu_sim.ir import Context, DType, Graph, Layer, Node, Tensor, TensorType, ops
+from npu_sim.ir import Context, DType, Graph, Layer, Node, Shape, Tensor, TensorType, ops
 from npu_sim.ir.graph import outside_inputs
 from npu_sim.ir.ops.rules import NARROW_INTEGERS
 from npu_sim.ir.passes.folding import constant_result
@@ -84,6 +85,14 @@ class Linear:
         return Linear(self.gains | gains, self.offset + other.offset, self.slack + other.slack)
 
 
+class Summed(NamedTuple):
+    """A narrow tensor, seen in `shape`, and the adjacent axes along which it is added up."""
+
+    source: Tensor
+    shape: Shape
+    axes: range
+
+
 @dataclass(frozen=True)
 class Function:
     """clip(round(linear + zero_point), low, high)."""
@@ -92,8 +101,8 @@ class Function:
     zero_point: int
     low: int
     high: int
-    summed: dict[Node, Tensor]
-    """For each REDUCE_SUM among the terms, the narrow tensor that it adds up."""
+    summed: dict[Node, Summed]
+    """What each REDUCE_SUM among the terms adds up."""
 
 
 def constants_of(graph: Graph) -> dict[Tensor, np.ndarray]:
@@ -131,10 +140,10 @@ def regions_of(graph: Graph, constants: Constants) -> list[Region]:
     return [Region(tuple(group)) for group in sorted(groups.values(), key=lambda group: order[group[-1]])]
 
 
-def read_function(region: Region, constants: Constants) -> Function:
+def read_function(region: Region, constants: Constants, producers: Mapping[Tensor, Node]) -> Function:
     """Raises UnmappableError unless the region is linear in its terms, or a function of one tensor."""
     try:
-        return _with_models_ties(_Reader(region, constants).function(), region, constants)
+        return _with_models_ties(_Reader(region, constants, producers).function(), region, constants)
     except UnmappableError:
         if not (lookup := _tabulated(region.nodes, constants)):
             raise
@@ -163,10 +172,10 @@ def _with_models_ties(function: Function, region: Region, constants: Constants) 
 
 
 class _Reader:
-    def __init__(self, region: Region, constants: Constants) -> None:
-        self._region, self._constants = region, constants
+    def __init__(self, region: Region, constants: Constants, producers: Mapping[Tensor, Node]) -> None:
+        self._region, self._constants, self._producers = region, constants, producers
         self._values: dict[Tensor, Linear] = {}
-        self._summed: dict[Node, Tensor] = {}
+        self._summed: dict[Node, Summed] = {}
 
     def function(self) -> Function:
         nodes, (low, high), zero_point = list(self._region.nodes), self._region.output.dtype.range, 0
@@ -188,6 +197,8 @@ class _Reader:
             return self._values[tensor]
         if tensor in self._constants and (row := _per_channel(self._constants[tensor])) is not None:
             return Linear(offset=row)
+        if tensor in self._constants and tensor in self._producers and tensor.dtype in _WIDE:
+            return self._read(self._producers[tensor])  # A stage takes the constant before it is widened.
         if tensor.dtype not in NARROW_INTEGERS:
             raise UnmappableError(f"its stages take no {tensor.dtype} tensor")
         return Linear({tensor: np.ones(1)})
@@ -231,10 +242,25 @@ class _Reader:
                 return _rounded(product, node, is_exact=not operator.shift)
             case ops.ReduceSum() if len(first.gains) == 1:
                 ((term, gain),), count = first.gains.items(), node.inputs[0].shape[operator.axis]
-                if isinstance(term, Tensor) and gain.size == first.offset.size == 1:
-                    self._summed[node] = term
+                summed = self._summed_with(term, node.inputs[0].shape, operator.axis)
+                if summed and gain.size == first.offset.size == 1:
+                    self._summed[node] = summed
                     return Linear({node: gain}, first.offset * count, first.slack * count)
         raise UnmappableError(f"its stages have no {operator.name}")
+
+    def _summed_with(self, term: Term, shape: Shape, axis: int) -> Summed | None:
+        """A mean over rows and columns is two sums in turn, and one window."""
+        if isinstance(term, Tensor):
+            return Summed(term, shape, range(axis, axis + 1))
+        if not (isinstance(term, Node) and term in self._summed and term.output.shape == shape):
+            return None
+        source, whole, axes = self._summed[term]
+        is_adjacent = axis in (axes.start - 1, axes.stop)
+        return (
+            Summed(source, whole, range(min(axis, axes.start), max(axis + 1, axes.stop)))
+            if is_adjacent
+            else None
+        )
 
 
 def _rounded(linear: Linear, node: Node, is_exact: bool) -> Linear:
