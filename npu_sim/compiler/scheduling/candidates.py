@@ -105,7 +105,9 @@ class CandidateGenerator:
         self.for_cascade = cache(self._for_cascade)
         self.prefetched_head = cache(self._prefetched_head)
         self.kept_head = cache(self._kept_head)
-        self._search = cache(lambda task: SchemeSearch(task, target.support.kept_sums))
+        self._search = cache(
+            lambda task: SchemeSearch(task, target.support.kept_sums, len(self.hierarchy.homes) > 1)
+        )
         self._schemes = cache(lambda task, *kind: self._search(task).schemes(*kind))
         self._scratch = cache(lambda scheme: self._usage(scheme.buffers))
         self._written = cache(partial(write_tiles, hierarchy=self.hierarchy))
@@ -206,15 +208,14 @@ class CandidateGenerator:
         has_all_weights = task.weights is not None and prefetched == task.weights.channels
         if has_all_weights and region:
             weights_home = region.memory
-        sources = (each.regions[0] for each in prefetches)
-        next_bytes = sum(source.size for source in sources if source.memory is Memory.EXTERNAL)
+        moves = tuple((tuple(at.memory for at in each.regions), each.regions[0].size) for each in prefetches)
 
         def write(scheme: BufferingScheme, routing: Routing) -> list[Command]:
             tiles = self._written(scheme, routing, resident, region)
             return with_waits(interleave(task, tiles, scheme.double, prefetches), self.hierarchy)
 
         def list_candidates(routing: Routing, double: bool, lower_bound: float) -> list[StageCandidate]:
-            bound = partial(self._bounds.of_scheme, routing, region and region.memory, next_bytes)
+            bound = partial(self._bounds.of_scheme, routing, region and region.memory, moves)
             return [
                 StageCandidate(
                     self._scratch(scheme),
@@ -227,7 +228,7 @@ class CandidateGenerator:
 
         groups = []
         for routing in self._routings(task, resident, weights_home, has_all_weights):
-            bus_bound = self._bounds.of_traffic(task, routing.external, prefetched, next_bytes)
+            bus_bound = self._bounds.of_traffic(task, routing, prefetched, moves)
             for double in (False, True) if routing.buffered else (False,):
                 bound = max(self._bounds.of_group(task, routing, prefetched, double), bus_bound)
                 groups.append(CandidateGroup(bound, partial(list_candidates, routing, double, bound)))

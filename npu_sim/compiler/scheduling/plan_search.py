@@ -11,7 +11,7 @@ from npu_sim.compiler.buffers import Resident, views_of
 from npu_sim.compiler.hierarchy import Usage, fits, minus, plus
 from npu_sim.compiler.scheduling.candidates import CandidateGenerator
 from npu_sim.compiler.scheduling.kept_weights import KeptWeights, choices_to_keep, relaxed
-from npu_sim.compiler.scheduling.planner import Planner, StagePlan
+from npu_sim.compiler.scheduling.planner import Planner, StagePlan, without_collection
 from npu_sim.compiler.tasks import Workload
 from npu_sim.compiler.tiling.buffering import Scratch
 from npu_sim.machine.memory import Memory
@@ -49,6 +49,7 @@ class PlanSearch:
         self._is_body = is_body
         self._tightest = cache(self._tightest_in)
 
+    @without_collection()
     def within(self, room: Usage, to_beat: float = math.inf) -> LinkedPlan | None:
         """The fastest program that fits, over every choice of weights to keep, if it beats those cycles."""
         hierarchy, best = self._hierarchy, None

@@ -33,7 +33,7 @@ class StagePlan(NamedTuple):
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """Pause the garbage collector, which would keep rescanning the many long-lived objects of a search."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -45,7 +45,7 @@ def _without_collection() -> Iterator[None]:
 
 
 class Planner:
-    @_without_collection()
+    @without_collection()
     def __init__(
         self,
         workload: Workload,
@@ -55,7 +55,7 @@ class Planner:
     ) -> None:
         self._generator, self._graph = generator, SearchGraph(workload, generator, kept, room)
 
-    @_without_collection()
+    @without_collection()
     def fastest(self, budget: Usage, spill_all: bool = False, to_beat: float = math.inf) -> StagePlan | None:
         """None if no plan that fits beats those cycles. With `spill_all`, stages leave nothing on chip.
 

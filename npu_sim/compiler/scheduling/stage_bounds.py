@@ -22,6 +22,9 @@ from npu_sim.machine.timing.pipeline import issue_cycles
 from npu_sim.machine.timing.traffic import Traffic
 from npu_sim.target.engine import MAIN_ENGINE
 
+Moves = tuple[tuple[Route, int], ...]
+"""Transfers, each as the memories that it passes in turn and its bytes."""
+
 
 class _ComputeBound(NamedTuple):
     """Lower bounds on the steady-state cycles of all of a tiling's operations, and of the last one."""
@@ -67,7 +70,7 @@ class StageBounds:
         self._target = target = hierarchy.target
         self._tiles, control = TileBounds(target), target.npu.control
         self._external_rate = memory_spec(Memory.EXTERNAL, target).bytes_per_cycle
-        self._memories = list(map(Memory, target.memories))
+        self._specs = {memory: memory_spec(memory, target) for memory in map(Memory, target.memories)}
         # Several DMA engines work side by side, so their times do not add up.
         self._dma_engines = len(hierarchy.dma_engines)
         carriers = [target.engines[name] for name in hierarchy.dma_engines]
@@ -90,10 +93,24 @@ class StageBounds:
         self._member = cache(self._cycles_of_member)
         self._costed = cache(lambda cascade: self._member(cascade.member, cascade.stripes))
 
-    def of_traffic(self, task: NpuTask, external: Streams, prefetched: int, next_bytes: int) -> float:
-        """A bandwidth bound for all candidates of a task that prefetches `next_bytes` for later ones."""
-        read, written = self._needed_bytes(task, external, prefetched)
-        return self._bus_cycles(max(read + next_bytes, written))
+    def of_traffic(self, task: NpuTask, routing: Routing, prefetched: int, prefetches: Moves) -> float:
+        """A bandwidth bound for all candidates of a task that prefetches these weights for later ones."""
+        read, written = self._needed_bytes(task, routing.external, prefetched)
+        sizes = {s: sum(self._needed_bytes(task, frozenset({s}), prefetched)) for s in routing.buffered}
+        on_chip = self._on_chip_cycles(_moves(routing, sizes) + prefetches)
+        return max(self._bus_cycles(max(read + _fetched(prefetches), written)), on_chip)
+
+    def _on_chip_cycles(self, moves: Moves) -> float:
+        """The time for which these transfers occupy the busiest on-chip memory."""
+        busy: Counter[tuple[Memory, bool]] = Counter()
+        for route, nbytes in moves:
+            for source, destination in pairwise(route):
+                busy[source, False] += nbytes
+                busy[destination, self._specs[destination].duplex] += nbytes
+        cycles = (
+            n / self._specs[at].bytes_per_cycle for (at, _), n in busy.items() if at is not Memory.EXTERNAL
+        )
+        return max(cycles, default=0)
 
     def of_self_loading(self, tiling: Tiling) -> float:
         """A bound for an array that loads its own input. It has few tilings, so a rough one is enough."""
@@ -140,14 +157,14 @@ class StageBounds:
         return sum(nbytes.values()), written
 
     def of_scheme(
-        self, routing: Routing, head: Memory | None, next_bytes: int, scheme: BufferingScheme, costed: bool
+        self, routing: Routing, head: Memory | None, prefetches: Moves, scheme: BufferingScheme, costed: bool
     ) -> float:
         """One scheme's bound. If `costed`, sample tiles go through the timing model: tighter, but slower.
 
         `head` is the memory that has the weights of the tiling's prefetched channels.
         """
         cycles, fetched = self._scheme(scheme, routing, head, costed)
-        return max(cycles, self._bus_cycles(fetched + next_bytes))
+        return max(cycles, self._bus_cycles(fetched + _fetched(prefetches))) if prefetches else cycles
 
     def _of_scheme(
         self, scheme: BufferingScheme, routing: Routing, head: Memory | None, costed: bool
@@ -175,8 +192,12 @@ class StageBounds:
             self._as_pipeline(loads, streams.get(OUTPUT), computing) + operation,
             self._through_slots(scheme, streams, operation) + computing.total / (1 + scheme.double),
             issuing,
+            self._on_chip_cycles(
+                _moves(routing, {at: int(each.bound.nbytes) for at, each in streams.items()})
+            ),
         )
-        return cycles, _external_bytes(loads) + tiling.count * control.operation_bytes
+        fetched = _external_bytes(loads) + tiling.count * control.operation_bytes
+        return max(cycles, self._bus_cycles(fetched)), fetched
 
     def _as_pipeline(self, loads: list[_Stream], saves: _Stream | None, computing: _ComputeBound) -> float:
         """However well transfers overlap operations, the first loads and the last save are exposed."""
@@ -278,7 +299,7 @@ class StageBounds:
             return 0
 
         def least(is_external: bool, writes: bool) -> float:
-            memories = [Memory.EXTERNAL] if is_external else self._memories
+            memories = [Memory.EXTERNAL] if is_external else list(self._specs)
             return min(latency(memory, self._target, writes) for memory in memories)
 
         reading = max((least(stream in direct, writes=False) for stream in task.maps), default=0)
@@ -346,6 +367,14 @@ class StageBounds:
             if (task, kind) not in self._stripes:
                 self._stripes[task, kind] = stripe(task, rows)
         return [(self._stripes[task, kind], count) for kind, count in Counter(kinds).items()]
+
+
+def _moves(routing: Routing, sizes: dict[int, int]) -> Moves:
+    return tuple((routing.routes[at][:: -1 if at == OUTPUT else 1], nbytes) for at, nbytes in sizes.items())
+
+
+def _fetched(moves: Moves) -> int:
+    return sum(nbytes for route, nbytes in moves if route[0] is Memory.EXTERNAL)
 
 
 def _external_bytes(loads: list[_Stream]) -> float:

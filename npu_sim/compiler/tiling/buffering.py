@@ -76,17 +76,35 @@ def stream_name(task: NpuTask, stream: int) -> str:
 
 
 class SchemeSearch:
-    """Lists the schemes of one task. `partial_sums` is how many partial sums the accumulators can hold."""
+    """Lists the schemes of one task. `partial_sums` is how many partial sums the accumulators can hold.
 
-    def __init__(self, task: NpuTask, partial_sums: int) -> None:
-        self._task, self._partial_sums = task, partial_sums
+    Smaller tiles can fill and drain sooner. With `cuts_in_place`, maps that need no slots are tried in tiles
+    too, so that moving them further out gains nothing.
+    """
+
+    def __init__(self, task: NpuTask, partial_sums: int, cuts_in_place: bool = False) -> None:
+        self._task, self._partial_sums, self._cuts_in_place = task, partial_sums, cuts_in_place
         self._tilings = cache(self._list_tilings)
 
     def schemes(self, slots: SlotMemories, prefetched: int, double: bool) -> list[BufferingScheme]:
+        tilings = self._front(slots, prefetched, double)
+        if self._cuts_in_place and not double and all(stream == WEIGHTS for stream, _ in slots):
+            tilings += self._in_areas(prefetched)
+        return [BufferingScheme(tiling, slots, double) for tiling in tilings]
+
+    def _in_areas(self, prefetched: int) -> list[Tiling]:
+        task, shape = self._task, self._task.output.shape
+        areas = _areas(shape[:-1], task.granules[:-1])[1:]
+        tilings = (
+            Tiling(task, (*area, max(shape[-1] - prefetched, 1)), prefetched=prefetched) for area in areas
+        )
+        return [tiling for tiling in tilings if tiling.count <= _MANY_TILES]
+
+    def _front(self, slots: SlotMemories, prefetched: int, double: bool) -> list[Tiling]:
         """The Pareto front of each memory's bytes and of traffic, for each octave of the tile count."""
         if not slots:
             uncut = Tiling(self._task, self._task.output.shape, prefetched=prefetched)
-            return [] if double else [BufferingScheme(uncut, slots, double=False)]
+            return [] if double else [uncut]
         memories = sorted({memory for _, route in slots for memory in route})
         ranked: dict[int, list[_Rival]] = {}
         for tiling in self._tilings(prefetched, splits_maps=any(stream != WEIGHTS for stream, _ in slots)):
@@ -109,7 +127,7 @@ class SchemeSearch:
                 if not (beaten or _is_dominated(rival, found)):
                     front.append(rival)
             found += front
-        return [BufferingScheme(rival.tiling, slots, double) for rival in found]
+        return [rival.tiling for rival in found]
 
     def _list_tilings(self, prefetched: int, splits_maps: bool) -> list[Tiling]:
         return [each for each in self._generate(prefetched, splits_maps) if each.count <= _MAX_TILES]
