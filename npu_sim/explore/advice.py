@@ -105,7 +105,7 @@ def _host_layers(emulator: Emulator, estimate: Estimate, loop_count: int | None)
         target = load_target(emulator.target.model_copy(update={"support": support}))
         with suppress(DoesNotFitError):
             lifted = Emulator(emulator.model, target, "npu-sim").estimate(loop_count)
-            unlimited = {row.layer: row for row in lifted.layers}
+            unlimited = {row.layer: row for row in lifted.layers if row.runs_on == "npu"}
     for row in on_host:
         message = f"It runs on the host for roughly {_ms(row.host_ms)}, because {row.reason}."
         moved = unlimited.get(row.layer)

@@ -108,11 +108,11 @@ def test_a_longer_prefetch_hides_the_weights_of_later_layers_behind_a_long_one()
 
 def test_the_vector_engine_holds_a_sum_that_the_array_cannot():
     network = RandomNetwork(0)
-    model = network.model(network.builder.add(ops.ReduceSum(1), network.input((1, 64), DType.INT32)))
-    inputs = {"x": np.full((1, 64), 1 << 24, np.int32)}
-    assert [each.item() for each in npu_sim.Emulator(model, EXAMPLE).run(inputs).values()] == [1 << 30]
+    model = network.model(network.builder.add(ops.ReduceSum(1), network.input((1, 64), DType.INT64)))
+    inputs = {"x": np.full((1, 64), 1 << 36, np.int64)}
+    assert [each.item() for each in npu_sim.Emulator(model, EXAMPLE).run(inputs).values()] == [1 << 42]
     on_array = npu_sim.load_target(EXAMPLE, {"engine.vector": None, "npu.streams_into": None})
-    with pytest.warns(npu_sim.HazardWarning, match="28-bit accumulator"):
+    with pytest.warns(npu_sim.HazardWarning, match="40-bit accumulator"):
         assert [each.item() for each in npu_sim.Emulator(model, on_array).run(inputs).values()] == [0]
 
 

@@ -29,7 +29,7 @@ def test_an_engine_takes_the_arrays_reach_and_sums_unless_it_has_its_own():
     assert list(target.engines) == ["npu", "vector", "pool", "mover"]
     assert (target.reach("pool"), target.reach("vector")) == (("sram", "weights"), ("sram",))
     bits = [target.datapath.of_engine(name).accumulator_bits for name in ("npu", "vector", "pool")]
-    assert bits == [28, 32, 28]
+    assert bits == [40, 48, 40]
 
 
 def test_a_file_removes_inherited_tables_and_is_saved_without_them(tmp_path):
