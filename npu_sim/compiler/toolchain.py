@@ -113,7 +113,8 @@ def _lowering_notes(mapped: MappedGraph) -> Iterator[str]:
         (refused, "Layers with work that the stages cannot do, and the host does"),
     ):
         if indices:
-            yield f"{what}, whose time is not validated: {', '.join(map(str, indices))}."
+            layers = f"layer{'s' * (len(indices) > 1)} {', '.join(map(str, indices))}"
+            yield f"{what}, whose time is not validated: {layers}."
 
 
 def _build_with_vela(model: Model, target: Target) -> ProgramBuild:

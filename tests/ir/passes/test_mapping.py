@@ -244,6 +244,12 @@ def test_a_requantisation_keeps_the_models_ties():
     assert not errors_of(model_of(lambda b, x, y, rng: rescale(b, x, 0.5, x.dtype)), SMALL).any()
 
 
+def test_a_reciprocal_cancels_the_second_rounding_of_an_average():
+    model = model_of(lambda b, x, y, rng: b.add(ops.AvgPool2d(kernel=(2, 2)), x))
+    assert not host_reasons(model, SMALL)
+    assert not errors_of(model, SMALL).any()
+
+
 def test_a_padded_average_goes_to_the_host_and_keeps_its_bits():
     model = model_of(lambda b, x, y, rng: b.add(ops.AvgPool2d(kernel=(3, 3), pad=(1, 1, 1, 1)), x))
     assert "border" in host_reasons(model, SMALL).pop()

@@ -13,6 +13,7 @@ from npu_sim.ir import DType, EngineKind, Layer, Node, Primitive, Shape, Tensor,
 from npu_sim.ir.ops.staged import operand_type
 from npu_sim.ir.passes.mapping.fitting import Affine, Fit, Operand, Slot, fit_affine, has_channel_gain
 from npu_sim.ir.passes.mapping.lookups import fit_lookup
+from npu_sim.ir.passes.mapping.reciprocals import fit_reciprocals
 from npu_sim.ir.passes.mapping.regions import (
     Constants,
     Function,
@@ -282,16 +283,17 @@ class Lowerer:
         if gain.size > 1 or function.linear.offset.size > 1 or abs(gain[0]) > _MOST_GAIN_AFTER_POOL:
             raise UnmappableError("its pool would round the mean too coarsely for the result's scale")
         instruction = self._pool("average", pool, node, source.dtype)
-        average = instruction.operator
-        assert isinstance(average, ops.StagePool)
-        product = math.prod(average.factors) * pool.window.size / 4**average.stage.fraction_bits
-        if abs(product - 1) > 2 * _MOST_ERROR:
-            raise UnmappableError(f"stage '{average.stage.name}' has too few bits for its reciprocals")
-        lost = abs(product - 1) * 2 ** (source.dtype.bits - 1)
-        loss = (
-            f"multiplies by two reciprocals and rounds after each (up to {lost + 1 / pool.kernel[0]:.2g} LSB)"
+        assert isinstance(instruction.operator, ops.StagePool)
+        zero_point = source.quantization.zero_point if source.quantization else pool.input_zp
+        average, error, largest = fit_reciprocals(
+            instruction.operator, source.dtype, pool.input_zp, zero_point
         )
-        lowered = Lowered(source, (*before, instruction), losses={average.stage.name: loss})
+        if error > _MOST_ERROR * 2**source.dtype.bits:
+            raise UnmappableError(f"stage '{average.stage.name}' has too few bits for its reciprocals")
+        loss = f"multiplies by two reciprocals and rounds after each (up to {max(largest, 0.5):.2g} LSB)"
+        lowered = Lowered(
+            source, (*before, instruction._replace(operator=average)), losses={average.stage.name: loss}
+        )
         affine = replace(
             _identity(source.dtype, function.low, function.high),
             gain=gain,
