@@ -15,6 +15,7 @@ from npu_sim.ir.passes.mapping.regions import Region, UnmappableError, constants
 from npu_sim.ir.passes.rewriter import Rewriter
 
 _CONVERSIONS = (ops.Rescale, ops.Cast, ops.Quantize, ops.Dequantize)
+_STEPS = (ops.Rescale, ops.Cast, ops.Clamp)
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ class _Mapper:
         self._graph, self._datapath, self._constants = graph, datapath, constants_of(graph)
         self._readers = graph.consumers()
         self._lowerer = Lowerer(datapath, self._constants, graph.producers())
-        self._regions = [each for each in regions_of(graph, self._constants) if self._needs_stages(each)]
+        self._regions = [
+            each for each in regions_of(graph, self._constants) if any(map(_computes, each.nodes))
+        ]
         self._lowered: dict[Region, Lowered] = {}
         self._on_host: dict[Region, str] = {}
         self._absorbed: dict[Region, Region] = {}
@@ -76,8 +79,9 @@ class _Mapper:
         return MappedGraph(graph, losses, tuple(sorted(set(densified), key=lambda layer: layer.index)))
 
     def _needs_stages(self, region: Region) -> bool:
-        """Moving data takes no arithmetic, and an engine without stages has the model's own."""
-        return any(map(self._meets_stages, [region.core] if _computes(region.core) else region.nodes))
+        """An engine without stages has the model's own arithmetic, and takes its steps as they are."""
+        cores = [node for node in region.nodes if _computes(node) and not isinstance(node.operator, _STEPS)]
+        return any(map(self._meets_stages, cores or region.nodes))
 
     def _meets_stages(self, node: Node) -> bool:
         if not (_computes(node) and isinstance(operator := node.operator, Primitive)):
@@ -88,7 +92,7 @@ class _Mapper:
         """A layer goes to the host whole, so the parts of it that could be mapped go too."""
         blocked: dict[Layer, str] = {}
         for region in self._regions:
-            if region.layers <= blocked.keys():
+            if region.layers <= blocked.keys() or not self._needs_stages(region):
                 continue
             try:
                 self._require_one_result(region)
