@@ -111,6 +111,9 @@ class RandomTarget:
                 source["streams_into"], source = name, engines[name]
         if self.one_of(False, False, True):
             engines["mover"] = {"kind": "dma", **self.maybe(count=2, reads_in_flight=4)}
+        if not has_stages and self.one_of(False, False, True):
+            own = {"operators": ["DEPTHWISE_CONV2D", *_STEPS], **self.maybe(count=2, datapath=self.sums())}
+            engines["second"] = {"kind": "mac_array", **own}
         return {"npu": npu, "engine": engines, "memory": memories, "datapath": datapath}
 
 
