@@ -71,9 +71,21 @@ class Compilation:
         if program := self._within(sram_bytes):
             return program
         room, memories = self._room(sram_bytes), self._hierarchy.on_chip
-        needs = [self._need(index, room) for index in range(len(memories))]
-        index = max(range(len(memories)), key=lambda index: needs[index].nbytes / max(room[index], 1))
-        raise _does_not_fit(needs[index], memories[index], room[index], self._target)
+        needs = {memory: self._need(index, room) for index, memory in enumerate(memories)}
+        for memory, need in needs.items():
+            if (
+                (banks := self._hierarchy.specs[memory].banks)
+                and len(need.buffers) > banks
+                and not self._fixed
+            ):
+                wanted = f"{len(need.buffers)} banks of {_label(memory)}, one for each buffer"
+                raise _does_not_fit(need, wanted, f"{self._target.name} has {banks}")
+        memory, size = max(
+            zip(memories, room, strict=True), key=lambda each: needs[each[0]].nbytes / max(each[1], 1)
+        )
+        banks = self._hierarchy.specs[memory].banks
+        available = f"{self._target.name} has {size:,}" + (f" in {banks} banks" if banks else "")
+        raise _does_not_fit(needs[memory], f"{needs[memory].nbytes:,} bytes of {_label(memory)}", available)
 
     def _room(self, sram_bytes: int) -> Usage:
         return sram_bytes, *self._hierarchy.sizes[1:]
@@ -156,15 +168,16 @@ class Compilation:
         return self._searches[share]
 
 
-def _does_not_fit(need: Need, memory: Memory, size: int, target: Target) -> DoesNotFitError:
+def _label(memory: Memory) -> str:
+    return "SRAM" if memory is Memory.SRAM else f"memory.{memory}"
+
+
+def _does_not_fit(need: Need, wanted: str, available: str) -> DoesNotFitError:
     listed = [f"'{name}' ({nbytes:,})" for name, nbytes in need.buffers.items()]
     if len(listed) > _TENSORS_NAMED:
         listed[_TENSORS_NAMED:] = [f"and {len(listed) - _TENSORS_NAMED} smaller ones"]
-    name, banks = "SRAM" if memory is Memory.SRAM else f"memory.{memory}", target.memory.on_chip[memory].banks
-    wanted = f" in {len(need.buffers)} banks" if banks and len(need.buffers) > banks else ""
     return DoesNotFitError(
-        f"the model does not fit: it needs {need.nbytes:,} bytes of {name}{wanted}, "
-        f"and {target.name} has {size:,}{f' in {banks} banks' if banks else ''}. "
+        f"the model does not fit: it needs {wanted}, and {available}. "
         f"At the peak it holds {', '.join(listed)}",
         need.nbytes,
         need.buffers,

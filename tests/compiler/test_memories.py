@@ -121,6 +121,28 @@ def test_no_lower_bound_exceeds_the_price(seed):
             assert max(bounds) <= count_cycles(candidate.write(), target)
 
 
+TWO_DMAS = {
+    "engine.outer": {"kind": "dma", "memories": ["external", "l2"]},
+    "engine.inner": {"kind": "dma", "memories": ["sram", "weights", "l2"]},
+}
+UNDER_AN_L2 = {"memory.l2": {**ON_CHIP, "size_bytes": 4 * KIB}, "memory.sram.filled_from": "l2"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        (hierarchy, TWO_DMAS),
+        (hierarchy, {"memory.external.writable": False}),
+        (hierarchy, {"memory.sram.holds": ["results"], "memory.weights.holds": ["inputs", "weights"]}),
+        (hierarchy, {"memory.l2.keeps_weights": True, "memory.weights.keeps_weights": True}),
+        (self_loading, UNDER_AN_L2),
+        (self_loading, UNDER_AN_L2 | {"npu.memories": ["sram", "l2"]}),
+    ],
+)
+def test_other_topologies_keep_their_bits(kind, fields):
+    checked(convolutions((1, 20, 20, 8), [16, 8]), kind(**fields))
+
+
 def test_a_layer_that_fits_the_banks_is_one_operation_whatever_its_weights():
     program, estimate = checked(convolutions((1, 8, 8, 16), [64]), self_loading())
     (operation,) = computes(program)
@@ -154,16 +176,20 @@ def test_bands_overlap_and_only_the_first_reads_the_weights():
     assert estimate.bytes_read["external"] < 2 * 20 * 16 * 8 + 2 * 576
 
 
-def test_a_deep_layer_is_cut_in_depth_or_refused_with_a_size_that_does():
-    model = convolutions((1, 3, 3, 96), [8])
-    program, _ = checked(model, self_loading())
-    assert any(each.keeps for each in computes(program))
-    without_sums = {"support.kept_sums": 0}
+def test_a_deep_layer_is_cut_in_depth_or_to_fewer_kernels_or_refused_with_a_size_that_does():
+    model, without_sums = convolutions((1, 3, 3, 256), [8]), {"support.kept_sums": 0}
+    assert any(each.keeps for each in computes(checked(model, self_loading())[0]))
     with pytest.raises(npu_sim.DoesNotFitError, match=r"bytes of SRAM.*in 8 banks.*weight banks") as refusal:
         npu_sim.Emulator(model, self_loading(**without_sums))
-    checked(model, self_loading(refusal.value.needed_bytes, **without_sums))
+    program, _ = checked(model, self_loading(refusal.value.needed_bytes, **without_sums))
+    assert [each.output.shape[-1] for each in computes(program)] == [1] * 8
     with pytest.raises(npu_sim.DoesNotFitError):
-        npu_sim.Emulator(model, self_loading(refusal.value.needed_bytes - 1, **without_sums))
+        npu_sim.Emulator(model, self_loading(refusal.value.needed_bytes - 8, **without_sums))
+
+
+def test_too_few_banks_are_named_as_the_cause():
+    with pytest.raises(npu_sim.DoesNotFitError, match=r"needs 3 banks of memory\.l2, one for each buffer"):
+        npu_sim.Emulator(convolutions((1, 4, 4, 8), [8]), hierarchy(**{"memory.l2.banks": 2}))
 
 
 def test_another_size_of_sram_has_other_banks():

@@ -278,8 +278,11 @@ class CandidateGenerator:
                         banks = buffer.buffers(split)
                         yield StageCandidate(
                             self._usage(scheme.buffers + banks),
-                            self._bounds.of_self_loading(scheme.tiling),
+                            self._bounds.of_self_loading(scheme.tiling, routing),
                             partial(write, scheme, routing, split),
+                            partial(
+                                self._bounds.of_sampled_self_loading, scheme.tiling, routing, buffer, split
+                            ),
                             reserved=tuple(Region(*each) for each in banks if each.size),
                         )
 

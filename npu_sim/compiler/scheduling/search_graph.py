@@ -80,7 +80,7 @@ class SearchGraph:
         self.ends = list(reached[-1])
 
     def _first_ample_levels(self, room: Usage) -> list[int]:
-        """For each task, the nearest level that holds all live tensors, its operands and the coming weights."""
+        """For each task, the nearest level with room for live tensors, operands and coming weights."""
         hierarchy = self._hierarchy
         depth = max(spec.prefetch_layers for spec in hierarchy.specs.values())
         in_use = [{each.buffer for each in (*task.reads, *task.writes)} for task in self._tasks]

@@ -12,12 +12,14 @@ from typing import NamedTuple
 from npu_sim.compiler.hierarchy import Hierarchy, Route, Routing
 from npu_sim.compiler.scheduling.tile_bounds import TileBounds, TransferBound
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams
+from npu_sim.compiler.tiling.bands import ArrayBuffer, BankSplit
 from npu_sim.compiler.tiling.buffering import BufferingScheme
 from npu_sim.compiler.tiling.cascades import ROW_AXIS, STRIPE_ROWS, Cascade, CascadeMember, stripe
 from npu_sim.compiler.tiling.tiles import TaskTile, Tiling
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.timing.bus import MemoryDemand, latency, memory_spec
+from npu_sim.machine.timing.cost_cache import cost_model
 from npu_sim.machine.timing.pipeline import issue_cycles
 from npu_sim.machine.timing.traffic import Traffic
 from npu_sim.target.engine import MAIN_ENGINE
@@ -112,11 +114,23 @@ class StageBounds:
         )
         return max(cycles, default=0)
 
-    def of_self_loading(self, tiling: Tiling) -> float:
-        """A bound for an array that loads its own input. It has few tilings, so a rough one is enough."""
+    def of_self_loading(self, tiling: Tiling, routing: Routing) -> float:
+        """A quick bound for an array that loads its own input. Weights may stay, so they are left out."""
         control = self._target.npu.control
-        starts = ceil_div(tiling.count, control.operations_in_flight) * control.operation_cycles
-        return starts + self._tiles.least_for_task(tiling.task) / control.operations_in_flight
+        start = control.operation_cycles + latency(routing.routes[0][-1], self._target)
+        rounds = tiling.count // control.operations_in_flight
+        return max(rounds * start, self._tiles.least_for_task(tiling.task))
+
+    def of_sampled_self_loading(
+        self, tiling: Tiling, routing: Routing, buffer: ArrayBuffer, split: BankSplit
+    ) -> float:
+        """A tighter one, from sample tiles that each find their weights in the banks if those hold them."""
+        total, runs_alone = 0, self._target.npu.control.operations_in_flight == 1
+        for tile, count in self._tiles.samples(tiling):
+            first, *streamed = self._tiles.computes(tile, routing.ends, routing.buffered - {WEIGHTS})
+            cost = cost_model(self._target).of_chain([buffer.stated(first, first, split), *streamed])
+            total += count * (cost.steady + runs_alone * (cost.fill + cost.drain))
+        return total
 
     def _hops_of(self, route: Route, writes: bool) -> list[_Hop]:
         """From the stream's home to its engine."""

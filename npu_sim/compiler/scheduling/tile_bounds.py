@@ -10,6 +10,7 @@ from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams
 from npu_sim.compiler.tiling.tiles import REDUCTION_AXIS, TaskTile, Tiling, cut_axis
 from npu_sim.ir.access import AxisDependence
 from npu_sim.machine.memory import Memory, Region, View
+from npu_sim.machine.program import Compute
 from npu_sim.machine.timing.cost_cache import cost_model
 from npu_sim.machine.timing.mac_array import least_cycles, least_cycles_in_tiles
 from npu_sim.machine.timing.pipeline import Cost
@@ -80,7 +81,12 @@ class TileBounds:
         return least_cycles(tile.work(), self._target.npu, finishes=not tile.is_partial)
 
     def _cost(self, tile: TaskTile, ends: frozenset[tuple[int, Memory]], buffered: Streams) -> Cost:
-        """The tile's cost with each stream in the given memory, the `buffered` ones in slots, all aligned."""
+        return self._model.of_chain(self.computes(tile, ends, buffered))
+
+    def computes(
+        self, tile: TaskTile, ends: frozenset[tuple[int, Memory]], buffered: Streams
+    ) -> list[Compute]:
+        """Its commands with each stream in the given memory, the `buffered` ones in slots, all aligned."""
         views, regions = {}, {stream: _anywhere_in(memory) for stream, memory in ends}
         for stream, access in tile.task.streams.items():
             region, shape = regions[stream], extents(tile.box if stream == OUTPUT else tile.sources[stream])
@@ -88,7 +94,7 @@ class TileBounds:
                 views[stream] = access.tile_view(region, shape)
             else:
                 views[stream] = View(region, 0, shape, access.dtype, access.strides, access.brick_stride)
-        return self._model.of_chain(tile.computes(self._target, views, regions.get(WEIGHTS)))
+        return tile.computes(self._target, views, regions.get(WEIGHTS))
 
     def _transfers_of(self, tiling: Tiling, stream: int) -> TransferBound:
         task = tiling.task

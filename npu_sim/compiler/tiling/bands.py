@@ -1,7 +1,8 @@
 """Fits a task into the buffer of an array that loads its whole input before it starts.
 
 The input takes whole banks, and weights stream through the others, one group of kernels at least. An input
-that leaves too few is cut into bands of rows, then into parts of a row, and last into parts of its depth.
+that leaves too few is cut into bands of rows, or parts of a row. A very deep layer may be cut in depth,
+or run with fewer kernels than a group.
 """
 
 import dataclasses
@@ -14,7 +15,6 @@ from npu_sim.compiler.tasks import NpuTask
 from npu_sim.compiler.tiling.buffering import Scratch
 from npu_sim.compiler.tiling.tiles import TaskTile, Tiling
 from npu_sim.errors import DoesNotFitError
-from npu_sim.ir import Shape
 from npu_sim.ir.sizes import ceil_div, round_up
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Compute
@@ -42,9 +42,9 @@ class ArrayBuffer:
         self._room = room - room % self._bank
 
     def tilings(self) -> list[Tiling]:
-        """Those that fit, among the coarsest kind of cut that has any. A task that fits whole is not cut."""
-        fitting = (list(filter(self.split, tilings)) for tilings in self._cuts())
-        return next(filter(None, fitting), [])
+        """Those that fit. A task that fits whole is not cut."""
+        whole = Tiling(self._task, self._task.output.shape)
+        return [whole] if self.split(whole) else list(filter(self.split, self._cuts()))
 
     def split(self, tiling: Tiling) -> BankSplit | None:
         """None if the largest tile's input and one group of kernels do not fit."""
@@ -63,8 +63,8 @@ class ArrayBuffer:
 
     def least_buffers(self) -> list[Scratch]:
         """What the finest cut needs. Raises DoesNotFitError if that exceeds a fixed share of the banks."""
-        spec, finest = self._spec, list(self._cuts())[-1][-1]
-        inputs, group, _ = self._needs(finest)
+        spec = self._spec
+        inputs, group, _ = min(map(self._needs, self._cuts()), key=lambda needs: sum(needs[:2]))
         shares = {"input_banks": spec.input_banks, "weight_banks": spec.weight_banks}
         for (field, banks), need in zip(shares.items(), self._named(inputs, group), strict=True):
             if banks and need.size > banks * self._bank:
@@ -105,24 +105,21 @@ class ArrayBuffer:
         group = min(group_kernels(work, npu.array), kernels)
         return inputs, group * kernel_bytes, round_up(kernels * kernel_bytes, self._spec.beat_bytes)
 
-    def _cuts(self) -> Iterator[list[Tiling]]:
-        """The tilings of each kind of cut, from the coarsest kind to the finest."""
-        task, shape = self._task, list(self._task.output.shape)
-        yield [Tiling(task, task.output.shape)]
+    def _cuts(self) -> Iterator[Tiling]:
+        task, (*area, channels) = self._task, self._task.output.shape
+        areas = [tuple(area)]
         for axis, granule in enumerate(task.granules[:-1]):
-            lengths = _even_lengths(shape[axis], granule)
-            if lengths:
-                yield [Tiling(task, (*shape[:axis], length, *shape[axis + 1 :])) for length in lengths]
-                shape[axis] = lengths[-1]
+            for length in _even_lengths(area[axis], granule):
+                area[axis] = length
+                areas.append(tuple(area))
+        yield from (Tiling(task, (*each, channels)) for each in areas)
         # Partial sums stay in the accumulators, which limits the channels of a tile that is cut in depth.
-        channels = min(shape[-1], self._target.support.kept_sums // math.prod(shape[:-1]))
-        if (
-            task.reduction_axes
-            and channels
-            and (lengths := _even_lengths(task.reduction_length, _DEPTH_UNIT))
-        ):
-            tile: Shape = (*shape[:-1], channels)
-            yield [Tiling(task, tile, terms=terms) for terms in lengths]
+        if task.reduction_axes and (kept := self._target.support.kept_sums // math.prod(area)):
+            for terms in _even_lengths(task.reduction_length, _DEPTH_UNIT):
+                yield Tiling(task, (*area, min(channels, kept)), terms=terms)
+        kernels = min(self._target.npu.array.columns, channels)
+        while (kernels := kernels // 2) and not kernels % task.granules[-1]:
+            yield from (Tiling(task, (*each, kernels)) for each in areas)
 
 
 def _even_lengths(extent: int, granule: int) -> list[int]:
