@@ -215,7 +215,7 @@ class CandidateGenerator:
             return with_waits(interleave(task, tiles, scheme.double, prefetches), self.hierarchy)
 
         def list_candidates(routing: Routing, double: bool, lower_bound: float) -> list[StageCandidate]:
-            bound = partial(self._bounds.of_scheme, routing, region and region.memory, moves)
+            bound = partial(self._bounds.of_scheme, routing, region.memory if region else None, moves)
             return [
                 StageCandidate(
                     self._scratch(scheme),

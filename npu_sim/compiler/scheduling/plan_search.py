@@ -149,5 +149,7 @@ class PlanSearch:
         return self._hierarchy.usage_of(region for region in program.regions if region.contents is not None)
 
     def _link(self, plan: StagePlan) -> LinkedPlan:
-        ends = (views_of(each, plan.resident) for each in (self._workload.inputs, self._workload.outputs))
-        return LinkedPlan(plan.cycles, link(plan.stages, *ends, bank_bytes=self._hierarchy.bank_bytes))
+        inputs, outputs = (
+            views_of(each, plan.resident) for each in (self._workload.inputs, self._workload.outputs)
+        )
+        return LinkedPlan(plan.cycles, link(plan.stages, inputs, outputs, self._hierarchy.bank_bytes))
