@@ -16,7 +16,7 @@ from tests.support import MODELS
 
 pytestmark = pytest.mark.filterwarnings("ignore::npu_sim.HazardWarning")
 
-QUICK, ALL = 10, 90
+QUICK, ALL = 10, 120
 
 
 def residual_block(seed):

@@ -15,7 +15,7 @@ from npu_sim.compiler.placement import has_operator
 from npu_sim.formats.tosa import legacy_schema, reader, schema
 from npu_sim.ir import DType, Primitive, ops
 from npu_sim.target.loader import builtin_names, load_target
-from npu_sim.target.support import Support
+from npu_sim.target.schema import Target
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 INTRODUCTION = """\
@@ -32,12 +32,14 @@ operators that take any type. So does a use beyond a target's limit, which `npu-
 OTHER_FORMATS = {"TFLite": "tflite.reader", "ONNX": "onnx.reader", "Core ML (MIL)": "mil.translation"}
 
 
-def target_groups() -> dict[str, Support]:
+def target_groups() -> dict[str, Target]:
     """Targets that run the same operators and types share a row."""
     groups = defaultdict(list)
     for name in builtin_names():
-        support = load_target(name).support
-        groups[support.operators, support.types].append((name, support))
+        target = load_target(name)
+        groups[target.support.operators, target.support.types, target.datapath.has_stages].append(
+            (name, target)
+        )
     return {", ".join(f"`{name}`" for name, _ in members): members[0][1] for members in groups.values()}
 
 
@@ -49,16 +51,23 @@ def table(heading: list[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (heading, ["---"] * len(heading), *rows))
 
 
+def on_host(target: Target, primitives: Iterable[type[Primitive]]) -> str:
+    if target.datapath.has_stages:
+        return "What its [stages cannot compute](own-npu.md#run-it)"
+    return " ".join(kind.name for kind in primitives if not has_operator(target.support, kind.name)) or "none"
+
+
 def by_target() -> str:
     classes = [kind for name in ops.__all__ if "name" in vars(kind := getattr(ops, name))]
+    classes = [kind for kind in classes if not issubclass(kind, ops.Staged)]  # No model's file holds these.
     primitives = sorted((kind for kind in classes if issubclass(kind, Primitive)), key=lambda kind: kind.name)
     targets = [
         (
             names,
-            listed(dtype for dtype in DType if str(dtype) in support.types),
-            " ".join(kind.name for kind in primitives if not has_operator(support, kind.name)) or "none",
+            listed(dtype for dtype in DType if str(dtype) in target.support.types),
+            on_host(target, primitives),
         )
-        for names, support in target_groups().items()
+        for names, target in target_groups().items()
     ]
     by_types = defaultdict(list)
     for kind in primitives:
