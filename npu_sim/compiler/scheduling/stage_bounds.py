@@ -104,6 +104,8 @@ class StageBounds:
 
     def _on_chip_cycles(self, moves: Moves) -> float:
         """The time for which these transfers occupy the busiest on-chip memory."""
+        if len(self._specs) <= 2:
+            return 0  # With only two memories, this seldom prunes enough to repay its time.
         busy: Counter[tuple[Memory, bool]] = Counter()
         for route, nbytes in moves:
             for source, destination in pairwise(route):

@@ -105,12 +105,12 @@ class SchemeSearch:
         if not slots:
             uncut = Tiling(self._task, self._task.output.shape, prefetched=prefetched)
             return [] if double else [uncut]
-        memories = sorted({memory for _, route in slots for memory in route})
+        streams, memories = sorted(slots), sorted({memory for _, route in slots for memory in route})
         ranked: dict[int, list[_Rival]] = {}
         for tiling in self._tilings(prefetched, splits_maps=any(stream != WEIGHTS for stream, _ in slots)):
             if tiling.count > 1 or not double:
                 scratch, traffic = dict.fromkeys(memories, 0), 0.0
-                for stream, route in sorted(slots):
+                for stream, route in streams:
                     usage = tiling.usage(stream)
                     traffic += usage.total_bytes + _RUN_PENALTY_BYTES * usage.runs
                     for memory in slot_memories(route, slot_count(usage, double)):
