@@ -70,6 +70,14 @@ def test_results_that_would_be_bfloat16_or_float8_are_refused(tmp_path):
             npu_sim.load(net.save(tmp_path, net.Cast(result, to=TensorProto.FLOAT)))
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
+def test_a_cast_to_uint32_wraps_as_in_onnxruntime(dtype, tmp_path):
+    net = Net(opset=21)
+    x = net.input(np.array([np.iinfo(dtype).min, -1, 0, 5, np.iinfo(dtype).max], dtype))
+    wrapped = net.Cast(x, to=TensorProto.UINT32)
+    assert_equals_onnxruntime(net, net.Cast(wrapped, to=TensorProto.INT64), tmp_path)
+
+
 def test_bfloat16_constants_can_be_widened(tmp_path):
     net = Net(opset=21)
     gains = net.Cast(stored(net, TensorProto.BFLOAT16, (3,), [1.5, -2, 0.25]), to=TensorProto.FLOAT)

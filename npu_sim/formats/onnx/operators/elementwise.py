@@ -211,7 +211,12 @@ def _where(context: NodeContext, condition: Expr, chosen: Expr, otherwise: Expr)
 
 @lowers("Cast")
 def _cast(context: NodeContext, x: Expr, *, to: int, saturate: int = 1) -> Expr:
-    return _converted(x, held_type(numpy_type(to, "the result of a Cast")))
+    wanted = numpy_type(to, "the result of a Cast")
+    result = _converted(x, held_type(wanted))
+    if wanted.name == "uint32":
+        # A uint32 is held in an int64, so the wrap modulo 2^32 has to be computed.
+        return result - ((result >> 32) << 32)
+    return result
 
 
 @lowers("CastLike")
