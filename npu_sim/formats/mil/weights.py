@@ -118,7 +118,8 @@ class WeightStore:
             self._contents[path] = _read_weight_file(path)
         content = self._contents[path]
         if content is None:
-            return _placeholder(element, shape, len(self._values))
+            # The seed is the blob's place in the file, because a protobuf map has no fixed order to count in.
+            return _placeholder(element, shape, seed=abs(blob.offset))
         place = f"{path}: the blob at offset {blob.offset}"
         require(
             HEADER.size <= blob.offset <= len(content) - RECORD.size,
