@@ -20,7 +20,10 @@ from npu_sim.machine.program import (
 
 
 def format_program(program: Program) -> str:
-    lines = [f"region {region.name}: {region.size:,} bytes of {region.memory}" for region in program.regions]
+    lines = [
+        f"region {region.name.removeprefix('region ')}: {region.size:,} bytes of {region.memory}"
+        for region in program.regions
+    ]
     layer = None
     for position, command in enumerate(program.commands):
         if command.layer != layer:
