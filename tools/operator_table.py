@@ -13,7 +13,7 @@ from pathlib import Path
 
 from npu_sim.compiler.placement import has_operator
 from npu_sim.formats.tosa import legacy_schema, reader, schema
-from npu_sim.ir import DType, Primitive, ops
+from npu_sim.ir import DType, Primitive, WorkClass, ops
 from npu_sim.target.loader import builtin_names, load_target
 from npu_sim.target.schema import Target
 
@@ -28,6 +28,7 @@ INTRODUCTION = """\
 Every format is lowered to the operators of the second table. A target's NPU runs a use of one if the first
 table lists its input type and does not list the operator. Any other use runs on the host CPU, as do the
 operators that take any type. So does a use beyond a target's limit, which `npu-sim estimate` then names.
+RESHAPE and SLICE are views of their input, and need no operator of the NPU.
 """
 OTHER_FORMATS = {"TFLite": "tflite.reader", "ONNX": "onnx.reader", "Core ML (MIL)": "mil.translation"}
 
@@ -54,7 +55,8 @@ def table(heading: list[str], rows: Iterable[Sequence[str]]) -> str:
 def on_host(target: Target, primitives: Iterable[type[Primitive]]) -> str:
     if target.datapath.has_stages:
         return "What its [stages cannot compute](own-npu.md#run-it)"
-    return " ".join(kind.name for kind in primitives if not has_operator(target.support, kind.name)) or "none"
+    computed = (kind.name for kind in primitives if kind.work is not WorkClass.VIEW)
+    return " ".join(name for name in computed if not has_operator(target.support, name)) or "none"
 
 
 def by_target() -> str:
