@@ -12,6 +12,7 @@ from npu_sim.compiler.scheduling.planner import Planner
 from npu_sim.compiler.scheduling.search_graph import SearchGraph
 from npu_sim.compiler.task_builder import build_tasks
 from npu_sim.ir import DType, ops
+from npu_sim.machine.program import Compute
 from npu_sim.machine.timing.queues import count_cycles
 from npu_sim.target.loader import builtin_names
 from tests.graphs import (
@@ -23,6 +24,7 @@ from tests.graphs import (
     target_with,
     wide_network,
 )
+from tests.support import MODELS
 
 TARGETS = ["ethos-u65-256", "reference", "ethos-u55-128"]
 SIZES = [kib << 10 for kib in (4, 5, 6, 8, 12, 16, 24, 32, 64, 1024)]
@@ -134,3 +136,10 @@ def test_the_lazy_search_finds_what_pricing_every_option_finds(seed, name):
         plan = planner.fastest((budget,))
         found = plan and sum(count_cycles(stage.commands, target) for stage in plan.stages)
         assert found == min((least[end] for end in graph.ends if end in least), default=None)
+
+
+def test_a_slow_output_stage_does_not_shrink_tiles_to_a_few_bytes():
+    model = npu_sim.load(MODELS / "tiny_cnn_int8.tflite")
+    target = npu_sim.load_target("systolic-32x32", {"npu.output_cycles.other": 1024})
+    tiles = [each for each in npu_sim.Emulator(model, target).program.commands if isinstance(each, Compute)]
+    assert 0 < sum(tile.layer.name == "stem" for tile in tiles) <= 512

@@ -25,6 +25,8 @@ _MARGIN = 1.25
 """Beyond `_MANY_TILES`, a tiling must need this much less memory or traffic than every coarser one."""
 _VERY_MANY_TILES = 512
 """Beyond this many, a tiling must also need less memory than each one with under a quarter of its tiles."""
+_SMALL_SCRATCH_BYTES = 1024
+"""Savings below this size do not count there: thousands of tiles of a few bytes serve no real memory."""
 _MAX_TILES = 1 << 15
 
 
@@ -157,8 +159,9 @@ class SchemeSearch:
 def _is_dominated(rival: _Rival, coarser: list[_Rival]) -> bool:
     """A finer tiling that saves no memory or traffic only shortens fill and drain, which gains little."""
     count = rival.tiling.count
+    with_floor = tuple(max(size, _SMALL_SCRATCH_BYTES) for size in rival.scratch)
     if count > _VERY_MANY_TILES and any(
-        fits(other.scratch, rival.scratch) and 4 * other.tiling.count < count for other in coarser
+        fits(other.scratch, with_floor) and 4 * other.tiling.count < count for other in coarser
     ):
         return True
     with_margin = tuple(int(_MARGIN * size) for size in rival.scratch)
