@@ -18,6 +18,10 @@ CASES = MISSION + NETWORKS
 KIB = 1024
 
 
+def wrapped(values, bits):
+    return (values.astype(np.int64) << (64 - bits)) >> (64 - bits)
+
+
 def stored_runs(model_path):
     for folder in sorted(model_path.parent.glob("input-*")):
         sides = folder, folder.with_name(folder.name.replace("input", "expected"))
@@ -44,7 +48,13 @@ def test_the_mission_graphs_give_the_expected_arrays_on_every_target(target):
     for case in MISSION:
         emulator = npu_sim.Emulator(npu_sim.load(shared(case)), target)
         for inputs, expected in stored_runs(shared(case)):
-            assert_same(emulator.run(inputs), expected)
+            if target == "multicore-example" and any(np.any(wrapped(y, 40) != y) for y in expected.values()):
+                # This design has 40-bit accumulators, so it keeps the low bits of a wider sum.
+                with pytest.warns(npu_sim.HazardWarning, match="40-bit accumulator overflowed"):
+                    outputs = emulator.run(inputs)
+                assert_same(outputs, {name: wrapped(y, 40) for name, y in expected.items()})
+            else:
+                assert_same(emulator.run(inputs), expected)
     projection = npu_sim.load(shared("corpus/mission/projection.mlmodelc"))
     sample = next(iter(seeded_dataset(projection.graph, 1, 0)))
     assert_same(npu_sim.Emulator(projection, target).run(sample), npu_sim.evaluate(projection, sample))

@@ -36,7 +36,8 @@ def test_vectors_pass_until_one_value_is_changed(tmp_path, name, stimulus, per):
         return
     flip(tmp_path / cases(tmp_path)[-1]["folder"] / "output.hex", 0)
     result = npu_sim.check_dumps(model, tmp_path)
-    assert [each.place.layer for each in result.wrong] == list(written.layers)[-1:]
+    assert [each.place.layer.index for each in result.wrong] == [written.layers[-1].index]
+    reached_bits = {layer.index: layer.hits.accumulator_bits for layer in written.layers}
     for row in npu_sim.measure_headroom(model, samples=1, target=target).layers:
         if row.worst_case_bits:
-            assert max(hits.accumulator_bits for hits in written.layers[row.layer]) <= row.worst_case_bits
+            assert reached_bits[row.layer.index] <= row.worst_case_bits
