@@ -26,7 +26,7 @@ _MARGIN = 1.25
 _VERY_MANY_TILES = 512
 """Beyond this many, a tiling must also need less memory than each one with under a quarter of its tiles."""
 _SMALL_SCRATCH_BYTES = 1024
-"""Savings below this size do not count there: thousands of tiles of a few bytes serve no real memory."""
+"""With double buffers, savings below this size do not count there. Single buffers decide what fits."""
 _MAX_TILES = 1 << 15
 
 
@@ -126,7 +126,7 @@ class SchemeSearch:
                 beaten = any(
                     each.traffic <= rival.traffic and fits(each.scratch, rival.scratch) for each in front
                 )
-                if not (beaten or _is_dominated(rival, found)):
+                if not (beaten or _is_dominated(rival, found, double)):
                     front.append(rival)
             found += front
         return [rival.tiling for rival in found]
@@ -156,10 +156,10 @@ class SchemeSearch:
                     yield Tiling(task, (*area, depth), terms=terms)
 
 
-def _is_dominated(rival: _Rival, coarser: list[_Rival]) -> bool:
+def _is_dominated(rival: _Rival, coarser: list[_Rival], double: bool) -> bool:
     """A finer tiling that saves no memory or traffic only shortens fill and drain, which gains little."""
     count = rival.tiling.count
-    with_floor = tuple(max(size, _SMALL_SCRATCH_BYTES) for size in rival.scratch)
+    with_floor = tuple(max(size, _SMALL_SCRATCH_BYTES if double else 0) for size in rival.scratch)
     if count > _VERY_MANY_TILES and any(
         fits(other.scratch, with_floor) and 4 * other.tiling.count < count for other in coarser
     ):
