@@ -18,7 +18,7 @@ class Slope(NamedTuple):
 FLAT = Slope()
 
 
-class Lookup(NamedTuple):
+class TableReading(NamedTuple):
     values: np.ndarray
     below: np.ndarray
     """Where the input is at or before the table's first entry."""
@@ -55,7 +55,7 @@ class LookupTable:
             steps << self.index_shift if self.index_shift >= 0 else steps >> -self.index_shift
         )
 
-    def look_up(self, values: np.ndarray, stage: PipelineStage) -> Lookup:
+    def look_up(self, values: np.ndarray, stage: PipelineStage) -> TableReading:
         """The results for int64 values of at most 32 bits, with the rounding and width of `stage`."""
         entries, distance = np.array(self.entries, np.int64), values - self.start
         index, fraction_bits = self._position(np.maximum(distance, 1))
@@ -72,7 +72,7 @@ class LookupTable:
             distance = distance - (1 << self.first_exponent)
         before = entries[0] + _along(self.below, distance, stage)
         after = entries[-1] + _along(self.above, values - self.last_input, stage)
-        return Lookup(np.select([below, above], [before, after], inside), below, above)
+        return TableReading(np.select([below, above], [before, after], inside), below, above)
 
     def _position(self, distance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For positive distances from `start`, the entry before each, and how many low bits lie past it."""

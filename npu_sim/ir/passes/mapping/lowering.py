@@ -17,9 +17,9 @@ from npu_sim.ir.passes.mapping.reciprocals import fit_reciprocals
 from npu_sim.ir.passes.mapping.regions import (
     Constants,
     Function,
-    Lookup,
     Product,
     Region,
+    Tabulated,
     UnmappableError,
     read_function,
 )
@@ -127,7 +127,7 @@ class Lowerer:
                 return self._after_sums(sums, sums.affine, region)
             case [Node() as node]:
                 return self._mean(region, function, node)
-            case [Lookup() as lookup]:
+            case [Tabulated() as lookup]:
                 return self._lookup(region, function, lookup)
         options, refusal = [], UnmappableError("no stage takes its operands")
         for source, affine in self._elementwise(region, function):
@@ -320,7 +320,7 @@ class Lowerer:
                     )
         raise UnmappableError(f"no stage takes the {function} of {dtype} windows")
 
-    def _lookup(self, region: Region, function: Function, lookup: Lookup) -> Lowered:
+    def _lookup(self, region: Region, function: Function, lookup: Tabulated) -> Lowered:
         gain, offset, source = function.linear.gains[lookup], function.linear.offset, lookup.source
         if gain.size > 1 or offset.size > 1 or source.type.size != region.output.type.size:
             raise UnmappableError("its stages have one table for all channels")

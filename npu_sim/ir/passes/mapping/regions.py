@@ -56,14 +56,14 @@ class Product:
 
 
 @dataclass(frozen=True, eq=False)
-class Lookup:
+class Tabulated:
     """Any function of one narrow tensor, given by its result for each value from the least on."""
 
     source: Tensor
     results: np.ndarray
 
 
-Term = Tensor | Node | Product | Lookup
+Term = Tensor | Node | Product | Tabulated
 """A node stands for the exact sum that it takes over its narrow input, before any bias or zero point."""
 
 
@@ -293,7 +293,7 @@ def _per_channel(values: np.ndarray) -> np.ndarray | None:
     return rows[0] if np.ptp(rows[0]) else rows[0, :1]
 
 
-def _tabulated(nodes: Sequence[Node], constants: Constants) -> Lookup | None:
+def _tabulated(nodes: Sequence[Node], constants: Constants) -> Tabulated | None:
     """Elementwise nodes that read one narrow tensor, run on each of its values."""
     outside = outside_inputs(nodes)
     variables = [tensor for tensor in outside if tensor not in constants or tensor.type.size > 1]
@@ -314,4 +314,4 @@ def _tabulated(nodes: Sequence[Node], constants: Constants) -> Lookup | None:
                 values[node.output] = operator.compute(context, inputs, TensorType(shape, node.output.dtype))
         except UnpredictableError:
             return None
-    return Lookup(source, values[nodes[-1].output].astype(np.float64))
+    return Tabulated(source, values[nodes[-1].output].astype(np.float64))
