@@ -1,0 +1,1 @@
+"""ExecuTorch programs: .pte and .bpte files."""
