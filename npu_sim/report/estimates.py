@@ -30,10 +30,15 @@ def summary(estimate: Estimate) -> str:
     )
 
 
+def latency_by_cause(estimate: Estimate) -> dict[str, float]:
+    """In milliseconds, which add up to the latency."""
+    times = {cause: cycles / estimate.cycles_per_ms for cause, cycles in estimate.causes.items()}
+    return times | {"host": estimate.host_ms, "driver": estimate.driver_ms}
+
+
 def bottleneck(estimate: Estimate) -> tuple[str, float]:
     """The largest cause of the latency, and its share."""
-    times = {cause: cycles / estimate.cycles_per_ms for cause, cycles in estimate.causes.items()}
-    times |= {"host": estimate.host_ms, "driver": estimate.driver_ms}
+    times = latency_by_cause(estimate)
     cause = max(times, key=times.__getitem__)
     return (cause, times[cause] / estimate.latency_ms) if estimate.latency_ms else ("none", 0)
 

@@ -48,7 +48,7 @@ def rendered(page):
 @pytest.mark.parametrize(
     ("arguments", "charts", "verdict"),
     [
-        (("estimate", "--sram-curve"), 4, "Fits reference"),
+        (("estimate", "--sram-curve"), 6, "Fits reference"),
         (("check", "--samples", 1), 1, "MATCH"),
         (("sweep", "--set", "npu.clock_mhz=100,200", "--workers", 1), 1, "2 points"),
     ],

@@ -1,20 +1,20 @@
 """The charts of an estimate."""
 
-import itertools
 import math
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from npu_sim.explore.advice import Study
-from npu_sim.machine.memory import Memory
 from npu_sim.machine.timing.accounting import Interval
-from npu_sim.machine.timing.bus import memory_spec
 from npu_sim.machine.timing.estimate import Estimate
-from npu_sim.report.html.page import PALETTE, Figure, figure, label, logarithmic, titled
+from npu_sim.report.html.colours import cause_colour
+from npu_sim.report.html.page import Figure, figure, label, layer_label, titled
 from npu_sim.report.tables import short_name
-from npu_sim.report.text import KIB, memory_name
+from npu_sim.report.text import KIB
 
 _USUAL_ENGINES = ("host", "dma", "compute")
-_DASHES = ("solid", "dot", "dash", "dashdot", "longdash")
+_BUFFER_SHADES = ("#53657a", "#8fa1b5", "#6f8298", "#b3c0ce")
+"""Greys, since a colour would suggest a cause."""
 _MOST_BUFFERS_DRAWN = 4000
 
 
@@ -29,15 +29,13 @@ def timeline(estimate: Estimate) -> Figure:
         {
             "type": "bar",
             "orientation": "h",
-            "name": str(bound),
+            "name": label(bound),
             "y": [each.engine for each in intervals],
             "base": [each.start / per_ms for each in intervals],
             "x": [(each.end - each.start) / per_ms for each in intervals],
-            "hovertext": [
-                f"{_named(e.layer.index, e.layer.name)}<br>{e.end - e.start:,} cycles" for e in intervals
-            ],
+            "hovertext": [f"{layer_label(e.layer)}<br>{e.end - e.start:,} cycles" for e in intervals],
             "hoverinfo": "text+name",
-            "marker": {"line": {"width": 0}},
+            "marker": {"color": cause_colour(bound), "line": {"width": 0}},
         }
         for bound, intervals in longest_first
     ]
@@ -68,8 +66,7 @@ def memory_map(estimate: Estimate, memory: str) -> Figure:
         "hovertext": [f"{label(short_name(e.name))}<br>{e.size:,} bytes at {e.base:#x}" for e in held],
         "hoverinfo": "text",
         "marker": {
-            "color": [PALETTE[at % len(PALETTE)] for at in range(len(held))],
-            "opacity": 0.8,
+            "color": [_BUFFER_SHADES[at % len(_BUFFER_SHADES)] for at in range(len(held))],
             "line": {"width": 0.5, "color": "white"},
         },
     }
@@ -78,48 +75,32 @@ def memory_map(estimate: Estimate, memory: str) -> Figure:
     )
 
 
-def roofline(study: Study) -> Figure | None:
-    """Each layer's MAC rate against its MACs per byte of all bus traffic, under the memories' roofs."""
-    layers = [
-        row for row in study.estimate.layers if row.macs and row.cycles and sum(row.bytes_moved.values())
-    ]
-    if not layers:
+def by_cause(title: str, bars: Sequence[tuple[str, Mapping[str, float]]]) -> Figure | None:
+    """A stacked bar for each name. Bars stand by position, since two may have the same name."""
+    causes = {cause for _, parts in bars for cause, amount in parts.items() if amount}
+    if not causes:
         return None
-    peak = study.target.macs_per_cycle
-    intensities = [row.macs / sum(row.bytes_moved.values()) for row in layers]
-    specs = {name: memory_spec(Memory(name), study.target) for name in study.target.memories}
-    rates = {memory_name(name): spec.bytes_per_cycle * (1 + spec.duplex) for name, spec in specs.items()}
-    left = min(*intensities, peak / max(rates.values())) / 2
-    right = 2 * max(*intensities, peak / min(rates.values()))
-    roofs = [
+    traces = [
         {
-            "type": "scatter",
-            "mode": "lines",
-            "name": f"{name}: {rate:g} bytes a cycle",
-            "x": [left, peak / rate, right],
-            "y": [left * rate, peak, peak],
-            "line": {"color": "#6c7a89", "dash": dash, "width": 1.5},
-            "hoverinfo": "name",
+            "type": "bar",
+            "orientation": "h",
+            "name": label(cause),
+            "y": list(range(len(bars))),
+            "x": [parts.get(cause, 0) for _, parts in bars],
+            "hovertemplate": "%{x:.4~g}",
+            "marker": {"color": cause_colour(cause)},
         }
-        for (name, rate), dash in zip(rates.items(), itertools.cycle(_DASHES), strict=False)
+        for cause in sorted(causes, key=lambda cause: (-sum(p.get(cause, 0) for _, p in bars), cause))
     ]
-    points = [
-        {
-            "type": "scatter",
-            "mode": "markers",
-            "name": label(kind),
-            "x": [x for x, row in zip(intensities, layers, strict=True) if row.kind == kind],
-            "y": [row.macs / row.cycles for row in layers if row.kind == kind],
-            "hovertext": [
-                f"{_named(row.index, row.name)}<br>bound by {row.bound}" for row in layers if row.kind == kind
-            ],
-            "hoverinfo": "text",
-            "marker": {"size": 9, "opacity": 0.8},
-        }
-        for kind in dict.fromkeys(row.kind for row in layers)
-    ]
-    axes = logarithmic("MACs a byte moved"), logarithmic("MACs a cycle")
-    return figure([*points, *roofs], *axes, height=380)
+    names = {
+        "tickvals": list(range(len(bars))),
+        "ticktext": [f"{label(short_name(name))} " for name, _ in bars],
+        "autorange": "reversed",
+        "showgrid": False,
+        "fixedrange": True,
+    }
+    height = 120 + 36 * len(bars)
+    return figure(traces, titled(title), names, barmode="stack", height=height, showlegend=True)
 
 
 def sram_curve(study: Study) -> Figure | None:
@@ -132,7 +113,12 @@ def sram_curve(study: Study) -> Figure | None:
         "x": [each.sram_bytes / KIB for each in study.sram_curve],
         "y": [each.latency_ms for each in study.sram_curve],
     }
-    return figure([trace], titled("SRAM (KiB)"), titled("Latency (ms)", rangemode="tozero"), height=280)
+    return figure(
+        [trace],
+        titled("SRAM (KiB)", rangemode="tozero"),
+        titled("Latency (ms)", rangemode="tozero"),
+        height=280,
+    )
 
 
 def _merged(intervals: tuple[Interval, ...]) -> list[Interval]:
@@ -154,7 +140,3 @@ def _time_axis(estimate: Estimate) -> dict[str, object]:
     # Left to itself, a bar chart puts no ticks closer than its bars.
     decade = 10 ** math.floor(math.log10(max(end, 1e-9)))
     return titled("Time (ms)", range=[0, end], dtick=decade / (5 if end < 3 * decade else 1))
-
-
-def _named(index: int, name: str) -> str:
-    return f"{index} {label(short_name(name))}"

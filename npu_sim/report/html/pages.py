@@ -10,7 +10,9 @@ from npu_sim.explore.sweep.results import SweepResult, SweepRow
 from npu_sim.model import PathLike
 from npu_sim.report import checks, comparison, estimates, sweeps
 from npu_sim.report.html import estimate_charts
-from npu_sim.report.html.page import PALETTE, Figure, figure, label, logarithmic, titled, write_page
+from npu_sim.report.html.colours import BLUE, GREEN, GREY, ORANGE, RED
+from npu_sim.report.html.page import Figure, figure, label, logarithmic, titled, write_page
+from npu_sim.report.html.roofline import rooflines
 from npu_sim.report.tables import as_text, short_name
 from npu_sim.report.text import KIB, memory_name, program_of
 
@@ -28,12 +30,19 @@ def write_estimate_page(studies: Sequence[Study], path: PathLike) -> None:
             "maps": {
                 name: estimate_charts.memory_map(study.estimate, name) for name in study.target.memory.on_chip
             },
-            "roofline": estimate_charts.roofline(study),
+            "rooflines": rooflines(study.estimate, study.target),
             "sram_curve": estimate_charts.sram_curve(study),
         }
         for study in studies
     ]
-    write_page(path, "estimate.html", title=studies[0].model, sections=sections)
+    latencies = [(study.target.name, estimates.latency_by_cause(study.estimate)) for study in studies]
+    write_page(
+        path,
+        "estimate.html",
+        title=studies[0].model,
+        sections=sections,
+        latency=estimate_charts.by_cause("Latency (ms)", latencies),
+    )
 
 
 def write_refusal_page(model_name: str, refusal: DoesNotFitError, path: PathLike) -> None:
@@ -75,7 +84,13 @@ def write_sweep_page(result: SweepResult, path: PathLike) -> None:
     )
 
 
-def _layer_axis(result: CheckResult) -> dict[str, list[object]]:
+def _layer_axis(result: CheckResult) -> dict[str, object]:
+    indices = [row.layer.index for row in result.layers if row.layer] or [0]
+    first, last = min(indices), max(*indices, min(indices) + 1)
+    return titled("Layer", range=[first - 0.6, last + 0.6], dtick=1 if last - first < 20 else None)
+
+
+def _layer_points(result: CheckResult) -> dict[str, list[object]]:
     return {
         "x": [row.layer.index if row.layer else None for row in result.layers],
         "hovertext": [label(short_name(row.tensor)) for row in result.layers],
@@ -84,27 +99,24 @@ def _layer_axis(result: CheckResult) -> dict[str, list[object]]:
 
 def _differing_shares(result: CheckResult) -> Figure:
     sides = {"with inherited error": "total", "made in this layer": "own"}
-    traces = [
-        {
-            "type": "bar",
-            "name": name,
-            "y": [100 * getattr(row, side).differing / row.total.elements for row in result.layers],
-            **_layer_axis(result),
-        }
+    shares = {
+        name: [100 * getattr(row, side).differing / row.total.elements for row in result.layers]
         for name, side in sides.items()
-    ]
+    }
+    traces = [{"type": "bar", "name": name, "y": y, **_layer_points(result)} for name, y in shares.items()]
     title = "Elements that differ (%)"
-    return figure(
-        traces, titled("Layer"), titled(title, range=[0, 1]) if result.is_exact else logarithmic(title)
-    )
+    # Bars rise from the foot of the axis, so it starts below the least of them.
+    extent = [share * scale for each in shares.values() for share in each for scale in (0.5, 1)]
+    y_axis = titled(title, range=[0, 1]) if result.is_exact else logarithmic(title, extent)
+    return figure(traces, _layer_axis(result), y_axis, height=160 if result.is_exact else 340)
 
 
 def _sqnr(result: CheckResult) -> Figure | None:
     if result.is_exact or not result.layers:
         return None
     levels = [row.total.sqnr_db if math.isfinite(row.total.sqnr_db) else None for row in result.layers]
-    trace = {"type": "scatter", "mode": "lines+markers", "y": levels, **_layer_axis(result)}
-    return figure([trace], titled("Layer"), titled("SQNR (dB)"), height=260)
+    trace = {"type": "scatter", "mode": "lines+markers", "y": levels, **_layer_points(result)}
+    return figure([trace], _layer_axis(result), titled("SQNR (dB)", rangemode="tozero"), height=260)
 
 
 def _pareto(rows: Sequence[SweepRow]) -> Figure:
@@ -112,12 +124,17 @@ def _pareto(rows: Sequence[SweepRow]) -> Figure:
     traces = []
     for position, macs in enumerate(sorted({row.macs_per_cycle or 0 for row in rows})):
         own = sorted((row for row in rows if row.macs_per_cycle == macs), key=lambda row: row.sram_bytes or 0)
-        colour, has_front = PALETTE[position % len(PALETTE)], any(row.pareto for row in own)
+        colour, has_front = (BLUE, ORANGE, GREEN, RED, GREY)[position % 5], any(row.pareto for row in own)
         for on_front in (False, True):
             trace = _points([row for row in own if row.pareto == on_front], colour, on_front)
             shown = on_front or not has_front
             traces.append(trace | {"name": f"{macs} MACs", "legendgroup": str(macs), "showlegend": shown})
-    return figure(traces, titled("SRAM in use (KiB)"), logarithmic("Latency (ms)"), height=440)
+    return figure(
+        traces,
+        titled("SRAM in use (KiB)"),
+        logarithmic("Latency (ms)", [row.latency_ms or 0 for row in rows]),
+        height=440,
+    )
 
 
 def _points(rows: Sequence[SweepRow], colour: str, on_front: bool) -> dict[str, object]:
