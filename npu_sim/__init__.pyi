@@ -8,6 +8,8 @@ from .check.board.link import list_ports as list_ports
 from .check.comparison import check_model as check_model
 from .check.headroom import measure_headroom as measure_headroom
 from .check.results import Tolerance as Tolerance
+from .compiler.vela.installation import using_vela as using_vela
+from .deployment import compile_model as compile_model
 from .emulator import Emulator as Emulator
 from .errors import DoesNotFitError as DoesNotFitError
 from .errors import Error as Error

@@ -15,6 +15,7 @@ from npu_sim import limits
 from npu_sim.compiler import toolchain
 from npu_sim.compiler.compilation import compiled_for
 from npu_sim.compiler.toolchain import compiler_for as compiler_for
+from npu_sim.compiler.vela.installation import VelaLike, chosen_vela, using_vela
 from npu_sim.errors import DoesNotFitError, InputError, MiscompilationWarning, UnpredictableError
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.formats.values import bind_inputs
@@ -49,6 +50,7 @@ class Emulator:
     """Compiles `model` for `target`. May raise DoesNotFitError.
 
     `compiler` is "vela", "npu-sim" or "cpu". By default it is the target's own: Vela for an Ethos-U.
+    `vela` is the path of another Vela than the one installed with npu-sim.
     """
 
     @limits.within_memory("compile the model")
@@ -58,12 +60,17 @@ class Emulator:
         target: TargetLike | None = None,
         compiler: str | None = None,
         threads: int = 1,
+        *,
+        vela: VelaLike | None = None,
     ) -> None:
         if threads < 1:
             raise InputError(f"threads must be at least 1, not {threads}")
         self.model, self.threads = model, threads
         self.target = target if isinstance(target, Target) else load_target(target or default_target(model))
-        self._build = toolchain.build(model, self.target, compiler)
+        with using_vela(vela):
+            self._build = toolchain.build(model, self.target, compiler)
+            self.vela = chosen_vela()
+            """The user's Vela, which also makes the programs for other sizes of SRAM."""
         self.compiler, self.vela_version = self._build.compiler, self._build.vela_version
         self.graph: Graph = self._build.graph
         """What runs: the model's own graph, its mapping onto the target's stages, or Vela's rewriting."""
@@ -137,7 +144,8 @@ class Emulator:
         """The estimate if the target had this much SRAM. Raises DoesNotFitError if that is too little."""
         if size_bytes == self.target.memory.sram.size_bytes:
             return self.estimate(loop_count)
-        return toolchain.with_sram(self._build, self.model, size_bytes).estimate(loop_count)
+        with using_vela(self.vela):
+            return toolchain.with_sram(self._build, self.model, size_bytes).estimate(loop_count)
 
     def sram_curve(self, sizes: Iterable[int] | None = None, loop_count: int | None = None) -> list[Estimate]:
         """Latency against SRAM: the estimate for each size that fits and is faster than the one before.

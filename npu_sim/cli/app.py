@@ -17,6 +17,7 @@ from npu_sim.cli import (
     board,
     calibrate,
     check,
+    compile,
     convert,
     estimate,
     headroom,
@@ -51,6 +52,7 @@ app.add_typer(board.app, name="board")
 app.command()(calibrate.calibrate)
 app.command()(sweep.sweep)
 app.command()(quantize.quantize)
+app.command("compile")(compile.compile_)
 app.command()(convert.convert)
 app.command()(inspect.inspect)
 app.command()(targets.targets)

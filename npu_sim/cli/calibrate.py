@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from npu_sim.cli.options import AsJson, ModelOptions, Settings, TargetName, TargetOptions
+from npu_sim.cli.options import AsJson, ModelOptions, Settings, TargetName, TargetOptions, VelaPath
 from npu_sim.cli.output import print_json, show
 from npu_sim.files import reserve_outputs
 
@@ -20,6 +20,7 @@ def calibrate(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The target file to write.")],
     target: TargetName = None,
     settings: Settings = None,
+    vela: VelaPath = None,
     fields: Annotated[
         list[str] | None,
         typer.Option(

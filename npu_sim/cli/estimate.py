@@ -18,6 +18,7 @@ def estimate(
     ] = None,
     settings: options.Settings = None,
     compiler: options.CompilerChoice = None,
+    vela: options.VelaPath = None,
     max_latency_ms: Annotated[
         float | None, typer.Option("--max-latency-ms", metavar="T", min=0, help="Exit 1 if it takes longer.")
     ] = None,

@@ -47,6 +47,24 @@ CompilerChoice = Annotated[
         help="Default: the target's own, which is Vela for an Ethos-U. cpu puts every layer on the host.",
     ),
 ]
+
+
+def _select_vela(context: typer.Context, path: str | None) -> str | None:
+    """The choice holds until the command ends, for everything in it that compiles."""
+    if path is not None:
+        context.with_resource(npu_sim.using_vela(path))
+    return path
+
+
+VelaPath = Annotated[
+    str | None,
+    typer.Option(
+        "--vela",
+        metavar="PATH",
+        callback=_select_vela,
+        help="Compile with this Vela, such as your SDK's: its program or its virtual environment.",
+    ),
+]
 InputFiles = Annotated[
     list[str] | None,
     typer.Option(
@@ -116,6 +134,7 @@ class TargetOptions:
     name: TargetName = None
     settings: Settings = None
     compiler: CompilerChoice = None
+    vela: VelaPath = None
 
     def open(self, model: "npu_sim.Model") -> "npu_sim.Target":
         from npu_sim.emulator import default_target

@@ -42,6 +42,7 @@ def sweep(
     shapes: options.Shapes = None,
     arithmetic: options.ArithmeticName = None,
     compiler: options.CompilerChoice = None,
+    vela: options.VelaPath = None,
     loop_count: options.LoopCount = None,
     html: options.HtmlFile = None,
     as_json: options.AsJson = False,

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from npu_sim.compiler.codegen.host_program import left_by_compiler
 from npu_sim.compiler.compilation import Compilation, compiled_for
@@ -17,6 +18,9 @@ from npu_sim.model import Model
 from npu_sim.target.applicability import unknown_to_vela, unread_by_vela
 from npu_sim.target.loader import load_target
 from npu_sim.target.schema import Target
+
+if TYPE_CHECKING:
+    from npu_sim.compiler.vela.process import VelaOutput
 
 COMPILERS = ("vela", "npu-sim", "cpu")
 _VELA_ARITHMETIC = "tflm"
@@ -37,6 +41,8 @@ class ProgramBuild:
     notes: tuple[str, ...] = ()
     densified: tuple[Layer, ...] = ()
     """The depthwise layers that run as dense convolutions."""
+    vela_output: "VelaOutput | None" = None
+    """What Vela wrote, if we had it compile the whole model at once."""
 
     def estimate(self, loop_count: int | None = None) -> Estimate:
         estimate = estimate_program(
@@ -127,7 +133,7 @@ def _build_with_vela(model: Model, target: Target) -> ProgramBuild:
         made = vela.compile_with_vela(model, load_target(target, {"memory.sram.size_bytes": arena_bytes}))
         compilation = Compilation(made.graph, target, made.host_reason)
         built = _built(target, "vela", made.graph, compilation, vela_version())
-        return dataclasses.replace(built, notes=made.notes)
+        return dataclasses.replace(built, notes=made.notes, vela_output=made.output)
 
     size = target.memory.sram.size_bytes
     try:

@@ -12,8 +12,8 @@ from npu_sim.ir.passes.copying import copy_graph
 def with_interface(graph: Graph, source: Graph) -> Graph:
     """A compiled graph with its source's inputs and outputs, which Vela may reorder, rename and reshape."""
     graph = dataclasses.replace(copy_graph(graph), signatures={})
-    inputs = _paired(graph.inputs, source.inputs, "input")
-    outputs = _paired(graph.outputs, source.outputs, "output")
+    inputs = paired(graph.inputs, source.inputs, "input")
+    outputs = paired(graph.outputs, source.outputs, "output")
     wanted = {tensor.name for tensor in (*source.inputs, *source.outputs)}
     for tensor in graph.tensors():
         if tensor.name in wanted:
@@ -68,17 +68,17 @@ def _conversion(first: Tensor, last: Tensor, layer: Layer) -> list[Node]:
     return [*_conversion(first, between, layer), Node(ops.Cast(last.dtype), (between,), (last,), layer)]
 
 
-def _paired(compiled: Sequence[Tensor], source: Sequence[Tensor], role: str) -> list[Tensor]:
+def paired(compiled: Sequence[Tensor], source: Sequence[Tensor], role: str) -> list[Tensor]:
     """For each of the source's inputs or outputs, the compiled model's: by name, or else by position."""
     by_name = {tensor.name: tensor for tensor in compiled}
     if len(compiled) != len(source):
         raise InputError(f"the compiled model has {len(compiled)} {role}s, but its source has {len(source)}")
     named = all(tensor.name in by_name for tensor in source)
-    paired = [by_name[tensor.name] for tensor in source] if named else list(compiled)
-    for ours, theirs in zip(paired, source, strict=True):
+    found = [by_name[tensor.name] for tensor in source] if named else list(compiled)
+    for ours, theirs in zip(found, source, strict=True):
         if (ours.type.size, ours.dtype.numpy.itemsize) != (theirs.type.size, theirs.dtype.numpy.itemsize):
             raise InputError(
                 f"{role} '{ours.name}' of the compiled model is {ours.type}, "
                 f"but '{theirs.name}' of its source is {theirs.type}"
             )
-    return paired
+    return found

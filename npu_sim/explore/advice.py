@@ -129,7 +129,9 @@ def _padded_channels(emulator: Emulator, estimate: Estimate) -> Iterator[Advice]
         if not spare or (isinstance(node.operator, DepthwiseConv2d) and node.inputs[1].shape[3] > 1):
             continue
         now, then = (
-            Emulator(_single_layer_model(node, count), target, emulator.compiler).estimate()
+            Emulator(
+                _single_layer_model(node, count), target, emulator.compiler, vela=emulator.vela
+            ).estimate()
             for count in (channels, channels - spare)
         )
         if now.host_ms or then.host_ms:
@@ -215,7 +217,9 @@ def _other_memories(emulator: Emulator, estimate: Estimate, loop_count: int | No
         )
         return (
             estimate.latency_ms
-            - Emulator(emulator.model, target, emulator.compiler).estimate(loop_count).latency_ms
+            - Emulator(emulator.model, target, emulator.compiler, vela=emulator.vela)
+            .estimate(loop_count)
+            .latency_ms
         )
 
     # Each figure takes a plan of its own, so first see whether doubling them all is worth anything.

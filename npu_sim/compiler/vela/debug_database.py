@@ -64,11 +64,14 @@ def _labels(offsets: list[int], queue: Mapping[int, Layer | None]) -> dict[int, 
 
 
 def _positions(tables: _Tables) -> dict[str, Position]:
-    """Source operators are listed in the file's order, and each subgraph counts its own from 0."""
+    """Source operators are listed in the file's order, and each subgraph counts its own from 0.
+
+    Vela 3 does not record positions, so its operations keep their offsets for names.
+    """
     positions: dict[str, Position] = {}
     subgraph = 0
     for row in tables.get("source", []):
-        if (operator := int(row["ext_key"])) >= 0:
+        if (operator := int(row.get("ext_key", -1))) >= 0:
             subgraph += operator == 0 and bool(positions)
             positions[row["id"]] = subgraph, operator
     return positions

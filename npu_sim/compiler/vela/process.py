@@ -3,23 +3,22 @@
 The types that hold what Vela makes (a file, its content, or the graph read from that) are here too.
 """
 
-import importlib.metadata
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from npu_sim import files
 from npu_sim.compiler.vela import probe
 from npu_sim.compiler.vela.cache import Entry, cached
+from npu_sim.compiler.vela.installation import current_vela, vela_version
 from npu_sim.compiler.vela.settings import SETTINGS_FILE, VelaSettings
 from npu_sim.errors import ModelError, ProgramError, UnavailableError, UnsupportedError
 from npu_sim.formats.detect import read_graph
@@ -51,6 +50,8 @@ class VelaOutput:
     """The compiled TFLite file."""
     debug_database: str
     log: str
+    settings: VelaSettings
+    """What it was compiled with, every option that decides the program included."""
 
     def read_graph(self) -> Graph:
         with tempfile.TemporaryDirectory() as folder:
@@ -71,17 +72,11 @@ class VelaGraph:
     """Segments and host nodes, with the model's own inputs, outputs and layers."""
     host_reasons: Mapping[Layer, str]
     notes: tuple[str, ...] = ()
+    output: VelaOutput | None = None
+    """The file to flash. None if Vela was given the model in parts."""
 
     def host_reason(self, layer: Layer) -> str:
         return self.host_reasons.get(layer, "Vela leaves it to the CPU")
-
-
-@cache
-def vela_version() -> str:
-    try:
-        return importlib.metadata.version("ethos-u-vela")
-    except importlib.metadata.PackageNotFoundError:
-        raise UnavailableError("Vela is not installed; run: pip install ethos-u-vela") from None
 
 
 def run_vela(
@@ -96,9 +91,8 @@ def run_vela(
     source, folder = Path(model).absolute(), Path(output_dir).absolute()
     compiled = folder / f"{source.stem}_vela.tflite"
     compiled.unlink(missing_ok=True)
-    done = _run(
-        [python or sys.executable, "-m", "ethosu.vela", source, "--output-dir", folder, *arguments], cwd
-    )
+    command = (python, "-m", "ethosu.vela") if python else current_vela().command
+    done = _run([*command, source, "--output-dir", folder, *arguments], cwd)
     if done.returncode or not compiled.exists():
         raise VelaRefusalError(f"Vela could not compile {source.name}: {_complaint(done)}")
     return VelaResult(compiled, done.stdout)
@@ -113,7 +107,7 @@ def compile_file(
     def compile_afresh() -> Entry:
         with _workspace(settings) as folder:
             files.write_file(folder / f"model{suffix}", content)
-            done = _run([sys.executable, "-m", "ethosu.vela", f"model{suffix}", *arguments], folder)
+            done = _run([*current_vela().command, f"model{suffix}", *arguments], folder)
             if done.returncode or not (folder / _COMPILED).exists():
                 return {"refusal": _complaint(done).encode()}
             made = {name: files.read_bytes(folder / name) for name in (_COMPILED, _DEBUG_DATABASE)}
@@ -122,20 +116,27 @@ def compile_file(
     entry = cached([*_key(settings, arguments), content], compile_afresh)
     if "refusal" in entry:
         raise VelaRefusalError(entry["refusal"].decode())
-    return VelaOutput(entry[_COMPILED], entry[_DEBUG_DATABASE].decode(), entry["log"].decode())
+    database, log = entry[_DEBUG_DATABASE].decode(), entry["log"].decode()
+    return VelaOutput(
+        entry[_COMPILED], database, log, settings._replace(arguments=(*settings.arguments, *extra))
+    )
 
 
 def accepts(tosa_files: Sequence[bytes], settings: VelaSettings) -> list[bool]:
     """Whether Vela compiles each file. One process tries them all, and is started again if it crashes."""
-    arguments = [*settings.arguments, "--output-dir=."]
+    arguments, python = [*settings.arguments, "--output-dir=."], current_vela().python
+    if python is None:
+        return [_compiles(content, settings) for content in tosa_files]
 
     def probe_afresh() -> Entry:
         with _workspace(settings) as folder:
             marks = {f"{number}.tosa": folder / f"{number}.verdict" for number in range(len(tosa_files))}
             for name, content in zip(marks, tosa_files, strict=True):
                 files.write_file(folder / name, content)
+            # A copy is run, so that the modules beside the script cannot shadow any that Vela imports.
+            probe_script = shutil.copy(probe.__file__, folder)
             while untried := [name for name, mark in marks.items() if not mark.exists()]:
-                done = _run([sys.executable, "-P", probe.__file__], folder, json.dumps([untried, arguments]))
+                done = _run([python, probe_script], folder, json.dumps([untried, arguments]))
                 if not marks[untried[0]].exists():
                     raise UnavailableError(f"cannot run Vela: {_complaint(done)}")
             return {"verdicts": bytes(mark.read_text() == probe.ACCEPTED for mark in marks.values())}
@@ -143,8 +144,16 @@ def accepts(tosa_files: Sequence[bytes], settings: VelaSettings) -> list[bool]:
     return list(map(bool, cached([*_key(settings, arguments), *tosa_files], probe_afresh)["verdicts"]))
 
 
+def _compiles(tosa_file: bytes, settings: VelaSettings) -> bool:
+    try:
+        compile_file(tosa_file, ".tosa", settings)
+    except VelaRefusalError:
+        return False
+    return True
+
+
 def _key(settings: VelaSettings, arguments: Sequence[str]) -> list[bytes]:
-    return [text.encode() for text in (vela_version(), settings.ini, *arguments)]
+    return [text.encode() for text in (vela_version() + current_vela().stamp, settings.ini, *arguments)]
 
 
 @contextmanager
@@ -177,9 +186,10 @@ def _run(
 
 
 def _complaint(done: subprocess.CompletedProcess[str]) -> str:
-    """The end of Vela's output, as an error message. Of a traceback, only the last line is kept."""
+    """The end of Vela's output, as an error message. Of a traceback or usage, only the last line is kept."""
     if done.returncode < 0:
         return f"it was ended by {signal.Signals(-done.returncode).name}"
     lines = done.stdout.strip().splitlines()
-    kept = 1 if "Traceback (most recent call last):" in lines else _MESSAGE_LINES
+    is_usage = any(line.startswith("usage: ") for line in lines)
+    kept = 1 if is_usage or "Traceback (most recent call last):" in lines else _MESSAGE_LINES
     return "\n".join(lines[-kept:]).removeprefix("RuntimeError: ")

@@ -12,7 +12,8 @@ from ai_edge_litert import schema_py_generated as schema
 
 from npu_sim import files
 from npu_sim.compiler.vela.debug_database import Position, with_source_layers
-from npu_sim.compiler.vela.process import VelaGraph, VelaOutput, VelaRefusalError, compile_file, vela_version
+from npu_sim.compiler.vela.installation import vela_version
+from npu_sim.compiler.vela.process import VelaGraph, VelaOutput, VelaRefusalError, compile_file
 from npu_sim.compiler.vela.settings import VelaSettings
 from npu_sim.errors import ModelError, UnsupportedError
 from npu_sim.ethosu.interface import with_interface
@@ -36,8 +37,9 @@ def compile_tflite(model: Model, path: Path, settings: VelaSettings) -> VelaGrap
         failure = f"Vela {vela_version()} fails on this file ({refusal})."
         fallback = _compile_with_fewer_kinds(content, file, settings)
         if fallback is None:
-            from npu_sim.compiler.vela.tosa_route import compile_in_parts
+            from npu_sim.compiler.vela.tosa_route import compile_in_parts, require_tosa_reader
 
+            require_tosa_reader(settings, failure)
             note = (
                 f"{failure} These are its programs for the parts that it accepts; it gives no file to flash."
             )
@@ -58,7 +60,8 @@ def compile_tflite(model: Model, path: Path, settings: VelaSettings) -> VelaGrap
         for kind, name, reason in _FALLBACK.findall(output.log)
         if (kind, name) in by_result
     }
-    return VelaGraph(with_interface(_with_host_layers(graph, model.graph), model.graph), reasons, notes)
+    graph = with_interface(_with_host_layers(graph, model.graph), model.graph)
+    return VelaGraph(graph, reasons, notes, output)
 
 
 def _as_loaded(model: Model, content: bytes) -> bytes:

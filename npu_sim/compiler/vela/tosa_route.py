@@ -11,14 +11,15 @@ from contextlib import suppress
 
 from npu_sim.compiler.placement import is_view
 from npu_sim.compiler.vela.debug_database import Position, with_source_layers
-from npu_sim.compiler.vela.process import VelaGraph, VelaRefusalError, accepts, compile_file
+from npu_sim.compiler.vela.installation import chosen_vela
+from npu_sim.compiler.vela.process import VelaGraph, VelaOutput, VelaRefusalError, accepts, compile_file
 from npu_sim.compiler.vela.settings import VelaSettings
 from npu_sim.errors import InputError, UnsupportedError
 from npu_sim.ethosu.configuration import Family
 from npu_sim.ethosu.interface import with_interface
 from npu_sim.formats.tosa.legalize import legalize
 from npu_sim.formats.tosa.writer import operator_results, to_binary
-from npu_sim.ir import Graph, Layer, Node, Tensor, ops
+from npu_sim.ir import DType, Graph, GraphBuilder, Layer, Node, Tensor, ops
 from npu_sim.ir.graph import outside_inputs
 from npu_sim.ir.passes.dead_code import remove_dead_code
 from npu_sim.ir.passes.folding import fold_constants
@@ -27,24 +28,42 @@ from npu_sim.ir.passes.fusion import FusionGroup, fuse
 
 def compile_in_parts(graph: Graph, settings: VelaSettings, is_tosa_file: bool = False) -> VelaGraph:
     """A TOSA file that Vela takes whole gets the program that its user would flash, mistakes included."""
+    require_tosa_reader(settings, "This model must go to Vela as TOSA 1.0.")
     reasons: dict[Layer, str] = {}
-    return VelaGraph(_partitioned(graph, settings, reasons, is_tosa_file), reasons)
+    compiled, output = _partitioned(graph, settings, reasons, is_tosa_file)
+    return VelaGraph(compiled, reasons, output=output)
+
+
+def require_tosa_reader(settings: VelaSettings, context: str) -> None:
+    """An older Vela would refuse every part, and the model would seem to belong on the host."""
+    if vela := chosen_vela():
+        builder = GraphBuilder()
+        sample = builder.finish([builder.add(ops.Clamp(0, 1), builder.input("x", (1, 4, 4, 4), DType.INT8))])
+        try:
+            compile_file(to_binary(legalize(sample)[0]), ".tosa", settings)
+        except VelaRefusalError as refusal:
+            raise UnsupportedError(
+                f"{context} Vela {vela.version} compiles no TOSA 1.0 for this target: {refusal}"
+            ) from None
 
 
 def _partitioned(
     graph: Graph, settings: VelaSettings, reasons: dict[Layer, str], is_tosa_file: bool = False
-) -> Graph:
+) -> tuple[Graph, VelaOutput | None]:
+    """The compiled graph, and Vela's file if that holds the whole of it."""
     graph = remove_dead_code(graph)
     is_sound = is_tosa_file or not any(_known_mistake(node, settings.family) for node in graph.nodes)
     if is_sound and not any(map(_obstacle, graph.nodes)):
         with suppress(UnsupportedError):
-            nodes = _Partitioner(graph, graph.nodes, settings, reasons).compiled(graph.nodes)
-            return dataclasses.replace(graph, nodes=nodes)
+            whole = _Partitioner(graph, graph.nodes, settings, reasons)
+            return dataclasses.replace(graph, nodes=whole.compiled(graph.nodes)), whole.last_output
     # Weights that are computed from constants would look variable to Vela in a layer given alone.
     graph = fold_constants(graph)
     units = fuse(graph)
     partitioner = _Partitioner(graph, _nodes_of(units), settings, reasons)
-    return dataclasses.replace(graph, nodes=list(partitioner.partition(units)))
+    nodes = list(partitioner.partition(units))
+    is_whole = partitioner.last_nodes == nodes
+    return dataclasses.replace(graph, nodes=nodes), partitioner.last_output if is_whole else None
 
 
 def _obstacle(node: Node) -> str | None:
@@ -89,6 +108,8 @@ class _Partitioner:
         self._names = {tensor.name for tensor in self._readers}
         self._on_host: set[FusionGroup] = set()
         self._probed: set[FusionGroup] = set()
+        self.last_output: VelaOutput | None = None
+        self.last_nodes: list[Node] = []
 
     def partition(self, units: Sequence[FusionGroup]) -> Iterator[Node]:
         for unit in units:
@@ -106,9 +127,11 @@ class _Partitioner:
         output = compile_file(to_binary(legal), ".tosa", self._settings)
         graph = with_source_layers(output.read_graph(), output.debug_database, _layers(part, legal, holders))
         try:
-            return self._spliced(with_interface(graph, part), part)
+            self.last_nodes = self._spliced(with_interface(graph, part), part)
         except InputError as cause:
             raise VelaRefusalError(str(cause)) from None
+        self.last_output = output
+        return self.last_nodes
 
     def _placed(self, units: Sequence[FusionGroup]) -> Iterator[Node]:
         for group in self._groups(units):
@@ -116,7 +139,8 @@ class _Partitioner:
                 yield from self._offered(group)
                 continue
             for node in _nodes_of(group):
-                yield node.with_bodies([_partitioned(b, self._settings, self._reasons) for b in node.bodies])
+                bodies = [_partitioned(body, self._settings, self._reasons)[0] for body in node.bodies]
+                yield node.with_bodies(bodies)
 
     def _offered(self, units: Sequence[FusionGroup]) -> Iterator[Node]:
         """Compile the units together. If Vela refuses, probe for the culprits, or else bisect."""

@@ -8,13 +8,14 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from npu_sim import files, limits
+from npu_sim.compiler.vela.installation import VelaInstallation, chosen_vela
 from npu_sim.emulator import Emulator, compiler_for, default_target
 from npu_sim.errors import DoesNotFitError, Error, InputError, OutputError, UnavailableError
 from npu_sim.explore.advice import on_chip_bytes
@@ -64,6 +65,8 @@ class Batch:
     vela_version: str | None
     """The version in the process that started the sweep. Every worker must have the same."""
     points: dict[int, dict[str, Any]]
+    vela: VelaInstallation | None = field(default_factory=chosen_vela)
+    """The user's own Vela, which a worker must have at the same path."""
 
     @functools.cached_property
     def key(self) -> str:
@@ -79,9 +82,9 @@ def batches_of(
     compiler: str | None,
     loop_count: int | None = None,
 ) -> list[Batch]:
-    for field, values in grid.items():
+    for name, values in grid.items():
         if isinstance(values, str) or not len(values):
-            raise InputError(f"the sweep needs a list of values for {field}, not {values!r}")
+            raise InputError(f"the sweep needs a list of values for {name}, not {values!r}")
     count = len(sources) * max(len(targets), 1) * math.prod(map(len, grid.values()))
     limits.check_limit("the number of points in the sweep", count, limits.SWEEP_POINTS)
     batches, positions = [], itertools.count()
@@ -124,7 +127,7 @@ def estimate_batch(batch: Batch) -> list[SweepRow]:
             row = functools.partial(row, compiler=compiler_for(model, target, batch.compiler))
             # Only our own compiler can share its work between sizes of SRAM.
             if emulator is None or emulator.compiler != "npu-sim":
-                emulator = Emulator(model, target, batch.compiler)
+                emulator = Emulator(model, target, batch.compiler, vela=batch.vela)
             found = emulator.estimate_with_sram(target.memory.sram.size_bytes, batch.loop_count)
         except DoesNotFitError as error:
             rows.append(row("does not fit", str(error), sram_bytes=error.needed_bytes))
@@ -144,7 +147,8 @@ def estimate_batch(batch: Batch) -> list[SweepRow]:
                     vela_version=emulator.vela_version,
                 )
             )
-    if any(row.compiler == "vela" for row in rows) and (here := _installed_vela()) != batch.vela_version:
+    uses_installed = not batch.vela and any(row.compiler == "vela" for row in rows)
+    if uses_installed and (here := _installed_vela()) != batch.vela_version:
         raise UnavailableError(
             f"a worker has Vela {here}, but the sweep was started with {batch.vela_version}; "
             "install the same one"
