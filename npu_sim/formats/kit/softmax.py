@@ -32,10 +32,11 @@ def softmax(data: Expr, rule: Rule, output: QuantizedType, beta: float = 1.0) ->
         return _softmax_int16(data, steepness, rule, output)
     if rule.method is Method.FLOAT:
         return _softmax_in_floats(data, steepness, ties_of(rule), output)
-    return _softmax_int8(data, steepness, output)
+    return softmax_int8(data, steepness, output)
 
 
-def _softmax_int8(data: Expr, steepness: float, output: QuantizedType) -> Expr:
+def softmax_int8(data: Expr, steepness: float, output: QuantizedType) -> Expr:
+    """`steepness` is beta times the input's scale."""
     levels = 1 << output.dtype.bits
     require(
         abs(output.scale * levels - 1) < 1e-3 and output.zero_point == -levels // 2,
