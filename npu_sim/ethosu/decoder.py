@@ -60,12 +60,17 @@ def size_needed(stream: Stream, regions: Mapping[int, Region], number: int, owne
     stated = regions[number]
     if not _has_branches(stream):
         return stated.size
-    ample = dataclasses.replace(stated, size=limits.TENSOR_ELEMENTS)
+    return max(stated.size, size_reached(stream, regions, number, owner))
+
+
+def size_reached(stream: Stream, regions: Mapping[int, Region], number: int, owner: Layer) -> int:
+    """How far into a region the commands read or write, whatever its stated size."""
+    ample = dataclasses.replace(regions[number], size=limits.TENSOR_ELEMENTS)
     program = Program((), decode(stream, {**regions, number: ample}, owner, {}).commands, (), ())
     commands = (each for each in program.all_commands() if not isinstance(each, Wait))
     views = (view for each in commands for view in (*each.reads, *each.writes) if view.region is ample)
     ends = (piece.bounds(view.dtype.itemsize)[1] for view in views for piece in view.pieces)
-    return max(stated.size, round_up(max(ends, default=0), _ALIGNMENT))
+    return round_up(max(ends, default=0), _ALIGNMENT)
 
 
 def _has_branches(stream: Stream) -> bool:

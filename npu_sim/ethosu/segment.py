@@ -57,11 +57,11 @@ class EthosUSegment(Segment):
 
     @classmethod
     def of(cls, compiled: CompiledOperator) -> "EthosUSegment":
-        regions = _regions(compiled)
+        regions = regions_of(compiled)
         if FAST_SCRATCH in regions:
             size = size_needed(compiled.stream, regions, FAST_SCRATCH, compiled.layer)
             compiled = dataclasses.replace(compiled, fast_scratch_bytes=size)
-            regions = _regions(compiled)
+            regions = regions_of(compiled)
         decoded = decode(compiled.stream, regions, compiled.layer, compiled.layers)
         inputs, outputs = _views(compiled.inputs, regions), _views(compiled.outputs, regions)
         return cls(
@@ -125,7 +125,7 @@ def _views(ports: tuple[Port, ...], regions: Mapping[int, Region]) -> tuple[View
     return tuple(map(view, ports))
 
 
-def _regions(compiled: CompiledOperator) -> dict[int, Region]:
+def regions_of(compiled: CompiledOperator) -> dict[int, Region]:
     sizes = {CONSTANTS: len(compiled.constants), SCRATCH: compiled.scratch_bytes}
     memories = {CONSTANTS: compiled.constants_memory, FAST_SCRATCH: Memory.SRAM}
     if compiled.fast_scratch_bytes is not None:

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -162,6 +162,15 @@ class Method:
     def planned_bytes(self) -> int:
         """The size of all planned arenas. The list's first entry is not one."""
         return sum(max(size, 0) for size in self._record["non_const_buffer_sizes"][1:])
+
+    @property
+    def delegate_count(self) -> int:
+        return len(self._record["delegates"])
+
+    def interface(self, role: Literal["input", "output"]) -> dict[str, tuple[int, TensorValue]]:
+        """The tensors, with their positions, by the names that we give them. Export fixed any number."""
+        values = enumerate(map(self.value, self.inputs if role == "input" else self.outputs))
+        return {f"{role}_{at}": (at, value) for at, value in values if isinstance(value, TensorValue)}
 
     def operator(self, index: int) -> tuple[str, str]:
         """The name, such as `aten::add`, and the overload, such as `out`."""

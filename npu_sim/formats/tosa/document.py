@@ -70,11 +70,15 @@ class Document:
         return dict(zip(map(id, self.blocks), starts, strict=False))
 
 
-def open_document(path: Path, stated_version: str | None = None) -> Document:
+def open_document(path: Path, stated_version: str | None = None, content: bytes | None = None) -> Document:
+    """With `content`, a binary that lies inside another file, `path` only names it in messages."""
     stated = _parse_version(stated_version) if stated_version else None
     try:
-        source = _Json(path) if path.suffix.lower() == ".json" else _Binary(path)
-        return _decode(source, stated)
+        if content is None and path.suffix.lower() == ".json":
+            return _decode(_Json(path), stated)
+        return _decode(
+            _Binary(path, files.read_bytes(path, ModelError) if content is None else content), stated
+        )
     except FormatError as error:
         raise ModelError(f"{path} is not a valid TOSA file: {error}") from None
     except UnsupportedError as error:
@@ -99,9 +103,8 @@ def read_json(path: Path) -> Any:
 
 
 class _Binary:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.content = files.read_bytes(path, ModelError)
+    def __init__(self, path: Path, content: bytes) -> None:
+        self.path, self.content = path, content
         identifier = self.content[4:8]
         # Writers up to 0.40 left the identifier out, so only another format's is a sure sign.
         if identifier != schema.IDENTIFIER and identifier.isalnum():

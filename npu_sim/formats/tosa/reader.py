@@ -32,10 +32,12 @@ def read(path: Path, options: LoadOptions) -> Graph:
         raise InputError(
             f"{path.name} states its own rounding, so the arithmetic '{options.arithmetic}' cannot apply"
         )
-    document = open_document(path, options.tosa_version)
+    return side_file.restore(read_document(open_document(path, options.tosa_version), options), path)
+
+
+def read_document(document: Document, options: LoadOptions) -> Graph:
     entry = document.entry(options.function)
-    reader = _BlockReader(document, Scopes(document), entry, Counter())
-    return side_file.restore(reader.read_entry(options.shapes), path)
+    return _BlockReader(document, Scopes(document), entry, Counter()).read_entry(options.shapes)
 
 
 class _BlockReader:
