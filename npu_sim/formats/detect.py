@@ -5,6 +5,7 @@ from pathlib import Path
 from types import ModuleType
 
 from npu_sim.errors import ModelError
+from npu_sim.formats.model_file import C_SUFFIXES, embedded_model, is_c_source
 from npu_sim.formats.options import LoadOptions
 from npu_sim.ir import Graph
 
@@ -16,6 +17,9 @@ _FORMATS = {
     ".mlmodelc": "mil",
     ".mlpackage": "mil",
     ".mil": "mil",
+    ".pte": "executorch",
+    ".bpte": "executorch",
+    ".npz": "vela",
 }
 
 
@@ -23,9 +27,12 @@ def format_of(path: Path) -> str:
     if not path.exists():
         raise ModelError(f"cannot read {path}: no such file or folder")
     suffix = path.resolve().suffix if path.is_dir() else path.suffix
+    if is_c_source(path):
+        return embedded_model(path).format
     if suffix.lower() not in _FORMATS:
         raise ModelError(
-            f"cannot tell the format of {path}: its name must end in one of {', '.join(_FORMATS)}"
+            f"cannot tell the format of {path}: its name must end in one of {', '.join(_FORMATS)}, "
+            f"or for a C array {', '.join(C_SUFFIXES)}"
         )
     return _FORMATS[suffix.lower()]
 

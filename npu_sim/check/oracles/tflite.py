@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from npu_sim import files
 from npu_sim.check.oracles import tflite_worker
 from npu_sim.check.oracles.base import Oracle, OracleInfo
-from npu_sim.errors import InputError, ModelError, UnavailableError
+from npu_sim.errors import InputError, UnavailableError
 from npu_sim.extras import missing_extra
+from npu_sim.formats.model_file import read_model_bytes
 from npu_sim.formats.tflite.container import ModelFile, parse
 from npu_sim.formats.tflite.reader import entry_point
 from npu_sim.formats.values import bind_inputs
@@ -94,7 +94,7 @@ class _FileOracle(Oracle):
     def __init__(self, model: Model, name: str) -> None:
         if model.format != "tflite" or model.path is None:
             raise UnavailableError(f"{name} runs .tflite files only, and {model.name} is not one")
-        self._graph, self._content = model.graph, files.read_bytes(model.path, ModelError)
+        self._graph, self._content = model.graph, read_model_bytes(model.path)
         self._file = parse(self._content, str(model.path))
         self._main = self._file.subgraphs[0]
         if entry_point(self._file, model.options.function) is not self._main:
@@ -213,7 +213,7 @@ def is_resized(model: Model) -> bool:
     """Whether a TFLite model was loaded with other input shapes than its file states."""
     if not (model.path and model.options.shapes):
         return False
-    file = parse(files.read_bytes(model.path, ModelError), str(model.path))
+    file = parse(read_model_bytes(model.path), str(model.path))
     stated = entry_point(file, model.options.function).inputs
     return [tensor.shape for tensor in model.graph.inputs] != [tensor.shape for tensor in stated]
 

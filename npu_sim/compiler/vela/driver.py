@@ -3,10 +3,10 @@
 import dataclasses
 from pathlib import Path
 
-from npu_sim import files
 from npu_sim.compiler.vela.process import VelaGraph
 from npu_sim.compiler.vela.settings import settings_for
 from npu_sim.ethosu.segment import with_segments
+from npu_sim.formats.model_file import read_model_bytes
 from npu_sim.formats.tflite.container import ModelFile, parse
 from npu_sim.ir import Graph
 from npu_sim.machine.memory import Memory
@@ -21,18 +21,20 @@ def is_given_whole(model: Model) -> bool:
 
 def is_velas_file(model: Model) -> bool:
     """Other tools write a memory plan too, so this checks for Vela's name in the file's description."""
+    if model.format != "tflite":
+        return model.format == "vela"
     return model.path is not None and _file_at(model.path).description.startswith("Vela")
 
 
 def version_of(compiled: Model) -> str | None:
     """The version of the Vela that made a compiled file. Only Vela's Python core records it."""
-    if compiled.path is None:
+    if compiled.path is None or compiled.format != "tflite":
         return None
     return _file_at(compiled.path).metadata.get("vela_version", b"").decode(errors="replace") or None
 
 
 def _file_at(path: Path) -> ModelFile:
-    return parse(files.read_bytes(path), str(path))
+    return parse(read_model_bytes(path), str(path))
 
 
 def compile_with_vela(model: Model, target: Target) -> VelaGraph:

@@ -10,13 +10,13 @@ from pathlib import Path
 import flatbuffers
 from ai_edge_litert import schema_py_generated as schema
 
-from npu_sim import files
 from npu_sim.compiler.vela.debug_database import Position, with_source_layers
 from npu_sim.compiler.vela.installation import vela_version
 from npu_sim.compiler.vela.process import VelaGraph, VelaOutput, VelaRefusalError, compile_file
 from npu_sim.compiler.vela.settings import VelaSettings
-from npu_sim.errors import ModelError, UnsupportedError
+from npu_sim.errors import UnsupportedError
 from npu_sim.ethosu.interface import with_interface
+from npu_sim.formats.model_file import read_model_bytes
 from npu_sim.formats.tflite.container import IDENTIFIER, ModelFile, parse
 from npu_sim.formats.tflite.reader import entry_point
 from npu_sim.ir import Graph, Layer, Node
@@ -29,7 +29,7 @@ _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"
 
 
 def compile_tflite(model: Model, path: Path, settings: VelaSettings) -> VelaGraph:
-    content = _as_loaded(model, files.read_bytes(path, ModelError))
+    content = _as_loaded(model, read_model_bytes(path))
     file = parse(content, str(path))
     try:
         output, notes = compile_file(content, ".tflite", settings), tuple[str, ...]()

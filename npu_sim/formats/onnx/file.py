@@ -10,7 +10,8 @@ from onnx import numpy_helper
 
 from npu_sim import limits
 from npu_sim.errors import ModelError, UnsupportedError
-from npu_sim.files import note_source, read_bytes
+from npu_sim.files import note_source
+from npu_sim.formats.model_file import read_model_bytes
 
 _TYPE_NAMES = {number: name.lower() for name, number in onnx.TensorProto.DataType.items()}
 _NARROW_TYPES = {"int4": "int8", "uint4": "uint8", "bfloat16": "float32"}
@@ -22,7 +23,7 @@ _NUMPY_TYPES = {"float": "float32", "double": "float64", "float16": "float16", "
 def load_proto(path: Path) -> onnx.ModelProto:
     model = onnx.ModelProto()
     try:
-        model.ParseFromString(read_bytes(path, ModelError))
+        model.ParseFromString(read_model_bytes(path))
     except DecodeError as cause:
         raise ModelError(f"{path} is not an ONNX model, or is damaged or cut short: {cause}") from cause
     if not model.graph.output or not model.opset_import:

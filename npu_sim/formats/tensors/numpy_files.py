@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from npu_sim import files, limits
-from npu_sim.errors import InputError
+from npu_sim.errors import Error, InputError
 from npu_sim.formats.tensors.stored import StoredArray, in_memory, streamed
 from npu_sim.ir import Shape
 
@@ -34,12 +34,12 @@ _LONGEST_HEADER = 1 << 14
 
 
 def open_npy(path: Path) -> StoredArray:
-    with _reading(str(path)):
+    with reading(str(path)):
         return _open_array(str(path), lambda: path.open("rb"), path.stat().st_size)
 
 
 def npz_names(path: Path) -> list[str]:
-    with _reading(str(path)), zipfile.ZipFile(path) as archive:
+    with reading(str(path)), zipfile.ZipFile(path) as archive:
         return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
 
 
@@ -49,7 +49,7 @@ def open_npz(path: Path, name: str) -> StoredArray:
         with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as stream:
             yield stream
 
-    with _reading(str(path)), zipfile.ZipFile(path) as archive:
+    with reading(str(path)), zipfile.ZipFile(path) as archive:
         length = archive.getinfo(f"{name}.npy").file_size
     return _open_array(f"'{name}' in {path}", member, length)
 
@@ -72,14 +72,12 @@ def _open_array(
 ) -> StoredArray:
     @contextmanager
     def at_values() -> Iterator[IO[bytes]]:
-        with _reading(place), opener() as stream:
+        with reading(place), opener() as stream:
             stream.seek(header.tell())
             yield stream
 
-    with _reading(place), opener() as stream:
+    with reading(place), opener() as stream:
         header = io.BytesIO(stream.read(_LONGEST_HEADER))
-        major, _ = npy.read_magic(header)
-        read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
         shape, column_major, dtype = read_header(header)
     if dtype.kind not in "biuf" or min(shape, default=0) < 0:
         raise InputError(f"{place} must hold numbers, not {dtype}{list(shape)}")
@@ -93,11 +91,17 @@ def _open_array(
     return in_memory(place, next(stored.pieces(math.prod(shape))).reshape(shape, order="F"))
 
 
+def read_header(stream: IO[bytes]) -> tuple[Shape, bool, np.dtype]:
+    """The shape, whether the values are column-major, and their type."""
+    major, _ = npy.read_magic(stream)
+    return (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(stream)
+
+
 @contextmanager
-def _reading(place: str) -> Iterator[None]:
+def reading(place: str, error: type[Error] = InputError) -> Iterator[None]:
     try:
         yield
     except OSError as cause:
-        raise InputError(f"cannot read {place}: {cause.strerror or cause}") from cause
+        raise error(f"cannot read {place}: {cause.strerror or cause}") from cause
     except _DAMAGE as cause:
-        raise InputError(f"{place} is damaged, or is not a NumPy file: {cause}") from cause
+        raise error(f"{place} is damaged, or is not a NumPy file: {cause}") from cause

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from npu_sim import files
-from npu_sim.errors import ModelError
+from npu_sim.formats.model_file import read_model_bytes
 from npu_sim.formats.tflite.container import FileOperator, parse
 from npu_sim.formats.tflite.reader import layer_of
 from npu_sim.ir import Layer
@@ -22,7 +21,7 @@ _OPERANDS = {
 
 def hybrid_layers(path: Path) -> list[Layer]:
     """The layers of every subgraph that tflite-micro has no kernel for, because they are hybrid."""
-    file = parse(files.read_bytes(path, ModelError), str(path))
+    file = parse(read_model_bytes(path), str(path))
     operators = (operator for subgraph in file.subgraphs for operator in subgraph.operators)
     return [layer_of(operator) for operator in operators if _is_hybrid(operator)]
 

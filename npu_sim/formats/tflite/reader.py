@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from npu_sim import files
 from npu_sim.errors import InputError, ModelError
 from npu_sim.fixedpoint.arithmetic import arithmetic_named
 from npu_sim.formats.kit.registry import Refusals, import_lowerings
+from npu_sim.formats.model_file import read_model_bytes
 from npu_sim.formats.open_shapes import lowering_placeholders, with_placeholders
 from npu_sim.formats.options import LoadOptions
 from npu_sim.formats.tflite.container import FileOperator, FileTensor, ModelFile, Subgraph, parse
@@ -21,7 +21,7 @@ DEFAULT_ARITHMETIC = "tflm"
 
 def read(path: Path, options: LoadOptions) -> Graph:
     arithmetic = arithmetic_named(options.arithmetic or DEFAULT_ARITHMETIC)
-    file = parse(files.read_bytes(path, ModelError), str(path))
+    file = parse(read_model_bytes(path), str(path))
     _require_supported(file, path)
     scope = Scope(file, entry_point(file, options.function), arithmetic, _lower)
     inputs = {scope.name_of(tensor): tensor for tensor in scope.subgraph.inputs}
