@@ -25,6 +25,19 @@ def format_ms(milliseconds: float) -> str:
     return f"{milliseconds:,.3f} ms" if milliseconds >= 0.01 or not milliseconds else f"{milliseconds:.2g} ms"
 
 
+def format_uj(microjoules: float) -> str:
+    return f"{_significant(microjoules)} uJ"
+
+
+def format_mm2(area: float) -> str:
+    return f"{_significant(area)} mm2"
+
+
+def _significant(value: float) -> str:
+    """Three significant digits, or all those before the point."""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value else "0"
+
+
 def format_sqnr(decibels: float) -> str:
     return "exact" if decibels == math.inf else f"{decibels:.1f} dB"
 
