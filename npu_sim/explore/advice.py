@@ -109,9 +109,11 @@ def _host_layers(emulator: Emulator, estimate: Estimate, loop_count: int | None)
     for row in on_host:
         message = f"It runs on the host for roughly {_ms(row.host_ms)}, because {row.reason}."
         moved = unlimited.get(row.layer)
-        if moved:
-            message += f" Without that limit the NPU would take {_ms(moved.latency_ms)}."
         saving = max(row.latency_ms - moved.latency_ms, 0) if moved else row.host_ms
+        if moved and saving:
+            message += f" Without that limit the NPU would take {_ms(moved.latency_ms)}."
+        elif moved:
+            message += " Without that limit the NPU would be no faster."
         yield Advice("host", row.layer, message, saving)
 
 
@@ -172,15 +174,17 @@ def _slow_memory(emulator: Emulator, estimate: Estimate, loop_count: int | None)
     target = load_target(emulator.target, {"memory.external": twice_as_fast})
     faster = estimate_program(emulator.program, target, loop_count=loop_count)
     name = "DRAM" if external.writable else "flash"
+    # A layer's gain can be another's loss, through contention, so none is promised more than the whole gains.
+    whole = estimate.latency_ms - faster.latency_ms
     bound = []
     for row, quicker in zip(estimate.layers, faster.layers, strict=True):
         if row.bound in (Cause.EXTERNAL, Cause.DMA):
-            bound.append((row.latency_ms - quicker.latency_ms, row))
+            bound.append((min(row.latency_ms - quicker.latency_ms, whole), row))
     for saving, row in sorted(bound, key=lambda pair: -pair[0])[:_SLOWEST_NAMED]:
         message = (
             f"It is bound by {name}, moving {row.bytes_moved['external']:,} bytes. "
             f"{name[0].upper()}{name[1:]} twice as fast would save {_ms(saving)} here, and "
-            f"{_ms(estimate.latency_ms - faster.latency_ms)} in the whole model."
+            f"{_ms(whole)} in the whole model."
         )
         yield Advice("external memory", row.layer, message, saving)
 
@@ -243,4 +247,4 @@ def _slow_engines(emulator: Emulator, estimate: Estimate, loop_count: int | None
 
 
 def _ms(milliseconds: float) -> str:
-    return f"{milliseconds:.3g} ms"
+    return f"{milliseconds:,.0f} ms" if milliseconds >= 100 else f"{milliseconds:.3g} ms"

@@ -1,10 +1,12 @@
 """Each piece of advice is held to the estimate of the changed model or target."""
 
+import dataclasses
 import itertools
 
 import pytest
 
 import npu_sim
+from npu_sim.explore import advice as advice_module
 from npu_sim.ir import DType, ops
 from tests.graphs import RandomNetwork, target_with
 from tests.support import MODELS
@@ -51,6 +53,24 @@ def test_a_layer_bound_by_flash():
     (advice,) = advice_on(model, "ethos-u55-128", "external memory")
     assert "bound by flash" in advice.message
     assert advice.saving_ms == pytest.approx(latency(model, "ethos-u55-128") / 2, rel=0.1)
+
+
+def test_a_change_that_helps_one_layer_but_slows_the_model_is_not_offered(monkeypatch):
+    estimate_program = advice_module.estimate_program
+
+    def slower_elsewhere(*arguments, **options):
+        estimate = estimate_program(*arguments, **options)
+        return dataclasses.replace(estimate, latency_ms=3 * estimate.latency_ms)
+
+    monkeypatch.setattr(advice_module, "estimate_program", slower_elsewhere)
+    assert not advice_on(convolution((1, 1, 1, 512), 256), "ethos-u55-128", "external memory")
+
+
+def test_a_layer_that_the_host_runs_faster_is_not_offered_to_the_npu():
+    slow_npu = npu_sim.load_target("ethos-u55-128", {"memory.external.bytes_per_cycle": 0.001})
+    (advice,) = advice_on(convolution((1, 5, 5, 32), 32, stride=(4, 4)), slow_npu, "host", "npu-sim")
+    assert advice.message.endswith("the NPU would be no faster.")
+    assert advice.saving_ms == 0
 
 
 def test_what_more_sram_buys_and_the_curve():
