@@ -30,7 +30,12 @@ table lists its input type and does not list the operator. Any other use runs on
 operators that take any type. So does a use beyond a target's limit, which `npu-sim estimate` then names.
 RESHAPE and SLICE are views of their input, and need no operator of the NPU.
 """
-OTHER_FORMATS = {"TFLite": "tflite.reader", "ONNX": "onnx.reader", "Core ML (MIL)": "mil.translation"}
+OTHER_FORMATS = {
+    "TFLite": "tflite.reader",
+    "ONNX": "onnx.reader",
+    "Core ML (MIL)": "mil.translation",
+    "ExecuTorch": "executorch.context",
+}
 
 
 def target_groups() -> dict[str, Target]:

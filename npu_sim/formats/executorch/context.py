@@ -27,6 +27,11 @@ class KernelContext:
     """The types that the file declares for the out tensors."""
 
     @property
+    def name(self) -> str:
+        """The operator's name, without its namespace and overload."""
+        return self.kind.rpartition("::")[2].partition(".")[0]
+
+    @property
     def output(self) -> TensorType:
         return self.outputs[0]
 
