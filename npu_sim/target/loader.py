@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from npu_sim import files, limits
 from npu_sim.errors import TargetError
 from npu_sim.target.applicability import require_effect, require_effect_in_full
+from npu_sim.target.energy import COEFFICIENT_TABLES
 from npu_sim.target.messages import describe, refusal, suggestion
 from npu_sim.target.schema import Target
 
@@ -81,16 +82,29 @@ def _read(path: Path, extending: tuple[Path, ...]) -> Fields:
     parent = own.pop("extends", None)
     if parent is None:
         fields = _merged({}, own)
-        if not path.resolve().is_relative_to(BUILTIN_FOLDER.resolve()):
+        if not _is_builtin(path):
             builtins = (_read(locate(name), ()) for name in builtin_names())
             require_effect_in_full(fields, builtins, f"target {path}")
         return _with_overhead_recorded(fields, own)
     if not isinstance(parent, str):
         raise TargetError(f"{path}: extends must be a target's name or a path, not {parent!r}")
-    inherited = _read(locate(parent, path.parent), (*extending, path.resolve()))
+    parent_path = locate(parent, path.parent)
+    inherited = _read(parent_path, (*extending, path.resolve()))
+    for table in COEFFICIENT_TABLES:
+        if own.get(table) == "inherit":
+            if not inherited.get(table):
+                raise TargetError(f'{path}: {table} is "inherit", but {parent} has no [{table}] table')
+            del own[table]
+        elif table not in own and _is_builtin(parent_path):
+            # A built-in target's process says nothing of another chip, so a file must ask for its figures.
+            inherited.pop(table, None)
     fields = _merged(inherited, own)
     require_effect(fields, inherited, f"target {path}")
     return _with_overhead_recorded(fields, own)
+
+
+def _is_builtin(path: Path) -> bool:
+    return path.resolve().is_relative_to(BUILTIN_FOLDER.resolve())
 
 
 def _with_overhead_recorded(fields: Fields, own: Fields) -> Fields:

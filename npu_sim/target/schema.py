@@ -8,6 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from npu_sim.fixedpoint.datapath import Datapath, EngineDatapath
 from npu_sim.ir import EngineKind
 from npu_sim.target.array import Npu
+from npu_sim.target.energy import ACCUMULATORS, INPUT_BUFFER, Area, Energy
 from npu_sim.target.engine import DEFAULT_DMA, MAIN_ENGINE, DatapathTable, Engine
 from npu_sim.target.fields import Count, Duration, Rate, Section
 from npu_sim.target.memory import Memories, MemorySpec, Role
@@ -60,6 +61,8 @@ class Target(Section):
     engine: dict[str, Engine] = Field(default_factory=dict)
     memory: Memories
     host: Host
+    energy: Energy | None = None
+    area: Area | None = None
     validation: Validation | None = None
 
     @property
@@ -142,6 +145,14 @@ class Target(Section):
             if engine.kind is not EngineKind.DMA
         )
         object.__setattr__(self, "datapath", replace(own, engines=gathered if len(gathered) > 1 else ()))
+        return self
+
+    @model_validator(mode="after")
+    def _energy_names_its_memories(self) -> Self:
+        known = [*self.memories, INPUT_BUFFER, ACCUMULATORS]
+        for name in self.energy.memory if self.energy else ():
+            if name not in known:
+                raise ValueError(f"energy.memory.{name} names no memory; there are {', '.join(known)}")
         return self
 
     @model_validator(mode="after")

@@ -7,6 +7,7 @@ from typing import Any
 import tomlkit
 
 from npu_sim import files
+from npu_sim.target.energy import COEFFICIENT_TABLES
 from npu_sim.target.loader import builtin_names, dotted, load_target
 from npu_sim.target.schema import Target
 
@@ -18,7 +19,8 @@ def save_target(target: Target, path: Path, base: str = "", fitted: Collection[s
     document: dict[str, Any] = {"version": target.version}
     if base in builtin_names():
         parent, document["extends"] = load_target(base), base
-        inherited = _settings(parent)
+        # Energy and area are not inherited from a built-in target, so the file states them in full.
+        inherited = _settings(parent.model_copy(update=dict.fromkeys(COEFFICIENT_TABLES)))
         fields |= {f"engine.{name}": None for name in parent.engine if name not in target.engine}
         fields |= {f"memory.{name}": None for name in parent.memories if name not in target.memories}
     for name, value in fields.items():

@@ -61,6 +61,8 @@ class LayerTotals:
     note: str = ""
     work: set[str] = field(default_factory=set)
     """The kinds of work that it holds, and the engines that do them."""
+    operations: list[tuple[Compute, int]] = field(default_factory=list)
+    """Each with how often it runs."""
 
 
 class Ledger:
@@ -178,6 +180,7 @@ class Ledger:
         totals.on_npu = True
         if isinstance(command, Compute):
             work = command.work
+            totals.operations.append((command, self._executions))
             totals.macs += self._executions * (work.macs // (1 + work.sparse))
             totals.work |= {work.kind, work.engine}
             if work.engine == MAIN_ENGINE:

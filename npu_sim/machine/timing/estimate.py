@@ -1,13 +1,15 @@
-"""Estimates a program's latency, traffic and memory, in total and by layer, and returns an `Estimate`."""
+"""Estimates a program's latency, traffic, memory and energy, in total and by layer."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 from pydantic import Field
 
 from npu_sim.ir import Layer
+from npu_sim.machine.energy.area import area_mm2, area_parts, largest_first
+from npu_sim.machine.energy.pricing import EnergyModel
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Program
 from npu_sim.machine.timing.accounting import Interval, LayerTotals, Ledger, TimedAllocation
@@ -47,6 +49,10 @@ class LayerEstimate:
     """Why it runs on the host."""
     note: str
     """How a branch or a loop was counted."""
+    energy_uj: float | None = None
+    """None without coefficients, and for a layer on a host whose power is not known."""
+    energy_causes: dict[str, float] | None = None
+    """In microjoules, largest first."""
 
     @property
     def layer(self) -> Layer:
@@ -85,6 +91,17 @@ class Estimate(Serializable):
     timeline: Annotated[tuple[Interval, ...], _NOT_IN_JSON] = field(repr=False)
     """In cycles of the NPU's clock since the start, host time included."""
     allocations: Annotated[tuple[TimedAllocation, ...], _NOT_IN_JSON] = field(repr=False)
+    energy_uj: float | None = None
+    """Of one inference. None if the target has no `[energy]` table, or only a host of unknown power works."""
+    energy_causes: dict[str, float] | None = None
+    """In microjoules, largest first: each engine, buffer and memory, leakage and the host."""
+    energy_is_partial: bool = False
+    """Layers run on a host whose power is not known, so `energy_uj` is a lower bound."""
+    energy_note: str = ""
+    """What the energy rests on and what it leaves out, as a sentence."""
+    area_mm2: float | None = None
+    """Of the engines and on-chip memories. None if the target has no `[area]` table."""
+    area_parts: dict[str, float] | None = None
 
     @property
     def cycles_per_ms(self) -> float:
@@ -114,7 +131,7 @@ def estimate_program(
         name: _milliseconds(count, target) / (latency_ms or 1)
         for name, count in _unmeasured_cycles(ledger, target).items()
     }
-    return Estimate(
+    timed = Estimate(
         target=target.name,
         compiler=compiler,
         vela_version=vela_version,
@@ -138,6 +155,30 @@ def estimate_program(
         layers=layers,
         timeline=tuple(ledger.timeline),
         allocations=tuple(ledger.allocations),
+        area_mm2=area_mm2(target),
+        area_parts=area_parts(target),
+    )
+    return _with_energy(timed, ledger, target)
+
+
+def _with_energy(timed: Estimate, ledger: Ledger, target: Target) -> Estimate:
+    """The driver's time belongs to no layer, so its energy is in the total alone."""
+    if target.energy is None:
+        return timed
+    model, knows_host = EnergyModel(target, target.energy), target.energy.host_mw is not None
+    total, layers = defaultdict(float, model.of_time(timed.driver_ms, timed.driver_ms)), []
+    for row, totals in zip(timed.layers, ledger.by_layer.values(), strict=True):
+        causes = model.of_layer(totals, row.latency_ms, row.host_ms)
+        for cause, microjoules in causes.items():
+            total[cause] += microjoules
+        is_known = knows_host or row.runs_on != "host"
+        layers.append(replace(row, energy_uj=sum(causes.values()), energy_causes=causes) if is_known else row)
+    timed = replace(timed, layers=tuple(layers), energy_note=model.note(timed.host_ms, timed.driver_ms))
+    is_partial = bool(timed.host_ms) and not knows_host
+    if is_partial and not timed.npu_cycles:
+        return timed
+    return replace(
+        timed, energy_uj=sum(total.values()), energy_causes=largest_first(total), energy_is_partial=is_partial
     )
 
 

@@ -1,0 +1,1 @@
+"""Energy and area: what a program does and what a target holds, multiplied by the target's coefficients."""
