@@ -180,6 +180,9 @@ class Placement:
 
 
 def has_operator(support: Support, name: str) -> bool:
+    """Non-maximum suppression sorts and branches on data, which the timing model has no engine for."""
+    if name == ops.DetectionPostProcess.name:
+        return False
     return support.operators == "all" or name in support.operators
 
 

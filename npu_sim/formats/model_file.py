@@ -26,6 +26,7 @@ _ELEMENT_BYTES = (1, 2, 4, 8)
 _MOST_INITIALISERS = 100_000
 _CAUSES = {
     rb"\bINCBIN\s*\(|\.incbin\b": "It includes a binary file by name (INCBIN): load that file",
+    rb"\{\s*#\s*include\b": "Its array's elements are in a file that it includes: load that file",
     rb"\btensor_data\d+\b": (
         "It looks like the output of Edge Impulse's EON Compiler, which turns the model into code: "
         "export it with TensorFlow Lite as the inference engine"

@@ -44,10 +44,12 @@ def choose_oracle(model: Model, *, is_compiled: bool = False) -> OracleChoice:
 
 
 def _without_tflite_micro(model: Model) -> str | None:
-    from npu_sim.check.oracles.tflite import is_resized
+    from npu_sim.check.oracles.tflite import is_resized, litert_only_operator
 
     if importlib.util.find_spec("tflite_micro") is None:
         return "tflite-micro (the 'tflm' extra) is not installed"
+    if kind := litert_only_operator(model):
+        return f"tflite-micro has no kernel for this model's {kind}"
     return "tflite-micro runs only the shapes that the file states" if is_resized(model) else None
 
 

@@ -21,6 +21,7 @@ from npu_sim.errors import InputError, UnavailableError
 from npu_sim.extras import missing_extra
 from npu_sim.formats.model_file import read_model_bytes
 from npu_sim.formats.tflite.container import ModelFile, parse
+from npu_sim.formats.tflite.operators.custom import DETECTION_KIND
 from npu_sim.formats.tflite.reader import entry_point
 from npu_sim.formats.values import bind_inputs
 from npu_sim.model import Model, PathLike
@@ -126,10 +127,22 @@ class _FileOracle(Oracle):
     ) -> dict[str, np.ndarray]:
         values = bind_inputs(self._graph, inputs)
         reply = worker.ask({str(at): np.array(value, order="C") for at, value in enumerate(values)})
-        return {
+        results = {
             name: value.reshape(self._shapes[name]) if value.size == math.prod(self._shapes[name]) else value
             for name, value in zip(names, reply.values(), strict=True)
         }
+        self._clear_unwritten_detections(results, names)
+        return results
+
+    def _clear_unwritten_detections(self, results: dict[str, np.ndarray], names: Mapping[str, int]) -> None:
+        """The kernel leaves the rows after its last detection as an earlier run wrote them."""
+        named = {index: name for name, index in names.items()}
+        for operator in (each for each in self._main.operators if each.kind == DETECTION_KIND):
+            *tables, count = (named.get(tensor.index) for tensor in operator.outputs)
+            for name in filter(None, tables):
+                if count and results[name].ndim > 1:
+                    results[name] = results[name].copy()
+                    results[name][:, int(results[count].flat[0]) :] = 0
 
 
 class TfliteMicro(_FileOracle):
@@ -207,6 +220,21 @@ class TfliteRuntime(_Interpreter):
         super().__init__(
             model, "tflite-runtime", "tflite_runtime", kernels, os.fspath(python or sys.executable)
         )
+
+
+def litert_only_operator(model: Model) -> str | None:
+    """Sparse weights, or detection on quantised inputs or with outputs whose shapes the kernel must set."""
+    if model.path is None:
+        return None
+    for operator in parse(read_model_bytes(model.path), str(model.path)).subgraphs[0].operators:
+        inputs = list(filter(None, operator.inputs))
+        if any(tensor.sparsity for tensor in inputs):
+            return "sparse weights"
+        if operator.kind == DETECTION_KIND and (
+            any(tensor.type_name != "FLOAT32" for tensor in inputs) or not operator.outputs[0].shape
+        ):
+            return f"form of {DETECTION_KIND}"
+    return None
 
 
 def is_resized(model: Model) -> bool:

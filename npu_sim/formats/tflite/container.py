@@ -12,6 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from npu_sim import limits
 from npu_sim.errors import ModelError, UnsupportedError
+from npu_sim.formats.tflite.sparsity import Sparsity
 from npu_sim.ir import DType, Shape
 
 IDENTIFIER = b"TFL3"
@@ -27,6 +28,7 @@ ELEMENT_TYPES = {
     "FLOAT16": DType.FP16,
     "FLOAT32": DType.FP32,
 }
+_QUANTIZATION_DETAILS = {2: "blockwise quantisation", 3: "multi-axis quantisation"}
 _Item = TypeVar("_Item")
 
 
@@ -45,7 +47,9 @@ class FileTensor:
     zero_points: tuple[int, ...] = field(repr=False)
     quantized_axis: int
     is_variable: bool
-    is_sparse: bool
+    sparsity: Sparsity | None = field(repr=False)
+    unsupported_feature: str | None
+    """A part of the schema that the tensor uses and this reader lacks."""
 
     def __str__(self) -> str:
         return f"tensor {self.index} '{self.name}'"
@@ -58,16 +62,22 @@ class FileTensor:
 
     def values(self) -> np.ndarray:
         """A constant's values, in the file's type."""
-        if self.is_sparse:
-            raise UnsupportedError(f"{self} is sparse, which is not supported")
         limits.check_shape(self.name, self.shape)
-        count, content = math.prod(self.shape), self.content or b""
+        if self.sparsity is None:
+            return self._stored(math.prod(self.shape)).reshape(self.shape)
+        positions = self.sparsity.positions(self.shape, str(self))
+        dense = np.zeros(self.shape, self.dtype.numpy)
+        dense.flat[positions] = self._stored(len(positions))
+        return dense
+
+    def _stored(self, count: int) -> np.ndarray:
+        content = self.content or b""
         if len(content) < self.dtype.packed_size(count):
             raise ModelError(
                 f"{self} is {self.dtype}{list(self.shape)} and needs {self.dtype.packed_size(count)} bytes, "
                 f"but its buffer has {len(content)}"
             )
-        return self.dtype.unpack(content, count).reshape(self.shape)
+        return self.dtype.unpack(content, count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +91,7 @@ class FileOperator:
     intermediates: tuple[FileTensor, ...]
     options: Mapping[str, Any]
     """The builtin options under the schema module's names, such as strideH; empty if there are none."""
+    custom_options: bytes = field(repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,6 +178,7 @@ def _subgraph(subgraph: Any, buffers: Sequence[bytes | None], kinds: Sequence[st
             chosen(operator.outputs),
             chosen(operator.intermediates),
             _options(operator.builtinOptions or operator.builtinOptions2),
+            b"" if operator.customOptions is None else bytes(operator.customOptions),
         )
         for index, operator in enumerate(subgraph.operators or [])
     )
@@ -191,8 +203,15 @@ def _tensor(index: int, tensor: Any, buffers: Sequence[bytes | None]) -> FileTen
         _listed(quantization.zeroPoint) or (0,) * len(scales),
         quantization.quantizedDimension,
         bool(tensor.isVariable),
-        tensor.sparsity is not None,
+        tensor.sparsity and Sparsity.of(tensor.sparsity),
+        _unsupported_feature(tensor, quantization),
     )
+
+
+def _unsupported_feature(tensor: Any, quantization: Any) -> str | None:
+    if getattr(tensor, "externalBuffer", 0):  # Older releases of LiteRT lack the field.
+        return "an external buffer (weights in another file)"
+    return _QUANTIZATION_DETAILS.get(quantization.detailsType)
 
 
 def _options(table: Any) -> dict[str, Any]:

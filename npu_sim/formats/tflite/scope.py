@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from npu_sim import limits
-from npu_sim.errors import ModelError
+from npu_sim.errors import ModelError, UnsupportedError
 from npu_sim.fixedpoint.arithmetic import Arithmetic
 from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.rescaling import change_signedness, unsigned_offset
@@ -71,6 +71,8 @@ class Scope:
 
     def tensor(self, tensor: FileTensor) -> Tensor:
         """The current value, with uint8 held as int8."""
+        if tensor.unsupported_feature:
+            raise UnsupportedError(f"{tensor} uses {tensor.unsupported_feature}, which is not supported")
         if tensor not in self._held:
             if tensor in self._unsigned:
                 self._held[tensor] = self._converted(self._unsigned[tensor], DType.INT8)

@@ -29,6 +29,7 @@ from npu_sim.ir.ops.convolution import (
     TransposeConv2d,
     Weighted,
 )
+from npu_sim.ir.ops.detection import DetectionPostProcess
 from npu_sim.ir.ops.elementwise import Elementwise
 from npu_sim.ir.ops.extensions import Dequantize, Divide, Quantize, Round, Sqrt
 from npu_sim.ir.ops.float_functions import (

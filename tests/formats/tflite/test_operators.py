@@ -143,4 +143,6 @@ def test_every_lowering_has_a_test():
         ),
         *("FILL", "ZEROS_LIKE", "BROADCAST_ARGS", "EMBEDDING_LOOKUP", "POW", "SELECT"),
     }
-    assert set(LOWERINGS) == {case.split()[0] for case in CASES} | in_test_reader | {"ethos-u"}
+    elsewhere = {"ethos-u", "CUMSUM", "DYNAMIC_UPDATE_SLICE", "DENSIFY"}
+    custom = {"CIRCULAR_BUFFER", "TFLite_Detection_PostProcess"}
+    assert set(LOWERINGS) == {case.split()[0] for case in CASES} | in_test_reader | elsewhere | custom

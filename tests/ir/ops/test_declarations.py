@@ -38,6 +38,10 @@ EXAMPLES = {
     ops.Resize: ({"scale": (4, 2, 3, 1), "offset": (-1, 0), "border": (1, 0), "bilinear": True}, [MAP]),
     ops.Gather: ({}, [(2, 5, 3), (2, 4)]),
     ops.Scatter: ({}, [(2, 5, 3), (2, 4), (2, 4, 3)]),
+    ops.DetectionPostProcess: (
+        {"count": 3, "scales": (9, 9, 5, 5), "score_threshold": 2, "iou_threshold": 0.5},
+        [(2, 5, 4), (2, 5, 3), (2, 5, 4)],
+    ),
     ops.Concat: ({"axis": 1}, [MAP, (2, 1, 5, 4), MAP]),
     ops.Reverse: ({"axis": 1}, [MAP]),
     ops.Transpose: ({"perms": (2, 0, 3, 1)}, [MAP]),

@@ -5,7 +5,7 @@ import math
 from functools import partial
 
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.formats.kit import quantized
+from npu_sim.formats.kit import floats, quantized
 from npu_sim.formats.kit.expression import Expr, elementwise, same_rank, select
 from npu_sim.formats.kit.rescaling import centred, multiply, rescale, saturate, shifted
 from npu_sim.formats.tflite.context import Lowering, OperatorContext, is_quantized, lowers
@@ -71,6 +71,17 @@ def _add_n(context: OperatorContext) -> Expr:
     total = functools.reduce(Expr.__add__, values, context.new_constant(-terms[0].zero_point, DType.INT32))
     real = terms[0].scale / 2**19 / context.output.scale
     return rescale(total * 2**19, real, context.rule(), context.output)
+
+
+@lowers("CUMSUM")
+def _cumulative_sum(context: OperatorContext, data: Expr) -> Expr:
+    axis = data.axis(context.integers(1, 1)[0])
+    form = {name: bool(context.option(name)) for name in ("exclusive", "reverse")}
+    if not is_quantized(data):
+        return floats.cumulative_sum(data, axis, **form)
+    # As in ADD_N, the kernel takes the zero point away once more than there are terms.
+    total = floats.cumulative_sum(centred(data), axis, **form) - data.zero_point
+    return rescale(total * 2**19, data.scale / 2**19 / context.output.scale, context.rule(), context.output)
 
 
 @lowers("MUL")

@@ -14,7 +14,7 @@ from npu_sim.formats.tflite.container import enum_name
 from npu_sim.formats.tflite.context import OperatorContext, is_quantized, lowers
 from npu_sim.formats.tflite.operators.conversions import real_values
 from npu_sim.formats.tflite.scope import offset_of
-from npu_sim.ir import DType, RuleError, TensorType, require
+from npu_sim.ir import DType, RuleError, TensorType, ops, require
 from npu_sim.ir.ops import rules
 
 _SLICE_MASKS = ("begin", "end", "ellipsis", "newAxis", "shrinkAxis")
@@ -150,6 +150,29 @@ def _embedding_lookup(context: OperatorContext) -> Expr:
     return movement.gather(table, context.input(), 0)
 
 
+@lowers("DYNAMIC_UPDATE_SLICE")
+def _dynamic_update_slice(context: OperatorContext, data: Expr) -> Expr:
+    """The start is clamped so that the update fits. Last axes that it fills are scattered as whole rows."""
+    update, start = context.input(1), context.input(2)
+    fits = update.rank == data.rank and all(np.less_equal(update.shape, data.shape))
+    require(fits, f"the update {list(update.shape)} does not fit in {list(data.shape)}")
+    require(
+        start.shape == (data.rank,) and start.dtype.is_integer, f"needs {data.rank} integers as the start"
+    )
+    room = np.subtract(data.shape, update.shape)
+    if not room.any():
+        return update
+    axes = int(np.flatnonzero(room)[-1]) + 1
+    corner = start.narrow(0, 0, axes).cast(DType.INT32).maximum(0)
+    corner = corner.minimum(corner.constant(room[:axes]))
+    strides = corner.constant([math.prod(data.shape[axis + 1 : axes]) for axis in range(axes)])
+    first = (corner * strides).reduce(ops.ReduceSum, [0]).reshape(1, 1)
+    steps = np.ravel_multi_index(np.indices(update.shape[:axes], sparse=True), data.shape[:axes])
+    rows, width = first + first.constant(steps.reshape(1, -1)), math.prod(data.shape[axes:])
+    table = data.reshape(1, -1, width).rearrange(ops.Scatter(), rows, update.reshape(1, -1, width))
+    return table.reshape(*data.shape)
+
+
 @lowers("SPACE_TO_BATCH_ND")
 def _space_to_batch(context: OperatorContext, data: Expr) -> Expr:
     blocks = _blocks(context)
@@ -201,6 +224,7 @@ def _broadcast_args(context: OperatorContext) -> Expr:
     return context.new_constant(rules.broadcast_shape(types), context.output.dtype)
 
 
+lowers("DENSIFY")(lambda context, data: data)  # A sparse constant is expanded when it is read.
 lowers("EXPAND_DIMS")(lambda context, data: _with_axis(data, context.integers(1, 1)[0]))
 lowers("TRANSPOSE")(lambda context, data: movement.transpose_or_reshape(data, context.integers(1)))
 lowers("REVERSE_V2")(lambda context, data: functools.reduce(movement.reverse, context.integers(1), data))
