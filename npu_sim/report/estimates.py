@@ -1,13 +1,13 @@
 """Estimates on the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rich.console import RenderableType
 
 from npu_sim.explore.advice import Advice, Study, on_chip_bytes
-from npu_sim.machine.timing.estimate import Estimate
+from npu_sim.machine.timing.estimate import Estimate, LayerEstimate
 from npu_sim.report.tables import short_name, table
-from npu_sim.report.text import format_bytes, format_ms, program_of
+from npu_sim.report.text import format_bytes, format_mm2, format_ms, format_uj, program_of
 
 
 def summary(estimate: Estimate) -> str:
@@ -27,7 +27,43 @@ def summary(estimate: Estimate) -> str:
         f"Memory   {format_bytes(estimate.sram_bytes)} of SRAM ({estimate.sram_bytes:,} bytes), "
         f"{''.join(others)}{format_bytes(estimate.external_bytes)} external\n"
         f"Timing   {estimate.validation}"
+    ) + "".join(f"\n{line}" for line in _energy_and_area(estimate))
+
+
+def energy_of(estimate: Estimate) -> str:
+    """Without the host's power, the NPU's energy is only a lower bound."""
+    if estimate.energy_uj is None:
+        return ""
+    return ("at least " if estimate.energy_is_partial else "") + format_uj(estimate.energy_uj)
+
+
+def area_of(estimate: Estimate) -> str:
+    return "" if estimate.area_mm2 is None else format_mm2(estimate.area_mm2)
+
+
+def layer_energy(layer: LayerEstimate) -> str:
+    return "" if layer.energy_uj is None else format_uj(layer.energy_uj)
+
+
+def shares(parts: Mapping[str, float] | None, most: int | None = None) -> str:
+    """The `most` largest parts of a total, each with its share."""
+    amounts = sorted(((name, size) for name, size in (parts or {}).items() if size), key=lambda p: -p[1])
+    total = sum(size for _, size in amounts)
+    return ", ".join(
+        f"{name} {size / total:.0%}" if size >= total / 100 else f"{name} <1%"
+        for name, size in amounts[:most]
     )
+
+
+def _energy_and_area(estimate: Estimate) -> list[str]:
+    lines = []
+    if estimate.energy_uj is not None:
+        lines.append(f"Energy   {energy_of(estimate)} ({shares(estimate.energy_causes)})")
+    if estimate.area_mm2 is not None:
+        lines.append(f"Area     {area_of(estimate)} ({shares(estimate.area_parts)})")
+    if estimate.energy_note:
+        lines.append(f"Basis    {estimate.energy_note}")
+    return [line.removesuffix(" ()") for line in lines]
 
 
 def latency_by_cause(estimate: Estimate) -> dict[str, float]:
@@ -85,6 +121,7 @@ def _curve(study: Study) -> RenderableType:
 
 
 def _by_layer(estimate: Estimate) -> RenderableType:
+    has_energy = estimate.energy_uj is not None
     rows = [
         (
             layer.index,
@@ -94,12 +131,28 @@ def _by_layer(estimate: Estimate) -> RenderableType:
             f"{layer.mac_use:.0%}" if layer.macs else "",
             format_bytes(sum(layer.bytes_moved.values())),
             format_bytes(layer.sram_bytes),
+            *([layer_energy(layer)] if has_energy else []),
             layer.bound,
         )
         for layer in estimate.layers
     ]
-    headers = ("#", "Layer", "Kind", "Cycles", "MAC use", "Bytes moved", "SRAM", "Bound by")
+    energy = ["Energy"] if has_energy else []
+    headers = ("#", "Layer", "Kind", "Cycles", "MAC use", "Bytes moved", "SRAM", *energy, "Bound by")
     return table(headers, rows, ("Layer", "Kind", "Bound by"))
+
+
+def totals(estimates: Sequence[Estimate]) -> dict[str, list[str]]:
+    """The figures that targets are compared by. One that no target has is left out."""
+    figures = {
+        "Compiler": [f"{each.compiler} {each.vela_version or ''}".strip() for each in estimates],
+        "NPU cycles": [f"{each.npu_cycles:,}" for each in estimates],
+        "Latency": [format_ms(each.latency_ms) for each in estimates],
+        "MAC use": [f"{each.mac_use:.0%}" for each in estimates],
+        "SRAM": [format_bytes(on_chip_bytes(each)) for each in estimates],
+        "Energy": [energy_of(each) for each in estimates],
+        "Area": [area_of(each) for each in estimates],
+    }
+    return {name: [cell or "unknown" for cell in row] for name, row in figures.items() if any(row)}
 
 
 def _side_by_side(estimates: Sequence[Estimate]) -> list[RenderableType]:
@@ -109,19 +162,13 @@ def _side_by_side(estimates: Sequence[Estimate]) -> list[RenderableType]:
         for layer in estimate.layers:
             row = cells.setdefault((layer.index, short_name(layer.name), layer.kind), [""] * len(estimates))
             row[column] = "host" if layer.runs_on == "host" else f"{layer.cycles:,}"
-    totals = {
-        "Compiler": [f"{each.compiler} {each.vela_version or ''}".strip() for each in estimates],
-        "NPU cycles": [f"{each.npu_cycles:,}" for each in estimates],
-        "Latency": [format_ms(each.latency_ms) for each in estimates],
-        "MAC use": [f"{each.mac_use:.0%}" for each in estimates],
-        "SRAM": [format_bytes(on_chip_bytes(each)) for each in estimates],
-    }
     names = [each.target for each in estimates]
     rows = [(*layer, *row) for layer, row in sorted(cells.items())]
     return [
         table(("#", "Layer", "Kind", *names), rows, ("Layer", "Kind")),
         "",
-        table(("Total", *names), [(name, *row) for name, row in totals.items()], ("Total",)),
+        table(("Total", *names), [(name, *row) for name, row in totals(estimates).items()], ("Total",)),
         "",
         *(f"{each.target}: {each.validation}" for each in estimates),
+        *(f"{each.target}: {each.energy_note}" for each in estimates if each.energy_note),
     ]

@@ -54,7 +54,8 @@ def test_a_cause_has_one_colour_in_every_chart_and_on_every_target():
         estimate, target = estimated(name)
         bars = estimate_charts.by_cause("", [(name, estimates.latency_by_cause(estimate))])
         assert sum(trace["x"][0] for trace in bars["data"]) == pytest.approx(estimate.latency_ms)
-        for chart in (estimate_charts.timeline(estimate), bars, *rooflines(estimate, target)):
+        charts = [estimate_charts.timeline(estimate), estimate_charts.energy_by_layer(estimate), bars]
+        for chart in [*filter(None, charts), *rooflines(estimate, target)]:
             for trace in (trace for trace in chart["data"] if "marker" in trace):
                 assert seen.setdefault(trace["name"], trace["marker"]["color"]) == trace["marker"]["color"]
     assert len(set(seen.values())) == len(seen) > 5

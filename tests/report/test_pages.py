@@ -48,7 +48,7 @@ def rendered(page):
 @pytest.mark.parametrize(
     ("arguments", "charts", "verdict"),
     [
-        (("estimate", "--sram-curve"), 6, "Fits reference"),
+        (("estimate", "--sram-curve"), 9, "Fits reference"),
         (("check", "--samples", 1), 1, "MATCH"),
         (("sweep", "--set", "npu.clock_mhz=100,200", "--workers", 1), 1, "2 points"),
     ],
@@ -64,6 +64,27 @@ def test_each_page_draws_its_charts_and_shows_names_as_text(hostile_model, argum
     assert "<i>" not in shown
     assert "<i>odd.tosa" in html.unescape(shown)
     assert arguments[0] == "sweep" or HOSTILE[-30:] in html.unescape(shown)
+
+
+def test_energy_and_area_are_shown_with_their_basis_or_not_at_all(tmp_path):
+    model, page = MODELS / "tiny_cnn_int8.tflite", tmp_path / "page.html"
+    estimate = npu_sim.Emulator(npu_sim.load(model)).estimate()
+    terminal = " ".join(cli("estimate", model, "--html", page).out.split())
+    for shown in (terminal, html.unescape(page.read_text())):
+        assert f"{estimate.energy_uj:#.3g} uJ" in shown
+        assert f"{estimate.area_mm2:#.3g} mm2" in shown
+        assert estimate.energy_note in shown
+    assert f"mac {estimate.energy_causes['mac'] / estimate.energy_uj:.0%}" in terminal
+    terminal = cli("estimate", model, "--target", "ethos-u55-128", "--html", page).out
+    assert not re.search("Energy|Area", terminal + page.read_text().split("</main>")[0])
+    both = cli("estimate", model, "--target", "reference", "--target", "ethos-u55-128").out
+    assert re.search(r"Energy +[\d.]+ uJ +unknown", both)
+
+
+def test_energy_without_the_hosts_share_is_called_a_lower_bound(tmp_path):
+    on_host = ("--set", "support.max_stride=1", "--html", tmp_path / "page.html")
+    assert "Energy   at least " in cli("estimate", MODELS / "tiny_cnn_int8.tflite", *on_host).out
+    assert "<b>at least " in (tmp_path / "page.html").read_text()
 
 
 def test_a_model_that_does_not_fit_gets_a_page_that_says_so(tmp_path):

@@ -19,6 +19,8 @@ _OF_CAUSE: dict[str, str] = {
     Cause.COMMANDS: "#c9c23a",
     Cause.FILL: "#9ed3a6",
     Cause.DRAIN: "#f0b3a8",
+    "buffers": "#1f9aa8",
+    "leakage": "#a89f91",
     "host": "#343d48",
     "driver": GREY,
     "later turns": "#c3cad3",
@@ -31,5 +33,6 @@ def cause_colour(cause: str) -> str:
     if cause in _OF_CAUSE:
         return _OF_CAUSE[cause]
     digest = zlib.crc32(cause.encode(errors="replace"))
-    hue, lightness = digest % 360 / 360, (0.3, 0.5, 0.7)[digest // 360 % 3]
-    return "#" + bytes(round(255 * part) for part in colorsys.hls_to_rgb(hue, lightness, 0.7)).hex()
+    # The usual causes are muted and fill the reds and yellows, so these are vivid and avoid those hues.
+    hue, lightness = (80 + digest % 240) / 360, (0.22, 0.45, 0.68)[digest // 240 % 3]
+    return "#" + bytes(round(255 * part) for part in colorsys.hls_to_rgb(hue, lightness, 1)).hex()

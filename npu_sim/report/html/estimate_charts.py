@@ -8,7 +8,7 @@ from npu_sim.explore.advice import Study
 from npu_sim.machine.timing.accounting import Interval
 from npu_sim.machine.timing.estimate import Estimate
 from npu_sim.report.html.colours import cause_colour
-from npu_sim.report.html.page import Figure, figure, label, layer_label, titled
+from npu_sim.report.html.page import Figure, figure, label, layer_axis, layer_label, titled
 from npu_sim.report.tables import short_name
 from npu_sim.report.text import KIB
 
@@ -101,6 +101,25 @@ def by_cause(title: str, bars: Sequence[tuple[str, Mapping[str, float]]]) -> Fig
     }
     height = 120 + 36 * len(bars)
     return figure(traces, titled(title), names, barmode="stack", height=height, showlegend=True)
+
+
+def energy_by_layer(estimate: Estimate) -> Figure | None:
+    if not estimate.energy_causes:
+        return None
+    traces = [
+        {
+            "type": "bar",
+            "name": label(cause),
+            "x": [row.index for row in estimate.layers],
+            "y": [(row.energy_causes or {}).get(cause, 0) for row in estimate.layers],
+            "hovertext": [layer_label(row.layer) for row in estimate.layers],
+            "hovertemplate": "%{hovertext}<br>%{y:.3~g} uJ",
+            "marker": {"color": cause_colour(cause)},
+        }
+        for cause in estimate.energy_causes
+    ]
+    axes = layer_axis(row.index for row in estimate.layers), titled("Energy (uJ)")
+    return figure(traces, *axes, barmode="stack", height=280, showlegend=True)
 
 
 def sram_curve(study: Study) -> Figure | None:

@@ -49,6 +49,13 @@ def titled(title: str, **axis: Any) -> dict[str, Any]:
     return {"title": {"text": title}, **axis}
 
 
+def layer_axis(indices: Iterable[int]) -> dict[str, Any]:
+    """Whole ticks, and two of them even for one layer."""
+    ordered = sorted(indices) or [0]
+    first, last = ordered[0], max(ordered[-1], ordered[0] + 1)
+    return titled("Layer", range=[first - 0.6, last + 0.6], **({"dtick": 1} if last - first < 20 else {}))
+
+
 def logarithmic(title: str, values: Iterable[float]) -> dict[str, Any]:
     """An axis that runs from a tick below the positive values to one above them, so it has two or more."""
     positive = [value for value in values if 0 < value < math.inf] or [1]

@@ -11,7 +11,7 @@ from npu_sim.model import PathLike
 from npu_sim.report import checks, comparison, estimates, sweeps
 from npu_sim.report.html import estimate_charts
 from npu_sim.report.html.colours import BLUE, GREEN, GREY, ORANGE, RED
-from npu_sim.report.html.page import Figure, figure, label, logarithmic, titled, write_page
+from npu_sim.report.html.page import Figure, figure, label, layer_axis, logarithmic, titled, write_page
 from npu_sim.report.html.roofline import rooflines
 from npu_sim.report.tables import as_text, short_name
 from npu_sim.report.text import KIB, memory_name, program_of
@@ -30,18 +30,30 @@ def write_estimate_page(studies: Sequence[Study], path: PathLike) -> None:
             "maps": {
                 name: estimate_charts.memory_map(study.estimate, name) for name in study.target.memory.on_chip
             },
+            "energy_by_layer": estimate_charts.energy_by_layer(study.estimate),
             "rooflines": rooflines(study.estimate, study.target),
             "sram_curve": estimate_charts.sram_curve(study),
         }
         for study in studies
     ]
-    latencies = [(study.target.name, estimates.latency_by_cause(study.estimate)) for study in studies]
+    results = [study.estimate for study in studies]
+    latencies = [(each.target, estimates.latency_by_cause(each)) for each in results]
+    energies = [
+        (each.target + (" (at least)" if each.energy_is_partial else ""), each.energy_causes)
+        for each in results
+        if each.energy_causes
+    ]
+    areas = [(each.target, each.area_parts) for each in results if each.area_parts]
     write_page(
         path,
         "estimate.html",
         title=studies[0].model,
         sections=sections,
+        totals=estimates.totals(results),
         latency=estimate_charts.by_cause("Latency (ms)", latencies),
+        energy=estimate_charts.by_cause("Energy (uJ)", energies),
+        area=estimate_charts.by_cause("Area (mm2)", areas),
+        wording=estimates,
     )
 
 
@@ -85,9 +97,7 @@ def write_sweep_page(result: SweepResult, path: PathLike) -> None:
 
 
 def _layer_axis(result: CheckResult) -> dict[str, object]:
-    indices = [row.layer.index for row in result.layers if row.layer] or [0]
-    first, last = min(indices), max(*indices, min(indices) + 1)
-    return titled("Layer", range=[first - 0.6, last + 0.6], dtick=1 if last - first < 20 else None)
+    return layer_axis(row.layer.index for row in result.layers if row.layer)
 
 
 def _layer_points(result: CheckResult) -> dict[str, list[object]]:

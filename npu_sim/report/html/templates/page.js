@@ -11,7 +11,7 @@ function compareCells(one, other) {
   return Number(one.dataset.value) - Number(other.dataset.value);
 }
 
-for (const heading of document.querySelectorAll("th")) {
+for (const heading of document.querySelectorAll("th:has(button)")) {
   heading.addEventListener("click", () => {
     const descending = heading.getAttribute("aria-sort") !== "descending";
     for (const each of heading.parentElement.cells) each.removeAttribute("aria-sort");
