@@ -36,7 +36,7 @@ class ModelSource:
     """Changes when the model's file, weights or side file do."""
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
     arithmetic: str | None
-    default_target: str = "reference"
+    default_target: str | Target = "reference"
 
     @classmethod
     def of(cls, label: str, shapes: Mapping[str, Sequence[int]], arithmetic: str | None) -> "ModelSource":
