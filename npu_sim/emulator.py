@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from npu_sim import limits
 from npu_sim.compiler import toolchain
-from npu_sim.compiler.compilation import compiled_for
+from npu_sim.compiler.compilation import Compilation, compiled_for
 from npu_sim.compiler.toolchain import compiler_for as compiler_for
 from npu_sim.compiler.vela.installation import VelaLike, chosen_vela, using_vela
 from npu_sim.errors import DoesNotFitError, InputError, MiscompilationWarning, UnpredictableError
@@ -41,9 +42,21 @@ _LEAST_SRAM_ON_CURVE = 4096
 _CURVE_POINTS = 8
 
 
-def default_target(model: Model) -> str:
-    """The NPU that a compiled model was made for; otherwise `reference`."""
-    return next(iter(compiled_for(model.graph)), "reference")
+def default_target(model: Model) -> str | Target:
+    """The NPU that a compiled model was made for; otherwise `reference`.
+
+    An ExecuTorch program says what lies in SRAM, and so that its board has at least that much. If the
+    built-in target has less, it gets the next power of two of MiB, and its name says so.
+    """
+    name = next(iter(compiled_for(model.graph)), None)
+    if name is None or model.format != "executorch":
+        return name or "reference"
+    target = load_target(name)
+    needed = Compilation(model.graph, target).program(AMPLE_SRAM).sram_bytes
+    if needed <= target.memory.sram.size_bytes:
+        return name
+    mebibytes = 1 << (math.ceil(needed / (1 << 20)) - 1).bit_length()
+    return load_target(target, {"name": f"{name}-{mebibytes}MiB", "memory.sram.size_bytes": mebibytes << 20})
 
 
 class Emulator:

@@ -22,6 +22,7 @@ QUICK = {
     "tflite-operators": 60,
     "onnx": 20,
     "mil-text": 40,
+    "executorch": 40,
     "tensor-files": 120,
     "targets": 25,
     "logs": 40,

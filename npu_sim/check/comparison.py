@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npu_sim.check.compiled import StreamLayers, like_source, zero_point_of
+from npu_sim.check.compiled import StreamLayers, is_delegate_source, like_source, zero_point_of
 from npu_sim.check.layer_causes import DifferingStep, explain_layers, rule_of
 from npu_sim.check.oracles.base import Oracle, OracleInfo
+from npu_sim.check.oracles.bundled import ADVICE, BundledOutputs
 from npu_sim.check.oracles.choice import choose_oracle
 from npu_sim.check.oracles.registry import open_oracle
 from npu_sim.check.results import CheckResult, LayerCheck, OutputCheck, TensorCheck, Tolerance
@@ -21,6 +22,7 @@ from npu_sim.emulator import Emulator, TargetLike
 from npu_sim.errors import HazardWarning, InputError, UnavailableError, UnpredictableError
 from npu_sim.ethosu.departures.departure import Departure
 from npu_sim.ethosu.departures.locator import SampleDepartures
+from npu_sim.ethosu.segment import segments_of
 from npu_sim.fixedpoint.difference import top_class
 from npu_sim.formats.datasets import Dataset, Progress, Sample, dataset_for
 from npu_sim.ir import DType, Tensor, ops
@@ -56,24 +58,34 @@ def check_model(
     A stateful model takes them in order; labelled samples each start from a reset state, unless they are
     one `sequence`.
 
+    Without `inputs`, `against` or `source`, a .bpte is compared with all the cases that it holds.
+
     For a Vela-compiled model the oracle runs `source`, the model that it was compiled from. `python` is the
     interpreter that has tflite-runtime. Raises UnavailableError if the oracle is missing or cannot run,
     and InputError if it gives no tensor to compare.
     """
+    notes: list[str] = []
+    if not (against or source) and inputs is None and (bundled := BundledOutputs.of(model)):
+        against, inputs = bundled, bundled.inputs
     if source:
         model = like_source(model, source)
+        if is_delegate_source(model, source):
+            notes.append(
+                f"Compared: {segments_of(model.graph)[0].compiled.layer.name}, and nothing around it."
+            )
     elif compiled_for(model.graph) and not isinstance(against, Oracle):
-        raise UnavailableError(f"no oracle runs the compiled {model.name}; give the original with --source")
+        wanted = "a delegate's TOSA" if model.format == "executorch" else "the original"
+        raise UnavailableError(f"no oracle runs the compiled {model.name}; give {wanted} with --source")
     dataset = dataset_for(model.graph, inputs, samples, seed)
     emulator, original = Emulator(model, target, compiler), source or model
-    notes: list[str] = []
     with ExitStack() as stack:
         if not against:
             choice = choose_oracle(original, is_compiled=emulator.compiler == "vela")
             if choice.model is not original:
                 model = original = choice.model
                 emulator = Emulator(model, target, compiler)
-            against, notes = stack.enter_context(choice.open()), list(choice.notes)
+            against = stack.enter_context(choice.open())
+            notes += choice.notes
         elif not isinstance(against, Oracle):
             against = stack.enter_context(open_oracle(against, original, python))
         comparison = _OracleComparison(emulator, original)
@@ -92,6 +104,8 @@ def check_model(
             f"nothing was compared: {against.info.name} holds no output of {original.name}, "
             "and none of the inner tensors that its program stores"
         )
+    if isinstance(against, BundledOutputs) and any(row.total.differing for row in outputs):
+        notes.append(ADVICE)
     accuracy = {}
     if labels is not None:
         accuracy = measure_accuracy(emulator, dataset, labels, sequence=sequence)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from npu_sim.check.delegates import delegate_for
 from npu_sim.check.results import LayerCheck
 from npu_sim.check.stepping import FileValues, Key, as_in_file
 from npu_sim.errors import InputError
@@ -32,7 +33,14 @@ def like_source(compiled: Model, source: Model) -> Model:
         raise InputError(
             f"the source must be the model that was given to Vela, but {source.name} is compiled"
         )
+    if is_delegate_source(compiled, source):
+        return dataclasses.replace(compiled, graph=delegate_for(compiled.graph, source.graph))
     return dataclasses.replace(compiled, graph=with_interface(compiled.graph, source.graph))
+
+
+def is_delegate_source(compiled: Model, source: Model) -> bool:
+    """ExecuTorch gives Vela one TOSA graph for each delegate, and none for the whole method."""
+    return (compiled.format, source.format) == ("executorch", "tosa")
 
 
 def vela_departures(compiled: Model, source: Model, samples: Samples, expected: Samples) -> list[Departure]:

@@ -60,6 +60,7 @@ def check(
     Exits 1 on a mismatch, and 2 if the oracle is unavailable.
     """
     from npu_sim.check.comparison import DEFAULT_SAMPLES
+    from npu_sim.check.oracles.bundled import BundledOutputs
     from npu_sim.check.oracles.registry import NAMES
     from npu_sim.formats.labels import read_labels
     from npu_sim.report.comparison import on_terminal
@@ -96,12 +97,15 @@ def check(
             if source
             else None
         )
-        given = inputs.open(original or model, samples or DEFAULT_SAMPLES, seed)
+        bundled = None if against or source or inputs.files else BundledOutputs.of(model)
+        given = (
+            bundled.inputs if bundled else inputs.open(original or model, samples or DEFAULT_SAMPLES, seed)
+        )
         dataset = given.first(samples or len(given))
         with progress_bar("Checking", len(dataset)) as advance:
             result = npu_sim.check_model(
                 model,
-                against,
+                bundled or against,
                 dataset,
                 tolerance=tolerance,
                 target=chosen,

@@ -80,6 +80,8 @@ class Tensor:
     origin: Origin | None = None
     plan: MemoryPlan | None = None
     """Set if the tensor comes from a file whose memory plan already includes it."""
+    dim_order: tuple[int, ...] | None = None
+    """Set for an input or output that a board does not hold row-major: its axes, the outermost first."""
 
     @property
     def shape(self) -> Shape:

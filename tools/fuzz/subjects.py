@@ -58,6 +58,19 @@ def _compiled(tensor: int) -> Callable[[Path], Iterator[Sample]]:
     return samples
 
 
+def _executorch(folder: Path) -> Iterator[Sample]:
+    """Most of an exported file is weights, so small made-up ones give the tables their share of the damage."""
+    from tests.formats.executorch.programs import small_programs
+
+    def use_bundle(path: Path) -> None:
+        npu_sim.check_model(npu_sim.load(path), samples=1)
+
+    for name, content in small_programs().items():
+        (folder / name).write_bytes(content)
+    for path in [*sorted(folder.iterdir()), *_found("*.pte", "*.bpte")]:
+        yield Sample(path, use_bundle if path.suffix == ".bpte" else use_model)
+
+
 def _tensor_files(folder: Path) -> Iterator[Sample]:
     graph = npu_sim.load(MODELS / "fully_connected.tosa").graph
     (values,) = random_inputs(graph, np.random.default_rng(0)).values()
@@ -136,6 +149,7 @@ SUBJECTS: dict[str, Callable[[Path], Iterator[Sample]]] = {
     "mil-text": _bundles("model.mil"),
     "mil-package": _bundles("*.mlmodel", "Manifest.json"),
     "blobs": _bundles("weight.bin"),
+    "executorch": _executorch,
     "command-streams": _compiled(0),
     "weight-streams": _compiled(1),
     "tensor-files": _tensor_files,

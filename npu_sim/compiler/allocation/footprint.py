@@ -51,7 +51,10 @@ def reserve_memory(program: Program, graph: Graph, target: Target) -> Program:
     arena = Region("arena", arena_memory, _high_water_mark(reservations))
     cache = Region("NPU cache", Memory.SRAM, max((segment.cache_bytes for segment in segments), default=0))
     blank = bytes(_constant_bytes(graph))
-    constants = Region("constants", Memory.EXTERNAL if external else Memory.SRAM, len(blank), blank)
+    # A file that states Vela's mode Sram_Only keeps its constants on chip, whatever else the target has.
+    stated = (each.memory for segment in segments for each in segment.program.regions if each.contents)
+    is_on_chip = not external or Memory.SRAM in stated
+    constants = Region("constants", Memory.SRAM if is_on_chip else Memory.EXTERNAL, len(blank), blank)
     starts, last = _first_commands(steps, program), max(len(program.commands) - 1, 0)
     allocations = []
     for name, base, (size, lifetime) in reservations:

@@ -21,7 +21,7 @@ class Contents:
         self._method, self._builder, self._outside = method, builder, outside
         self._held: dict[Hashable, tuple[TensorValue, Expr]] = {}
         self._aliases: dict[int, int] = {}
-        self._states: dict[int, Tensor] = {}
+        self._states: dict[Tensor, TensorValue] = {}
         self.captured: dict[Tensor, Tensor] = {}
         """A branch's input for each tensor from outside."""
 
@@ -29,7 +29,10 @@ class Contents:
         index = self.resolve(index)
         tensor, key = self._method.tensor(index), self._key(index)
         if key not in self._held:
-            self._held[key] = tensor, self._first_value(index, tensor)
+            # A state may be read through a view first, which does not carry its first value.
+            base = self._method.initialised.get(tensor.address) if not self._outside else None
+            held = base if base and _key_of(base) == key else tensor
+            self._held[key] = held, self._first_value(index, held)
         return view_as(*self._held[key], tensor)
 
     def write(self, index: int, value: Expr) -> None:
@@ -59,12 +62,12 @@ class Contents:
         return held or bool(self._outside and self._outside.is_written(index))
 
     def update_states(self) -> None:
-        for index, state in self._states.items():
-            self._builder.update_state(state, self.read(index).tensor)
+        for state, tensor in self._states.items():
+            self._builder.update_state(state, view_as(*self._held[_key_of(tensor)], tensor).tensor)
 
     def _key(self, index: int) -> Hashable:
         tensor = self._method.tensor(index)
-        return (tensor.address, tensor.type.size, tensor.type.dtype) if tensor.address else index
+        return _key_of(tensor) if tensor.address else index
 
     def _first_value(self, index: int, tensor: TensorValue) -> Expr:
         builder, dtype = self._builder, tensor.type.dtype
@@ -81,8 +84,9 @@ class Contents:
         if any(_overlap(tensor, other) for other, _ in self._held.values()):
             refuse(f"value {index} is a view of a part of another tensor, or of it in another type")
         initial = np.zeros(tensor.type.shape, dtype.numpy) if tensor.data is None else tensor.data
-        self._states[index] = builder.state(tensor.name or f"state_{index}", initial, dtype)
-        return Expr(builder, self._states[index])
+        state = builder.state(tensor.name or f"state_{index}", initial, dtype)
+        self._states[state] = tensor
+        return Expr(builder, state)
 
 
 def view_as(held: TensorValue, value: Expr, wanted: TensorValue) -> Expr:
@@ -90,6 +94,10 @@ def view_as(held: TensorValue, value: Expr, wanted: TensorValue) -> Expr:
     if (held.type, held.dim_order) == (wanted.type, wanted.dim_order):
         return value
     return value.transpose(*held.dim_order).reshape(*wanted.stored_shape).transpose(*wanted.logical_order)
+
+
+def _key_of(tensor: TensorValue) -> Hashable:
+    return tensor.address, tensor.type.size, tensor.type.dtype
 
 
 def _overlap(first: TensorValue, second: TensorValue) -> bool:

@@ -36,10 +36,18 @@ def require_supported(method: Method) -> None:
                 if kind not in (*ethos_u.BACKENDS, tosa_delegate.BACKEND):
                     refuse(f"the delegate {kind} is not supported; export for Ethos-U, TOSA or no delegate")
             elif instruction["item_type"] == "KernelCall" and not (
-                LOWERINGS.supports(kind) or kind.startswith(_VIEW)
+                LOWERINGS.supports(_out_variant(kind)) or kind.startswith(_VIEW)
             ):
                 refuse(f"the operator {kind} is not supported")
     refusals.raise_if_any(f"{method.file.name} cannot be loaded")
+
+
+def _out_variant(kind: str) -> str:
+    """An operator that works in place, such as `aten::copy_`, computes what its twin with an out tensor does."""
+    name, _, overload = kind.partition(".")
+    if LOWERINGS.supports(kind) or not name.endswith("_"):
+        return kind
+    return f"{name[:-1]}.out" if overload in ("", "Tensor") else f"{name[:-1]}.{overload}_out"
 
 
 class MethodLowering:
@@ -96,10 +104,12 @@ class MethodLowering:
         elif isinstance(value, ValueList) and method.value(arguments[-1]) == value:
             del arguments[-1]
         types = [method.tensor(index).type for index in (arguments[:1] if is_in_place else outputs)]
-        has_scratch = kind.startswith("cortex_m::") and self._is_scratch(arguments[-1])
-        values = [self._argument(index) for index in arguments[: len(arguments) - has_scratch]]
-        values += [self._scratch(method.tensor(arguments[-1]))] if has_scratch else []
-        results = lower_kernel(self.builder, kind, values, types)
+        count = len(arguments)
+        while kind.startswith("cortex_m::") and count > 1 and self._is_scratch(arguments[count - 1]):
+            count -= 1
+        values = [self._argument(index) for index in arguments[:count]]
+        values += [self._scratch(method.tensor(index)) for index in arguments[count:]]
+        results = lower_kernel(self.builder, _out_variant(kind), values, types)
         if is_in_place:
             contents.update(arguments[0], results[0])
             contents.alias(returned, arguments[0])
@@ -116,7 +126,7 @@ class MethodLowering:
         return list(value) if isinstance(value, tuple) else value
 
     def _is_scratch(self, index: int) -> bool:
-        """A CMSIS-NN kernel's last argument may be working memory, which is planned but never written."""
+        """A CMSIS-NN kernel's last arguments may be working memory, which is planned but never written."""
         tensor = self._method.value(index)
         return isinstance(tensor, TensorValue) and tensor.data is None and not self.contents.is_written(index)
 

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -27,7 +28,8 @@ _DTYPES = {
     11: DType.BOOL,
     27: DType.UINT16,
 }
-_OTHER_TYPES = {7: "float64", 15: "bfloat16", 28: "uint32", 29: "uint64"}
+_FLOAT64 = 7
+_OTHER_TYPES = {_FLOAT64: "float64", 15: "bfloat16", 28: "uint32", 29: "uint64"}
 _EXTENDED_HEADER = b"eh00"
 _IN_SEGMENT = _EXTERNAL = 1
 _UNBOUNDED = 2
@@ -83,7 +85,7 @@ class PteFile:
             if content[4:8] == schema.BUNDLE_IDENTIFIER:
                 bundle = schema.BUNDLE.decode(Buffer(content), 0)
                 content, self.test_suites = bundle["program"], bundle["method_test_suites"]
-            _require_identifier(content[4:8], name)
+            _require_identifier(content, name)
             self._root = schema.PROGRAM.decode(Buffer(content), 0)
         except FormatError as error:
             raise ModelError(f"{name} is not a valid ExecuTorch program: {error}") from None
@@ -115,10 +117,10 @@ class PteFile:
         return entry(self._root["backend_delegate_data"], reference["index"], "inline delegate")["data"]
 
     def named_data(self, key: str) -> bytes:
-        for each in self._root["named_data"]:
-            if each["key"] == key:
-                return bytes(self._segment(each["segment_index"]))
-        refuse(f"its data '{key}' is kept in a .ptd file; export the program with its data inside")
+        segments = {each["key"]: each["segment_index"] for each in self._root["named_data"]}
+        if key not in segments:
+            refuse(f"its data '{key}' is kept in a .ptd file; export the program with its data inside")
+        return bytes(self._segment(segments[key]))
 
     def tensor_data(self, tensor: Record) -> memoryview | None:
         """The bytes from the tensor's first to the end of its buffer; None if it has no stored value."""
@@ -172,6 +174,13 @@ class Method:
         values = enumerate(map(self.value, self.inputs if role == "input" else self.outputs))
         return {f"{role}_{at}": (at, value) for at, value in values if isinstance(value, TensorValue)}
 
+    @cached_property
+    def initialised(self) -> dict[tuple[int, int] | None, TensorValue]:
+        """By their addresses, the planned tensors that have a first value."""
+        items = (each["item"] for each in self._record["values"] if each["item_type"] == "Tensor")
+        stored = (item for item in items if item and item["allocation_info"] and item["data_buffer_idx"])
+        return {tensor.address: tensor for tensor in map(self._tensor, stored)}
+
     def operator(self, index: int) -> tuple[str, str]:
         """The name, such as `aten::add`, and the overload, such as `out`."""
         record = entry(self._record["operators"], index, "operator")
@@ -202,6 +211,8 @@ class Method:
         require(isinstance(item, dict), f"a value is of the unknown kind {kind}, or is empty")
         if kind == "Tensor":
             return self._tensor(item)
+        if kind in ("Bool", "Double"):  # The file leaves a zero out, and its default is an integer.
+            return bool(item["value"]) if kind == "Bool" else float(item["value"])
         return ValueList(item["value"]) if kind.endswith(("IntList", "TensorList")) else item["value"]
 
     def _tensor(self, record: Record) -> TensorValue:
@@ -222,13 +233,20 @@ def tensor_value(
     require(min(shape, default=0) >= 0, f"a tensor has a negative dimension: {list(shape)}")
     order = tuple(record["dim_order"] or range(rank))
     require(sorted(order) == list(range(rank)), f"{list(order)} is no dim_order for shape {list(shape)}")
-    tensor = TensorValue(TensorType(shape, dtype_of(record["scalar_type"])), order, address, None, name)
+    # Kernels narrow a float64 constant, such as the scales of each channel, before they use it.
+    is_narrowed = record["scalar_type"] == _FLOAT64 and content is not None and not address
+    dtype = DType.FP32 if is_narrowed else dtype_of(record["scalar_type"])
+    tensor = TensorValue(TensorType(shape, dtype), order, address, None, name)
     if content is None:
         return tensor
-    size = tensor.type.nbytes
+    size = tensor.type.nbytes * (2 if is_narrowed else 1)
     require(len(content) >= size, f"{tensor.type} needs {size:,} bytes, but the file holds {len(content):,}")
-    stored = tensor.type.dtype.unpack(bytes(content[:size]), tensor.type.size).reshape(tensor.stored_shape)
-    data = np.array(stored.transpose(tensor.logical_order), order="C")
+    stored = bytes(content[:size])
+    flat = np.frombuffer(stored, "<f8") if is_narrowed else dtype.unpack(stored, tensor.type.size)
+    with np.errstate(all="ignore"):
+        data = np.array(
+            flat.reshape(tensor.stored_shape).transpose(tensor.logical_order), dtype.numpy, order="C"
+        )
     return TensorValue(tensor.type, order, address, data, name)
 
 
@@ -243,9 +261,12 @@ def entry(table: Sequence[_Item], index: int, role: str) -> _Item:
     return table[index]
 
 
-def _require_identifier(found: bytes, name: str) -> None:
+def _require_identifier(content: bytes, name: str) -> None:
+    found = content[4:8]
     if found == schema.PROGRAM_IDENTIFIER:
         return
     if found[:2] in (b"ET", b"BP") and found[2:].isdigit():
         raise UnsupportedError(f"{name} has the format {found.decode()}; npu-sim reads ET12 and BP08")
+    if content.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{name} is a Git LFS pointer; fetch the program itself with `git lfs pull`")
     raise FormatError(f"bytes 4 to 7 must be ET12 or BP08, not {found!r}")

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from npu_sim import files
-from npu_sim.errors import InputError, ModelError
+from npu_sim.errors import InputError
 from npu_sim.ethosu.segment import segments_of
 from npu_sim.formats.executorch import ethos_u
 from npu_sim.formats.executorch.context import LOWERINGS as LOWERINGS
@@ -14,13 +13,14 @@ from npu_sim.formats.executorch.program import Method, PteFile, TensorValue
 from npu_sim.formats.executorch.vela_blocks import read_blocks
 from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.registry import Refusals
+from npu_sim.formats.model_file import read_model_bytes
 from npu_sim.formats.options import LoadOptions
 from npu_sim.ir import Graph, MemoryPlan, Origin, Quantization, ops, require
 from npu_sim.ir.passes.simplify import simplify
 
 
 def read(path: Path, options: LoadOptions) -> Graph:
-    return read_content(files.read_bytes(path, ModelError), str(path), options)
+    return read_content(read_model_bytes(path), str(path), options)
 
 
 def read_content(content: bytes, name: str, options: LoadOptions) -> Graph:
@@ -34,6 +34,9 @@ def read_content(content: bytes, name: str, options: LoadOptions) -> Graph:
         require_supported(method)
         plan = _memory_plan(method)
         graph = simplify(_lower(method, plan))
+    declared = [*method.interface("input").values(), *method.interface("output").values()]
+    for tensor, (_, value) in zip((*graph.inputs, *graph.outputs), declared, strict=True):
+        tensor.dim_order = None if value.dim_order == tuple(range(value.type.rank)) else value.dim_order
     if segments_of(graph):
         for tensor in graph.tensors():
             tensor.plan = None if tensor.is_constant else plan

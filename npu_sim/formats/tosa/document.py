@@ -10,6 +10,7 @@ from typing import Any
 
 from npu_sim import files, limits
 from npu_sim.errors import InputError, ModelError, UnsupportedError
+from npu_sim.formats.model_file import read_model_bytes
 from npu_sim.formats.tosa import legacy_schema, schema
 from npu_sim.formats.tosa.fields import Buffer, FlatTable, FormatError, Record
 
@@ -76,9 +77,7 @@ def open_document(path: Path, stated_version: str | None = None, content: bytes 
     try:
         if content is None and path.suffix.lower() == ".json":
             return _decode(_Json(path), stated)
-        return _decode(
-            _Binary(path, files.read_bytes(path, ModelError) if content is None else content), stated
-        )
+        return _decode(_Binary(path, read_model_bytes(path) if content is None else content), stated)
     except FormatError as error:
         raise ModelError(f"{path} is not a valid TOSA file: {error}") from None
     except UnsupportedError as error:
