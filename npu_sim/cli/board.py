@@ -8,6 +8,7 @@ import typer
 
 from npu_sim.cli import options
 from npu_sim.cli.output import print_error, print_json, progress_bar, show
+from npu_sim.errors import InputError
 
 if TYPE_CHECKING:
     from npu_sim.check.board.results import BoardReport
@@ -142,6 +143,46 @@ def import_(
         as_json,
         counters_suffice=not (inputs.files or raw_inputs or raw_outputs),
     )
+
+
+@app.command()
+def serve(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A .tflite file, or a C array of one.")],
+    port: Annotated[
+        str | None,
+        typer.Option(
+            "--port",
+            metavar="PORT",
+            help="A device such as /dev/ttyGS0; pty, for a new pseudo-terminal; a NUMBER on loopback; "
+            "or socket://HOST:NUMBER. Default: 7650.",
+        ),
+    ] = None,
+    baud: Annotated[int, typer.Option(metavar="RATE", help="Of a device.")] = 115200,
+    kernels: Annotated[
+        str, typer.Option(metavar="reference|optimised|xnnpack", help="For the layers on the CPU.")
+    ] = "reference",
+    delegate: Annotated[
+        str | None, typer.Option(metavar="LIBRARY", help="Such as /usr/lib/libethosu_delegate.so.")
+    ] = None,
+    delegate_options: Annotated[
+        list[str] | None,
+        typer.Option("--delegate-option", metavar="KEY=VALUE", help="Passed to the delegate."),
+    ] = None,
+) -> None:
+    """On a Linux board: run a model with LiteRT or tflite-runtime, and answer `board check`.
+
+    For a board without npu-sim, copy npu_sim/check/board/serve.py alone. It takes the same arguments.
+    """
+    from npu_sim.check.board import serve as agent
+    from npu_sim.formats.model_file import read_model_bytes
+
+    try:
+        served = agent.ServedModel(read_model_bytes(model), kernels, delegate, delegate_options or ())
+        agent.serve(served, port or agent.DEFAULT_PORT, baud)
+    except agent.ServeError as cause:
+        raise InputError(str(cause)) from cause
+    except KeyboardInterrupt:
+        pass
 
 
 @app.command()

@@ -13,6 +13,7 @@ from npu_sim.check.board.link import Fault, SerialLink, abbreviated
 from npu_sim.check.board.readings import BoardReading, Tensors, byte_count, from_bytes, to_bytes
 from npu_sim.check.board.results import BoardReport, medians
 from npu_sim.errors import InputError, LinkError, ModelError
+from npu_sim.formats.model_file import read_model_bytes
 from npu_sim.limits import OPERATORS
 from npu_sim.model import Model, TensorInfo
 
@@ -38,13 +39,13 @@ class _Slot:
 
 
 def model_hash(model: Model) -> str:
-    """The SHA-256 of the model's file; of a bundle, that of its files joined in the order of their paths."""
+    """The SHA-256 of the model's file or C array; of a bundle, that of its files in their paths' order."""
     if model.path is None:
         raise InputError("a board names its model by the hash of a file: save this model, and load it again")
     inside = sorted((path for path in model.path.rglob("*") if path.is_file()), key=lambda path: path.parts)
     digest = hashlib.sha256()
     for path in inside or [model.path]:
-        digest.update(files.read_bytes(path, ModelError))
+        digest.update(files.read_bytes(path, ModelError) if inside else read_model_bytes(path))
     return digest.hexdigest()
 
 
@@ -73,9 +74,9 @@ class AgentClient(Client):
         super().__init__(link, model, report)
         self._runs: list[dict[str, float]] = []
         self._hash = model_hash(model)
+        report.board |= {"agent_version": VERSION, "model_sha256": self._hash}
         count, command_size = link.retrying("reading the board's model", self._info)
         self._put_bytes = (min(max(command_size, _SHORTEST_COMMAND), _LONGEST_COMMAND) - _PUT_OVERHEAD) // 2
-        report.board |= {"agent_version": VERSION, "model_sha256": self._hash}
         slots = [link.retrying("listing tensors", partial(self._slot, index)) for index in range(count)]
         self._inputs = self._interface(slots, "input", model.inputs)
         self._outputs = self._interface(slots, "output", model.outputs)
@@ -135,10 +136,14 @@ class AgentClient(Client):
                 f"the board's agent speaks version {version} of the protocol, and npu-sim {VERSION}"
             )
         if fields[0].lower() != self._hash:
-            raise LinkError(
+            self.other_model = (
                 f"the board holds another model: its SHA-256 is {abbreviated(fields[0], 64)}, "
                 f"and that of {self.model.name} is {self._hash}"
             )
+            # A Linux board shows its inner tensors quickly, so it is worth finding where the files differ.
+            if not self.report.is_linux:
+                raise LinkError(self.other_model)
+            self.report.board["model_sha256"] = fields[0].lower()
         if int(fields[1]) > OPERATORS:
             raise LinkError(f"the board lists {int(fields[1]):,} tensors, above the limit of {OPERATORS:,}")
         return int(fields[1]), int(fields[2])
@@ -155,7 +160,10 @@ class AgentClient(Client):
         theirs = [f"{slot.size} bytes of {slot.dtype}" for slot in listed]
         ours = [f"{byte_count(tensor)} bytes of {tensor.dtype.name}" for tensor in tensors]
         if theirs != ours:
-            raise LinkError(f"the board's {role}s are {theirs}, but those of {self.model.name} are {ours}")
+            raise LinkError(
+                self.other_model
+                or f"the board's {role}s are {theirs}, but those of {self.model.name} are {ours}"
+            )
         return list(zip(listed, tensors, strict=True))
 
     def _inner_slots(self, slots: Sequence[_Slot]) -> list[tuple[_Slot, TensorInfo]]:

@@ -63,6 +63,11 @@ def check_board(
     with SerialLink(port, baud, timeout, infer_timeout) as link:
         link.synchronise()
         report.board, report.faults = identify(link), link.faults
+        if stated := expectation.with_stated_arithmetic(report.board.get("arithmetic")):
+            expectation = Expectation(stated, target, compiler, float_tolerance)
+            report.note(
+                f"The emulator rounds as the board says it does: --arithmetic {stated.options.arithmetic}."
+            )
         client = (
             AgentClient(link, model, report)
             if has_agent(link)
@@ -77,9 +82,9 @@ def check_board(
         try:
             check.run(chosen, progress)
         except LinkError as error:
-            report.explain(expectation, check.answers)
+            check.explain()
             raise BoardLostError(str(error), report) from error
-    report.explain(expectation, check.answers)
+    check.explain()
     return report
 
 
@@ -107,7 +112,16 @@ class _BoardComparison:
             self._sample(index, inputs)
             if progress:
                 progress(1)
-        self._client.measure(self.answers[0][0])
+        if not self._client.other_model:
+            self._client.measure(self.answers[0][0])
+        elif not self._report.mismatches:
+            raise LinkError(f"{self._client.other_model}, though these samples show no difference")
+
+    def explain(self) -> None:
+        if not self._client.other_model:
+            self._report.explain(self._expectation, self.answers)
+        elif self._report.mismatches:
+            self._report.note(f"No time or cause was looked for, because {self._client.other_model}.")
 
     def _sample(self, index: int, inputs: Tensors) -> None:
         what, expectation = f"sample {index}", self._expectation
@@ -117,8 +131,9 @@ class _BoardComparison:
             self._client.adopt_other_input()
             readings = self._repeatable_answer(inputs, expected, what)
         located = None
-        if not (expectation.agrees(readings, expected) or self._report.mismatches):
-            located = self._first_wrong_tensor(inputs, what)
+        is_wrong = not expectation.agrees(readings, expected)
+        if (is_wrong or self._client.other_model) and not self._report.mismatches:
+            located = self._first_wrong_tensor(inputs, what, is_wrong)
         self._report.add_sample(index, expectation.compare(readings, expected), located)
         self.answers.append((inputs, readings))
         if self._output_dir:
@@ -154,13 +169,13 @@ class _BoardComparison:
             expectation.diagnose([(other, readings)], datapaths=False)
         )
 
-    def _first_wrong_tensor(self, inputs: Tensors, what: str) -> TensorComparison | None:
+    def _first_wrong_tensor(self, inputs: Tensors, what: str, is_wrong: bool) -> TensorComparison | None:
         readings = self._client.inner_tensors(inputs, what)
         if not readings:
             return None
         compared = self._expectation.compare(readings, self._expectation.tensors(inputs, inner=True))
         wrong = next((each for each in compared if each.differing), None)
-        if wrong is None:
+        if wrong is None and is_wrong:
             self._report.note(
                 f"All {len(compared)} inner tensors that the board shows agree: the error is later."
             )

@@ -17,6 +17,8 @@ class Client(ABC):
 
     def __init__(self, link: SerialLink, model: Model, report: BoardReport) -> None:
         self.link, self.model, self.report = link, model, report
+        self.other_model: str | None = None
+        """How the board is known to hold another file than the model's. It then cannot pass."""
         report.source = self.source
 
     @abstractmethod

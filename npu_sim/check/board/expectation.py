@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from npu_sim.check.board import departures
 from npu_sim.check.board.readings import BoardReading, TensorComparison, Tensors
 from npu_sim.check.diagnosis import Candidate, arithmetic_candidates, datapath_candidates, diagnose
 from npu_sim.check.results import Tolerance
@@ -67,6 +68,23 @@ class Expectation:
     @cached_property
     def arithmetics(self) -> list[Candidate]:
         return arithmetic_candidates(self.model)
+
+    def with_stated_arithmetic(self, name: object) -> Model | None:
+        """The model as the board says that it rounds, unless the user chose, or Vela's program does."""
+        if not name or self.model.options.arithmetic or self.compiler == "vela":
+            return None
+        return next((each.model for each in self.arithmetics if each.name == name), None)
+
+    def known_departures(self, is_linux: bool, may_use_npu: bool) -> list[str]:
+        """The layers that the board's tools are known to get wrong."""
+        found, on_cpu = [], self.model.graph
+        if may_use_npu and self.compiler != "cpu":
+            found += departures.vela_suspects(self.model.graph, self.target.npu.configuration)
+        if may_use_npu and self.compiler == "vela" and self._emulator:
+            on_cpu = self._emulator.graph
+        if is_linux or self.target.host.runtime == "litert":
+            return found + departures.litert_suspects(on_cpu)
+        return found + departures.cmsis_nn_suspects(on_cpu)
 
     def diagnose(self, answers: Sequence[BoardAnswer], datapaths: bool = True) -> list[Candidate]:
         """The candidates that give the board's outputs for every sample."""

@@ -26,7 +26,7 @@ _RESTARTED = re.compile("m-init-done|m-timestamp-mode")
 # "m-profile-[" holds "e-[", so it is the first mark on a line that counts.
 _MESSAGE = re.compile(
     r"(m-(ready|name-|profile-|model-|lap-us-|\[Expecting|load-done|buffer-|warmup-|infer-|results-|npu-"
-    r"|init-done|timestamp-mode)|(?<![A-Za-z])e-\[|Supplied buffer size|Input db has).*"
+    r"|arithmetic-|init-done|timestamp-mode)|(?<![A-Za-z])e-\[|Supplied buffer size|Input db has).*"
 )
 
 

@@ -203,6 +203,7 @@ def identify(link: SerialLink) -> dict[str, object]:
         "vendor": r"m-name-.*?-\[(.*)\]",
         "firmware": r"m-profile-\[(.*)\]",
         "model_id": r"m-model-\[(.*)\]",
+        "arithmetic": r"m-arithmetic-\[(.*)\]",
     }
     return {
         key: found[1]

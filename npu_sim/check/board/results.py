@@ -9,6 +9,7 @@ from pydantic import SerializerFunctionWrapHandler, computed_field, model_serial
 
 from npu_sim.check.board.expectation import BoardAnswer, Expectation
 from npu_sim.check.board.readings import TensorComparison
+from npu_sim.check.board.serve import PROFILE
 from npu_sim.check.results import ComparisonResult
 from npu_sim.errors import Error, InputError, LinkError
 
@@ -77,6 +78,11 @@ class BoardReport(ComparisonResult):
         return "mismatch" if self.mismatches else "match" if self.samples else "not compared"
 
     @property
+    def is_linux(self) -> bool:
+        """Whether `board serve` is what answers."""
+        return str(self.board.get("firmware")).startswith(PROFILE)
+
+    @property
     def first_difference(self) -> TensorComparison | None:
         """In the first wrong sample, the earliest inner tensor that differs, or else the first output."""
         tensors = (each for sample in self.samples for each in (sample.first_wrong_tensor, *sample.outputs))
@@ -89,17 +95,21 @@ class BoardReport(ComparisonResult):
             self.note(f"Not compared, since the board shows no telling digit of it: output '{name}'.")
         if not any(each.elements for each in outputs):
             return
-        matches = not any(each.differing for each in outputs)
+        matches = not (inner or any(each.differing for each in outputs))
         self.samples.append(SampleResult(index, matches, list(outputs), inner))
 
     def explain(self, expectation: Expectation, answers: Sequence[BoardAnswer]) -> None:
-        """After a mismatch, look for an arithmetic or a datapath that gives the board's outputs."""
+        """After a mismatch, look for an arithmetic or a datapath that gives it, or else suspect layers."""
         if not self.mismatches:
             return
         found = expectation.diagnose(answers)
         self.matching_datapaths = [dict(each.settings) for each in found if each.settings]
         if expectation.arithmetics:
             self.matching_arithmetics = [each.name for each in found if each.model]
+        if not found:
+            # A board states its arithmetic only if it runs every layer on its CPU.
+            for departure in expectation.known_departures(self.is_linux, "arithmetic" not in self.board):
+                self.note(departure)
         if self.compiler == "vela" and expectation.arithmetics and not found:
             self.note(
                 "The model was compiled here, and Vela's program depends on its version and settings: "
