@@ -1,5 +1,8 @@
 // The agent around tflite-micro. Build this and ../agent/npu_agent.c into your board's project, and supply
-// what is declared under "From the board's project".
+// what is declared under "From the board's project". For an Ethos-U, add ethosu_port.c and the definitions that
+// its header lists, and build tflite-micro with its ethos_u kernel.
+
+#include <string.h>
 
 #include "npu_agent.h"
 #include "tensorflow/lite/micro/memory_helpers.h"
@@ -7,6 +10,10 @@
 #include "tensorflow/lite/micro/micro_mutable_op_resolver.h"
 #include "tensorflow/lite/micro/system_setup.h"
 #include "tensorflow/lite/schema/schema_generated.h"
+
+#ifdef NPU_BASE
+#include "ethosu_port.h"
+#endif
 
 // From the board's project.
 extern "C" {
@@ -31,7 +38,12 @@ namespace {
 
 constexpr uint32_t kMostTensors = 64;
 
-alignas(16) uint8_t arena[ARENA_BYTES];
+// The arena fills whole cache lines, so that no write of the CPU's beside it can undo one of the NPU's.
+// ARENA_SECTION names the linker's section for it, in quotes.
+#ifdef ARENA_SECTION
+__attribute__((section(ARENA_SECTION)))
+#endif
+uint8_t arena[(ARENA_BYTES + 31) / 32 * 32] __attribute__((aligned(32)));
 tflite::MicroInterpreter* interpreter;
 npu_agent_tensor tensors[kMostTensors];
 npu_agent_board board;
@@ -69,13 +81,27 @@ void ListInnerTensors(const tflite::SubGraph& graph) {
     }
 }
 
+void Reset() {
+    interpreter->Reset();
+#ifdef NPU_BASE
+    ethosu_port_clear_counters();
+#endif
+}
+
+// Says why the firmware stops. `board check` shows it when the board does not answer.
+int Fail(const char* reason) {
+    for (;;) {
+        if (board_read() == '%') board_write(reason, strlen(reason));
+    }
+}
+
 }  // namespace
 
 int main() {
     tflite::InitializeTarget();
 
-    // The operators of the MLPerf Tiny models. A file that Vela compiled needs AddEthosU().
-    static tflite::MicroMutableOpResolver<7> operators;
+    // The operators of the MLPerf Tiny models, and Vela's.
+    static tflite::MicroMutableOpResolver<8> operators;
     operators.AddAdd();
     operators.AddAveragePool2D();
     operators.AddConv2D();
@@ -83,12 +109,19 @@ int main() {
     operators.AddFullyConnected();
     operators.AddReshape();
     operators.AddSoftmax();
+#ifdef NPU_BASE
+    if (!ethosu_port_start()) return Fail("The Ethos-U driver did not start.\r\n");
+    if (operators.AddEthosU() != kTfLiteOk || !operators.FindOp("ethos-u")) {
+        return Fail("tflite-micro lacks its ethos_u kernel.\r\n");
+    }
+    board.counter = ethosu_port_counter;
+#endif
 
     const tflite::Model* model = tflite::GetModel(model_data);
     static tflite::MicroInterpreter instance(model, operators, arena, sizeof arena, nullptr, nullptr,
                                              SHOW_INNER_TENSORS);
     interpreter = &instance;
-    if (interpreter->AllocateTensors() != kTfLiteOk) return 1;
+    if (interpreter->AllocateTensors() != kTfLiteOk) return Fail("An operator or arena space is missing.\r\n");
 
     for (size_t i = 0; i < interpreter->inputs_size(); i++) {
         const TfLiteTensor* tensor = interpreter->input(i);
@@ -105,7 +138,7 @@ int main() {
     board.tensors = tensors;
     board.write = board_write;
     board.infer = [] { return interpreter->Invoke() == kTfLiteOk; };
-    board.reset = [] { interpreter->Reset(); };
+    board.reset = Reset;
     board.microseconds = board_microseconds;
     npu_agent_start(&agent, &board);
     for (;;) npu_agent_receive(&agent, board_read());
