@@ -1,7 +1,8 @@
 """Names the layers of a model that Vela, CMSIS-NN or LiteRT is known to compute wrongly.
 
 A board shows neither its command stream nor its kernels, so these are suspects, recognised from the model
-alone. `npu_sim.ethosu.departures` confirms Vela's in a stream, and docs/boards.md lists CMSIS-NN's.
+alone. `npu_sim.ethosu.departures` confirms Vela's in a stream. CMSIS-NN's were seen in its plain C
+kernels, built for a PC with tflite-micro 90b983c2b; only the LSTM's cause was traced.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

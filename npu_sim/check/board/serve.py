@@ -155,7 +155,7 @@ class ServedModel:
         if unfit := [each for each in ends if each.dtype.kind not in "biuf"]:
             raise ServeError(f"the {unfit[0].role} '{unfit[0].name}' does not hold numbers")
         # The runtimes list their layers only through this private method.
-        layers = getattr(interpreter, "_get_ops_details", list)() if self._shows_inner else []
+        layers: Any = getattr(interpreter, "_get_ops_details", list)() if self._shows_inner else []
         made = {int(index) for layer in layers for index in layer["outputs"]} - {each.number for each in ends}
         names = collections.Counter(each["name"] for each in details)
         inner = [
