@@ -114,7 +114,9 @@ def runtime_accuracies(
     for name in [] if compiled_for(emulator.model.graph) else emulator.model.arithmetics:
         with suppress(UnsupportedError):  # Not every runtime has every operator.
             classes = []
-            for results in _on_cpu(emulator.model.with_arithmetic(name), dataset, emulator.threads, sequence):
+            for results in outputs_on_cpu(
+                emulator.model.with_arithmetic(name), dataset, emulator.threads, sequence
+            ):
                 classes.append(_best_classes(results))
                 if progress:
                     progress(len(classes[-1]))
@@ -122,7 +124,7 @@ def runtime_accuracies(
     return accuracy
 
 
-def _on_cpu(model: Model, dataset: Dataset, threads: int, sequence: bool) -> Iterator[Sample]:
+def outputs_on_cpu(model: Model, dataset: Dataset, threads: int, sequence: bool) -> Iterator[Sample]:
     """Batches of outputs from the graph itself, with no target's datapath or memory limits."""
     from npu_sim.kernels.batch.runner import BatchRunner
 

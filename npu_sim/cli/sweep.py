@@ -9,7 +9,7 @@ import typer
 import npu_sim
 from npu_sim import files
 from npu_sim.cli import options
-from npu_sim.cli.output import print_json, progress_bar, show
+from npu_sim.cli.output import print_json, print_note, progress_bar, show
 
 if TYPE_CHECKING:
     from npu_sim.explore.sweep.results import SweepResult
@@ -32,6 +32,49 @@ def sweep(
         list[str] | None,
         typer.Option("--set", metavar="KEY=V1,V2", help="A target field, and the values to try."),
     ] = None,
+    links: Annotated[
+        list[str] | None,
+        typer.Option("--link", metavar="KEY,KEY", help="These --set fields take their values in step."),
+    ] = None,
+    max_latency_ms: Annotated[
+        float | None, typer.Option("--max-latency-ms", metavar="T", help="A budget for each model.")
+    ] = None,
+    max_energy_uj: Annotated[
+        float | None, typer.Option("--max-energy-uj", metavar="E", help="A budget for each model.")
+    ] = None,
+    max_area_mm2: Annotated[
+        float | None, typer.Option("--max-area-mm2", metavar="A", help="A budget for the design.")
+    ] = None,
+    max_accuracy_loss: Annotated[
+        float | None,
+        typer.Option(
+            "--max-accuracy-loss",
+            metavar="FRACTION",
+            help="What a datapath may lose against the model's own arithmetic. Default: 0.",
+        ),
+    ] = None,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--input", metavar="FILE", help="A data set to measure accuracy on: one, or one for each model."
+        ),
+    ] = None,
+    labels: Annotated[
+        list[Path] | None,
+        typer.Option("--labels", metavar="FILE", help="Each sample's class: one, or one for each model."),
+    ] = None,
+    quantize_input: Annotated[
+        bool, typer.Option("--quantize-input", help="The data sets hold real values.")
+    ] = False,
+    search: Annotated[
+        int | None,
+        typer.Option("--search", metavar="N", min=1, help="Estimate at most N designs, chosen by Optuna."),
+    ] = None,
+    seed: Annotated[int, typer.Option("--seed", min=0, help="The seed of the search.")] = 0,
+    target_file: Annotated[
+        Path | None,
+        typer.Option("--write-target", metavar="FILE", help="Write the cheapest design as a target file."),
+    ] = None,
     csv: Annotated[Path | None, typer.Option("--csv", metavar="FILE", help="Write the table.")] = None,
     workers: Annotated[
         int | None, typer.Option("--workers", min=1, help="Local processes. Default: one a core.")
@@ -41,13 +84,14 @@ def sweep(
     ] = None,
     shapes: options.Shapes = None,
     arithmetic: options.ArithmeticName = None,
+    fixed: options.Fixed = None,
     compiler: options.CompilerChoice = None,
     vela: options.VelaPath = None,
     loop_count: options.LoopCount = None,
     html: options.HtmlFile = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Estimate a grid of models, targets and target fields.
+    """Score a grid of designs on models, and name the cheapest within budgets. Exits 1 if there is none.
 
     A point that fails is a row with its reason. Run the same command again to resume after an interruption.
     """
@@ -57,7 +101,10 @@ def sweep(
     for setting in settings or ():
         ((field, values),) = options.parse_pairs("--set", [setting]).items()
         grid.setdefault(field, []).extend(value.strip() for value in _VALUE.findall(values))
-    files.reserve_outputs([csv, html])
+    if target_file and {max_latency_ms, max_energy_uj, max_area_mm2, max_accuracy_loss} == {None}:
+        raise npu_sim.InputError("--write-target needs a budget to choose by, such as --max-latency-ms")
+    linked = [[field.strip() for field in link.split(",")] for link in links or ()]
+    files.reserve_outputs([csv, html, target_file])
 
     def save(result: "SweepResult") -> None:
         stack.close()  # The progress bar goes before the table is shown.
@@ -69,15 +116,31 @@ def sweep(
             result.write_csv(csv)
         if html:
             npu_sim.write_sweep_page(result, html)
+        if target_file and result.best:
+            result.best.write_target(target_file)
+            print_note(f"Wrote {target_file}")
 
-    points = len(models) * max(len(targets or ()), 1) * math.prod(map(len, grid.values()))
+    followers = {field for link in linked for field in link[1:]}
+    designs = len(targets or [""]) * math.prod(len(grid[field]) for field in grid.keys() - followers)
+    points = len(models) * min(designs, search or designs)
     with ExitStack() as stack:
         result = npu_sim.run_sweep(
             models,
             targets or None,
             grid,
+            linked=linked,
+            max_latency_ms=max_latency_ms,
+            max_energy_uj=max_energy_uj,
+            max_area_mm2=max_area_mm2,
+            max_accuracy_loss=max_accuracy_loss,
+            inputs=inputs or (),
+            labels=labels or (),
+            quantize_input=quantize_input,
+            search=search,
+            seed=seed,
             shapes=options.parse_shapes(shapes),
             arithmetic=arithmetic,
+            fixed=options.parse_fixed(fixed),
             compiler=compiler,
             loop_count=loop_count,
             workers=workers,
@@ -89,3 +152,7 @@ def sweep(
         raise npu_sim.InputError(f"every point failed. The first: {result.rows[0].reason}")
     if as_json:
         print_json(result.to_dict())
+    if result.budgets.limits and not result.best:
+        if target_file:
+            print_note(f"{target_file} was not written, since no design meets the budgets.")
+        raise typer.Exit(1)

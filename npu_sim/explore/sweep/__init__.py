@@ -1,1 +1,1 @@
-"""Estimates over a grid of models, targets and target fields."""
+"""Designs from a grid of targets and target fields, scored on models and held to budgets."""

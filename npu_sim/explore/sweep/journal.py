@@ -4,7 +4,6 @@ import hashlib
 import importlib.metadata
 import json
 import shutil
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 
@@ -17,8 +16,9 @@ from npu_sim.explore.sweep.results import FORMAT_VERSION, SweepRow
 class Journal:
     """A folder in the cache, with a file for each batch. It only saves time, so I/O errors are ignored."""
 
-    def __init__(self, batches: Sequence[Batch]) -> None:
-        described = " ".join([importlib.metadata.version("npu-sim"), *(batch.key for batch in batches)])
+    def __init__(self, sweep: object) -> None:
+        """`sweep` is whatever tells this sweep from others that may be under way."""
+        described = f"{importlib.metadata.version('npu-sim')} {sweep!r}"
         self._folder = files.cache_folder() / "sweeps" / hashlib.sha256(described.encode()).hexdigest()
 
     def rows_of(self, batch: Batch) -> list[SweepRow] | None:

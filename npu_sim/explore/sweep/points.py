@@ -3,9 +3,7 @@
 import functools
 import hashlib
 import importlib.metadata
-import itertools
 import json
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,13 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from npu_sim import files, limits
+from npu_sim import files
 from npu_sim.compiler.vela.installation import VelaInstallation, chosen_vela
 from npu_sim.emulator import Emulator, compiler_for, default_target
-from npu_sim.errors import DoesNotFitError, Error, InputError, OutputError, UnavailableError
+from npu_sim.errors import DoesNotFitError, Error, OutputError, UnavailableError
 from npu_sim.explore.advice import on_chip_bytes
+from npu_sim.explore.sweep.accuracy import AccuracyData, AccuracyMeter
 from npu_sim.explore.sweep.results import SweepRow
+from npu_sim.explore.sweep.space import DesignSpace
+from npu_sim.machine.timing.estimate import Estimate
 from npu_sim.model import Model, load, load_for_inputs
 from npu_sim.target.loader import load_target
 from npu_sim.target.schema import Target
@@ -33,30 +35,46 @@ class ModelSource:
     label: str
     path: Path
     stamp: str
-    """Changes when the model's file, weights or side file do."""
+    """Changes when the model's file, weights, side file, samples or labels do."""
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
     arithmetic: str | None
+    fixed: str
+    """The values of the inputs that are made constant, as JSON."""
+    data: AccuracyData | None
+    """None if accuracy is not measured."""
     default_target: str | Target = "reference"
 
     @classmethod
-    def of(cls, label: str, shapes: Mapping[str, Sequence[int]], arithmetic: str | None) -> "ModelSource":
+    def of(
+        cls,
+        label: str,
+        shapes: Mapping[str, Sequence[int]],
+        arithmetic: str | None,
+        fixed: Mapping[str, ArrayLike] | None = None,
+        data: AccuracyData | None = None,
+    ) -> "ModelSource":
         """Loads the model, to learn which files it reads and which NPU it was compiled for."""
-        fixed = tuple((name, tuple(shape)) for name, shape in shapes.items())
-        source = cls(label, Path(label).resolve(), "", fixed, arithmetic)
+        extents = tuple((name, tuple(shape)) for name, shape in shapes.items())
+        values = json.dumps({name: np.asarray(value).tolist() for name, value in (fixed or {}).items()})
+        source = cls(label, Path(label).resolve(), "", extents, arithmetic, values, data)
         with files.job() as job:
             try:
-                source = replace(source, default_target=default_target(load(label, shapes, arithmetic)))
+                model = load(label, shapes, arithmetic, fixed=fixed)
+                source = replace(source, default_target=default_target(model))
             except OutputError:
                 raise
             except Error:
                 pass  # Each of its points becomes a row with the reason.
+            else:
+                if data:
+                    data.open(model)  # Bad samples or labels stop the sweep before it starts.
         parts = [part.stat() for part in job.sources if part.is_file()]
         return replace(source, stamp=str([(part.st_size, part.st_mtime_ns) for part in parts]))
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Points that differ in nothing but the size of SRAM, by their positions in the table."""
+    """Points that differ in nothing but the size of SRAM, by the numbers of their designs."""
 
     source: ModelSource
     target: Target
@@ -77,32 +95,23 @@ class Batch:
 
 def batches_of(
     sources: Sequence[ModelSource],
-    targets: Sequence[Target],
-    grid: Mapping[str, Sequence[Any]],
+    space: DesignSpace,
+    numbers: Sequence[int],
     compiler: str | None,
     loop_count: int | None = None,
 ) -> list[Batch]:
-    for name, values in grid.items():
-        if isinstance(values, str) or not len(values):
-            raise InputError(f"the sweep needs a list of values for {name}, not {values!r}")
-    count = len(sources) * max(len(targets), 1) * math.prod(map(len, grid.values()))
-    limits.check_limit("the number of points in the sweep", count, limits.SWEEP_POINTS)
-    batches, positions = [], itertools.count()
-    pairs = [
-        (source, target) for source in sources for target in targets or [load_target(source.default_target)]
-    ]
+    """The batches that estimate each model on the designs with these numbers."""
+    groups: dict[tuple[Target, str], list[tuple[int, dict[str, Any]]]] = {}
+    for number in numbers:
+        target, settings = space.design(number)
+        groups.setdefault((target, repr(settings | {SRAM_SIZE: None})), []).append((number, settings))
     vela = _installed_vela()
-    for source, target in pairs:
-        groups: dict[str, dict[int, dict[str, Any]]] = {}
-        for values in itertools.product(*grid.values()):
-            settings = dict(zip(grid, map(_plain, values), strict=True))
-            groups.setdefault(repr(settings | {SRAM_SIZE: None}), {})[next(positions)] = settings
-        for points in (list(group.items()) for group in groups.values()):
-            for at in range(0, len(points), _LARGEST_BATCH):
-                batches.append(
-                    Batch(source, target, compiler, loop_count, vela, dict(points[at : at + _LARGEST_BATCH]))
-                )
-    return batches
+    return [
+        Batch(source, target, compiler, loop_count, vela, dict(points[at : at + _LARGEST_BATCH]))
+        for source in sources
+        for (target, _), points in groups.items()
+        for at in range(0, len(points), _LARGEST_BATCH)
+    ]
 
 
 def _installed_vela() -> str | None:
@@ -111,16 +120,11 @@ def _installed_vela() -> str | None:
     return None
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no NumPy numbers."""
-    return value.item() if isinstance(value, np.generic) else value
-
-
 def estimate_batch(batch: Batch) -> list[SweepRow]:
     """A row for each point, in order. A point that fails gives its reason."""
     rows, emulator = [], None
-    for settings in batch.points.values():
-        row = functools.partial(SweepRow, batch.source.label, batch.target.name, settings)
+    for number, settings in batch.points.items():
+        row = functools.partial(SweepRow, batch.source.label, batch.target.name, settings, design=number)
         try:
             target = load_target(batch.target, settings)
             model = _loaded(batch.source)
@@ -129,15 +133,16 @@ def estimate_batch(batch: Batch) -> list[SweepRow]:
             if emulator is None or emulator.compiler != "npu-sim":
                 emulator = Emulator(model, target, batch.compiler, vela=batch.vela)
             found = emulator.estimate_with_sram(target.memory.sram.size_bytes, batch.loop_count)
+            accuracy, loss = _meter(batch.source).measure(emulator) if batch.source.data else (None, None)
         except DoesNotFitError as error:
             rows.append(row("does not fit", str(error), sram_bytes=error.needed_bytes))
         except Error as error:
             rows.append(row("failed", str(error)))
         else:
-            loops = found.unbounded_loops
             rows.append(
                 row(
-                    reason=f"a lower bound: {loops[0]} needs --loop-count" if loops else "",
+                    reason=(unbounded := _why_unbounded(found)),
+                    is_unbounded=bool(unbounded),
                     latency_ms=found.latency_ms,
                     npu_cycles=found.npu_cycles,
                     macs_per_cycle=target.macs_per_cycle,
@@ -145,6 +150,13 @@ def estimate_batch(batch: Batch) -> list[SweepRow]:
                     mac_use=found.mac_use,
                     bound="host" if 2 * found.host_ms > found.latency_ms else next(iter(found.causes), ""),
                     vela_version=emulator.vela_version,
+                    energy_uj=found.energy_uj,
+                    energy_is_partial=found.energy_is_partial,
+                    energy_causes=found.energy_causes,
+                    energy_note=found.energy_note,
+                    area_mm2=found.area_mm2,
+                    accuracy=accuracy,
+                    accuracy_loss=loss,
                 )
             )
     uses_installed = not batch.vela and any(row.compiler == "vela" for row in rows)
@@ -158,4 +170,17 @@ def estimate_batch(batch: Batch) -> list[SweepRow]:
 
 @functools.lru_cache(maxsize=2)
 def _loaded(source: ModelSource) -> Model:
-    return load_for_inputs(source.path, (), dict(source.shapes), source.arithmetic)
+    return load_for_inputs(
+        source.path, (), dict(source.shapes), source.arithmetic, fixed=json.loads(source.fixed)
+    )
+
+
+@functools.lru_cache(maxsize=2)
+def _meter(source: ModelSource) -> AccuracyMeter:
+    assert source.data
+    return AccuracyMeter(_loaded(source), source.data)
+
+
+def _why_unbounded(estimate: Estimate) -> str:
+    loops = estimate.unbounded_loops
+    return f"a lower bound: {loops[0]} needs --loop-count" if loops else ""

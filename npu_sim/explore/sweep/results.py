@@ -2,7 +2,7 @@
 
 import csv
 import io
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -178,17 +178,3 @@ class SweepResult(Serializable):
             cells = [row.model, row.target, *row.settings.values(), *(getattr(row, name) for name in figures)]
             writer.writerow(map(files.spreadsheet_cell, [*cells, FORMAT_VERSION]))
         files.write_file(Path(path), text.getvalue())
-
-
-def with_pareto_marks(rows: list[SweepRow]) -> list[SweepRow]:
-    fronts: dict[str, list[tuple[float, ...]]] = {row.model: [] for row in rows}
-    # In lexicographic order, any point that dominates another comes before it.
-    for row in sorted((row for row in rows if row.status == "ok"), key=_costs):
-        costs = _costs(row)
-        if not any(all(a <= b for a, b in zip(best, costs, strict=True)) for best in fronts[row.model]):
-            fronts[row.model].append(costs)
-    return [replace(row, pareto=row.status == "ok" and _costs(row) in fronts[row.model]) for row in rows]
-
-
-def _costs(row: SweepRow) -> tuple[float, ...]:
-    return row.latency_ms or 0, row.macs_per_cycle or 0, row.sram_bytes or 0

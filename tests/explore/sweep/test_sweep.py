@@ -7,6 +7,7 @@ import pytest
 
 import npu_sim
 from npu_sim.explore.sweep import points, workers
+from npu_sim.explore.sweep.space import DesignSpace
 from npu_sim.files import CACHE_VARIABLE
 from tests.cli.running import cli
 from tests.ethosu import control_flow
@@ -41,15 +42,6 @@ def test_each_point_is_the_estimate_or_its_reason(result):
             npu_sim.load(MODEL), target_with(0, row.target, **row.settings), "npu-sim"
         ).estimate()
         assert (row.npu_cycles, row.sram_bytes) == (alone.npu_cycles, alone.sram_bytes)
-
-
-def test_the_front_is_exactly_the_points_that_nothing_beats():
-    grid = {"memory.sram.size_bytes": [20480, 65536], "npu.clock_mhz": [100, 400]}
-    rows = npu_sim.run_sweep([MODEL], TARGETS, grid, compiler="npu-sim", workers=1).rows
-    costs = [(row.latency_ms, row.macs_per_cycle, row.sram_bytes) for row in rows]
-    beaten = [any(o != c and all(map(lambda a, b: a <= b, o, c)) for o in costs) for c in costs]
-    assert [not row.pareto for row in rows] == beaten
-    assert 0 < sum(beaten) < len(rows)
 
 
 def test_an_interrupted_sweep_resumes(result, tmp_path, monkeypatch):
@@ -123,7 +115,7 @@ def test_a_compiled_file_is_swept_on_its_own_target():
 
 def test_points_of_another_compiler_or_vela_are_not_reused():
     source, target = points.ModelSource.of(str(TFLITE), {}, None), npu_sim.load_target("ethos-u55-128")
-    (batch,) = points.batches_of([source], [target], {}, "vela")
+    (batch,) = points.batches_of([source], DesignSpace([target], {}), [0], "vela")
     older = replace(batch, vela_version="3.9.0")
     assert len({batch.key, older.key, replace(batch, compiler="npu-sim").key}) == 3
     with pytest.raises(npu_sim.UnavailableError, match=r"started with 3\.9\.0"):
