@@ -13,8 +13,8 @@ def calibrate(
         list[Path],
         typer.Argument(
             metavar="MEASUREMENTS...",
-            help="CSV files with the columns model, and npu_cycles or latency_ms; or the --json output of "
-            "board check or board import.",
+            help="CSV files with the columns model, and npu_cycles, latency_ms or energy_uj; or the --json "
+            "output of board check or board import.",
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The target file to write.")],
@@ -29,7 +29,7 @@ def calibrate(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Fit a target's memory and overhead constants to your measurements."""
+    """Fit a target's memory and overhead constants, and its energy coefficients, to your measurements."""
     from npu_sim.explore.fitting.calibrate import calibrate as fit
     from npu_sim.explore.fitting.measurements import read_measurements
     from npu_sim.report import calibration as report

@@ -16,12 +16,15 @@ def describe(fit: TargetFit) -> list[RenderableType]:
             program_of(each.compiler, fit.vela_version),
             each.figure,
             f"{each.measured:,.9g}",
-            f"{each.before / each.measured - 1:+.1%}",
+            "" if each.before is None else f"{each.before / each.measured - 1:+.1%}",
             f"{each.error_percent:+.1f}%",
         )
         for each in fit.comparisons
     ]
-    lines = [f"{name} = {value:g} (was {fit.before[name]:g})" for name, value in fit.constants.items()]
+    lines = [
+        f"{name} = {value:g}" + (f" (was {fit.before[name]:g})" if name in fit.before else "")
+        for name, value in fit.constants.items()
+    ]
     if not lines:
         lines.append(f"No constant of {fit.base.name} was changed: none explains the figures much better.")
     if any(abs(each.error_percent) > _LARGEST_GOOD_ERROR_PERCENT for each in fit.comparisons):

@@ -1,18 +1,19 @@
-"""The `calibrate` function: fits a target's timing constants to a user's measurements."""
+"""The `calibrate` function: fits a target's timing and energy constants to a user's measurements."""
 
 import functools
 import os
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, PlainSerializer, computed_field
 
 from npu_sim import files
-from npu_sim.emulator import TargetLike, default_target
+from npu_sim.emulator import Emulator, TargetLike, compiler_for, default_target
 from npu_sim.errors import InputError
+from npu_sim.explore.fitting.energy import coefficients_of, energies_of, fit_energy
 from npu_sim.explore.fitting.least_squares import Constants
 from npu_sim.explore.fitting.measurements import Measurement, read_measurements
 from npu_sim.explore.fitting.search import ConstantSearch, value_of
@@ -30,9 +31,10 @@ FORMAT_VERSION = 1
 class FittedFigure:
     model: str
     figure: str
-    """Either "npu_cycles" or "latency_ms"."""
+    """One of "npu_cycles", "latency_ms" and "energy_uj"."""
     measured: float
-    before: float
+    before: float | None
+    """None for an energy that the base target could not estimate."""
     after: float
     compiler: str
 
@@ -49,7 +51,7 @@ class TargetFit(Serializable):
     constants: Constants
     """The fitted fields. It is empty if the base target explains the measurements as it is."""
     before: Constants
-    """The same fields' values in the base target."""
+    """The same fields' values in the base target, where it has them."""
     comparisons: tuple[FittedFigure, ...]
     vela_version: str | None = None
     sources: Annotated[tuple[Path, ...], Field(exclude=True)] = ()
@@ -81,6 +83,18 @@ def calibrate(
         models = [m.model if isinstance(m.model, Model) else loaded(Path(m.model)) for m in measured]
         base = load_target(target or default_target(models[0]))
     sources = (*job.sources, *(path for model in models for path in model.sources))
+    fit = TargetFit(load_target(base, {"name": f"{base.name}-calibrated"}), base, {}, {}, (), sources=sources)
+    if fields and not any(each.figures for each in measured):
+        raise InputError(f"fitting {fields[0]} needs a measurement of npu_cycles or latency_ms")
+    return _with_energy(_with_timing(fit, measured, models, fields), measured, models)
+
+
+def _with_timing(
+    fit: TargetFit, measured: Sequence[Measurement], models: Sequence[Model], fields: Sequence[str]
+) -> TargetFit:
+    if not any(each.figures for each in measured):
+        return fit
+    base = fit.base
     search = ConstantSearch(base, measured, models)
     before = search.predictions({})
     constants = search.solve(list(dict.fromkeys(fields)))
@@ -97,7 +111,41 @@ def calibrate(
     )
     fitted = _with_validation(load_target(base, constants), comparisons)
     unfitted = {name: value_of(base, name) for name in constants}
-    return TargetFit(fitted, base, constants, unfitted, comparisons, search.vela_version, sources)
+    return TargetFit(fitted, base, constants, unfitted, comparisons, search.vela_version, fit.sources)
+
+
+def _with_energy(fit: TargetFit, measured: Sequence[Measurement], models: Sequence[Model]) -> TargetFit:
+    """Energy comes after timing, since static power is drawn for as long as an inference takes."""
+
+    @functools.cache
+    def build(model: Model, compiler: str | None) -> Emulator:
+        # Vela's program is the one that was measured, whatever the fitted constants.
+        is_velas = compiler_for(model, fit.base, compiler) == "vela"
+        return Emulator(model, fit.base if is_velas else fit.target, compiler)
+
+    cases = [
+        (model, build(model, each.compiler), float(each.energy_uj))
+        for each, model in zip(measured, models, strict=True)
+        if each.energy_uj is not None
+    ]
+    if not cases:
+        return fit
+    programs = [emulator.program for _, emulator, _ in cases]
+    target, constants = fit_energy(fit.target, programs, [energy for _, _, energy in cases])
+    figures = zip(cases, energies_of(programs, fit.base), energies_of(programs, target), strict=True)
+    comparisons = [
+        FittedFigure(str(model.path or model.name), "energy_uj", energy, old, new or 0, emulator.compiler)
+        for (model, emulator, energy), old, new in figures
+    ]
+    unfitted = {name: value for name, value in coefficients_of(fit.base).items() if name in constants}
+    return replace(
+        fit,
+        target=target,
+        constants=fit.constants | constants,
+        before=fit.before | unfitted,
+        comparisons=(*fit.comparisons, *comparisons),
+        vela_version=fit.vela_version or cases[0][1].vela_version,
+    )
 
 
 def _with_validation(target: Target, comparisons: Sequence[FittedFigure]) -> Target:

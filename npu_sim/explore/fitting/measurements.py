@@ -17,29 +17,38 @@ from npu_sim.formats.tensors.text_files import THOUSANDS
 from npu_sim.model import Model
 
 _FIGURES = ("npu_cycles", "latency_ms")
-_ALIASES = {"cycles": "npu_cycles"}
+_MICROJOULES = {"energy_uj": 1, "energy_mj": 1e3, "energy_j": 1e6}
+_COLUMNS = (*_FIGURES, *_MICROJOULES)
+_ALIASES = {
+    "cycles": "npu_cycles",
+    "energy_\N{MICRO SIGN}j": "energy_uj",
+    "energy_\N{GREEK SMALL LETTER MU}j": "energy_uj",
+}
 _LARGEST = 1e18
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """One inference of a model: the NPU's active cycles, the whole latency, or both."""
+    """One inference of a model: any of the NPU's active cycles, the whole latency and the energy."""
 
     model: Model | str | os.PathLike[str]
     npu_cycles: float | None = None
     latency_ms: float | None = None
     compiler: str | None = None
     """The compiler of the program that was measured, if it is not the target's own."""
+    energy_uj: float | None = None
 
     def __post_init__(self) -> None:
-        if not self.figures:
-            raise InputError(f"a measurement needs {' or '.join(_FIGURES)}")
-        for name, value in self.figures.items():
+        given = self.figures | ({} if self.energy_uj is None else {"energy_uj": self.energy_uj})
+        if not given:
+            raise InputError(f"a measurement needs {' or '.join(_FIGURES)}, or energy_uj")
+        for name, value in given.items():
             if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < value < _LARGEST:
                 raise InputError(f"{name} must be a positive number, not {value!r}")
 
     @property
     def figures(self) -> dict[str, float]:
+        """Those of time."""
         return {name: getattr(self, name) for name in _FIGURES if getattr(self, name) is not None}
 
 
@@ -78,8 +87,8 @@ def _csv_records(text: str) -> dict[str, Any]:
         if header:
             break
     else:
-        raise ValueError("no line names the columns model, and npu_cycles or latency_ms")
-    if doubled := [name for name in ("model", "compiler", *_FIGURES) if header.count(name) > 1]:
+        raise ValueError("no line names the columns model, and npu_cycles or latency_ms or energy_uj")
+    if doubled := [name for name in ("model", "compiler", *_COLUMNS) if header.count(name) > 1]:
         raise ValueError(f"two columns are named {doubled[0]}")
     numbered = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
     rows = {line: cells for line, cells in numbered if any(cells)}
@@ -96,7 +105,7 @@ def _column_names(row: list[str]) -> list[str]:
 
 
 def _is_header(names: list[str]) -> bool:
-    return "model" in names and any(figure in names for figure in _FIGURES)
+    return "model" in names and any(figure in names for figure in _COLUMNS)
 
 
 def _measurement(record: Any, folder: Path) -> Measurement:
@@ -105,6 +114,11 @@ def _measurement(record: Any, folder: Path) -> Measurement:
         raise InputError("'model' must be the path of a model")
     beside = folder / model
     figures = {name: _number(name, record.get(name)) for name in _FIGURES}
+    for name, factor in _MICROJOULES.items():
+        if (energy := _number(name, record.get(name))) is not None:
+            if "energy_uj" in figures:
+                raise InputError("the energy is given in two units")
+            figures["energy_uj"] = energy * factor if type(energy) in (int, float) else energy
     return Measurement(
         beside if os.path.exists(beside) else Path(model),  # noqa: PTH110 (it never raises)
         compiler=record.get("compiler") or None,

@@ -23,6 +23,7 @@ from npu_sim.machine.timing.mac_array import array_time, micro_blocks
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.target.array import Dataflow, Npu
 from npu_sim.target.engine import MAIN_ENGINE
+from npu_sim.target.fields import Box
 from npu_sim.target.schema import Target
 
 _ITERATIVE = (WorkClass.DIVIDE, WorkClass.TRANSCENDENTAL, WorkClass.POWER)
@@ -78,6 +79,14 @@ def activity_of(command: Compute, target: Target) -> Activity:
     return activity
 
 
+def fastest_micro_block(work: Work, npu: Npu, weight_bytes: int) -> Box:
+    """The shape that the timing model assumes."""
+    return min(
+        micro_blocks(work, npu.array),
+        key=lambda box: sum(array_time(dataclasses.replace(work, micro_block=box), npu, weight_bytes)),
+    )
+
+
 def _outputs(work: Work) -> int:
     return work.repeats * math.prod(work.output)
 
@@ -103,10 +112,7 @@ def _buffer_accesses(work: Work, npu: Npu, weight_bytes: int) -> tuple[int, int]
     array, taps, depth = npu.array, math.prod(work.kernel), _summed_channels(work)
     packing, passes = stripes.weights_per_multiplier(work, array), ceil_div(work.input_bits, 8)
     if array.dataflow is Dataflow.BLOCKS:
-        micro = min(
-            micro_blocks(work, array),
-            key=lambda box: sum(array_time(dataclasses.replace(work, micro_block=box), npu, weight_bytes)),
-        )
+        micro = fastest_micro_block(work, npu, weight_bytes)
         lanes = max(npu.macs_per_cycle // math.prod(micro), 1) * packing
         width, updates = micro[2], taps * ceil_div(depth * passes, lanes)
     elif array.dataflow is Dataflow.STRIPES:
