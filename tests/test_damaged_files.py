@@ -20,6 +20,7 @@ QUICK = {
     "tosa-interface": 15,
     "tflite": 25,
     "tflite-operators": 60,
+    "c-arrays": 30,
     "onnx": 20,
     "mil-text": 40,
     "executorch": 40,

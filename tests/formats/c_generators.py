@@ -54,8 +54,8 @@ _TEXTS = {
     "string": escaped,
     "characters": characters,
     "old_copies": lambda content: (
-        f"/* {xxd(content[:40])} */\n#if 0\n#ifdef A\n#endif\n{xxd(content[:48])}#else\n{xxd(content)}#endif\n"
-        f"#if 1\n{xxd(content, 'again')}#else\n{xxd(content[:56])}#endif\n"
+        f"/* {xxd(content[:40])} */\n#if 0\n#ifdef A\n#endif\n{xxd(content[:48])}#else\n{xxd(content)}"
+        f"#endif\n#if 1\n{xxd(content, 'again')}#else\n{xxd(content[:56])}#endif\n"
     ),
 }
 STYLES = {name: lambda content, text=text: text(content).encode() for name, text in _TEXTS.items()} | {

@@ -71,6 +71,35 @@ def _executorch(folder: Path) -> Iterator[Sample]:
         yield Sample(path, use_bundle if path.suffix == ".bpte" else use_model)
 
 
+def _c_arrays(folder: Path) -> Iterator[Sample]:
+    from tests.formats.c_generators import STYLES
+    from tests.formats.tflite.cases import drawn
+
+    for name, style in STYLES.items():
+        (folder / f"{name}.cc").write_bytes(style(drawn("FULLY_CONNECTED", "int8", 1).to_bytes()))
+        yield Sample(folder / f"{name}.cc", use_model)
+
+
+def _raw_vela(folder: Path) -> Iterator[Sample]:
+    """A changed byte fails the archive's checksum, so most trials damage one member and pack it again."""
+    from tests.formats.vela_raw import compiled_raw, with_damaged_member
+
+    for npu in ("ethos-u55-128", "ethos-u65-256", "ethos-u85-256"):
+        path = compiled_raw(MODELS / "tiny_cnn_int8.tflite", folder / npu, "--accelerator-config", npu)
+        yield Sample(path, use_model, damage=with_damaged_member)
+    yield Sample(path, use_model)
+
+
+def _special_tflite(folder: Path) -> Iterator[Sample]:
+    from tests.formats.tflite.special_cases import BUILDERS
+
+    for build in BUILDERS:
+        for seed in range(4):
+            path = folder / f"{build.__name__}_{seed}.tflite"
+            path.write_bytes(build(seed).to_bytes())
+            yield Sample(path, use_model)
+
+
 def _tensor_files(folder: Path) -> Iterator[Sample]:
     graph = npu_sim.load(MODELS / "fully_connected.tosa").graph
     (values,) = random_inputs(graph, np.random.default_rng(0)).values()
@@ -144,6 +173,9 @@ SUBJECTS: dict[str, Callable[[Path], Iterator[Sample]]] = {
     "tosa-operators": operators.tosa,
     "tflite": _models("*.tflite"),
     "tflite-operators": operators.tflite,
+    "tflite-special": _special_tflite,
+    "c-arrays": _c_arrays,
+    "vela-raw": _raw_vela,
     "onnx": _models("*.onnx"),
     "onnx-operators": operators.onnx,
     "mil-text": _bundles("model.mil"),
