@@ -95,6 +95,8 @@ class AgentClient(Client):
         if _NPU_ACTIVE in counters:
             self.report.npu_cycles = round(counters[_NPU_ACTIVE])
         self.report.counters = counters
+        if self.report.is_linux and "reference kernels" in str(self.report.board["firmware"]):
+            self.report.note("The board's CPU ran slow reference kernels; time it with --kernels xnnpack.")
 
     def _infer(
         self, inputs: Tensors, what: str, wanted: Sequence[tuple[_Slot, TensorInfo]]

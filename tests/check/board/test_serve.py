@@ -94,6 +94,7 @@ def test_the_command_listens_on_loopback_and_passes(loopback):
     assert (done.code, done.json["status"], done.json["faults"]) == (0, "match", [])
     assert done.json["board"]["arithmetic"] == "litert-reference"
     assert done.json["latency_ms"] > 0
+    assert "slow reference kernels" in done.json["notes"][-1]
 
 
 def test_the_users_arithmetic_wins_over_the_boards(loopback):
