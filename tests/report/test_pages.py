@@ -50,7 +50,7 @@ def rendered(page):
     [
         (("estimate", "--sram-curve"), 9, "Fits reference"),
         (("check", "--samples", 1), 1, "MATCH"),
-        (("sweep", "--set", "npu.clock_mhz=100,200", "--workers", 1), 1, "2 points"),
+        (("sweep", "--set", "npu.clock_mhz=100,200", "--workers", 1), 2, "The best design"),
     ],
 )
 def test_each_page_draws_its_charts_and_shows_names_as_text(hostile_model, arguments, charts, verdict):

@@ -1,20 +1,25 @@
 """The page for each command."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from npu_sim.check.results import CheckResult, ComparisonResult
 from npu_sim.errors import DoesNotFitError
 from npu_sim.explore.advice import Study
-from npu_sim.explore.sweep.results import SweepResult, SweepRow
+from npu_sim.explore.sweep.judging import at_most
+from npu_sim.explore.sweep.results import Design, SweepResult
 from npu_sim.model import PathLike
 from npu_sim.report import checks, comparison, estimates, sweeps
-from npu_sim.report.html import estimate_charts
-from npu_sim.report.html.colours import BLUE, GREEN, GREY, ORANGE, RED
+from npu_sim.report.html import estimate_charts, sweep_charts
 from npu_sim.report.html.page import Figure, figure, label, layer_axis, logarithmic, titled, write_page
 from npu_sim.report.html.roofline import rooflines
 from npu_sim.report.tables import as_text, short_name
-from npu_sim.report.text import KIB, memory_name, program_of
+from npu_sim.report.text import memory_name, program_of
+
+_MOST_NAMED = 4
 
 
 def write_estimate_page(studies: Sequence[Study], path: PathLike) -> None:
@@ -81,19 +86,61 @@ def write_check_page(result: ComparisonResult, path: PathLike) -> None:
 
 
 def write_sweep_page(result: SweepResult, path: PathLike) -> None:
-    solved = [row for row in result.rows if row.status == "ok"]
-    models = dict.fromkeys(row.model for row in solved)
-    plots = {model: _pareto([row for row in solved if row.model == model]) for model in models}
-    fastest = [next(row for row in result.pareto_front if row.model == model) for model in models]
+    names, chosen = sweeps.model_names(result), result.best or result.nearest
+    detailed = chosen or next(iter(result.front), None)
+    rows = result.rows_of(detailed) if detailed else []
+    energies = [
+        (names[row.model] + (" (at least)" if row.energy_is_partial else ""), row.energy_causes)
+        for row in rows
+        if row.energy_causes
+    ]
     write_page(
         path,
         "sweep.html",
-        title="Sweep",
+        title="Sweep of "
+        + (", ".join(names.values()) if len(names) <= _MOST_NAMED else f"{len(names)} models"),
         result=result,
-        summary=sweeps.summary(result),
-        plots=plots,
-        fastest=fastest,
+        models=names,
+        headline=_headline(result),
+        chosen=chosen,
+        blockers=[line for line in sweeps.verdict(result) if line.startswith("Blocked by")],
+        budgets=_budgets(result, chosen) if chosen else {},
+        leaders=_leaders(result),
+        plot=sweep_charts.designs(result),
+        detailed=detailed if rows else None,
+        energy=estimate_charts.by_cause("Energy (uJ)", energies),
+        others=[design for design in result.designs if not design.pareto],
+        figures={header: name for name, header in sweeps.HEADERS.items()},
+        wording=sweeps,
     )
+
+
+def _headline(result: SweepResult) -> str:
+    among = f" of the {len(result.designs):,} tried" if len(result.designs) < result.grid_size else ""
+    if result.best:
+        return f"The cheapest design{among} that meets the budgets"
+    if result.nearest:
+        return f"No design{among} meets the budgets. This is the nearest"
+    return f"The best design{among} in each figure" if result.front else f"No design{among} runs every model"
+
+
+def _budgets(result: SweepResult, design: Design) -> dict[str, str]:
+    limits: dict[Any, Any] = result.budgets.limits
+    at_limits = replace(design, energy_is_partial=False, **limits)
+    return {name: f"budget {sweeps.figure_text(at_limits, name)}" for name in limits}
+
+
+def _leaders(result: SweepResult) -> sweeps.Cells | None:
+    """The designs of the front that have the least of some figure, for a sweep without budgets."""
+    if not (front := result.front):
+        return None
+    leads: dict[int, list[str]] = defaultdict(list)
+    for axis in result.axes:
+        costs = [at_most(design, axis) for design in front]
+        leads[costs.index(min(costs))].append(sweeps.HEADERS[axis])
+    headers, rows, texts = sweeps.design_table(result, [front[at] for at in leads])
+    cells = [[", ".join(axes), *row] for axes, row in zip(leads.values(), rows, strict=True)]
+    return ["Best in", *headers], [*cells], ["Best in", *texts]
 
 
 def _layer_axis(result: CheckResult) -> dict[str, object]:
@@ -127,33 +174,3 @@ def _sqnr(result: CheckResult) -> Figure | None:
     levels = [row.total.sqnr_db if math.isfinite(row.total.sqnr_db) else None for row in result.layers]
     trace = {"type": "scatter", "mode": "lines+markers", "y": levels, **_layer_points(result)}
     return figure([trace], _layer_axis(result), titled("SQNR (dB)", rangemode="tozero"), height=260)
-
-
-def _pareto(rows: Sequence[SweepRow]) -> Figure:
-    """Plot latency against SRAM. Points with the same MAC count share a colour and a legend entry."""
-    traces = []
-    for position, macs in enumerate(sorted({row.macs_per_cycle or 0 for row in rows})):
-        own = sorted((row for row in rows if row.macs_per_cycle == macs), key=lambda row: row.sram_bytes or 0)
-        colour, has_front = (BLUE, ORANGE, GREEN, RED, GREY)[position % 5], any(row.pareto for row in own)
-        for on_front in (False, True):
-            trace = _points([row for row in own if row.pareto == on_front], colour, on_front)
-            shown = on_front or not has_front
-            traces.append(trace | {"name": f"{macs} MACs", "legendgroup": str(macs), "showlegend": shown})
-    return figure(
-        traces,
-        titled("SRAM in use (KiB)"),
-        logarithmic("Latency (ms)", [row.latency_ms or 0 for row in rows]),
-        height=440,
-    )
-
-
-def _points(rows: Sequence[SweepRow], colour: str, on_front: bool) -> dict[str, object]:
-    return {
-        "type": "scatter",
-        "mode": "lines+markers" if on_front else "markers",
-        "x": [(row.sram_bytes or 0) / KIB for row in rows],
-        "y": [row.latency_ms for row in rows],
-        "hovertext": ["<br>".join(map(label, [row.target, *sweeps.settings_of(row)])) for row in rows],
-        "line": {"shape": "hv", "color": colour, "width": 1.5},
-        "marker": {"color": colour, "size": 10 if on_front else 6, "opacity": 1 if on_front else 0.35},
-    }
