@@ -106,11 +106,12 @@ def main() -> int:
             if (found.best or found.nearest).number == best.number:
                 needed.append(tried.index(best.number) + 1)
         faults += dominated + options.seeds - len(needed)
+        meeting = sum(design.meets_budgets for design in full.designs)
+        cheaper = sum(design.area_mm2 < best.area_mm2 for design in designs)
         print(
-            f"{budgets.latency_ms:.4f} ms {budgets.energy_uj:6.2f} uJ"
-            f"{sum(d.meets_budgets for d in full.designs):12}{sum(d.area_mm2 < best.area_mm2 for d in designs):9}"
-            f"{len(needed):4}/{options.seeds:<2}{statistics.median(needed or [0]):31g}{max(needed, default=0):6}"
-            f"{dominated:11}",
+            f"{budgets.latency_ms:.4f} ms {budgets.energy_uj:6.2f} uJ{meeting:12}{cheaper:9}"
+            f"{len(needed):4}/{options.seeds:<2}{statistics.median(needed or [0]):31g}"
+            f"{max(needed, default=0):6}{dominated:11}",
             flush=True,
         )
     return int(faults > 0)

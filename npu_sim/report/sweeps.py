@@ -7,14 +7,15 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from npu_sim.explore.sweep.results import Design, Figure, Miss, SweepResult, SweepRow
+from npu_sim.explore.sweep.judging import distance_from_budgets
+from npu_sim.explore.sweep.results import Design, Metric, Miss, SweepResult, SweepRow
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted, format_bytes, format_mm2, format_ms, format_uj
 
 Cells = tuple[Sequence[str], list[Sequence[object]], Sequence[str]]
 """A table's headers, its rows, and the headers of the columns that hold text."""
 
-HEADERS: dict[Figure, str] = {
+HEADERS: dict[Metric, str] = {
     "latency_ms": "Latency",
     "energy_uj": "Energy",
     "area_mm2": "Area",
@@ -22,8 +23,9 @@ HEADERS: dict[Figure, str] = {
     "memory_bytes": "On-chip memory",
     "accuracy_loss": "Accuracy loss",
 }
-_FORMATS: dict[Figure, Callable[[Any], str]] = {
-    "latency_ms": format_ms,
+_FORMATS: dict[Metric, Callable[[Any], str]] = {
+    # Designs that are neighbours on the front may differ only in the fourth digit.
+    "latency_ms": lambda ms: f"{ms:#.4g} ms" if 1e-4 <= ms < 1 else format_ms(ms),
     "energy_uj": format_uj,
     "area_mm2": format_mm2,
     "macs_per_cycle": "{:,}".format,
@@ -31,6 +33,7 @@ _FORMATS: dict[Figure, Callable[[Any], str]] = {
     "accuracy_loss": lambda share: f"{100 * share:.3g}%",
 }
 _MOST_ROWS = 40
+_MOST_MISSES = 10
 _MOST_REASONS = 3
 
 
@@ -41,12 +44,19 @@ def on_terminal(result: SweepResult) -> list[RenderableType]:
     elif len(result.rows) <= _MOST_ROWS:
         parts += [_all_rows(result), ""]
     if front := result.front:
-        worst = ", each for the model that does worst" if len(model_names(result)) > 1 else ""
-        parts += [f"The Pareto front of {_listed([_noun(axis) for axis in result.axes])}{worst}:"]
-        parts += [table(*design_table(result, front)), ""]
+        heading = f"The Pareto front of {_listed([_noun(axis) for axis in result.axes])}"
+        if result.best:
+            heading, front = f"{heading}, within the budgets", [each for each in front if each.meets_budgets]
+        elif result.nearest:
+            heading, front = (
+                f"{heading}, nearest first",
+                sorted(front, key=distance_from_budgets)[:_MOST_MISSES],
+            )
+        worst = " (each figure is the worst model's)" if len(model_names(result)) > 1 else ""
+        parts += [f"{heading}{worst}:", table(*design_table(result, front)), ""]
     reasons = Counter(design.reason for design in result.designs if design.reason)
     parts += [f"No score for {counted(n, 'design')}: {why}" for why, n in reasons.most_common(_MOST_REASONS)]
-    if len(reasons) > _MOST_REASONS or len(result.rows) > _MOST_ROWS:
+    if chosen or len(result.rows) > _MOST_ROWS:
         parts += ["--csv writes every model's figures, or reason, on every design."]
     return [*parts, summary(result), *result.notes]
 
@@ -120,7 +130,7 @@ def model_names(result: SweepResult) -> dict[str, str]:
     return {model: name(model) for model in paths}
 
 
-def figure_text(point: SweepRow | Design, figure: Figure) -> str:
+def figure_text(point: SweepRow | Design, figure: Metric) -> str:
     if (value := getattr(point, figure)) is None:
         return ""
     is_unbounded = (
@@ -193,7 +203,7 @@ def _cells(row: SweepRow) -> dict[str, str]:
     }
 
 
-def _noun(figure: Figure) -> str:
+def _noun(figure: Metric) -> str:
     return HEADERS[figure] if figure == "macs_per_cycle" else HEADERS[figure].lower()
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from npu_sim.errors import TargetError
-from npu_sim.explore.sweep.results import Budgets, Design, Figure, Miss, SweepResult, SweepRow
+from npu_sim.explore.sweep.results import Budgets, Design, Metric, Miss, SweepResult, SweepRow
 from npu_sim.explore.sweep.space import DesignSpace
 from npu_sim.machine.energy.area import area_mm2
 from npu_sim.target.loader import load_target
 
-_PRICES: tuple[Figure, ...] = ("area_mm2", "macs_per_cycle", "memory_bytes")
+_PRICES: tuple[Metric, ...] = ("area_mm2", "macs_per_cycle", "memory_bytes")
 
 
 def provisioned(space: DesignSpace, number: int) -> Design:
@@ -57,7 +57,7 @@ def scored(design: Design, rows: Sequence[SweepRow], models: Sequence[str], budg
     return replace(design, misses=tuple(_miss(design, rows, figure, limit) for figure, limit in over))
 
 
-def _miss(design: Design, rows: Sequence[SweepRow], figure: Figure, limit: float) -> Miss:
+def _miss(design: Design, rows: Sequence[SweepRow], figure: Metric, limit: float) -> Miss:
     value = getattr(design, figure)
     if figure == "area_mm2" or value is None:
         return Miss(figure, limit, value)
@@ -69,7 +69,7 @@ def _miss(design: Design, rows: Sequence[SweepRow], figure: Figure, limit: float
     return Miss(figure, limit, value, row.model, causes.get(figure, ""))
 
 
-def at_most(design: Design, figure: Figure) -> float:
+def at_most(design: Design, figure: Metric) -> float:
     """An upper bound, so that a figure which is not known in full meets no budget and beats no other."""
     value = getattr(design, figure)
     return math.inf if value is None or (figure == "energy_uj" and design.energy_is_partial) else value
@@ -86,22 +86,27 @@ def excess(design: Design) -> float:
     return max(shares)
 
 
-def axes_of(designs: Sequence[Design], budgets: Budgets) -> tuple[Figure, ...]:
+def distance_from_budgets(design: Design) -> tuple[float, ...]:
+    """A design that is too slow is nearer than one that gives wrong answers."""
+    return any(miss.figure == "accuracy_loss" for miss in design.misses), excess(design), len(design.misses)
+
+
+def axes_of(designs: Sequence[Design], budgets: Budgets) -> tuple[Metric, ...]:
     """Energy and area are axes if they have a budget, or if every design has coefficients for them."""
 
-    def is_known(figure: Figure) -> bool:
+    def is_known(figure: Metric) -> bool:
         has_coefficients = all(getattr(design, figure) is not None for design in designs)
         is_bounded = any(at_most(design, figure) < math.inf for design in designs)
         return figure in budgets.limits or (has_coefficients and is_bounded)
 
-    axes: list[Figure] = ["latency_ms"]
+    axes: list[Metric] = ["latency_ms"]
     axes += ["energy_uj"] if is_known("energy_uj") else []
     axes += _PRICES[:1] if is_known("area_mm2") else _PRICES[1:]
     axes += ["accuracy_loss"] if is_known("accuracy_loss") else []
     return tuple(axes)
 
 
-def price(design: Design, axes: Sequence[Figure]) -> tuple[float, ...]:
+def price(design: Design, axes: Sequence[Metric]) -> tuple[float, ...]:
     """The area; without one, the MACs and then the memory."""
     return tuple(at_most(design, figure) for figure in _PRICES if figure in axes)
 
@@ -112,7 +117,7 @@ def judged(space: DesignSpace, designs: list[Design], rows: list[SweepRow], budg
         rows_of[row.design].append(row)
     candidates = [design for design in designs if not design.reason]
     axes = axes_of(candidates, budgets)
-    others: list[Figure] = [figure for figure in ("accuracy_loss", "energy_uj") if figure in axes]
+    others: list[Metric] = [figure for figure in ("accuracy_loss", "energy_uj") if figure in axes]
 
     def cheapness(design: Design) -> tuple[float, ...]:
         """Every axis comes before the tie-breaks, so a design sorts before all those that it dominates."""
@@ -136,8 +141,10 @@ def judged(space: DesignSpace, designs: list[Design], rows: list[SweepRow], budg
         ranked = sorted((design for design in designs if design.pareto), key=cheapness)
         best = next((design for design in ranked if design.meets_budgets), None)
         if best is None:
-            nearest = min(ranked, key=excess) if ranked else _closest_to_running(designs, rows_of)
-    notes = [*dict.fromkeys(row.energy_note for row in rows if row.energy_note)]
+            nearest = (
+                min(ranked, key=distance_from_budgets) if ranked else _closest_to_running(designs, rows_of)
+            )
+    notes = [*dict.fromkeys(f"Energy: {row.energy_note}." for row in rows if row.energy_note)]
     if best and (free := _free_fields(space, best, axes)):
         notes.append(f"The cost takes no account of {', '.join(free)}.")
     return SweepResult(
@@ -156,15 +163,16 @@ def judged(space: DesignSpace, designs: list[Design], rows: list[SweepRow], budg
 def _closest_to_running(designs: Sequence[Design], rows_of: dict[int, list[SweepRow]]) -> Design | None:
     """The design on which the fewest models fail or do not fit, and of those the one with most memory."""
 
-    def distance(design: Design) -> tuple[int, int]:
+    def failures(design: Design) -> tuple[int, int]:
         return sum(row.status != "ok" for row in rows_of[design.number]), -(design.memory_bytes or 0)
 
-    return min(designs, key=distance, default=None)
+    return min(designs, key=failures, default=None)
 
 
-def _free_fields(space: DesignSpace, design: Design, axes: Sequence[Figure]) -> list[str]:
+def _free_fields(space: DesignSpace, design: Design, axes: Sequence[Metric]) -> list[str]:
     """The swept fields that leave this design's price as it is, such as the DRAM's bandwidth."""
-    position, free = space.position_of(design.number), []
+    position = space.position_of(design.number)
+    free: list[str] = []
     for at, names in enumerate(space.dimensions, 1):
         steps = {0, space.shape[at] - 1} - {position[at]}
         ends = [provisioned(space, space.number_at((*position[:at], i, *position[at + 1 :]))) for i in steps]

@@ -18,7 +18,7 @@ from npu_sim.target.writer import save_target
 
 FORMAT_VERSION = 1
 
-Figure = Literal["latency_ms", "energy_uj", "area_mm2", "macs_per_cycle", "memory_bytes", "accuracy_loss"]
+Metric = Literal["latency_ms", "energy_uj", "area_mm2", "macs_per_cycle", "memory_bytes", "accuracy_loss"]
 """An attribute of a design, of which less is better."""
 
 
@@ -85,7 +85,7 @@ class Budgets:
 class Miss:
     """A budget that a design is not shown to meet."""
 
-    figure: Figure
+    figure: Metric
     limit: float
     value: float | None
     """None if the figure is not known. A value within the limit is only a lower bound."""
@@ -144,7 +144,7 @@ class SweepResult(Serializable):
     """Those that were estimated, in the grid's order."""
     grid_size: int = 0
     """The designs in the grid. A search estimates fewer."""
-    axes: tuple[Figure, ...] = ()
+    axes: tuple[Metric, ...] = ()
     """What the front is over. MACs and memory stand in for an area that is not known."""
     budgets: Budgets = Budgets()
     best: Design | None = None

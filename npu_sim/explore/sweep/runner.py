@@ -77,7 +77,7 @@ def run_sweep(
         data = _accuracy_data(len(models), inputs, labels, quantize_input)
         if budgets.limits:
             budgets = replace(budgets, accuracy_loss=max_accuracy_loss or 0.0)
-    pairs = dict.fromkeys(zip(map(os.fspath, models), data, strict=True))
+    pairs = dict.fromkeys((os.fspath(model), each) for model, each in zip(models, data, strict=True))
     sources = [ModelSource.of(model, shapes or {}, arithmetic, fixed, each) for model, each in pairs]
     defaults = {} if targets else {source: load_target(source.default_target) for source in sources}
     bases = list(dict.fromkeys(map(load_target, targets or defaults.values())))

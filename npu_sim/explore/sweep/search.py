@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from npu_sim.explore.sweep.judging import at_most, excess, price, provisioned
-from npu_sim.explore.sweep.results import Budgets, Design, Figure
+from npu_sim.explore.sweep.results import Budgets, Design, Metric
 from npu_sim.explore.sweep.space import DesignSpace
 from npu_sim.extras import import_extra
 
@@ -51,8 +51,8 @@ class _Search:
         self._hardware: dict[int, Design] = {}
         self.estimated: dict[int, Design] = {}
         has_area = budgets.area_mm2 is not None or all(target.area for target in space.targets)
-        self._prices: tuple[Figure, ...] = ("area_mm2",) if has_area else ("macs_per_cycle", "memory_bytes")
-        self._objectives: tuple[Figure, ...] = (*self._prices, "latency_ms", "energy_uj", "accuracy_loss")
+        self._prices: tuple[Metric, ...] = ("area_mm2",) if has_area else ("macs_per_cycle", "memory_bytes")
+        self._objectives: tuple[Metric, ...] = (*self._prices, "latency_ms", "energy_uj", "accuracy_loss")
         self._best_price: tuple[float, ...] = (math.inf,)
         self._least_excess = math.inf
         self._study = optuna.create_study(

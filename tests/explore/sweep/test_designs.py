@@ -177,6 +177,7 @@ def test_a_datapath_that_changes_results_wins_only_if_the_loss_is_allowed():
         (True, False),
     ]
     assert result.best.settings == {SUM_BITS: 24}
+    assert sweep(grid=grid, max_area_mm2=result.designs[0].area_mm2).nearest.settings == {SUM_BITS: 24}
     assert sweep(grid=grid, max_accuracy_loss=1).best.settings == {SUM_BITS: 12}
 
 
