@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +16,7 @@ from npu_sim.errors import HazardWarning, InputError, ModelError
 from npu_sim.fixedpoint.arithmetic import ARITHMETICS, arithmetic_named
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.formats.detect import default_arithmetic, format_of, read_graph
+from npu_sim.formats.fixed_inputs import as_arrays, with_fixed_inputs
 from npu_sim.formats.open_shapes import OpenShapeError, shapes_in_files
 from npu_sim.formats.options import LoadOptions
 from npu_sim.formats.values import bind_inputs
@@ -95,7 +97,8 @@ class Model:
         """The same file, read again with another runtime's rounding."""
         if self.path is None:
             raise InputError(f"{self.name} was not read from a file, so its arithmetic is fixed")
-        return load(self.path, self.options.shapes, arithmetic, function=self.options.function)
+        options = self.options
+        return load(self.path, options.shapes, arithmetic, function=options.function, fixed=options.fixed)
 
     @property
     def arithmetic(self) -> str | None:
@@ -123,13 +126,14 @@ def load(
     *,
     tosa_version: str | None = None,
     function: str | None = None,
+    fixed: Mapping[str, ArrayLike] | None = None,
 ) -> Model:
     """Read a TOSA, TFLite, ONNX or Core ML model. See `LoadOptions` for the arguments."""
     source = Path(path)
     wanted = {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
     if arithmetic is not None:
         arithmetic_named(arithmetic)
-    options = LoadOptions(wanted, arithmetic, tosa_version, function)
+    options = LoadOptions(wanted, arithmetic, tosa_version, function, as_arrays(fixed or {}))
     with files.job() as job:
         files.note_source(source)
         graph = read_graph(source, options)
@@ -139,6 +143,11 @@ def load(
             raise InputError(f"{source.name} has no input '{name}'; its inputs are {list(found)}")
         if found[name] != shape:
             raise ModelError(f"input '{name}' has the fixed shape {list(found[name])}, not {list(shape)}")
+    if options.fixed and format_of(source) != "onnx":
+        # The model is no longer its file, which Vela and the oracles would otherwise be given.
+        graph = with_fixed_inputs(graph, options.fixed)
+        graph.name = source.name
+        return Model(graph, sources=tuple(job.sources))
     return Model(graph, source, format_of(source), options, tuple(job.sources))
 
 
@@ -147,7 +156,7 @@ def load_for_inputs(
     sources: Sequence[PathLike],
     shapes: Mapping[str, Sequence[int]] | None = None,
     arithmetic: str | None = None,
-    **options: str | None,
+    **options: Any,
 ) -> Model:
     """As `load`, but an extent that is still open is taken from the input files in `sources`, or refused."""
     try:

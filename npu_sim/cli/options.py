@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
 from pathlib import Path
@@ -35,6 +36,14 @@ Settings = Annotated[
 ]
 Shapes = Annotated[
     list[str] | None, typer.Option("--shape", metavar="NAME=1,2,3", help="The shape of a flexible input.")
+]
+Fixed = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--fix",
+        metavar="NAME=VALUE",
+        help="Make an input constant: a number, a list such as 1,2,3, or a .npy.",
+    ),
 ]
 ArithmeticName = Annotated[
     str | None,
@@ -116,11 +125,12 @@ class ModelOptions:
     function: Annotated[
         str | None, typer.Option(metavar="NAME", help="The entry point of a model that has several.")
     ] = None
+    fixed: Fixed = None
 
     @property
     def keywords(self) -> dict[str, Any]:
         """The arguments of `npu_sim.load`."""
-        return vars(self) | {"shapes": parse_shapes(self.shapes)}
+        return vars(self) | {"shapes": parse_shapes(self.shapes), "fixed": parse_fixed(self.fixed)}
 
     def open(self, path: Path, inputs: Sequence[str] | None = None) -> "npu_sim.Model":
         """An extent that the file leaves open comes from --shape, or from the shape of an --input file."""
@@ -207,6 +217,24 @@ def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
                 f"--shape {name} needs whole numbers such as 1,2,3, not '{extents}'"
             ) from None
     return shapes
+
+
+def parse_fixed(texts: Sequence[str] | None) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, text in parse_pairs("--fix", texts).items():
+        if text.lower().endswith(".npy"):
+            from npu_sim.formats.fixed_inputs import read_value
+
+            values[name] = read_value(Path(text))
+            continue
+        try:
+            items = json.loads(f"[{text.lower()}]")
+            values[name] = items[0] if len(items) < 2 else items
+        except (ValueError, IndexError, RecursionError):
+            raise npu_sim.InputError(
+                f"--fix {name} needs a number, true, false, a list such as 1,2,3 or a .npy file, not '{text}'"
+            ) from None
+    return values
 
 
 def require_labelled_inputs(labels: Path | None, has_inputs: bool) -> None:

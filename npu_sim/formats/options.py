@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from npu_sim.ir import Shape
 
 
@@ -16,3 +18,5 @@ class LoadOptions:
     """The version of a TOSA binary that is too old to state it."""
     function: str | None = None
     """The entry point of a file that has several."""
+    fixed: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
+    """The values of the inputs that become constants, by name."""

@@ -12,6 +12,7 @@ from npu_sim.check.oracles.base import Oracle, OracleInfo
 from npu_sim.check.stepping import as_in_file
 from npu_sim.errors import InputError, ModelError, UnavailableError
 from npu_sim.formats.onnx.file import load_proto, to_array
+from npu_sim.formats.onnx.interface import fix_inputs
 from npu_sim.formats.onnx.writer import OPSET, export
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Tensor
@@ -56,6 +57,8 @@ class OnnxRuntime(Oracle):
             import onnxruntime
 
             proto = load_proto(path) if path else export(model.graph)
+            if path:
+                fix_inputs(proto.graph, model.options.fixed)
             self._shown = self._show_inner_tensors(proto)
             if unsigned_weights is None:
                 unsigned_weights = _mixed_products_saturate()

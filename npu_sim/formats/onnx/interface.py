@@ -3,9 +3,12 @@
 import re
 from collections.abc import Mapping
 
+import numpy as np
 import onnx
+from onnx import numpy_helper
 
 from npu_sim.errors import InputError, ModelError, UnsupportedError
+from npu_sim.formats.fixed_inputs import fixed_value, require_inputs
 from npu_sim.formats.onnx.file import numpy_type
 from npu_sim.formats.onnx.nodes import text
 from npu_sim.formats.open_shapes import OPEN, OpenShapeError, open_only
@@ -16,6 +19,22 @@ _Declared = list[int | str]
 
 # A first axis with one of these names is a time or spatial axis, not a batch.
 _NOT_A_BATCH = re.compile(r"^(?!.*batch).*(seq|time|len|frame|token|step|height|width)|^t$", re.IGNORECASE)
+
+
+def fix_inputs(graph: onnx.GraphProto, fixed: Mapping[str, np.ndarray]) -> None:
+    """Turn these inputs into initialisers. That replaces an initialiser which an input had as its default."""
+    inputs = {text(value.name): value for value in graph.input}
+    require_inputs(fixed, inputs)
+    for name, value in fixed.items():
+        axes = _declared(name, inputs[name])
+        shape = None if axes is None else tuple(OPEN if isinstance(axis, str) else axis for axis in axes)
+        stored = numpy_helper.from_array(
+            fixed_value(name, value, _element_type(name, inputs[name]), shape), name
+        )
+        for default in [each for each in graph.initializer if each.name == name]:
+            graph.initializer.remove(default)
+        graph.initializer.append(stored)
+        graph.input.remove(inputs[name])
 
 
 def declare_inputs(

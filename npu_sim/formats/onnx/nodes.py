@@ -24,6 +24,7 @@ class SourceNode:
     """An optional input that is left out has an empty name."""
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
+    proto: onnx.NodeProto | None = None
 
     @property
     def kind(self) -> str:
@@ -34,7 +35,7 @@ class SourceNode:
         yield from filter(None, self.inputs)
         for body in self.attributes.values():
             if isinstance(body, Body):
-                yield from (*body.outputs, *(name for node in body.nodes for name in node.reads()))
+                yield from body.reads()
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,10 @@ class Body:
     outputs: tuple[str, ...]
     narrow: dict[str, int]
     """The file's element type of each constant that is held in a wider one."""
+
+    def reads(self) -> Iterator[str]:
+        """Every name that it uses, its own as well as those of the graphs around it."""
+        yield from (*self.outputs, *(name for node in self.nodes for name in node.reads()))
 
     @classmethod
     def of(cls, graph: onnx.GraphProto) -> "Body":
@@ -84,7 +89,7 @@ def _record(index: int, node: onnx.NodeProto) -> SourceNode:
         attributes = {text(item.name): _plain(helper.get_attribute_value(item)) for item in node.attribute}
     except ValueError as cause:
         raise ModelError(f"{layer}: an attribute is damaged: {cause}") from cause
-    return SourceNode(layer, inputs, outputs, attributes)
+    return SourceNode(layer, inputs, outputs, attributes, node)
 
 
 def _plain(value: Any) -> Any:

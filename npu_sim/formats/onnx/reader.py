@@ -14,10 +14,10 @@ from npu_sim.errors import ModelError, UnsupportedError
 from npu_sim.fixedpoint.arithmetic import arithmetic_named
 from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.qdq.context import SourceOperator, propagate_targets
-from npu_sim.formats.kit.qdq.views import TensorEncoding
-from npu_sim.formats.kit.registry import Refusals, Trait, import_lowerings, refuse
+from npu_sim.formats.kit.qdq.views import QuantizedViews, TensorEncoding
+from npu_sim.formats.kit.registry import Refusal, Refusals, Trait, import_lowerings, refuse
 from npu_sim.formats.kit.rescaling import unsigned_offset
-from npu_sim.formats.onnx import interface, narrow_types
+from npu_sim.formats.onnx import constant_nodes, interface, narrow_types
 from npu_sim.formats.onnx.context import LOWERINGS, NodeContext
 from npu_sim.formats.onnx.file import load_proto
 from npu_sim.formats.onnx.nodes import Body, SourceNode, text
@@ -32,6 +32,7 @@ import_lowerings("npu_sim.formats.onnx.operators")
 DEFAULT_ARITHMETIC = "single-rounding"
 """The NPU's integer rules: a 32-bit multiplier and one rounding, with ties up."""
 OLDEST_OPSET = 7
+_FIX_ADVICE = "Make the input that decides it constant, with --fix NAME=VALUE or fixed="
 
 
 def read(path: Path, options: LoadOptions) -> Graph:
@@ -43,6 +44,7 @@ def read(path: Path, options: LoadOptions) -> Graph:
         raise UnsupportedError(
             f"{path.name} has opset {opset}; the oldest that is supported is {OLDEST_OPSET}"
         )
+    interface.fix_inputs(model.graph, options.fixed)
     builder = GraphBuilder(text(model.graph.name) or path.stem)
     arithmetic = arithmetic_named(options.arithmetic or DEFAULT_ARITHMETIC)
     inputs, signatures = interface.declare_inputs(builder, model.graph, options.shapes)
@@ -170,8 +172,7 @@ class _GraphReader:
             if node.kind == "If":
                 results = self._branch(node, inputs, values, layer)
             else:
-                attributes = narrow_types.attributes_for(node, narrow)
-                results = [*context.lower(inputs, attributes)]
+                results = [*_lowered_or_folded(node, context, inputs, narrow)]
             if any(node.outputs[len(results) :]):
                 refuse(f"only its first {len(results)} outputs are supported")
             for name, value in zip(node.outputs, results, strict=False):
@@ -184,15 +185,66 @@ class _GraphReader:
     ) -> list[Expr | None]:
         require(len(inputs) == 1 and inputs[0], "needs one input")
         assert inputs[0]
-        body = node.attributes["then_branch" if inputs[0].known("the condition").item() else "else_branch"]
-        require(isinstance(body, Body), "its branches must be graphs")
+        bodies = [node.attributes[name] for name in ("then_branch", "else_branch")]
+        require(all(isinstance(body, Body) for body in bodies), "its branches must be graphs")
         self._depth += 1
         limits.check_limit("the nesting of If", self._depth, limits.NESTING_DEPTH)
-        results = self.lower(body, values, layer)
-        self._depth -= 1
-        pairs = zip(node.outputs, body.outputs, strict=False)
+        try:
+            if inputs[0].data is None:
+                results = self._branch_on_data(node, inputs[0], bodies, values, layer)
+            else:
+                bodies = [bodies[0 if inputs[0].data.item() else 1]]
+                results = self.lower(bodies[0], values, layer)
+        finally:
+            self._depth -= 1
+        pairs = zip(node.outputs, bodies[0].outputs, strict=False)
         self._narrow |= {outer: self._narrow[inner] for outer, inner in pairs if inner in self._narrow}
         return results
+
+    def _branch_on_data(
+        self,
+        node: SourceNode,
+        condition: Expr,
+        bodies: list[Body],
+        values: Mapping[str, Expr | None],
+        layer: Layer,
+    ) -> list[Expr | None]:
+        """The outer values that either branch reads become operands, since a body sees only its inputs."""
+        read = {name: values[name] for body in bodies for name in body.reads() if name in values}
+        operands = [value.tensor for value in read.values() if value and value.data is None]
+        try:
+            first, second = (self._body_graph(body, read, layer) for body in bodies)
+        except ModelError as cause:
+            refuse(f"one of its branches cannot be loaded ({cause}). {_FIX_ADVICE}")
+        if not (first and second):
+            refuse(f"one of its branches is not supported. {_FIX_ADVICE}")
+        types = [", ".join(str(tensor.type) for tensor in graph.outputs) for graph in (first, second)]
+        if types[0] != types[1]:
+            refuse(
+                f"its branches give ({types[0]}) and ({types[1]}), but shapes must be fixed. {_FIX_ADVICE}"
+            )
+        builder = self._context.builder
+        results = builder.add_node(ops.CondIf(first, second), [condition.tensor, *operands])
+        return [Expr(builder, tensor) for tensor in results]
+
+    def _body_graph(self, body: Body, outer: Mapping[str, Expr | None], layer: Layer) -> Graph | None:
+        caller, builder = self._context, GraphBuilder(layer.name)
+        self._context = dataclasses.replace(caller, builder=builder, views=QuantizedViews())
+
+        def inside(name: str, value: Expr) -> Expr:
+            if value.data is None:
+                return Expr(builder, builder.input(name, value.shape, value.dtype))
+            return Expr(builder, builder.constant(value.data, value.dtype, name))
+
+        try:
+            results = self.lower(
+                body, {name: each and inside(name, each) for name, each in outer.items()}, layer
+            )
+        finally:
+            self._context = caller
+        with builder.layer(layer.name, layer.kind, layer.index):
+            outputs = [builder.add(ops.Identity(), each.tensor) for each in results if each]
+        return simplify(builder.finish(outputs)) if all(results) else None
 
     def _record(self, name: str, value: Expr, *, rounded: bool) -> None:
         """Record a result's origin. A `rounded` one was quantised earlier than in the file, and has none."""
@@ -203,6 +255,20 @@ class _GraphReader:
             return
         held.origin = Origin(name, value.shape, value.dtype, offset=unsigned_offset(value.dtype))
         self._context.builder.rename(held, name)
+
+
+def _lowered_or_folded(
+    node: SourceNode, context: NodeContext, inputs: list[Expr | None], narrow: int | None
+) -> list[Expr]:
+    try:
+        return context.lower(inputs, narrow_types.attributes_for(node, narrow))
+    except Refusal:
+        given = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
+        known = {name: value.data for name, value in given.items() if value and value.data is not None}
+        results = None if len(known) < len(given) else constant_nodes.evaluate(node, known, context.opset)
+        if results is None:
+            raise
+        return list(map(context.constant, results))
 
 
 def _commuting_inputs(node: SourceNode) -> tuple[str, ...]:
