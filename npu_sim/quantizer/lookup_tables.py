@@ -61,11 +61,12 @@ def _logarithmic_index(emitter: Emitter, values: Tensor) -> tuple[Tensor, np.nda
     """The exponent and leading bits of value + 1, as a float has them: 16 entries for each of 32 octaves.
 
     With z leading zeros the exponent is 31 - z, and n = (value + 1) << (z - 1) lies in [2**30, 2**31).
-    So the index is (31 - z) * 2**11 + (n >> 19) - 2**11 - 2**15.
+    So the index is (31 - z) * 2**11 + (n >> 19) - 2**11 - 2**15. That shift rounds, because Vela
+    makes every right shift round on a U55 or U65.
     """
     positive = emitter.expr(emitter.widened(values)).map(ops.Maximum(), 0) + 1
     zeros = positive.map(ops.Clz())
-    leading = positive.map(ops.LogicalLeftShift(), zeros - 1).map(ops.ArithmeticRightShift(), 19)
+    leading = positive.map(ops.LogicalLeftShift(), zeros - 1).map(ops.ArithmeticRightShift(True), 19)
     octave = (14 - zeros).map(ops.LogicalLeftShift(), 11)
     index = rescaling.saturate(octave + leading, DType.INT16).tensor
     octaves, parts = np.divmod(np.arange(INT16_ENTRIES), _KNOTS_PER_OCTAVE)

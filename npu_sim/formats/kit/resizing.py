@@ -71,6 +71,11 @@ def resize_nearest(data: Expr, sources: Sequence[np.ndarray]) -> Expr:
 
 def _sampling_for(extent: int, picks: np.ndarray) -> Sampling | None:
     positions = np.arange(len(picks))
+    # Several samplings can pick the same. For a U55 or U65, Vela takes only the one with half-pixel centres.
+    centred = Sampling.between(extent, len(picks), half_pixel=True)
+    nearest = (positions * centred.step + centred.offset + centred.unit // 2) // centred.unit
+    if len(picks) > extent and np.array_equal(np.clip(nearest, 0, extent - 1), picks):
+        return centred
     for align_corners in (False, True):
         plain = Sampling.between(extent, len(picks), align_corners=align_corners)
         unit, step = 2 * plain.unit, 2 * plain.step
