@@ -180,8 +180,8 @@ class Placement:
 
 
 def has_operator(support: Support, name: str) -> bool:
-    """Non-maximum suppression sorts and branches on data, which the timing model has no engine for."""
-    if name == ops.DetectionPostProcess.name:
+    """Sorting and non-maximum suppression branch on data, which the timing model has no engine for."""
+    if name in (ops.ArgSort.name, ops.DetectionPostProcess.name):
         return False
     return support.operators == "all" or name in support.operators
 

@@ -2,12 +2,8 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from npu_sim import limits
-from npu_sim.formats.kit.expression import Expr, concatenate, select
-from npu_sim.formats.kit.movement import gather
-from npu_sim.ir import DType, ops, require
+from npu_sim.formats.kit.expression import Expr, select
+from npu_sim.ir import ops
 
 
 def softmax(data: Expr, axis: int = -1, beta: float = 1.0) -> Expr:
@@ -40,23 +36,6 @@ def cumulative_sum(x: Expr, axis: int = 0, *, exclusive: bool = False, reverse: 
     for power in range((extent - 1).bit_length()):
         sums = sums + delayed(sums, 1 << power)
     return sums
-
-
-def top_k(x: Expr, k: int, axis: int, *, ascending: bool = False) -> list[Expr]:
-    """Values and indices: the best of those left, `k` times. Of equal values the first comes first."""
-    rows = x.move_axis(axis, -1)
-    require(1 <= k <= rows.shape[-1], f"k must be from 1 to {rows.shape[-1]}, not {k}")
-    limits.check_limit("the number of operators", 8 * k, limits.OPERATORS)
-    positions = x.constant(np.arange(rows.shape[-1]), DType.INT32)
-    left, picks = -rows if ascending else rows, []
-    # A value that has been taken is set to -inf, so a real -inf is first raised to the lowest finite value.
-    left = left.clamp(low=float(np.finfo(x.dtype.numpy).min)) if x.dtype.is_float else left
-    for _ in range(k):
-        picks.append(left.map(ops.ArgMax(x.rank - 1)).reshape(*rows.shape_with(-1, 1)))
-        taken = x.constant(-np.inf if x.dtype.is_float else x.dtype.range[0])
-        left = taken.where(positions.map(ops.Equal(), picks[-1]), left)
-    indices = concatenate(picks, -1)
-    return [each.move_axis(-1, axis) for each in (gather(rows, indices, -1, x.rank - 1), indices)]
 
 
 def leaky_relu(data: Expr, slope: Expr | float) -> Expr:

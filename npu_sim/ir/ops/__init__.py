@@ -63,6 +63,7 @@ from npu_sim.ir.ops.logic import (
 from npu_sim.ir.ops.pooling import AvgPool2d, MaxPool2d, Pool
 from npu_sim.ir.ops.reduction import (
     ArgMax,
+    ArgSort,
     ReduceAll,
     ReduceAny,
     ReduceMax,

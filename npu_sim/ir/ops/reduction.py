@@ -120,3 +120,33 @@ class ArgMax(rules.Typed):
         if self.ignore_nan:
             values = values == np.fmax.reduce(values, self.axis, keepdims=True)
         return values.argmax(self.axis).astype(np.int32)
+
+
+@dataclass(frozen=True)
+class ArgSort(rules.Typed):
+    """An extension: the indices that sort an axis. Equal values keep their order, and NaN is the largest."""
+
+    name = "ARGSORT"
+    work = WorkClass.SIMPLE
+    tosa_types = ()
+    extra_types = (*rules.INTEGERS, DType.UINT8, DType.INT64, *rules.FLOATS)
+
+    axis: int
+    descending: bool = False
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        rules.require_axis(inputs[0], self.axis)
+        return TensorType(inputs[0].shape, DType.INT32)
+
+    def access_pattern(self, inputs: Sequence[Shape]) -> AccessPattern:
+        return [access.aligned(inputs[0], {self.axis: access.whole(inputs[0][self.axis])})]
+
+    def with_leading_axis(self, count: int) -> Self:
+        return replace(self, axis=self.axis + 1)
+
+    def compute(self, context: Context, inputs: Sequence[np.ndarray], result: TensorType) -> np.ndarray:
+        (values,) = inputs
+        if not self.descending:
+            return values.argsort(self.axis, "stable").astype(np.int32)
+        from_end = np.flip(values, self.axis).argsort(self.axis, "stable")
+        return (values.shape[self.axis] - 1 - np.flip(from_end, self.axis)).astype(np.int32)

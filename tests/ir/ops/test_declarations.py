@@ -50,6 +50,7 @@ EXAMPLES = {
     ops.Slice: ({"start": (0, 1, 2, 0), "size": (2, 3, 2, 4)}, [MAP]),
     ops.Tile: ({"multiples": (1, 2, 1, 2)}, [MAP]),
     ops.ArgMax: ({"axis": 1}, [MAP]),
+    ops.ArgSort: ({"axis": 1, "descending": True}, [MAP]),
     ops.Clamp: ({"low": 2, "high": 5}, [MAP]),
     ops.Table: ({"entries": tuple(range(127, -129, -1))}, [MAP]),
     ops.Cast: ({"dtype": DType.FP32}, [MAP]),

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from npu_sim.formats.kit import floats
-from npu_sim.formats.kit.expression import Expr
+from npu_sim import limits
+from npu_sim.formats.kit import floats, movement
+from npu_sim.formats.kit.expression import Expr, concatenate
 from npu_sim.formats.kit.registry import Trait
 from npu_sim.formats.mil.arguments import Ints, lowers
-from npu_sim.ir import DType, ops
+from npu_sim.ir import DType, ops, require
 
 _Reduction = Callable[[Expr, Sequence[int]], Expr]
 
@@ -94,7 +95,20 @@ def _topk(
     return_indices: bool = True,
     output_indices_dtype: str = "int32",
 ) -> list[Expr]:
-    return floats.top_k(x, k, axis, ascending=ascending)
+    """Takes the best of those left, `k` times. Of equal values the first comes first."""
+    rows = x.move_axis(axis, -1)
+    require(1 <= k <= rows.shape[-1], f"k must be from 1 to {rows.shape[-1]}, not {k}")
+    limits.check_limit("the number of operators", 8 * k, limits.OPERATORS)
+    positions = x.constant(np.arange(rows.shape[-1]), DType.INT32)
+    left, picks = -rows if ascending else rows, []
+    # A value that has been taken is set to -inf, so a real -inf is first raised to the lowest finite value.
+    left = left.clamp(low=float(np.finfo(x.dtype.numpy).min)) if x.dtype.is_float else left
+    for _ in range(k):
+        picks.append(_argmax(left, keep_dims=True))
+        taken = x.constant(-np.inf if x.dtype.is_float else x.dtype.range[0])
+        left = taken.where(positions.map(ops.Equal(), picks[-1]), left)
+    indices = concatenate(picks, -1)
+    return [each.move_axis(-1, axis) for each in (movement.gather(rows, indices, -1, x.rank - 1), indices)]
 
 
 @lowers("argsort")
