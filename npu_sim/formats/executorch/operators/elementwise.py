@@ -57,15 +57,20 @@ def _whole(primitive: Primitive) -> _Formula:
 
 
 def _log1p(x: Expr) -> Expr:
-    """The quotient makes up for what rounding 1 + x loses."""
-    near = x + 1
-    return x.where(near.map(ops.Equal(), 1), near.map(ops.Log()) * (x / (near - 1)).where(x < 1, 1))
+    """The second term makes up for what rounding 1 + x loses."""
+    small = x.clamp(-0.5, 1)
+    near = small + 1
+    return (x + 1).map(ops.Log()) + (small - (near - 1)) / near
 
 
 def _expm1(x: Expr) -> Expr:
     """Near zero, the identity with tanh(x / 2) avoids the cancellation."""
-    half = activations.tanh(x * 0.5)
+    half = activations.tanh(x.clamp(-1, 1) * 0.5)
     return (half * 2 / (1 - half)).where(x.map(ops.Abs()) < 1, x.map(ops.Exp()) - 1)
+
+
+def _elu(x: Expr, alpha: Expr, gain: Expr, input_gain: Expr) -> Expr:
+    return x.where(x > 0, _expm1(x.clamp(high=0) * input_gain) * alpha) * gain
 
 
 def _remainder(a: Expr, b: Expr) -> Expr:
@@ -81,7 +86,7 @@ _FORMULAS: dict[str, _Formula] = {
     "cos.out": _mapped(ops.Cos()),
     "cosh.out": activations.cosh,
     "div.out div.Scalar_out": operator.truediv,
-    "elu.out": lambda x, alpha, gain, input_gain: x.where(x > 0, _expm1(x * input_gain) * alpha) * gain,
+    "elu.out": _elu,
     "erf.out": _mapped(ops.Erf()),
     "exp.out": _mapped(ops.Exp()),
     "expm1.out": _expm1,
@@ -181,12 +186,11 @@ def _rounded_quotient(context: KernelContext, a: Expr, b: Operand, mode: str | N
 
 @lowers(*(f"aten::{name}.{form}" for name in ("fmod", "remainder") for form in _FORMS))
 def _modulo(context: KernelContext, a: Expr, b: Operand) -> Expr:
+    """For integers the runtime's remainder is C's, with the dividend's sign. PyTorch's has the divisor's."""
     dividend, divisor = _operands(context, a, b)
     if dividend.dtype.is_float:
         refuse("only integers are supported")
-    return (
-        dividend - dividend / divisor * divisor if context.name == "fmod" else _remainder(dividend, divisor)
-    )
+    return dividend - dividend / divisor * divisor
 
 
 @lowers("aten::pow.Tensor_Scalar_out", "aten::pow.Tensor_Tensor_out", "aten::pow.Scalar_out")

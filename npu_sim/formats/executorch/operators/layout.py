@@ -114,7 +114,8 @@ def _slice_scatter(
     require(source.shape == x.shape_with(dim, len(places)), f"{source.type} does not fit the slice")
     if step == 1:
         before, after = (
-            _slice(context, x, dim, *ends, 1) for ends in ((0, places.start), (places.stop, None))
+            _slice(context, x, dim, first, last, 1)
+            for first, last in ((0, places.start), (places.stop, None))
         )
         return concatenate([before, source.cast(x.dtype), after], dim) if places else x
     picks = np.arange(extent)

@@ -6,7 +6,7 @@ import numpy as np
 
 from npu_sim.formats.executorch.context import Argument, KernelContext, lowers
 from npu_sim.formats.executorch.operators.elementwise import converted, is_nonzero, working_type
-from npu_sim.formats.kit import floats, normalization
+from npu_sim.formats.kit import floats, movement, normalization
 from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.registry import refuse
 from npu_sim.ir import DType, ops
@@ -84,9 +84,9 @@ def _extreme_and_position(context: KernelContext, x: Expr, dim: int, keepdim: bo
 @lowers("aten::topk.values")
 def _top_k(context: KernelContext, x: Expr, k: int, dim: int, largest: bool, is_sorted: bool) -> list[Expr]:
     """The runtime leaves the order of equal values to the C++ library. Here the first comes first."""
-    if x.dtype.bits > 16 and not x.dtype.is_float:
-        refuse(f"the values must be floats, or integers of up to 16 bits, not {x.dtype}")
-    return floats.top_k(x.cast(DType.FP32), k, dim, ascending=not largest)
+    indices = x.apply(ops.ArgSort(x.axis(dim), descending=largest)).narrow(dim, 0, k)
+    values = movement.gather(x.move_axis(dim, -1), indices.move_axis(dim, -1), -1, x.rank - 1)
+    return [values.move_axis(-1, dim), indices]
 
 
 @lowers("aten::_softmax.out", "aten::_log_softmax.out")

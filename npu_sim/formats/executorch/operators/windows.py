@@ -51,9 +51,8 @@ def _window(
     dilation: Sequence[int] = (),
 ) -> Window:
     pad = [edge for edge in _for_each_axis(padding, x) for _ in range(2)]
-    return channels_first.make_window(
-        x, *(_for_each_axis(each, x) for each in (kernel, stride, dilation)), pad
-    )
+    kernel, stride, dilation = (_for_each_axis(each, x) for each in (kernel, stride, dilation))
+    return channels_first.make_window(x, kernel, stride, dilation, pad)
 
 
 @lowers("aten::convolution.out")
