@@ -27,6 +27,7 @@ from npu_sim.fixedpoint.difference import top_class
 from npu_sim.formats.datasets import Dataset, Progress, Sample, dataset_for
 from npu_sim.ir import DType, Tensor, ops
 from npu_sim.ir.context import host_datapath
+from npu_sim.ir.ops.interpreter import require_runnable
 from npu_sim.ir.passes.mapping.mapper import map_to_stages
 from npu_sim.machine.program import Compute, HostCall
 from npu_sim.model import Model
@@ -67,6 +68,7 @@ def check_model(
     notes: list[str] = []
     if not (against or source) and inputs is None and (bundled := BundledOutputs.of(model)):
         against, inputs = bundled, bundled.inputs
+    require_runnable(model.graph)
     if source:
         model = like_source(model, source)
         if is_delegate_source(model, source):

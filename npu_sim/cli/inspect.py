@@ -19,11 +19,25 @@ def inspect(
     """Show inputs, outputs and layers, or disassemble a Vela-compiled file."""
     from npu_sim.compiler.compilation import compiled_for
     from npu_sim.ethosu.disassembly import disassemble
+    from npu_sim.formats.open_shapes import OpenShapeError
+    from npu_sim.formats.outline import outline_of
     from npu_sim.machine.listing import format_program
     from npu_sim.report import models
 
     # A model with a placeholder shape can be inspected, though nothing can be planned for it.
-    model = npu_sim.load(model_path, **reading.keywords)
+    try:
+        model = npu_sim.load(model_path, **reading.keywords)
+    except (npu_sim.UnsupportedError, OpenShapeError) as refusal:
+        if graph or program:
+            raise
+        facts = models.describe_outline(
+            model_path.name, outline_of(model_path, reading.function), str(refusal)
+        )
+        if as_json:
+            print_json(facts)
+        else:
+            show(*models.outline_on_terminal(facts))
+        return
     listings = {"graph": str(model)} if graph else {}
     shown = model.graph
     if program or any(vars(target).values()):

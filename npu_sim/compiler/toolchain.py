@@ -11,6 +11,7 @@ from npu_sim.compiler.compilation import Compilation, compiled_for
 from npu_sim.errors import DoesNotFitError, InputError, TargetError, UnsupportedError
 from npu_sim.fixedpoint.tables import INT16_ENTRIES
 from npu_sim.ir import Graph, Layer
+from npu_sim.ir.ops.custom import custom_layers
 from npu_sim.ir.passes.mapping.mapper import MappedGraph, map_to_stages
 from npu_sim.machine.program import Program
 from npu_sim.machine.timing.estimate import Estimate, estimate_program
@@ -48,7 +49,14 @@ class ProgramBuild:
         estimate = estimate_program(
             self.program, self.target, self.compiler, self.vela_version, loop_count, self.densified
         )
-        return dataclasses.replace(estimate, notes=(*self.notes, *estimate.notes))
+        untimed = tuple(map(str, custom_layers(self.graph)))
+        notes = [
+            f"Not timed, as it is a custom operator: {layer}. The latency is a lower bound."
+            for layer in untimed
+        ]
+        return dataclasses.replace(
+            estimate, notes=(*notes, *self.notes, *estimate.notes), untimed_layers=untimed
+        )
 
 
 def is_compiled(model: Model) -> bool:

@@ -49,10 +49,10 @@ class Study:
 
     @property
     def is_late(self) -> bool:
-        """A loop with an unknown trip count could take any time, so it passes no budget."""
+        """A custom operator, or a loop with an unknown trip count, could take any time, so it passes no budget."""
         if self.max_latency_ms is None:
             return False
-        return self.estimate.latency_ms > self.max_latency_ms or bool(self.estimate.unbounded_loops)
+        return self.estimate.latency_ms > self.max_latency_ms or self.estimate.is_lower_bound
 
     def to_dict(self) -> dict[str, Any]:
         curve = [{name: getattr(point, name) for name in _CURVE_FIELDS} for point in self.sram_curve]

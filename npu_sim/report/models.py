@@ -1,12 +1,14 @@
 """A model's interface and layers, and the values of its outputs."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from rich.console import RenderableType
 
 from npu_sim.formats.open_shapes import open_only, shown
+from npu_sim.formats.outline import Outline
 from npu_sim.ir import Graph
 from npu_sim.machine.segment import Segment
 from npu_sim.model import Model
@@ -78,6 +80,26 @@ def on_terminal(model: Model) -> list[RenderableType]:
             ("#", "Layer", "Kind", "Result", "Operators"), layers, ("Layer", "Kind", "Result", "Operators")
         ),
     ]
+
+
+def describe_outline(name: str, outline: Outline, refusal: str) -> dict[str, Any]:
+    """What `describe` can still say of a model that was refused."""
+    return {"version": FORMAT_VERSION, "model": name, **asdict(outline), "cannot_run": refusal}
+
+
+def outline_on_terminal(facts: Mapping[str, Any]) -> list[RenderableType]:
+    interface = [
+        (role, each["name"], each["dtype"], shown(each["shape"]))
+        for role in ("input", "output")
+        for each in facts[f"{role}s"]
+    ]
+    layers = [(row["index"], short_name(row["name"]), row["kind"]) for row in facts["layers"]]
+    parts: list[RenderableType] = [f"{facts['model']}: {facts['format']}"]
+    if layers:
+        columns = ("", "Name", "Type", "Shape")
+        parts += ["", table(columns, interface, columns), ""]
+        parts += [table(("#", "Layer", "Kind"), layers, ("Layer", "Kind")), ""]
+    return [*parts, f"It cannot be run: {facts['cannot_run']}"]
 
 
 def preview(outputs: Mapping[str, np.ndarray]) -> list[str]:

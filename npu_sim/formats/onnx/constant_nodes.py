@@ -18,7 +18,9 @@ from npu_sim.formats.onnx.nodes import Body, SourceNode
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _MOST_ELEMENTS = 1 << 22
-"""Many definitions are loops in Python, so a large result would take minutes."""
+_LOOPED = ("Conv", "Pool", "Resize", "GridSample", "Roi", "Col2Im", "Unpool", "NonMax", "LRN", "Upsample")
+"""Parts of the names of the operators whose definitions loop over elements in Python."""
+_MOST_LOOPED_ELEMENTS = 1 << 12
 _SMALL_ELEMENTS = 64
 _TYPES = {"bool", "float16", "float32", "float64"} | {
     f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)
@@ -34,7 +36,7 @@ def evaluate(node: SourceNode, inputs: Mapping[str, np.ndarray], opset: int) -> 
 
     try:
         model = _model_of(node.proto, inputs, opset)
-        _require_small(model)
+        _require_small(node, model, sum(value.size for value in inputs.values()))
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             results = ReferenceEvaluator(model).run(None, dict(inputs))
     except (MemoryError, LimitError):
@@ -62,7 +64,8 @@ def _model_of(node: onnx.NodeProto, inputs: Mapping[str, np.ndarray], opset: int
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
 
 
-def _require_small(model: onnx.ModelProto) -> None:
+def _require_small(node: SourceNode, model: onnx.ModelProto, elements: int) -> None:
     for output in onnx.shape_inference.infer_shapes(model, strict_mode=True).graph.output:
-        elements = math.prod(max(axis.dim_value, 1) for axis in output.type.tensor_type.shape.dim)
-        limits.check_limit(f"the size of the folded constant '{output.name}'", elements, _MOST_ELEMENTS)
+        elements += math.prod(max(axis.dim_value, 1) for axis in output.type.tensor_type.shape.dim)
+    most = _MOST_LOOPED_ELEMENTS if any(part in node.kind for part in _LOOPED) else _MOST_ELEMENTS
+    limits.check_limit(f"{node.layer}: the number of constant values to fold", elements, most)

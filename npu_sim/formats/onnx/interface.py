@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -12,7 +13,7 @@ from npu_sim.formats.fixed_inputs import fixed_value, require_inputs
 from npu_sim.formats.onnx.file import numpy_type
 from npu_sim.formats.onnx.nodes import text
 from npu_sim.formats.open_shapes import OPEN, OpenShapeError, open_only
-from npu_sim.ir import DType, GraphBuilder, Shape, Tensor
+from npu_sim.ir import DType, GraphBuilder, Shape, Tensor, TensorType
 
 _Declared = list[int | str]
 """For each axis, its extent or, if that is free, its name, which may be empty."""
@@ -65,6 +66,17 @@ def declare_inputs(
             raise OpenShapeError(f"input '{name}' {stated}; {advice}", signatures)
         tensors.append(builder.input(name, shape, _element_type(name, inputs[name])))
     return tensors, {name: shape or () for name, shape in signatures.items()} if open_only(signatures) else {}
+
+
+def stated_types(graph: onnx.GraphProto) -> dict[str, TensorType]:
+    """The results for which the file states a supported element type and every extent."""
+    types = {}
+    for value in (*graph.value_info, *graph.output):
+        with suppress(ModelError):
+            axes = _declared(name := text(value.name), value)
+            if axes is not None and all(isinstance(axis, int) for axis in axes):
+                types[name] = TensorType(tuple(map(int, axes)), _element_type(name, value))
+    return types
 
 
 def _batches(declared: Mapping[str, _Declared | None]) -> set[str]:

@@ -81,10 +81,14 @@ def readers_of(nodes: Iterable[SourceNode]) -> dict[str, list[SourceNode]]:
     return readers
 
 
+def layer_of(index: int, node: onnx.NodeProto) -> Layer:
+    kind = text(node.op_type) if node.domain in _OWN_DOMAINS else f"{text(node.domain)}.{text(node.op_type)}"
+    return Layer(index, text(node.name or next(filter(None, node.output), kind)), kind)
+
+
 def _record(index: int, node: onnx.NodeProto) -> SourceNode:
     inputs, outputs = (tuple(map(text, names)) for names in (node.input, node.output))
-    kind = text(node.op_type) if node.domain in _OWN_DOMAINS else f"{text(node.domain)}.{text(node.op_type)}"
-    layer = Layer(index, text(node.name) or next(filter(None, outputs), kind), kind)
+    layer = layer_of(index, node)
     try:
         attributes = {text(item.name): _plain(helper.get_attribute_value(item)) for item in node.attribute}
     except ValueError as cause:

@@ -24,7 +24,8 @@ from npu_sim.formats.onnx.nodes import Body, SourceNode, text
 from npu_sim.formats.onnx.operators import products, quantization
 from npu_sim.formats.open_shapes import lowering_placeholders
 from npu_sim.formats.options import LoadOptions
-from npu_sim.ir import Graph, GraphBuilder, Layer, Origin, Tensor, ops, require
+from npu_sim.ir import Graph, GraphBuilder, Layer, Origin, Tensor, TensorType, ops, require
+from npu_sim.ir.ops.custom import Custom, why_not_runnable
 from npu_sim.ir.passes.simplify import simplify
 
 import_lowerings("npu_sim.formats.onnx.operators")
@@ -48,13 +49,17 @@ def read(path: Path, options: LoadOptions) -> Graph:
     builder = GraphBuilder(text(model.graph.name) or path.stem)
     arithmetic = arithmetic_named(options.arithmetic or DEFAULT_ARITHMETIC)
     inputs, signatures = interface.declare_inputs(builder, model.graph, options.shapes)
-    reader = _GraphReader(NodeContext(builder=builder, arithmetic=arithmetic, opset=opset), inputs)
+    reader = _GraphReader(
+        NodeContext(builder=builder, arithmetic=arithmetic, opset=opset),
+        inputs,
+        interface.stated_types(model.graph),
+    )
     body = Body.of(model.graph)
     with lowering_placeholders(signatures):
         results = reader.lower(body, {tensor.name: Expr(builder, tensor) for tensor in inputs})
     reader.refusals.raise_if_any(f"{path.name} cannot be loaded")
     graph = simplify(builder.finish(reader.outputs(body, results)))
-    return dataclasses.replace(graph, signatures=signatures)
+    return dataclasses.replace(graph, signatures=signatures, cannot_run=why_not_runnable(graph))
 
 
 def _inlined(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
@@ -86,9 +91,9 @@ def _check_expansion(model: onnx.ModelProto) -> None:
 class _GraphReader:
     """A value is None if it depends on a refused node, so that every other refusal is still found."""
 
-    def __init__(self, context: NodeContext, inputs: list[Tensor]) -> None:
+    def __init__(self, context: NodeContext, inputs: list[Tensor], stated: Mapping[str, TensorType]) -> None:
         self.refusals = Refusals()
-        self._context, self._inputs = context, inputs
+        self._context, self._inputs, self._stated = context, inputs, stated
         self._layers: dict[str, Layer] = {}
         self._narrow: dict[str, int] = {}
         self._depth = 0
@@ -171,6 +176,10 @@ class _GraphReader:
                 self._narrow |= dict.fromkeys(node.outputs, narrow)
             if node.kind == "If":
                 results = self._branch(node, inputs, values, layer)
+            elif computable and self._is_custom(node):
+                custom = Custom(tuple(self._stated[name] for name in node.outputs))
+                made = context.builder.add_node(custom, [value.tensor for value in inputs if value])
+                results = [Expr(context.builder, tensor) for tensor in made]
             else:
                 results = [*_lowered_or_folded(node, context, inputs, narrow)]
             if any(node.outputs[len(results) :]):
@@ -179,6 +188,13 @@ class _GraphReader:
                 if name and value:
                     values[name], self._layers[name] = value, layer
                     self._record(name, value, rounded=bool(target and context.views.codes_of(value)))
+
+    def _is_custom(self, node: SourceNode) -> bool:
+        """Whether the node is of another domain, and the file states enough for it to keep its place."""
+        is_foreign = (
+            node.proto and node.proto.domain not in ("", "ai.onnx") and not LOWERINGS.supports(node.kind)
+        )
+        return bool(is_foreign) and all(name in self._stated for name in node.outputs)
 
     def _branch(
         self, node: SourceNode, inputs: list[Expr | None], values: Mapping[str, Expr | None], layer: Layer

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ai_edge_litert import schema_py_generated as schema
+
 from npu_sim.errors import InputError, ModelError
 from npu_sim.fixedpoint.arithmetic import arithmetic_named
 from npu_sim.formats.kit.registry import Refusals, import_lowerings
@@ -12,7 +14,8 @@ from npu_sim.formats.options import LoadOptions
 from npu_sim.formats.tflite.container import FileOperator, FileTensor, ModelFile, Subgraph, parse
 from npu_sim.formats.tflite.context import LOWERINGS, OperatorContext
 from npu_sim.formats.tflite.scope import Scope
-from npu_sim.ir import Graph, Layer, Shape, require
+from npu_sim.ir import Graph, Layer, Shape, Tensor, TensorType, require
+from npu_sim.ir.ops.custom import Custom, why_not_runnable
 
 import_lowerings("npu_sim.formats.tflite.operators")
 
@@ -22,15 +25,22 @@ DEFAULT_ARITHMETIC = "tflm"
 def read(path: Path, options: LoadOptions) -> Graph:
     arithmetic = arithmetic_named(options.arithmetic or DEFAULT_ARITHMETIC)
     file = parse(read_model_bytes(path), str(path))
-    _require_supported(file, path)
+    # A custom operator alone does not stop a model from loading, but is listed with any other refusal.
+    kinds = {operator.kind for subgraph in file.subgraphs for operator in subgraph.operators}
+    if any(hasattr(schema.BuiltinOperator, kind) for kind in kinds - LOWERINGS.supported()):
+        _require_supported(file, path)
     scope = Scope(file, entry_point(file, options.function), arithmetic, _lower)
     inputs = {scope.name_of(tensor): tensor for tensor in scope.subgraph.inputs}
     shapes = {name: _shape(tensor, name, options) for name, tensor in inputs.items()}
     dynamic = {name: [extent == -1 for extent in tensor.signature] for name, tensor in inputs.items()}
     signatures = with_placeholders(shapes, dynamic, chosen=options.shapes)
     with lowering_placeholders(signatures):
-        graph = scope.lower([shapes[scope.name_of(tensor)] for tensor in scope.subgraph.inputs])
-    graph.signatures = signatures
+        try:
+            graph = scope.lower([shapes[scope.name_of(tensor)] for tensor in scope.subgraph.inputs])
+        except ModelError:
+            _require_supported(file, path)  # A file need not state the shapes of a custom operator's results.
+            raise
+    graph.signatures, graph.cannot_run = signatures, why_not_runnable(graph)
     return graph
 
 
@@ -80,8 +90,19 @@ def _lower(scope: Scope, shapes: Sequence[Shape]) -> Graph:
 
 
 def _lower_operator(scope: Scope, operator: FileOperator) -> None:
-    results = OperatorContext(scope, operator).lower()
+    if LOWERINGS.supports(operator.kind):
+        results = [value.tensor for value in OperatorContext(scope, operator).lower()]
+    else:
+        results = _custom(scope, operator)
     outputs = [tensor for tensor in operator.outputs if tensor not in scope.handles]
     require(len(results) == len(outputs), f"gives {len(results)} results, but has {len(outputs)} outputs")
     for tensor, value in zip(outputs, results, strict=True):
-        scope.assign(tensor, value.tensor)
+        scope.assign(tensor, value)
+
+
+def _custom(scope: Scope, operator: FileOperator) -> list[Tensor]:
+    """Its results have the file's shapes, which hold only while the inputs have theirs."""
+    require(operator.outputs and not scope.resized, "the shapes of its results are unknown")
+    operands = [scope.file_typed(tensor) for tensor in operator.inputs if tensor]
+    types = tuple(TensorType(tensor.shape, tensor.dtype) for tensor in operator.outputs)
+    return list(scope.builder.add_node(Custom(types), operands))

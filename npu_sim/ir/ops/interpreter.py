@@ -5,8 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
-from npu_sim.errors import ModelError
+from npu_sim.errors import ModelError, UnsupportedError
 from npu_sim.ir import Context, Graph, Node, Tensor
+from npu_sim.ir.ops.custom import custom_layers
 
 Observer = Callable[[Node, Tensor, np.ndarray], np.ndarray]
 """Receives each result as it is computed, and returns the value that later nodes will read."""
@@ -70,4 +71,4 @@ def datapath_of(node: Node, context: Context) -> AbstractContextManager[None]:
 
 def require_runnable(graph: Graph) -> None:
     if graph.cannot_run:
-        raise ModelError(graph.cannot_run)
+        raise (UnsupportedError if custom_layers(graph) else ModelError)(graph.cannot_run)

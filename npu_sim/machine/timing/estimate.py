@@ -87,6 +87,8 @@ class Estimate(Serializable):
     notes: tuple[str, ...]
     unbounded_loops: tuple[str, ...]
     """The loops whose trip count is not known. With any, a run may take longer than the latency."""
+    untimed_layers: tuple[str, ...] = field(default=(), kw_only=True)
+    """The custom operators. The figures count their calls and tensors, but not their kernels."""
     layers: tuple[LayerEstimate, ...] = field(repr=False)
     timeline: Annotated[tuple[Interval, ...], _NOT_IN_JSON] = field(repr=False)
     """In cycles of the NPU's clock since the start, host time included."""
@@ -102,6 +104,11 @@ class Estimate(Serializable):
     area_mm2: float | None = None
     """Of the engines and on-chip memories. None if the target has no `[area]` table."""
     area_parts: dict[str, float] | None = None
+
+    @property
+    def is_lower_bound(self) -> bool:
+        """Whether a run may take any longer time, so that it can pass no budget."""
+        return bool(self.unbounded_loops or self.untimed_layers)
 
     @property
     def cycles_per_ms(self) -> float:

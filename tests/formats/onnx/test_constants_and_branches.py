@@ -108,6 +108,33 @@ def test_an_operator_of_constants_is_folded(tmp_path, case):
     np.testing.assert_allclose(npu_sim.evaluate(model, net.feeds)[y], expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_filtered_resizing_equals_onnxruntime(tmp_path, seed):
+    net = Net(opset=18, seed=seed)
+    mode, antialias = [("cubic", 0), ("cubic", 1), ("linear", 1)][seed % 3]
+    shape, sizes = ([1, 2, *map(int, net.rng.integers(3, 20, 2))] for _ in range(2))
+    ways = ["half_pixel", "pytorch_half_pixel", *["asymmetric", "align_corners"] * (not antialias)]
+    y = net.Resize(
+        net.x(*shape) if seed % 2 else net.normal(*shape),
+        *(None, None, sizes),
+        mode=mode,
+        antialias=antialias,
+        exclude_outside=int(mode == "cubic" and net.rng.integers(2)),
+        cubic_coeff_a=float(net.rng.choice([-0.5, -0.75])),
+        coordinate_transformation_mode=str(net.rng.choice(ways)),
+    )
+    (expected,) = open_session(onnx.load(path := net.save(tmp_path, y))).run(None, net.feeds)
+    np.testing.assert_allclose(
+        npu_sim.evaluate(npu_sim.load(path), net.feeds)[y], expected, rtol=0, atol=2e-5
+    )
+
+
+def test_a_position_embedding_of_real_size_is_folded(tmp_path):
+    net = Net(opset=17)
+    y = net.Add(net.x(1), net.Resize(net.normal(1, 384, 37, 37), None, None, [1, 384, 16, 16], mode="cubic"))
+    assert [layer.kind for layer in npu_sim.load(net.save(tmp_path, y)).graph.layers] == ["Add"]
+
+
 @pytest.mark.parametrize(
     ("make", "error"),
     [

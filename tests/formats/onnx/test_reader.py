@@ -100,7 +100,7 @@ def test_everything_unsupported_is_listed_at_once(tmp_path):
     net.Det(x)  # No output needs it.
     outputs = [
         net.Atan(net.Relu(net.NonZero(x))),
-        net.Resize(x, None, [1, 1, 2, 2.0], mode="cubic"),
+        net.Resize(x, None, [1, 1, 2, 2.0], mode="sinc"),
         net.Reshape(x, net.input(np.array([2, 16]))),
         net.Softmax(x, colour="red"),
     ]
@@ -110,7 +110,7 @@ def test_everything_unsupported_is_listed_at_once(tmp_path):
         "net.onnx cannot be loaded:",
         "  layer 1 'nonzero1' (NonZero): this operator is not supported",
         "  layer 3 'atan3' (Atan): this operator is not supported",
-        "  layer 4 'resize4' (Resize): mode must be one of nearest, linear, bilinear, not 'cubic'",
+        "  layer 4 'resize4' (Resize): mode must be one of nearest, linear, bilinear, not 'sinc'",
         "  layer 5 'reshape5' (Reshape): the shape must be known when the model is loaded, "
         "but depends on its inputs",
         "  layer 6 'softmax6' (Softmax): the attribute 'colour' is not supported",

@@ -1,4 +1,4 @@
-"""Resize and Upsample: nearest on any axes, linear on one or two."""
+"""Resize and Upsample: nearest on any axes, linear on one or two, and any filter for floats."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 from npu_sim import limits
 from npu_sim.fixedpoint.arithmetic import Kind
 from npu_sim.fixedpoint.rounding import round_half_away
-from npu_sim.formats.kit import movement, rescaling, resizing
+from npu_sim.formats.kit import movement, rescaling, resizing, weighted
 from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.registry import Trait, choice, refuse
 from npu_sim.formats.kit.rescaling import unsigned_offset
@@ -47,6 +47,26 @@ class _ResizedAxis:
             "tf_half_pixel_for_nn": (x + _HALF) / self.scale,
         }
         return choice(positions, self.transformation, "coordinate_transformation_mode")
+
+    def weights(self, cubic_a: float | None, antialias: int, exclude_outside: int) -> np.ndarray:
+        """Each input's share in each output, by Keys' cubic kernel or, without `cubic_a`, the linear one."""
+        # An antialiasing filter is as much wider as the image gets smaller.
+        stretch = max(1 / float(self.scale), 1) if antialias else 1
+        reach = math.ceil((1 if cubic_a is None else 2) * stretch)
+        limits.check_shape("Resize's weights", (self.size, max(self.extent, 2 * reach)))
+        sources = self.sources().astype(np.float64)[:, None]
+        taps = np.floor(sources).astype(int) + np.arange(1 - reach, reach + 1)
+        d = np.abs(taps - sources) / stretch
+        if cubic_a is None:
+            shares = np.maximum(1 - d, 0)
+        else:
+            near, far = ((cubic_a + 2) * d - (cubic_a + 3)) * d * d + 1, cubic_a * (((d - 5) * d + 8) * d - 4)
+            shares = np.select([d <= 1, d < 2], [near, far])
+        inside = taps.clip(0, self.extent - 1)
+        shares *= (taps == inside) | (not exclude_outside)
+        matrix = np.zeros((self.size, self.extent))
+        np.add.at(matrix, (np.arange(self.size)[:, None], inside), shares / shares.sum(1, keepdims=True))
+        return matrix
 
     def sampling(self) -> resizing.Sampling:
         sources = self.sources()
@@ -94,9 +114,16 @@ def _resize(
 ) -> Expr:
     if roi and not (scales or sizes):  # Opset 10 has the scales in second place, and Upsample's rules.
         return _upsample(context, x, roi, mode=mode)
-    if antialias or keep_aspect_ratio_policy != "stretch":
-        refuse("antialias and keep_aspect_ratio_policy are not supported")
+    if keep_aspect_ratio_policy != "stretch":
+        refuse("keep_aspect_ratio_policy is not supported")
     changed = _changed_axes(x, list(axes or range(x.rank)), scales, sizes, coordinate_transformation_mode)
+    if mode == "cubic" or (mode == "linear" and (antialias or len(changed) > 2)):
+        if not x.dtype.is_float:
+            refuse("cubic, antialiased and three-axis interpolation need floats")
+        for index, axis in changed.items():
+            weights = axis.weights(cubic_coeff_a if mode == "cubic" else None, antialias, exclude_outside)
+            x = _filtered(x, index, weights)
+        return x
     if choice({"nearest": True, "linear": False, "bilinear": False}, mode, "mode") or not changed:
         pick = choice(_NEAREST, nearest_mode, "nearest_mode")
         picks = {
@@ -128,6 +155,14 @@ def _changed_axes(
         for axis, size, factor in zip(axes, wanted, factors, strict=True)
         if factor != 1
     }
+
+
+def _filtered(x: Expr, axis: int, weights: np.ndarray) -> Expr:
+    """A constant is filtered here, because a position embedding is too large for the usual folding."""
+    if x.data is not None:
+        limits.check_shape("Resize", x.shape_with(axis, len(weights)))
+        return x.constant(np.moveaxis(np.tensordot(weights, x.data, (1, axis)), 0, axis))
+    return weighted.matmul(x.move_axis(axis, -1), x.constant(weights.T)).move_axis(-1, axis)
 
 
 def _as_image(x: Expr, axes: Sequence[int], resize: Callable[[Expr], Expr]) -> Expr:
