@@ -23,7 +23,7 @@ HEADERS: dict[Metric, str] = {
     "memory_bytes": "On-chip memory",
     "accuracy_loss": "Accuracy loss",
 }
-_FORMATS: dict[Metric, Callable[[Any], str]] = {
+FORMATS: dict[Metric, Callable[[Any], str]] = {
     # Designs that are neighbours on the front may differ only in the fourth digit.
     "latency_ms": lambda ms: f"{ms:#.4g} ms" if 1e-4 <= ms < 1 else format_ms(ms),
     "energy_uj": format_uj,
@@ -73,7 +73,7 @@ def verdict(result: SweepResult) -> list[str]:
     limits = result.budgets.limits
     figures = [
         f"{HEADERS[axis]} {figure_text(design, axis)}"
-        + (f" (budget {_FORMATS[axis](limits[axis])})" if axis in limits else "")
+        + (f" (budget {FORMATS[axis](limits[axis])})" if axis in limits else "")
         for axis in result.axes
     ]
     if not result.best:
@@ -84,7 +84,7 @@ def verdict(result: SweepResult) -> list[str]:
 
 
 def _blocker(miss: Miss, names: dict[str, str]) -> str:
-    shown, start = _FORMATS[miss.figure], f"Blocked by {_noun(miss.figure)}"
+    shown, start = FORMATS[miss.figure], f"Blocked by {_noun(miss.figure)}"
     if miss.value is None:
         return f"{start}: the target has no coefficients for it."
     start += f" on {names[miss.model]}" if miss.model else ""
@@ -137,7 +137,7 @@ def figure_text(point: SweepRow | Design, figure: Metric) -> str:
         isinstance(point, SweepRow) and point.is_unbounded and figure in ("latency_ms", "energy_uj")
     )
     is_least = is_unbounded or (figure == "energy_uj" and point.energy_is_partial)
-    return ("at least " if is_least else "") + _FORMATS[figure](value)
+    return ("at least " if is_least else "") + FORMATS[figure](value)
 
 
 def design_table(result: SweepResult, designs: Sequence[Design]) -> Cells:

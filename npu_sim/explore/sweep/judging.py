@@ -59,11 +59,11 @@ def scored(design: Design, rows: Sequence[SweepRow], models: Sequence[str], budg
 
 def _miss(design: Design, rows: Sequence[SweepRow], figure: Metric, limit: float) -> Miss:
     value = getattr(design, figure)
+    if figure == "energy_uj" and design.energy_is_partial and (value or 0) <= limit:
+        row = next(row for row in rows if row.energy_is_partial)
+        return Miss(figure, limit, row.energy_uj or 0, row.model)
     if figure == "area_mm2" or value is None:
         return Miss(figure, limit, value)
-    if value <= limit:
-        row = next(row for row in rows if row.energy_is_partial)
-        return Miss(figure, limit, row.energy_uj, row.model)
     row = max(rows, key=lambda row: getattr(row, figure))
     causes = {"latency_ms": row.bound, "energy_uj": next(iter(row.energy_causes or ()), "")}
     return Miss(figure, limit, value, row.model, causes.get(figure, ""))
@@ -92,11 +92,16 @@ def distance_from_budgets(design: Design) -> tuple[float, ...]:
 
 
 def axes_of(designs: Sequence[Design], budgets: Budgets) -> tuple[Metric, ...]:
-    """Energy and area are axes if they have a budget, or if every design has coefficients for them."""
+    """Energy and area are axes if they have a budget, or if every contender has coefficients for them."""
+
+    def has(design: Design, figure: Metric) -> bool:
+        return getattr(design, figure) is not None or (figure == "energy_uj" and design.energy_is_partial)
+
+    contenders = [design for design in designs if all(has(design, figure) for figure in budgets.limits)]
 
     def is_known(figure: Metric) -> bool:
-        has_coefficients = all(getattr(design, figure) is not None for design in designs)
-        is_bounded = any(at_most(design, figure) < math.inf for design in designs)
+        has_coefficients = all(has(design, figure) for design in contenders)
+        is_bounded = any(at_most(design, figure) < math.inf for design in contenders)
         return figure in budgets.limits or (has_coefficients and is_bounded)
 
     axes: list[Metric] = ["latency_ms"]

@@ -18,7 +18,7 @@ seed gives the same search anywhere, and an interrupted one finds its rounds in 
 _DRAWS = 2000
 """How many designs are drawn around a suggestion, before none is taken to be left that could win."""
 _UNSCORED = 1e6
-"""The violation that Optuna is told for a design without a score."""
+"""What Optuna is told in place of a figure that is not known."""
 
 
 def search_designs(space: DesignSpace, budgets: Budgets, count: int, seed: int, estimate: Estimator) -> None:
@@ -50,7 +50,8 @@ class _Search:
         self._random = random.Random(seed)
         self._hardware: dict[int, Design] = {}
         self.estimated: dict[int, Design] = {}
-        has_area = budgets.area_mm2 is not None or all(target.area for target in space.targets)
+        contenders = [target for target in space.targets if target.energy or budgets.energy_uj is None]
+        has_area = budgets.area_mm2 is not None or all(target.area for target in contenders)
         self._prices: tuple[Metric, ...] = ("area_mm2",) if has_area else ("macs_per_cycle", "memory_bytes")
         self._objectives: tuple[Metric, ...] = (*self._prices, "latency_ms", "energy_uj", "accuracy_loss")
         self._best_price: tuple[float, ...] = (math.inf,)
@@ -123,4 +124,6 @@ class _Search:
             if design.meets_budgets:
                 self._best_price = min(self._best_price, cost)
             # The memory's term stays below one MAC, so it only breaks ties.
-            self._study.tell(trial, cost[0] + sum(math.log1p(each) / 100 for each in cost[1:]))
+            self._study.tell(
+                trial, min(cost[0], _UNSCORED) + sum(math.log1p(each) / 100 for each in cost[1:])
+            )

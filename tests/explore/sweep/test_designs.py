@@ -111,6 +111,12 @@ def test_without_coefficients_the_cost_is_the_provisioned_macs_and_memory():
         sweep(targets=targets, max_energy_uj=10)
 
 
+def test_a_target_that_cannot_meet_an_energy_budget_does_not_change_what_cheapest_means():
+    result = sweep(targets=["ethos-u55-32", "reference"], grid={}, compiler="npu-sim", max_energy_uj=10)
+    assert (result.best.target, result.axes[-1]) == ("reference", "area_mm2")
+    assert [(miss.figure, miss.value) for miss in result.designs[0].misses] == [("energy_uj", None)]
+
+
 def test_a_field_that_costs_nothing_is_named():
     result = sweep(grid={"memory.external.bytes_per_cycle": [1, 8], PORT: [8, 16]}, max_latency_ms=10)
     assert result.notes[-1] == "The cost takes no account of memory.external.bytes_per_cycle."
