@@ -38,15 +38,19 @@ class TensorInfo:
     dtype: np.dtype
     scale: float | None
     zero_point: int | None
+    dim_order: tuple[int, ...] | None = None
+    """How a board holds the axes, the outermost first, if not row-major. Arrays here always have `shape`."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> "TensorInfo":
         known = tensor.quantization
         scale, zero_point = (known.scale, known.zero_point) if known else (None, None)
-        return cls(tensor.name, tensor.shape, tensor.dtype.numpy, scale, zero_point)
+        return cls(tensor.name, tensor.shape, tensor.dtype.numpy, scale, zero_point, tensor.dim_order)
 
     def to_dict(self) -> dict[str, object]:
-        return vars(self) | {"shape": list(self.shape), "dtype": self.dtype.name}
+        fields = {name: value for name, value in vars(self).items() if name != "dim_order"}
+        order = {"dim_order": list(self.dim_order)} if self.dim_order else {}
+        return fields | {"shape": list(self.shape), "dtype": self.dtype.name} | order
 
 
 @dataclass(frozen=True, eq=False)

@@ -102,7 +102,7 @@ class AgentClient(Client):
         self, inputs: Tensors, what: str, wanted: Sequence[tuple[_Slot, TensorInfo]]
     ) -> list[BoardReading]:
         """A restart makes the board refuse `run` or `get`, which starts the whole sample again."""
-        data = [(slot, to_bytes(inputs[tensor.name])) for slot, tensor in self._inputs]
+        data = [(slot, to_bytes(inputs[tensor.name], tensor.dim_order)) for slot, tensor in self._inputs]
         checksum = zlib.crc32(b"".join(content for _, content in data))
 
         def attempt() -> list[BoardReading]:

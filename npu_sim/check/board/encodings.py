@@ -64,7 +64,7 @@ def encode(model: Model, inputs: Tensors, encoding: InputEncoding) -> bytes:
             value = real_values(tensor, value).astype(np.float32)
         elif encoding is InputEncoding.UNSIGNED and tensor.dtype == np.int8:
             value = flipped(value)
-        parts.append(to_bytes(value))
+        parts.append(to_bytes(value, tensor.dim_order))
     return b"".join(parts)
 
 

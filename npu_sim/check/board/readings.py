@@ -137,9 +137,18 @@ def byte_count(tensor: TensorInfo) -> int:
     return int(np.prod(tensor.shape)) * tensor.dtype.itemsize
 
 
-def to_bytes(values: np.ndarray) -> bytes:
-    """As a Cortex-M holds a tensor: row-major and little-endian."""
-    return values.astype(values.dtype.newbyteorder("<")).tobytes()
+def to_bytes(values: np.ndarray, dim_order: Sequence[int] | None = None) -> bytes:
+    """As a Cortex-M holds a tensor: little-endian, and row-major unless it has a `dim_order`."""
+    stored = values.transpose(dim_order) if dim_order else values
+    return stored.astype(values.dtype.newbyteorder("<")).tobytes()
+
+
+def from_memory_order(tensor: TensorInfo, elements: np.ndarray) -> np.ndarray:
+    """The tensor whose elements a board holds in this order."""
+    if not tensor.dim_order:
+        return elements.reshape(tensor.shape)
+    stored = elements.reshape([tensor.shape[axis] for axis in tensor.dim_order])
+    return stored.transpose(np.argsort(tensor.dim_order))
 
 
 def from_bytes(tensors: Sequence[TensorInfo], data: bytes) -> dict[str, np.ndarray]:
@@ -148,7 +157,7 @@ def from_bytes(tensors: Sequence[TensorInfo], data: bytes) -> dict[str, np.ndarr
     for tensor in tensors:
         stored = np.dtype(np.uint8) if tensor.dtype.kind == "b" else tensor.dtype.newbyteorder("<")
         flat = np.frombuffer(data, stored, int(np.prod(tensor.shape)), offset)
-        values[tensor.name] = flat.astype(tensor.dtype).reshape(tensor.shape)
+        values[tensor.name] = from_memory_order(tensor, flat.astype(tensor.dtype))
         offset += byte_count(tensor)
     return values
 

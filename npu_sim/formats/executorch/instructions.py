@@ -43,7 +43,7 @@ def require_supported(method: Method) -> None:
 
 
 def _out_variant(kind: str) -> str:
-    """An operator that works in place, such as `aten::copy_`, computes what its twin with an out tensor does."""
+    """An operator that works in place, such as `aten::copy_`, has the lowering of its out variant."""
     name, _, overload = kind.partition(".")
     if LOWERINGS.supports(kind) or not name.endswith("_"):
         return kind

@@ -8,7 +8,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from npu_sim.check.board.logs.capture import Capture, Damage, Run
-from npu_sim.check.board.readings import NUMBER, BoardReading, Printed, Tensors, printing_step
+from npu_sim.check.board.readings import (
+    NUMBER,
+    BoardReading,
+    Printed,
+    Tensors,
+    from_memory_order,
+    printing_step,
+)
 from npu_sim.errors import InputError
 from npu_sim.formats.values import convert, quantize_values
 from npu_sim.ir import Tensor
@@ -44,7 +51,7 @@ class _Printout:
 
 def read(lines: Sequence[str], model: Model) -> Capture:
     texts = dict(_texts(lines))
-    capture = Capture(cycles_counter=_CYCLES, may_be_channels_first=True)
+    capture = Capture(cycles_counter=_CYCLES, may_be_channels_first=model.format != "executorch")
     for block in _counter_blocks(list(texts.values())):
         _add_counters(block, model, capture)
     _add_remarks(list(texts.values()), capture)
@@ -206,7 +213,7 @@ def _values(elements: Sequence[re.Match[str]], place: str, tensor: TensorInfo) -
     decimals = {len(text.partition(".")[2]) for text in texts if text[-1].isdigit()}
     if len(decimals) > 1:
         raise Damage(f"the elements of {place} have different numbers of decimals, so digits were lost")
-    return texts
+    return from_memory_order(tensor, np.array(texts)).ravel().tolist()
 
 
 def _integers(texts: Sequence[str], tensor: Tensor, place: str) -> np.ndarray:
