@@ -9,7 +9,7 @@ import numpy as np
 
 from npu_sim.ethosu.arithmetic import Combine, LeakyRelu, PassSums, Preloaded, Scale, ShiftRight, unscaled
 from npu_sim.ethosu.encodings import EMPTY, WeightOrder, padded_taps
-from npu_sim.ethosu.operation import UNARY_MODES, OperationDecoder, ScaleFactor, scalar, scale_by
+from npu_sim.ethosu.operation import UNARY_MODES, UNIT, OperationDecoder, ScaleFactor, scalar, scale_by
 from npu_sim.ethosu.reordering import as_computed
 from npu_sim.ethosu.tables import Interpolation, Lookup, SigmoidTable, TanhTable
 from npu_sim.fixedpoint.rounding import Rounding
@@ -222,7 +222,10 @@ class U85Decoder(OperationDecoder):
         fields = self.registers[f"{name}_SCALE"]
         mode = fields["round_mode"]
         details |= {"headroom": fields["dbl_rnd"], "on_magnitude": mode == "TRUNCATE_TO_ZERO"}
-        return scale_by(self.factor(name), _ROUNDINGS[mode], dtype, **details)
+        # An average has the hardware's own divisor in place of the scale. This is inferred: for the same
+        # layer Vela 4.3 and 4.4 leave the window's reciprocal in the register, and Vela 5 leaves 1.
+        is_average = name == "OFM" and self.fields.get("pooling_mode") == "AVERAGE"
+        return scale_by(UNIT if is_average else self.factor(name), _ROUNDINGS[mode], dtype, **details)
 
     def _output(self) -> View:
         precision = self.registers["OFM_PRECISION"]

@@ -1,5 +1,6 @@
 """Each layout of a delegate's data, around streams that Vela compiles here."""
 
+import struct
 import subprocess
 import sys
 
@@ -18,11 +19,12 @@ IMAGE = np.random.default_rng(0).integers(-128, 128, NCHW, dtype=np.int8)
 REVERSAL = tuple(range(127, -129, -1))
 
 
-def compiled(folder, table=REVERSAL, npu="ethos-u55-128", mode="Shared_Sram"):
-    """A table, then a maximum over two columns, so that the layout matters."""
+def compiled(folder, table=REVERSAL, npu="ethos-u55-128", mode="Shared_Sram", pool=ops.MaxPool2d):
+    """A table, then a pool over two columns, so that the layout matters."""
     builder = GraphBuilder()
-    looked_up = builder.add(ops.Table(tuple(map(int, table))), builder.input("x", NHWC, DType.INT8))
-    pooled = builder.add(ops.MaxPool2d(kernel=(1, 2), stride=(1, 1), pad=(0, 0, 0, 1)), looked_up)
+    image = builder.input("x", NHWC, DType.INT8)
+    looked_up = image if table is None else builder.add(ops.Table(tuple(map(int, table))), image)
+    pooled = builder.add(pool(kernel=(1, 2), stride=(1, 1), pad=(0, 0, 0, 1)), looked_up)
     folder.mkdir(exist_ok=True)
     npu_sim.Model(builder.finish([pooled])).save(source := folder / "source.tosa")
     system = "Ethos_U55_High_End_Embedded" if "u55" in npu else "Ethos_U85_SYS_DRAM_Mid"
@@ -147,3 +149,13 @@ def test_a_source_finds_its_delegate_among_several_of_one_shape(tmp_path, poolin
 def test_a_tensor_that_the_delegate_does_not_take_is_refused(tmp_path, pooling):
     with pytest.raises(npu_sim.ModelError, match=r"the program has int8\[1, 8, 4, 5\], but the delegate"):
         around(tmp_path, "EthosUBackend", vela_blocks(pooling[1]), shape=(1, 8, 4, 5))
+
+
+def test_a_u85_average_is_not_divided_again_by_the_reciprocal_of_vela_4(tmp_path):
+    source, raw = compiled(tmp_path, None, "ethos-u85-128", pool=ops.AvgPool2d)
+    head, _, tail = vela_blocks(raw).rpartition(struct.pack("<HHI", 0x4024, 0x2000, 1))
+    assert head
+    model = around(
+        tmp_path, "EthosUBackend", head + struct.pack("<HHI", 0x4024, 0x201F, (1 << 30) + 1) + tail
+    )
+    assert npu_sim.check_model(model, source=npu_sim.load(source), samples=1).passed
