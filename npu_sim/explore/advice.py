@@ -49,7 +49,7 @@ class Study:
 
     @property
     def is_late(self) -> bool:
-        """A custom operator, or a loop with an unknown trip count, could take any time, so it passes no budget."""
+        """A latency that is only a lower bound passes no budget."""
         if self.max_latency_ms is None:
             return False
         return self.estimate.latency_ms > self.max_latency_ms or self.estimate.is_lower_bound

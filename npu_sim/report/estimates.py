@@ -82,7 +82,7 @@ def bottleneck(estimate: Estimate) -> tuple[str, float]:
 def lateness(study: Study) -> str:
     latency = format_ms(study.estimate.latency_ms)
     if untimed := study.estimate.untimed_layers:
-        return f"Over budget: {untimed[0]} cannot be timed, so {latency} on {study.target.name} is only a lower bound."
+        return f"Over budget: {untimed[0]} cannot be timed, so {latency} is only a lower bound."
     if loops := study.estimate.unbounded_loops:
         return (
             f"Over budget: the turns of {loops[0]} depend on the data, so the latency on "
