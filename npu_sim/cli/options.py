@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 ModelPath = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="A .tosa, .json, .tflite, .onnx, .mlmodelc or .mlpackage.")
+    Path,
+    typer.Argument(
+        metavar="MODEL", help="A TOSA, TFLite, ExecuTorch, ONNX or Core ML model, Vela's .npz, or a C array."
+    ),
 ]
 TargetName = Annotated[
     str | None,

@@ -8,7 +8,7 @@ from npu_sim.compiler.vela import run_vela
 from tests.formats.tflite.cases import drawn
 from tests.formats.tflite.support import saved
 from tests.formats.vela_raw import compiled_raw
-from tests.support import MODELS
+from tests.support import MODELS, shared
 
 CNN = MODELS / "tiny_cnn_int8.tflite"
 U55, U65, U85 = (("--accelerator-config", f"ethos-{name}") for name in ("u55-128", "u65-256", "u85-256"))
@@ -40,6 +40,22 @@ def test_a_network(settings, tmp_path):
 def test_the_types_are_found_from_the_commands(form, settings, tmp_path):
     source = saved(drawn(*form.split(), 1), tmp_path)
     assert_equals_source(compiled_raw(source, tmp_path / "raw", *settings), source)
+
+
+@pytest.mark.long
+def test_variables_are_state(tmp_path):
+    path = shared("corpus/tflite/trained_lstm_int8.tflite")
+    source, raw = npu_sim.load(path), npu_sim.load(compiled_raw(path, tmp_path, *U85))
+    ours, theirs, results = {}, {}, set()
+    value = np.random.default_rng(0).integers(-128, -100, source.inputs[0].shape, np.int8)
+    for _ in range(3):
+        (expected,) = npu_sim.evaluate(source, {source.inputs[0].name: value}, state=theirs).values()
+        (result,) = npu_sim.evaluate(
+            raw, {"input_0": value.reshape(raw.inputs[0].shape)}, state=ours
+        ).values()
+        np.testing.assert_array_equal(result.ravel(), expected.ravel())
+        results.add(result.tobytes())
+    assert len(results) > 1
 
 
 class Announcing:

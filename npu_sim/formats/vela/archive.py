@@ -28,7 +28,7 @@ class RawArchive:
     def content(self, name: str) -> bytes:
         """Vela's C++ core stores a byte string, whose last zeros NumPy would drop, and the other uint8."""
         shape, dtype, stored = self._member(name)
-        if dtype.kind != "S" and (dtype.itemsize != 1 or len(shape) != 1) and math.prod(shape):
+        if dtype.kind != "S" and (dtype.itemsize != 1 or len(shape) != 1) and stored:
             raise ModelError(f"'{name}' in {self._place} must hold bytes, not {dtype}{list(shape)}")
         return stored
 
