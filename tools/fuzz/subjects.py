@@ -59,7 +59,7 @@ def _compiled(tensor: int) -> Callable[[Path], Iterator[Sample]]:
 
 
 def _executorch(folder: Path) -> Iterator[Sample]:
-    """Most of an exported file is weights, so small made-up ones give the tables their share of the damage."""
+    """Most of an exported file is weights, so small made-up files give the tables their share of damage."""
     from tests.formats.executorch.programs import small_programs
 
     def use_bundle(path: Path) -> None:
@@ -81,7 +81,7 @@ def _c_arrays(folder: Path) -> Iterator[Sample]:
 
 
 def _raw_vela(folder: Path) -> Iterator[Sample]:
-    """A changed byte fails the archive's checksum, so most trials damage one member and pack it again."""
+    """A changed byte fails the archive's checksum, so most trials damage a member and repack it."""
     from tests.formats.vela_raw import compiled_raw, with_damaged_member
 
     for npu in ("ethos-u55-128", "ethos-u65-256", "ethos-u85-256"):
