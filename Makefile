@@ -5,6 +5,7 @@ BIN := $(abspath $(VENV))/bin
 TFLITE_RUNTIME := build/tflite-runtime
 OLD_VELA := build/vela-5.0.0
 VELA_3 := build/vela-3.9.0
+ZIGZAG := build/zigzag
 
 .PHONY: demo test test-long test-lowest lint models conformance firmware rtl accuracy benchmark fuzz
 
@@ -18,7 +19,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m npu_sim.kernels
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(PYTEST_ARGS)
 
-test-long: $(VENV)/.dev $(TFLITE_RUNTIME)/.ready $(OLD_VELA)/.ready $(VELA_3)/.ready
+test-long: $(VENV)/.dev $(TFLITE_RUNTIME)/.ready $(OLD_VELA)/.ready $(VELA_3)/.ready $(ZIGZAG)/.ready
 	NPU_SIM_VELA_3_9_PYTHON=$(abspath $(VELA_3))/bin/python \
 	NPU_SIM_VELA_5_0_PYTHON=$(abspath $(OLD_VELA))/bin/python \
 	NPU_SIM_TFLITE_RUNTIME_PYTHON=$(abspath $(TFLITE_RUNTIME))/bin/python \
@@ -89,4 +90,9 @@ $(OLD_VELA)/.ready:
 $(VELA_3)/.ready:
 	$(PYTHON) -m venv $(VELA_3)
 	$(VELA_3)/bin/pip install --quiet "ethos-u-vela==3.9.0" "numpy<2"
+	touch $@
+
+$(ZIGZAG)/.ready:
+	$(PYTHON) -m venv $(ZIGZAG)
+	$(ZIGZAG)/bin/pip install --quiet "zigzag-dse==3.10.*"
 	touch $@
