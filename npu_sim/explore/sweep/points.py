@@ -141,8 +141,8 @@ def estimate_batch(batch: Batch) -> list[SweepRow]:
         else:
             rows.append(
                 row(
-                    reason=(unbounded := _why_unbounded(found)),
-                    is_unbounded=bool(unbounded),
+                    reason=_why_unbounded(found),
+                    is_unbounded=found.is_lower_bound,
                     latency_ms=found.latency_ms,
                     npu_cycles=found.npu_cycles,
                     macs_per_cycle=target.macs_per_cycle,
@@ -182,5 +182,7 @@ def _meter(source: ModelSource) -> AccuracyMeter:
 
 
 def _why_unbounded(estimate: Estimate) -> str:
+    if estimate.untimed_layers:
+        return f"a lower bound: the kernel of {estimate.untimed_layers[0]} is not timed"
     loops = estimate.unbounded_loops
     return f"a lower bound: {loops[0]} needs --loop-count" if loops else ""
