@@ -98,7 +98,14 @@ class Deployment:
                 files.write_file(path, flashing.as_c_array(self.content, array_name, remarks, is_header))
             else:
                 files.write_file(path, self.content)
-        given = self.source.name if is_given_whole(self.source) else f"{Path(self.source.name).stem}.tosa"
+        given, options = self.source.name, self.source.options
+        if not is_given_whole(self.source):
+            given = f"{Path(given).stem}.tosa"
+            remarks.append("Vela was given the model as npu-sim writes it in TOSA 1.0.")
+        elif options.shapes or options.function:
+            remarks.append(
+                f"Vela's copy had the shapes {dict(options.shapes)} and the chosen signature first."
+            )
         files.write_file(beside, flashing.as_settings_file(self.settings, beside.name, given, remarks))
         return written
 

@@ -1,3 +1,4 @@
+import os
 import shlex
 import subprocess
 import sys
@@ -138,3 +139,15 @@ def test_the_users_vela_compiles_and_is_recorded(tmp_path):
     assert emulator.estimate_with_sram(1 << 16).vela_version == "9.9.9"
     swept = cli("sweep", CNN, *U55, "--set", "npu.clock_mhz=400,500", "--vela", sdk, "--workers", 2, "--json")
     assert [row["vela_version"] for row in swept.json["rows"]] == ["9.9.9"] * 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("version", ["3.9", "5.0"])
+def test_an_older_vela_compiles_or_says_what_it_lacks(tmp_path, version):
+    variable = f"NPU_SIM_VELA_{version.replace('.', '_')}_PYTHON"
+    vela = ("--vela", os.environ.get(variable) or pytest.skip(f"needs {variable}"))
+    done = cli("compile", CNN, *U55, *vela, "-o", tmp_path / "out.tflite", "--json")
+    assert done.code == 0 and done.json["estimate"]["vela_version"] == f"{version}.0"
+    assert f"Vela {version}.0" in (tmp_path / "out.tflite.ini").read_text()
+    parts = cli("estimate", MODELS / "tiny_cnn_qdq.onnx", *U55, *vela, "--json")
+    assert "no TOSA 1.0" in parts.err if version == "3.9" else parts.json["npu_cycles"] > 0

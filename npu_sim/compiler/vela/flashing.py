@@ -17,7 +17,7 @@ ALIGNMENT = 16
 _BYTES_IN_A_ROW = 16
 
 
-class _AligningBuilder(flatbuffers.Builder):  # type: ignore[misc]
+class _AligningBuilder(flatbuffers.Builder):
     def CreateNumpyVector(self, x: np.ndarray) -> int:
         self.Prep(ALIGNMENT, x.nbytes)
         return int(super().CreateNumpyVector(x))
