@@ -27,6 +27,7 @@ from npu_sim.ethosu.interface import paired, with_interface
 from npu_sim.ethosu.segment import segments_of
 from npu_sim.fixedpoint.difference import Difference
 from npu_sim.formats.datasets import Dataset, dataset_for
+from npu_sim.formats.tflite.container import parse
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Graph, Node, Quantization, Tensor, ops
 from npu_sim.ir.ops.interpreter import require_runnable, run_graph
@@ -66,6 +67,12 @@ class Deployment:
         return not any(each.is_miscompiled for each in self.departures) and all(
             each.largest_error <= self.tolerance for each in self.differences.values()
         )
+
+    @property
+    def operators(self) -> list[str]:
+        """Every kind of operator in the file, each of which the firmware must register."""
+        subgraphs = parse(self.content, self.source.name).subgraphs
+        return sorted({operator.kind for subgraph in subgraphs for operator in subgraph.operators})
 
     @property
     def verdict(self) -> str:
@@ -115,6 +122,7 @@ class Deployment:
             "model": self.source.name,
             "passed": self.passed,
             "file_bytes": len(self.content),
+            "operators": self.operators,
             "inputs": [each.to_dict() for each in self.inputs],
             "outputs": [each.to_dict() for each in self.outputs],
             "samples": self.samples,

@@ -13,8 +13,7 @@ def on_terminal(made: Deployment, written: Sequence[Path]) -> Iterator[str]:
         for each in side:
             scaled = f", scale {each.scale:.9g}, zero point {each.zero_point}" if each.scale else ""
             yield f"{role}   {each.name}: {each.dtype}{list(each.shape)}{scaled}"
-    if on_host := sorted({row.kind for row in made.estimate.layers if row.runs_on != "npu"}):
-        yield f"Host     the firmware needs kernels for {', '.join(on_host)}"
+    yield f"Kernels  {', '.join(made.operators)}"
     yield f"Check    {made.verdict}"
     yield from (f"- {line}" for line in (*made.departures, *made.notes))
     if made.passed:

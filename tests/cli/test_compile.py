@@ -32,6 +32,7 @@ def test_a_float_cnn_becomes_a_file_that_fits_and_equals_its_source(tmp_path):
     assert cli("quantize", float_cnn(tmp_path), source, "--input", tmp_path / "samples.npy").code == 0
     done = cli("compile", source, *U55, "--set", "memory.sram.size_bytes=16KiB", "-o", flashed, "--json")
     assert done.code == 0, done.err
+    assert done.json["operators"] == ["ethos-u"]
     model, compiled = npu_sim.load(source), npu_sim.load(flashed)
     emulator = npu_sim.Emulator(compiled)
     assert emulator.estimate().sram_bytes <= 16384
