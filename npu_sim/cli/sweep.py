@@ -110,15 +110,18 @@ def sweep(
         stack.close()  # The progress bar goes before the table is shown.
         if all(row.status == "failed" for row in result.rows):
             return
-        if not as_json:
-            show(*sweeps.on_terminal(result))
-        if csv:
-            result.write_csv(csv)
-        if html:
-            npu_sim.write_sweep_page(result, html)
-        if target_file and result.best:
-            result.best.write_target(target_file)
-            print_note(f"Wrote {target_file}")
+        # The files come first, so that a closed pipe loses none. The table is shown even if one fails.
+        try:
+            if csv:
+                result.write_csv(csv)
+            if html:
+                npu_sim.write_sweep_page(result, html)
+            if target_file and result.best:
+                result.best.write_target(target_file)
+                print_note(f"Wrote {target_file}")
+        finally:
+            if not as_json:
+                show(*sweeps.on_terminal(result))
 
     followers = {field for link in linked for field in link[1:]}
     designs = len(targets or [""]) * math.prod(len(grid[field]) for field in grid.keys() - followers)
