@@ -94,5 +94,5 @@ $(VELA_3)/.ready:
 
 $(ZIGZAG)/.ready:
 	$(PYTHON) -m venv $(ZIGZAG)
-	$(ZIGZAG)/bin/pip install --quiet "zigzag-dse==3.10.*"
+	$(ZIGZAG)/bin/pip install --quiet "zigzag-dse==3.10.0"
 	touch $@
