@@ -23,18 +23,23 @@ def summary(estimate: Estimate) -> str:
     ]
     return (
         f"Target   {estimate.target}, {program_of(estimate.compiler, estimate.vela_version)}\n"
-        f"Latency  {format_ms(estimate.latency_ms)} ({', '.join(parts)})\n"
+        f"Latency  {latency_of(estimate)} ({', '.join(parts)})\n"
         f"Memory   {format_bytes(estimate.sram_bytes)} of SRAM ({estimate.sram_bytes:,} bytes), "
         f"{''.join(others)}{format_bytes(estimate.external_bytes)} external\n"
         f"Timing   {estimate.validation}"
     ) + "".join(f"\n{line}" for line in _energy_and_area(estimate))
 
 
+def latency_of(estimate: Estimate) -> str:
+    return ("at least " if estimate.is_lower_bound else "") + format_ms(estimate.latency_ms)
+
+
 def energy_of(estimate: Estimate) -> str:
     """Without the host's power, the NPU's energy is only a lower bound."""
     if estimate.energy_uj is None:
         return ""
-    return ("at least " if estimate.energy_is_partial else "") + format_uj(estimate.energy_uj)
+    is_least = estimate.energy_is_partial or estimate.is_lower_bound
+    return ("at least " if is_least else "") + format_uj(estimate.energy_uj)
 
 
 def area_of(estimate: Estimate) -> str:
@@ -148,7 +153,7 @@ def totals(estimates: Sequence[Estimate]) -> dict[str, list[str]]:
     figures = {
         "Compiler": [f"{each.compiler} {each.vela_version or ''}".strip() for each in estimates],
         "NPU cycles": [f"{each.npu_cycles:,}" for each in estimates],
-        "Latency": [format_ms(each.latency_ms) for each in estimates],
+        "Latency": [latency_of(each) for each in estimates],
         "MAC use": [f"{each.mac_use:.0%}" for each in estimates],
         "SRAM": [format_bytes(on_chip_bytes(each)) for each in estimates],
         "Energy": [energy_of(each) for each in estimates],

@@ -1,5 +1,6 @@
 """What the charts claim: points under their roofs, a colour for each cause, and axes that can be read."""
 
+import dataclasses
 import math
 import random
 
@@ -60,6 +61,19 @@ def test_a_cause_has_one_colour_in_every_chart_and_on_every_target():
                 assert seen.setdefault(trace["name"], trace["marker"]["color"]) == trace["marker"]["color"]
     assert len(set(seen.values())) == len(seen) > 5
     assert len({cause_colour(cause) for cause in Cause}) == len(Cause)
+
+
+def test_a_memory_that_holds_only_an_arena_has_no_map():
+    assert estimate_charts.memory_map(estimated("ethos-u55-128")[0], "sram") is None
+    assert len(estimate_charts.memory_map(estimated("reference")[0], "sram")["data"][0]["x"]) > 2
+
+
+def test_figures_that_leave_out_a_layer_are_called_lower_bounds():
+    estimate, _ = estimated("reference")
+    assert "at least" not in estimates.summary(estimate)
+    shown = estimates.summary(dataclasses.replace(estimate, untimed_layers=("custom",)))
+    assert "Latency  at least " in shown
+    assert "Energy   at least " in shown
 
 
 def test_a_logarithmic_axis_holds_its_values_and_a_readable_number_of_ticks():

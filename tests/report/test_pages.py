@@ -22,6 +22,14 @@ QUIET = [
     "--disable-component-update",
     "--disable-sync",
 ]
+LAYOUT_CHECK = """<script>
+for (const box of document.querySelectorAll("html, .scrolls"))
+  if (box.scrollWidth > box.clientWidth) console.error("clipped", box.querySelector("tr")?.textContent);
+for (const chart of document.querySelectorAll(".chart"))
+  for (const axis of "xy")
+    if (chart.querySelector(`.${axis}title`) && chart.querySelectorAll(`.${axis}tick`).length < 2)
+      console.error("fewer than two ticks", chart.layout[`${axis}axis`].title.text);
+</script>"""
 
 
 @pytest.fixture
@@ -34,12 +42,17 @@ def hostile_model(tmp_path):
 
 
 def rendered(page):
-    """The page's visible part after its scripts have run. A request or an error would reach the console."""
+    """The page's visible part after its scripts have run.
+
+    A request, an error, a table wider than a window of 1,000 px or an axis of one tick reaches the console.
+    """
+    page.write_text(page.read_text("utf-8") + LAYOUT_CHECK, "utf-8")
     sandbox = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     options = ["--headless", "--disable-gpu", *QUIET, *sandbox, f"--user-data-dir={page.parent / 'profile'}"]
+    options.append("--window-size=1000,800")
     command = [program("chromium"), *options, "--enable-logging=stderr", "--dump-dom", page.as_uri()]
     done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300)
-    assert "CONSOLE" not in done.stderr
+    assert not [line for line in done.stderr.splitlines() if "CONSOLE" in line]
     assert "default-src 'none'" in done.stdout
     visible = done.stdout[done.stdout.index("<main>") : done.stdout.index("</main>")]
     return re.sub(r'<script.*?</script>|title="[^"]*"', "", visible, flags=re.DOTALL)
@@ -50,13 +63,18 @@ def rendered(page):
     [
         (("estimate", "--sram-curve"), 9, "Fits reference"),
         (("check", "--samples", 1), 1, "MATCH"),
-        (("sweep", "--set", "npu.clock_mhz=100,200", "--workers", 1), 2, "The best design"),
+        (
+            ("sweep", "--set", "memory.sram.size_bytes=8KiB,1MiB", "--max-area-mm2", 1),
+            2,
+            "The cheapest design",
+        ),
     ],
 )
 def test_each_page_draws_its_charts_and_shows_names_as_text(hostile_model, arguments, charts, verdict):
     package("tosa_tools")
     page = hostile_model.with_name("page.html")
-    assert cli(*arguments, hostile_model, "--html", page).code == 0
+    serial = ("--workers", 1) if arguments[0] == "sweep" else ()
+    assert cli(*arguments, *serial, hostile_model, "--html", page).code == 0
     shown = rendered(page)
     assert shown.count('class="plot-container') == charts
     assert re.search("<h2>(.*?)</h2>", shown)[1].startswith(verdict)

@@ -46,10 +46,13 @@ def timeline(estimate: Estimate) -> Figure:
     return figure(traces, _time_axis(estimate), engines, barmode="overlay", height=height, showlegend=True)
 
 
-def memory_map(estimate: Estimate, memory: str) -> Figure:
+def memory_map(estimate: Estimate, memory: str) -> Figure | None:
+    """None if there is only one box to draw, as for the arena of Vela's program."""
     per_ms = estimate.cycles_per_ms
     inside = (each for each in estimate.allocations if each.memory == memory)
     held = sorted(inside, key=lambda each: -each.size)[:_MOST_BUFFERS_DRAWN]
+    if len(held) < 2:
+        return None
     # Regions of one memory are drawn one above the other.
     floors: dict[str, int] = {}
     top = 0

@@ -46,7 +46,7 @@ def figure(traces: Sequence[dict[str, Any]], x: dict[str, Any], y: dict[str, Any
 
 
 def titled(title: str, **axis: Any) -> dict[str, Any]:
-    return {"title": {"text": title}, **axis}
+    return {"title": {"text": title, "standoff": 10}, **axis}
 
 
 def layer_axis(indices: Iterable[int]) -> dict[str, Any]:

@@ -3,8 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
 from npu_sim.check.results import CheckResult, ComparisonResult
 from npu_sim.errors import DoesNotFitError
@@ -104,13 +102,16 @@ def write_sweep_page(result: SweepResult, path: PathLike) -> None:
         headline=_headline(result),
         chosen=chosen,
         blockers=[line for line in sweeps.verdict(result) if line.startswith("Blocked by")],
-        budgets=_budgets(result, chosen) if chosen else {},
+        budgets={
+            name: f"budget {sweeps.FORMATS[name](most)}" for name, most in result.budgets.limits.items()
+        },
         leaders=_leaders(result),
         plot=sweep_charts.designs(result),
         detailed=detailed if rows else None,
         energy=estimate_charts.by_cause("Energy (uJ)", energies),
         others=[design for design in result.designs if not design.pareto],
         figures={header: name for name, header in sweeps.HEADERS.items()},
+        design_table=_design_table,
         wording=sweeps,
     )
 
@@ -124,10 +125,12 @@ def _headline(result: SweepResult) -> str:
     return f"The best design{among} in each figure" if result.front else f"No design{among} runs every model"
 
 
-def _budgets(result: SweepResult, design: Design) -> dict[str, str]:
-    limits: dict[Any, Any] = result.budgets.limits
-    at_limits = replace(design, energy_is_partial=False, **limits)
-    return {name: f"budget {sweeps.figure_text(at_limits, name)}" for name in limits}
+def _design_table(result: SweepResult, designs: Sequence[Design]) -> sweeps.Cells:
+    """The target's column gives way to the swept fields if the top of the page names the only target."""
+    headers, rows, texts = sweeps.design_table(result, designs)
+    is_named = bool(result.front) and len({design.target for design in result.designs}) == 1
+    start = int(is_named and bool(result.fields))
+    return headers[start:], [row[start:] for row in rows], texts
 
 
 def _leaders(result: SweepResult) -> sweeps.Cells | None:

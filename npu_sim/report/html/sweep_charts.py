@@ -15,10 +15,12 @@ _AXES = {
     "area_mm2": ("Area (mm2)", 1),
     "macs_per_cycle": ("MACs a cycle", 1),
     "memory_bytes": ("On-chip memory (KiB)", 1 / KIB),
-    "accuracy_loss": ("Accuracy loss (%)", 100),
     "energy_uj": ("Energy (uJ)", 1),
+    "accuracy_loss": ("Accuracy loss (%)", 100),
 }
-"""Each figure's title and the factor to its unit, in the order in which they take y, x and colour."""
+"""Each figure's title and the factor to its unit, in order: the first take y and x, and the last colour."""
+_SHADES = ((0, "#440154"), (0.35, "#39568c"), (0.7, "#1f968b"), (1, "#86c840"))
+"""Viridis without its yellow end, which is faint on white."""
 _LOGARITHMIC_FROM = 8
 """The ratio of the largest value to the least, above which a linear axis would crowd the small ones."""
 
@@ -37,18 +39,16 @@ def designs(result: SweepResult) -> Figure | None:
     colour = next((name for name in reversed(rest) if _varies(scored, name)), None)
     limits = result.budgets.limits
     groups = [
-        ("over a budget", [d for d in scored if d.misses and not d.pareto], "x-thin", 7),
+        ("over a budget", [d for d in scored if d.misses and not d.pareto], "x", 7),
         ("dominated", [d for d in scored if not d.misses and not d.pareto], "circle", 7),
         ("on the front, over a budget", [d for d in scored if d.misses and d.pareto], "x", 11),
         ("on the front", [d for d in scored if not d.misses and d.pareto], "circle", 13),
     ]
-    traces = []
+    traces: list[dict[str, Any]] = []
     for name, members, symbol, size in groups:
         if members:
-            shades = _values(members, colour) if colour else GREY
-            scale = {"color": shades, **({"coloraxis": "coloraxis"} if colour else {})}
-            outline = scale | {"width": 1.5} if symbol == "x-thin" else {"color": "white", "width": 1}
-            marker = {"symbol": symbol, "size": size, "line": outline, **scale}
+            shades = _shades(members, scored, colour, has_bar=not traces) if colour else {"color": GREY}
+            marker = {"symbol": symbol, "size": size, "line": {"color": "white", "width": 0.5}, **shades}
             traces.append({"name": name, "marker": marker, **_points(result, members, x, y)})
     chosen = result.best or result.nearest
     if chosen and not chosen.reason:
@@ -57,11 +57,6 @@ def designs(result: SweepResult) -> Figure | None:
         traces.append({"name": name, "marker": ring, **_points(result, [chosen], x, y)})
     lines = [(axis, limits[name] * _AXES[name][1]) for axis, name in (("x", x), ("y", y)) if name in limits]
     shapes = [_budget_line(*line, is_named=not at) for at, line in enumerate(lines)]
-    bar = {
-        "title": {"text": _AXES[colour][0] if colour else "", "side": "right"},
-        "thickness": 14,
-        "len": 0.8,
-    }
     return figure(
         traces,
         _axis(scored, x, limits.get(x)),
@@ -69,8 +64,20 @@ def designs(result: SweepResult) -> Figure | None:
         height=460,
         showlegend=True,
         shapes=shapes,
-        coloraxis={"colorscale": "Viridis", "colorbar": bar | {"y": 0, "yanchor": "bottom"}},
     )
+
+
+def _shades(members: Sequence[Design], among: Sequence[Design], name: str, has_bar: bool) -> dict[str, Any]:
+    """Each trace repeats the scale, since Plotly's legend cannot draw the colours of a shared one."""
+    extent, title = _values(among, name), {"text": _AXES[name][0], "side": "right"}
+    return {
+        "color": _values(members, name),
+        "colorscale": _SHADES,
+        "cmin": min(extent),
+        "cmax": max(extent),
+        "showscale": has_bar,
+        "colorbar": {"title": title, "thickness": 14, "len": 0.8, "y": 0, "yanchor": "bottom"},
+    }
 
 
 def _values(designs: Sequence[Design], name: str) -> list[float]:
