@@ -5,6 +5,7 @@ import inspect
 import pytest
 
 import npu_sim
+from npu_sim.compiler.placement import has_operator
 from npu_sim.ir import DType, GraphBuilder, Primitive, ops
 
 SHAPE = (1, 32, 32, 16)
@@ -55,7 +56,7 @@ def test_reordering_halves_the_output_stage_s_rate(operator):
     assert cycles(operator, DType.INT8, "reference", other=4) == at_rate(8)
 
 
-def test_every_operator_belongs_to_a_family_whose_work_is_described():
+def test_every_operator_of_an_npu_belongs_to_a_family_whose_work_is_described():
     described = (
         ops.Weighted,
         ops.MatMul,
@@ -69,4 +70,7 @@ def test_every_operator_belongs_to_a_family_whose_work_is_described():
     )
     operators = [kind for _, kind in inspect.getmembers(ops, inspect.isclass) if issubclass(kind, Primitive)]
     assert len(operators) > 60
-    assert [kind for kind in operators if hasattr(kind, "name") and not issubclass(kind, described)] == []
+    support = npu_sim.load_target("reference").support
+    assert support.operators == "all"
+    on_npu = [kind for kind in operators if hasattr(kind, "name") and has_operator(support, kind.name)]
+    assert [kind for kind in on_npu if not issubclass(kind, described)] == []
