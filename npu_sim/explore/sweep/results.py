@@ -45,7 +45,7 @@ class SweepRow:
     design: int = 0
     """The `number` of its design."""
     is_unbounded: bool = False
-    """A loop depends on the data or a kernel is not timed, so that latency and energy are only lower bounds."""
+    """A loop depends on the data or a kernel is not timed, so latency and energy are lower bounds."""
     energy_uj: float | None = None
     energy_is_partial: bool = False
     """The host's energy is not known, so that `energy_uj` is only a lower bound."""
