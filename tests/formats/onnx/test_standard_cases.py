@@ -14,8 +14,12 @@ from onnx import numpy_helper
 from npu_sim.errors import UnsupportedError
 from npu_sim.model import evaluate, load
 
-# The first expect a wrap where the standard saturates; the second is not what onnxruntime computes.
-DISPUTED = ("D_int8_float", "resize_downsample_scales_linear_align_corners")
+# The first expect a wrap where the standard saturates; the others are not what onnxruntime computes.
+DISPUTED = (
+    "D_int8_float",
+    "resize_downsample_scales_linear_align_corners",
+    "resize_downsample_scales_cubic_align_corners",
+)
 PINNED = Path(__file__).with_name("standard_cases.txt")
 
 
