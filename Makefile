@@ -6,8 +6,9 @@ TFLITE_RUNTIME := build/tflite-runtime
 OLD_VELA := build/vela-5.0.0
 VELA_3 := build/vela-3.9.0
 ZIGZAG := build/zigzag
+EXPORTER := build/published
 
-.PHONY: demo test test-long test-lowest lint models conformance firmware rtl accuracy benchmark fuzz
+.PHONY: demo test test-long test-lowest lint models conformance firmware rtl accuracy benchmark fuzz published
 
 demo: $(VENV)/.base
 	$(BIN)/npu-sim run models/ds_cnn.tosa --target ethos-u55-128 --output-dir build/demo
@@ -59,6 +60,10 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python tools/benchmark.py $(ARGS)
 	$(BIN)/python tools/planning_benchmark.py
 
+# Needs the network. It writes four published models and their samples to build/models.
+published: $(EXPORTER)/.ready
+	$(EXPORTER)/bin/python tools/published_models.py build/models $(ARGS)
+
 fuzz: $(VENV)/.dev
 	$(BIN)/pip install --quiet --editable ".[fuzz]"
 	$(BIN)/python -m npu_sim.kernels
@@ -95,4 +100,11 @@ $(VELA_3)/.ready:
 $(ZIGZAG)/.ready:
 	$(PYTHON) -m venv $(ZIGZAG)
 	$(ZIGZAG)/bin/pip install --quiet "zigzag-dse==3.10.0"
+	touch $@
+
+# torch is pinned and comes first, so that no other package chooses its build.
+$(EXPORTER)/.ready:
+	$(PYTHON) -m venv $(EXPORTER)
+	$(EXPORTER)/bin/pip install --quiet "torch==2.13.0"
+	$(EXPORTER)/bin/pip install --quiet "torch==2.13.0" "transformers==4.57.6" onnx scikit-image "piper-tts>=1.3"
 	touch $@
