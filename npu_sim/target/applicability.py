@@ -13,6 +13,7 @@ from npu_sim.ir import EngineKind
 from npu_sim.target.array import STRIPE_DEFAULTS, Array, Buffers, Bus, Dataflow, Npu
 from npu_sim.target.engine import Engine
 from npu_sim.target.fields import Section
+from npu_sim.target.host import FORMULA_FIELDS
 from npu_sim.target.memory import External, MemorySpec, OnChip, Role
 from npu_sim.target.messages import refusal
 from npu_sim.target.schema import Target
@@ -89,7 +90,9 @@ def unread_by_vela(target: Target, stock: Target) -> list[str]:
 
 def _unread(fields: Mapping[str, Any]) -> dict[str, str]:
     """The fields that do not apply to this target, each with the reason."""
-    rules = (*_unread_of_array(fields), *_unread_of_engines(fields), *_unread_of_memories(fields))
+    rules = [*_unread_of_array(fields), *_unread_of_engines(fields), *_unread_of_memories(fields)]
+    if _value(fields, "host.kernels"):
+        rules.append(([f"host.{name}" for name in FORMULA_FIELDS], "host.kernels prices every operator"))
     return {name: reason for names, reason in rules for name in names}
 
 

@@ -14,6 +14,7 @@ from npu_sim import files, limits
 from npu_sim.errors import TargetError
 from npu_sim.target.applicability import require_effect, require_effect_in_full
 from npu_sim.target.energy import COEFFICIENT_TABLES
+from npu_sim.target.host import FORMULA_FIELDS
 from npu_sim.target.messages import describe, refusal, suggestion
 from npu_sim.target.schema import Target
 
@@ -21,6 +22,7 @@ Fields = dict[str, Any]
 
 _PACKAGED = Path(__file__).parent / "builtin"
 BUILTIN_FOLDER = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "targets"
+LIBRARY_FOLDER = BUILTIN_FOLDER / "hosts"
 
 _TEXTS = ("name", "description")
 # Memory sizes follow JEDEC and the data sheets, in which KB and KiB both mean 1,024 bytes.
@@ -131,12 +133,36 @@ def _merged(base: Fields, changes: Fields) -> Fields:
         elif isinstance(value, list | tuple):
             merged[key] = [_merged({}, each) if isinstance(each, dict) else each for each in value]
         elif isinstance(value, dict):
-            merged[key] = _merged(base[key] if isinstance(base.get(key), dict) else {}, value)
+            merge = _merged_host if key == "host" else _merged
+            merged[key] = merge(base[key] if isinstance(base.get(key), dict) else {}, value)
         elif key.endswith("_bytes") and isinstance(value, str) and (size := _SIZE.fullmatch(value.strip())):
             merged[key] = float(size[1]) * _UNITS[(size[2] or "").lower()]
         else:
             merged[key] = None if isinstance(value, str) and value == "none" and key not in _TEXTS else value
     return merged
+
+
+def _merged_host(base: Fields, changes: Fields) -> Fields:
+    """`kernels` may name a library. A field of the one formula selects that, in place of an inherited one."""
+    kernels = changes.get("kernels")
+    if isinstance(kernels, str) and kernels != "none":
+        kernels = {"extends": kernels}
+    if isinstance(kernels, dict) and "extends" in kernels:
+        return _merged({**base, "kernels": None}, {**changes, "kernels": _with_library(kernels)})
+    if kernels is None and changes.keys() & FORMULA_FIELDS:
+        base = {**base, "kernels": None}
+    return _merged(base, changes)
+
+
+def _with_library(kernels: Fields) -> Fields:
+    """The rates of the built-in library that `kernels` extends, with its own over them."""
+    own = dict(kernels)
+    if (name := own.pop("extends", None)) is None:
+        return own
+    libraries = {path.stem: path for path in sorted(LIBRARY_FOLDER.glob("*.toml"))}
+    if str(name) not in libraries:
+        raise TargetError(f"host.kernels: there is no library named '{name}', only {', '.join(libraries)}")
+    return _merged(_with_library(tomllib.loads(files.read_text(libraries[name], TargetError))), own)
 
 
 def _named_entries(value: Any) -> Fields:

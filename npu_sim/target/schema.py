@@ -10,43 +10,12 @@ from npu_sim.ir import EngineKind
 from npu_sim.target.array import Npu
 from npu_sim.target.energy import ACCUMULATORS, INPUT_BUFFER, Area, Energy
 from npu_sim.target.engine import DEFAULT_DMA, MAIN_ENGINE, DatapathTable, Engine
-from npu_sim.target.fields import Count, Duration, Rate, Section
+from npu_sim.target.fields import Section
+from npu_sim.target.host import Host
+from npu_sim.target.measured import Validation
 from npu_sim.target.memory import Memories, MemorySpec, Role
 from npu_sim.target.support import Support
 from npu_sim.target.topology import faults_of
-
-
-class Host(Section):
-    clock_mhz: Rate
-    cycles_per_mac: Rate
-    cycles_per_element: Rate
-    call_cycles: Rate
-    driver_overhead_us: Duration = 0
-    runtime: Literal["tflite-micro", "litert"] = "tflite-micro"
-    """What runs a TFLite model on the host of an Ethos-U."""
-
-
-class Validation(Section):
-    """A comparison with measurements. It holds only while the timing fields have this `fingerprint`."""
-
-    fingerprint: str
-    against: str
-    networks: Count | None = None
-    layers: Count | None = None
-    """The single layers that were measured, in place of whole networks or beside them."""
-    held_out: bool = True
-    median_error_percent: Duration
-    worst_error_percent: Duration
-    own_compiler_error_percent: Duration | None = None
-    """Stored files may hold this. No result quotes it, since no board runs our compiler's programs."""
-    unmeasured: tuple[str, ...] = ()
-    """The kinds of work, such as "depthwise", and the engines that no measurement covers."""
-
-    @model_validator(mode="after")
-    def _measured_something(self) -> Self:
-        if not (self.networks or self.layers):
-            raise ValueError("networks or layers must say how many were measured")
-        return self
 
 
 class Target(Section):

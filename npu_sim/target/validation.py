@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from npu_sim.target.host import Kernels
 from npu_sim.target.schema import Target
 
 
@@ -18,6 +19,11 @@ def fingerprint(target: Target) -> str:
     }
     fields = target.model_dump_json(include=set(untimed), exclude=untimed, exclude_defaults=True)
     return f"{zlib.crc32(fields.encode()):08x}:{target.host.driver_overhead_us:g}"
+
+
+def host_fingerprint(kernels: Kernels) -> str:
+    """A checksum of a kernel library's rates."""
+    return f"{zlib.crc32(kernels.model_dump_json(exclude={'validation'}).encode()):08x}"
 
 
 def describe_validation(

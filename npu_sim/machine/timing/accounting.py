@@ -11,7 +11,7 @@ from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Branch, Compute, Dma, HostCall, Loop, Program, SynchronousCall
 from npu_sim.machine.timing.attribution import attribute_cycles
 from npu_sim.machine.timing.cost_cache import job_start_cycles
-from npu_sim.machine.timing.host import dispatch_cycles, host_cycles
+from npu_sim.machine.timing.host import HostCost, dispatch_cycles, host_costs
 from npu_sim.machine.timing.pipeline import Cause, Cost
 from npu_sim.machine.timing.queues import CommandTiming, simulate_queues
 from npu_sim.machine.timing.run_counts import RunCounts
@@ -51,6 +51,8 @@ class LayerTotals:
     on_npu: bool = False
     has_begun: bool = False
     host_cycles: int = 0
+    host_unmeasured: Counter[str] = field(default_factory=Counter)
+    """The host's cycles in kernels whose rates are assumed."""
     macs: int = 0
     array_macs: int = 0
     """The multiplier cycles of the main array that `macs` take."""
@@ -80,6 +82,7 @@ class Ledger:
         self._npu_running = False
         self._engines_free: Counter[str] = Counter()
         self._job_cost: Cost | None = None
+        self._host_costs: dict[HostCall, HostCost] = {}
         self._executions = 1
         """How often the program that is being walked runs."""
         self._later_cycles: Counter[str] = Counter()
@@ -95,6 +98,7 @@ class Ledger:
         pending: list[CommandTiming] = []
         pending_start = 0
         timings = simulate_queues(program.commands, self._target)
+        self._host_costs |= host_costs(program.commands, self._target)
         for timing, in_use in zip(timings, _sram_in_use(program), strict=False):
             command = timing.command
             if isinstance(command, Compute | Dma) or (
@@ -120,7 +124,10 @@ class Ledger:
 
     def _call(self, command: SynchronousCall, now: int, note: str, in_use: int) -> int:
         if isinstance(command, HostCall):
-            return self._on_host(command.layer, host_cycles(command.nodes, self._target), command.reason, now)
+            cost = self._host_costs[command]
+            assumed = {name: self._executions * cycles for name, cycles in cost.unmeasured.items()}
+            self.by_layer[command.layer].host_unmeasured.update(assumed)
+            return self._on_host(command.layer, cost.cycles, command.reason, now)
         if decides := isinstance(command, Branch | Loop):
             note = self.counts.note(command)
             self.notes.append(note)
@@ -142,7 +149,8 @@ class Ledger:
         totals.host_cycles += self._executions * cycles
         totals.reasons[reason] = None
         self._later_cycles["host"] += (self._executions - 1) * cycles
-        self.timeline.append(Interval("host", layer, now, now + cycles, "host"))
+        if cycles:
+            self.timeline.append(Interval("host", layer, now, now + cycles, "host"))
         self._npu_running = False
         return now + cycles
 

@@ -1,0 +1,45 @@
+"""The record of a comparison with measurements, for a target's NPU or for its host's kernels."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from npu_sim.target.fields import NUMBER, Count, Duration, Section
+
+_SignedError = Annotated[float, Field(gt=-100, le=1_000_000_000), NUMBER]
+
+
+class Validation(Section):
+    """A comparison with measurements. It holds only while the timing fields have this `fingerprint`."""
+
+    fingerprint: str
+    against: str
+    networks: Count | None = None
+    layers: Count | None = None
+    """The single layers that were measured, in place of whole networks or beside them."""
+    held_out: bool = True
+    median_error_percent: Duration
+    worst_error_percent: Duration
+    error_span_percent: tuple[_SignedError, _SignedError] | None = None
+    """The least and the greatest of estimate / measured - 1. Left out, the worst error counts both ways."""
+    own_compiler_error_percent: Duration | None = None
+    """Stored files may hold this. No result quotes it, since no board runs our compiler's programs."""
+    unmeasured: tuple[str, ...] = ()
+    """The kinds of work, such as "depthwise" or "int16", and the engines that no measurement covers."""
+
+    @property
+    def factors(self) -> tuple[float, float]:
+        """The least and the greatest of measured / estimate, widened so that the estimate lies between."""
+        worst = self.worst_error_percent
+        # An estimate cannot be 100% low, so such an error is taken as the same ratio in both directions.
+        low, high = -worst if worst < 100 else -100 * worst / (100 + worst), worst
+        # A span that does not reach the worst error was inherited from another comparison.
+        if self.error_span_percent and round(max(map(abs, self.error_span_percent))) == round(worst):
+            low, high = min(*self.error_span_percent, 0), max(*self.error_span_percent, 0)
+        return 100 / (100 + high), 100 / (100 + low)
+
+    @model_validator(mode="after")
+    def _measured_something(self) -> Self:
+        if not (self.networks or self.layers):
+            raise ValueError("networks or layers must say how many were measured")
+        return self
