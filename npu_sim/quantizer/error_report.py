@@ -1,20 +1,21 @@
 """The quantisation error of each layer against the float model: SQNR, largest error and clipping."""
 
 import dataclasses
-import itertools
+from collections import Counter, deque
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from npu_sim.errors import InputError
 from npu_sim.fixedpoint.difference import Difference
-from npu_sim.formats.datasets import Progress
-from npu_sim.formats.kit.quantized_type import QuantizedType
-from npu_sim.ir import Graph, Layer, Tensor
+from npu_sim.formats.datasets import Progress, Sample
+from npu_sim.ir import Graph, Layer, Node, Quantization, Tensor
 from npu_sim.model import Model
-from npu_sim.quantizer.calibration import trace
 from npu_sim.quantizer.chains import Chain, find_steps, is_rounding
-from npu_sim.quantizer.emitter import quantize_values
+from npu_sim.quantizer.evaluation import Evaluator, blocks, compute
+from npu_sim.quantizer.output_errors import encoded
 from npu_sim.quantizer.planning import DefUse
 from npu_sim.quantizer.preparation import prepare
 from npu_sim.quantizer.quantize import Samples, as_dataset
@@ -63,11 +64,8 @@ def quantization_report(
     """Runs real-valued `samples` through `model` in float32, and through what `quantize` made of it."""
     graph = prepare(model.graph)
     dataset, meter = as_dataset(graph, samples), _ErrorMeter(graph, quantized.graph)
-    reals, to_encode = itertools.tee(dataset)
-    for wanted, integers in zip(
-        trace(graph, reals), trace(quantized.graph, map(meter.quantized_inputs, to_encode)), strict=True
-    ):
-        meter.add(wanted, integers)
+    for sample in dataset:
+        meter.add(sample)
         progress(1)
     return meter.report(len(dataset))
 
@@ -80,12 +78,33 @@ class _Tally:
     levels: set[float] = field(default_factory=set)
 
 
+class _OnDemand:
+    """Advances a stream of results only as far as it is asked, and holds those that will be asked for."""
+
+    def __init__(self, stream: Iterator[tuple[Tensor, np.ndarray]], wanted: Container[Tensor]) -> None:
+        self._stream, self._wanted = stream, wanted
+        self._held: dict[Tensor, np.ndarray] = {}
+
+    def take(self, tensor: Tensor) -> np.ndarray:
+        while tensor.data is None and tensor not in self._held:
+            made, values = next(self._stream)
+            if made in self._wanted:
+                self._held[made] = values
+        return self._held.pop(tensor) if tensor.data is None else tensor.data
+
+    def finish(self) -> None:
+        """Run to the end, which updates the state."""
+        deque(self._stream, maxlen=0)
+
+
 class _ErrorMeter:
+    """Runs the float graph and the integer graph side by side, and compares each tensor as it is made."""
+
     def __init__(self, graph: Graph, integers: Graph) -> None:
         self._graph = graph
+        self._evaluators = Evaluator(graph), Evaluator(integers)
         steps = find_steps(graph)
         self._def_use = DefUse(graph, steps)
-        self._chains = [step for step in steps if isinstance(step, Chain)]
         named = {tensor.name: tensor for tensor in integers.tensors()}
         self._lowered = {
             tensor: lowered
@@ -93,62 +112,104 @@ class _ErrorMeter:
             if not tensor.is_constant and (lowered := named.get(tensor.name))
             if lowered.shape == tensor.shape and (lowered.quantization or not tensor.dtype.is_float)
         }
-        for tensor in graph.inputs + graph.outputs:
-            if tensor not in self._lowered and not tensor.is_constant:
+        ends = [tensor for tensor in graph.inputs + graph.outputs if not tensor.is_constant]
+        for tensor in ends:
+            if tensor not in self._lowered:
                 raise InputError(f"the second model is not the first one quantised: {tensor!r} is missing")
-        self._rounded = {node.layer: node.output for node in graph.nodes if is_rounding(node)}
-        self._tallies: dict[Tensor, _Tally] = {}
+        self._fused = self._fused_nodes([step for step in steps if isinstance(step, Chain)])
+        self._shown: dict[Layer, Tensor] = {}
+        for node in graph.nodes:
+            for tensor in node.outputs:
+                earlier = self._shown.get(node.layer)
+                is_known = tensor in self._lowered or tensor in self._fused
+                if is_known and (tensor.origin or not (earlier and earlier.origin)):
+                    self._shown[node.layer] = tensor
+        known = self._lowered.keys() | self._fused.keys()
+        self._rounded = {n.layer: n.output for n in graph.nodes if is_rounding(n) and n.output in known}
+        self._tallies = {t: _Tally() for t in (*ends, *self._shown.values(), *self._rounded.values())}
+        needed = set(self._tallies)
+        self._readers: Counter[Tensor] = Counter()
+        for tensor, node in reversed(self._fused.items()):
+            if tensor in needed:
+                self._readers.update(each for each in node.inputs if not each.is_constant)
+                needed.update(node.inputs)
+        self._needed = needed
 
-    def quantized_inputs(self, sample: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        reals = (tensor for tensor in self._graph.inputs if tensor.dtype.is_float)
-        return sample | {t.name: quantize_values(sample[t.name], self._params(t)) for t in reals}
+    def _fused_nodes(self, chains: Sequence[Chain]) -> dict[Tensor, Node]:
+        """The nodes inside a table or a clamp, whose results the integer graph does not have."""
+        inside = {node for chain in chains for node in chain.nodes}
+        fused: dict[Tensor, Node] = {}
+        for node in filter(inside.__contains__, self._graph.nodes):
+            is_computable = all(t.is_constant or t in self._lowered or t in fused for t in node.inputs)
+            if is_computable and node.output not in self._lowered:
+                fused[node.output] = node
+        return fused
 
-    def add(self, wanted: dict[Tensor, np.ndarray], integers: dict[Tensor, np.ndarray]) -> None:
-        found = {t: self._dequantized(t, integers[lowered]) for t, lowered in self._lowered.items()}
-        # Tensors inside a table are not in the integer graph: evaluate them from the dequantised input.
-        for chain in self._chains:
-            _, after_rounding = chain.split_at_rounding() or (None, None)
-            for part in (after_rounding, chain):
-                if part and part.root in found:
-                    found = part.values(found[part.root].ravel()) | found
-        for tensor, values in found.items():
-            self._count(tensor, wanted[tensor].astype(np.float64).ravel(), values.ravel())
+    def add(self, sample: Sample) -> None:
+        floats, integers = self._evaluators
+        wanted_codes = {lowered for tensor, lowered in self._lowered.items() if tensor in self._needed}
+        codes = _OnDemand(integers.stream(encoded(self._graph, integers.graph, sample)), wanted_codes)
+        held: dict[Tensor, np.ndarray] = {}
+        readers = self._readers.copy()
+        for tensor, wanted in floats.stream(sample):
+            if tensor not in self._needed:
+                continue
+            if node := self._fused.get(tensor):
+                # It is the float step on the dequantised values that the table reads.
+                (found,) = compute(node, [held[t] if t.data is None else t.data for t in node.inputs])
+                readers.subtract(node.inputs)
+                held = {kept: values for kept, values in held.items() if readers[kept] > 0}
+            else:
+                found = codes.take(self._lowered[tensor])
+            if readers[tensor] > 0:
+                held[tensor] = self._real(tensor, found, tensor.dtype.numpy)
+            if tensor in self._tallies:
+                self._count(tensor, wanted, found)
+        codes.finish()
 
     def report(self, samples: int) -> QuantizationReport:
-        shown: dict[Layer, Tensor] = {}
-        for node in self._graph.nodes:
-            for tensor in filter(self._tallies.__contains__, node.outputs):
-                if tensor.origin or not (node.layer in shown and shown[node.layer].origin):
-                    shown[node.layer] = tensor
-        layers = [
-            self._layer_error(layer, shown[layer]) for layer in sorted(shown, key=lambda each: each.index)
-        ]
+        in_order = sorted(self._shown, key=lambda layer: layer.index)
+        layers = [self._layer_error(layer, self._shown[layer]) for layer in in_order]
         inputs, outputs = (
             [self._error(t) for t in side if t in self._lowered]
             for side in (self._graph.inputs, self._graph.outputs)
         )
         return QuantizationReport(samples, inputs, layers, outputs)
 
-    def _params(self, tensor: Tensor) -> QuantizedType:
-        return QuantizedType(self._lowered[tensor].dtype, self._lowered[tensor].quantization)
+    def _quantization(self, tensor: Tensor) -> Quantization | None:
+        lowered = self._lowered.get(tensor)
+        return lowered.quantization if lowered and tensor.dtype.is_float else None
 
-    def _dequantized(self, tensor: Tensor, values: np.ndarray) -> np.ndarray:
-        params, wide = self._params(tensor), values.astype(np.float64)
-        return (wide - params.zero_point) * params.scale if tensor.dtype.is_float else wide
+    def _real(self, tensor: Tensor, values: np.ndarray, dtype: DTypeLike = np.float64) -> np.ndarray:
+        real = np.asarray(values, dtype)
+        known = self._quantization(tensor)
+        return np.asarray((real - known.zero_point) * known.scale) if known else real
 
-    def _count(self, tensor: Tensor, wanted: np.ndarray, found: np.ndarray) -> None:
-        tally, usable = self._tallies.setdefault(tensor, _Tally()), np.isfinite(wanted) & np.isfinite(found)
-        wanted, found = wanted[usable], found[usable]
-        if tensor in self._lowered and tensor.dtype.is_float:
-            params = self._params(tensor)
-            within = np.clip(wanted, *self._dequantized(tensor, np.array(params.dtype.range)))
-            if self._def_use.may_saturate(tensor):
-                wanted = within
-            tally.clipped += int(np.count_nonzero(np.abs(wanted - within) > params.scale))
-        tally.difference.add(found, wanted)
-        if tensor in self._rounded.values():
-            tally.changed += Difference.between(found, wanted, allowed=0.5).differing
-            tally.levels.update(np.unique(wanted).tolist())
+    def _count(self, tensor: Tensor, all_wanted: np.ndarray, all_found: np.ndarray) -> None:
+        tally, known = self._tallies[tensor], self._quantization(tensor)
+        difference, is_rounded = tally.difference, tensor in self._rounded.values()
+        if known:
+            low, high = self._real(tensor, np.array(self._lowered[tensor].dtype.range))
+            may_saturate = self._def_use.may_saturate(tensor)
+        for block in blocks(tensor.shape, whole=0) if tensor.type.size else ():
+            wanted = np.asarray(all_wanted[block], np.float64).ravel()
+            found = self._real(tensor, all_found[block]).ravel()
+            if not (usable := np.isfinite(wanted) & np.isfinite(found)).all():
+                wanted, found = wanted[usable], found[usable]
+            if known and may_saturate:
+                wanted = np.clip(wanted, low, high)
+            elif known:
+                tally.clipped += int(
+                    np.count_nonzero((wanted < low - known.scale) | (wanted > high + known.scale))
+                )
+            errors = np.abs(found - wanted)
+            difference.elements += wanted.size
+            difference.signal += float(wanted @ wanted)
+            difference.noise += float(errors @ errors)
+            difference.largest_error = max(difference.largest_error, float(errors.max(initial=0)))
+            if is_rounded:
+                tally.changed += int(np.count_nonzero(errors > 0.5))
+                tally.levels.update(np.unique(wanted).tolist())
 
     def _error(self, tensor: Tensor) -> TensorError:
         tally, lowered = self._tallies[tensor], self._lowered.get(tensor)
@@ -159,7 +220,7 @@ class _ErrorMeter:
         return TensorError(tensor.name, dtype, scale, zero_point, difference.sqnr_db, largest, clipped)
 
     def _layer_error(self, layer: Layer, tensor: Tensor) -> LayerError:
-        rounding = self._tallies.get(self._rounded[layer]) if layer in self._rounded else None
+        rounding = self._tallies[self._rounded[layer]] if layer in self._rounded else None
         return LayerError(
             **vars(dataclasses.replace(self._error(tensor), name=layer.name)),
             index=layer.index,
