@@ -9,8 +9,12 @@ import numpy as np
 from npu_sim.ir import Context, DType, Primitive, Shape, TensorType, ops
 from npu_sim.kernels.builder import RoutineBuilder, Value, as_held, require_supported
 from npu_sim.kernels.calls import Address, CopyCall
+from npu_sim.kernels.rearrangement import Rearrange
 
-OPERATORS = (ops.Concat, ops.Identity, ops.Pad, ops.Reshape, ops.Reverse, ops.Slice, ops.Tile, ops.Transpose)
+OPERATORS = (
+    *(ops.Concat, ops.Identity, ops.Pad, ops.Reshape, ops.Reverse, ops.Slice, ops.Tile, ops.Transpose),
+    Rearrange,
+)
 FILL = -1
 """The index of an element that comes from no input, such as padding."""
 _MOST_NUMBERED_ELEMENTS = 1 << 24

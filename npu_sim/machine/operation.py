@@ -32,13 +32,14 @@ class BoundCompute:
         self._ranges = [storage.access(view) for view in command.reads[len(self._maps) :]]
         self._sources = [each.source for each in command.operands]
         self._decoded_bytes: list[bytes] | None = None
-        self._constants: list[np.ndarray] = []
+        self.constants: list[np.ndarray] = []
+        """The weights and the bias that `decode` last found, as far as the command has them."""
         self._routine: tuple[Datapath, Routine | None] | None = None
 
     def operands(self) -> list[np.ndarray]:
         """The feature maps and scalars, then the weights and the bias."""
         maps = (access.read() for access in self._maps)
-        return [next(maps) if isinstance(each, View) else each for each in self._sources] + self._constants
+        return [next(maps) if isinstance(each, View) else each for each in self._sources] + self.constants
 
     def decode(self) -> None:
         """Buffers are reused, so the encoded bytes are read every time, and decoded again if they changed."""
@@ -53,7 +54,7 @@ class BoundCompute:
         after = () if command.keeps else tuple(self._step(step, records) for step in command.steps)
         core = Step(command.layer, command.operator, command.dtype)
         self.operation = FusedOperation((*before, *[()] * len(constants)), core, after, command.keeps)
-        self._constants, self._routine = constants, None
+        self.constants, self._routine = constants, None
         self._decoded_bytes = [self._by_content.setdefault(chunk, chunk) for chunk in found]
 
     def run_tuned(self, tuned: TunedOperations, context: Context) -> bool:
@@ -63,7 +64,7 @@ class BoundCompute:
         datapath, result = context.datapath, self.command.output
         if not self._routine or self._routine[0] != datapath:
             sources = [each.type if isinstance(each, View) else each for each in self._sources]
-            built = tuned.build(self.operation, sources, self._constants, result.type, datapath)
+            built = tuned.build(self.operation, sources, self.constants, result.type, datapath)
             self._routine = datapath, built
         routine = self._routine[1]
         results = routine.run([access.read() for access in self._maps], 1, context) if routine else None
