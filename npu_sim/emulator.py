@@ -7,12 +7,13 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npu_sim import limits
+from npu_sim import files, limits
 from npu_sim.compiler import toolchain
 from npu_sim.compiler.compilation import Compilation, compiled_for
 from npu_sim.compiler.toolchain import compiler_for as compiler_for
@@ -22,7 +23,7 @@ from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Graph, Hazard, ops
 from npu_sim.ir.context import host_datapath
-from npu_sim.ir.ops.interpreter import require_runnable
+from npu_sim.ir.ops.interpreter import require_runnable, run_graph
 from npu_sim.machine.executor import Machine, Observer
 from npu_sim.machine.program import HostCall, Program
 from npu_sim.machine.target_audit import audit_on_target
@@ -33,7 +34,10 @@ from npu_sim.target.schema import Target
 
 if TYPE_CHECKING:
     from npu_sim.ethosu.departures.departure import Departure
+    from npu_sim.formats.program.reader import ProgramFile
     from npu_sim.kernels.batch.runner import BatchRunner
+
+    ProgramLike = ProgramFile | str | os.PathLike[str]
 
 TargetLike = Target | str | os.PathLike[str]
 
@@ -59,11 +63,18 @@ def default_target(model: Model) -> str | Target:
     return load_target(target, {"name": f"{name}-{mebibytes}MiB", "memory.sram.size_bytes": mebibytes << 20})
 
 
+def open_program(program: "ProgramLike") -> "ProgramFile":
+    from npu_sim.formats.program.reader import ProgramFile, read_program
+
+    return program if isinstance(program, ProgramFile) else read_program(Path(program))
+
+
 class Emulator:
     """Compiles `model` for `target`. May raise DoesNotFitError.
 
     `compiler` is "vela", "npu-sim" or "cpu". By default it is the target's own: Vela for an Ethos-U.
     `vela` is the path of another Vela than the one installed with npu-sim.
+    `program` is a file such as `save_program` writes. It takes the compiler's place, and brings a target.
     """
 
     @limits.within_memory("compile the model")
@@ -75,13 +86,21 @@ class Emulator:
         threads: int = 1,
         *,
         vela: VelaLike | None = None,
+        program: "ProgramLike | None" = None,
     ) -> None:
         if threads < 1:
             raise InputError(f"threads must be at least 1, not {threads}")
         self.model, self.threads = model, threads
+        self.program_file = open_program(program) if program else None
+        if self.program_file:
+            target = target or self.program_file.target
         self.target = target if isinstance(target, Target) else load_target(target or default_target(model))
         with using_vela(vela):
-            self._build = toolchain.build(model, self.target, compiler)
+            self._build = (
+                toolchain.build_from(self.program_file, model, self.target, compiler)
+                if self.program_file
+                else toolchain.build(model, self.target, compiler)
+            )
             self.vela = chosen_vela()
             """The user's Vela, which also makes the programs for other sizes of SRAM."""
         self.compiler, self.vela_version = self._build.compiler, self._build.vela_version
@@ -92,7 +111,17 @@ class Emulator:
         """The overflows and broken rules of the last run. Each also gave a `HazardWarning`."""
         self.departures: list[Departure] = []
         """After the first run, the first layer that Vela miscompiled. It also gave a warning."""
-        self._needs_source_check = self.compiler == "vela" and not toolchain.is_compiled(model)
+        self._needs_source_check = bool(program) or (
+            self.compiler == "vela" and not toolchain.is_compiled(model)
+        )
+
+    def save_program(self, path: str | os.PathLike[str]) -> None:
+        """Write the program as JSON."""
+        from npu_sim.formats.program.writer import program_json
+
+        files.reserve_outputs([path], self.model.sources)
+        text = program_json(self.program, self.target, self.model.name, self.compiler, self.vela_version)
+        files.write_file(Path(path), text)
 
     @limits.within_memory("run the model")
     def run(
@@ -118,7 +147,9 @@ class Emulator:
         batches, context = bind_inputs(self.graph, inputs, batched=True), Context(self._batch_datapath)
         first = [batch[0] for batch in batches if len(batch)]
         with self._reporting_miscompilation(first):
-            outputs = None if self.graph.states else self._batch_runner.run(batches, context)
+            outputs = (
+                None if self.graph.states or self.program_file else self._batch_runner.run(batches, context)
+            )
             if outputs is None or self._host_would_differ(context):
                 context = Context(self.target.datapath)
                 outputs = self._run_in_order(batches, context)
@@ -129,7 +160,7 @@ class Emulator:
         return self.model.named_outputs(outputs)
 
     def hold_against_source(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray] | None) -> None:
-        """Compare the first result of a program that we had Vela compile with the source graph's.
+        """Compare the first result of a program from Vela or from a file with the source graph's.
 
         Later calls do nothing. `outputs` is None if the program stopped without a result.
         """
@@ -138,7 +169,9 @@ class Emulator:
         from npu_sim.ethosu.departures.locator import first_miscompiled
 
         self._needs_source_check = False
-        if departure := first_miscompiled(self.graph, self.model.graph, inputs, outputs):
+        if self.program_file:
+            self._hold_file_against_source(self.program_file, inputs, outputs)
+        elif departure := first_miscompiled(self.graph, self.model.graph, inputs, outputs):
             self.departures = [departure]
             message = f"Vela {self.vela_version} miscompiled {self.model.name}: {departure}"
             warnings.warn(message, MiscompilationWarning, stacklevel=4)
@@ -184,6 +217,24 @@ class Emulator:
                 raise UnpredictableError(f"{stop}. Vela miscompiled {self.departures[0]}") from None
             raise
 
+    def _hold_file_against_source(
+        self, given: "ProgramFile", inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray] | None
+    ) -> None:
+        from npu_sim.compiler.given_program import warn_of_wrong_outputs
+
+        if outputs is None:
+            return
+        context = Context(self.target.datapath)
+        if self.compiler == "npu-sim":
+            wanted = run_graph(self.graph, inputs, context)
+        else:
+            own = Emulator(self.model, self.target, self.compiler, vela=self.vela)
+            wanted = own.machine.run(inputs, context)
+            own.hold_against_source(inputs, wanted)
+            self.departures = own.departures
+        if self.compiler != "npu-sim" or not self._host_would_differ(context):
+            warn_of_wrong_outputs(given, self.graph, outputs, wanted)
+
     def _curve_sizes(self) -> list[int]:
         most = max(self.estimate_with_sram(AMPLE_SRAM).sram_bytes, 1)
         try:
@@ -212,6 +263,10 @@ class Emulator:
 
     @cached_property
     def machine(self) -> Machine:
+        if self.program_file:
+            from npu_sim.compiler.given_program import GuardedMachine
+
+            return GuardedMachine(self.program)
         if self.compiler == "npu-sim":
             audit_on_target(self.program, self.target)
         return Machine(self.program)

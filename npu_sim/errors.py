@@ -67,4 +67,4 @@ class HazardWarning(UserWarning):
 
 
 class MiscompilationWarning(HazardWarning):
-    """Vela's program does not compute what the model says, so neither will the board."""
+    """A program does not compute what the model says, so neither will the board."""

@@ -19,6 +19,7 @@ def estimate(
     settings: options.Settings = None,
     compiler: options.CompilerChoice = None,
     vela: options.VelaPath = None,
+    program_path: options.ProgramPath = None,
     max_latency_ms: Annotated[
         float | None, typer.Option("--max-latency-ms", metavar="T", min=0, help="Exit 1 if it takes longer.")
     ] = None,
@@ -35,9 +36,10 @@ def estimate(
 
     files.reserve_outputs([html, trace])
     model = reading.open(model_path)
-    chosen = [options.TargetOptions(name, settings).open(model) for name in targets or [""]]
+    program = options.open_program(program_path)
+    chosen = [options.TargetOptions(name, settings).open(model, program) for name in targets or [""]]
     try:
-        emulators = [npu_sim.Emulator(model, target, compiler) for target in chosen]
+        emulators = [npu_sim.Emulator(model, target, compiler, program=program) for target in chosen]
     except npu_sim.DoesNotFitError as refusal:
         if html:
             npu_sim.write_refusal_page(model.name, refusal, html)

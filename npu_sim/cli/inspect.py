@@ -1,10 +1,11 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import npu_sim
 from npu_sim.cli import options
-from npu_sim.cli.output import print_json, show
+from npu_sim.cli.output import print_json, print_note, show
 
 
 @options.grouped
@@ -14,6 +15,9 @@ def inspect(
     reading: options.ModelOptions,
     graph: Annotated[bool, typer.Option("--graph", help="Also print every operator of the graph.")] = False,
     program: Annotated[bool, typer.Option("--program", help="Also print the target's commands.")] = False,
+    saved: Annotated[
+        Path | None, typer.Option("--save-program", metavar="FILE", help="Write the commands as JSON.")
+    ] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show inputs, outputs and layers, or disassemble a Vela-compiled file."""
@@ -28,7 +32,7 @@ def inspect(
     try:
         model = npu_sim.load(model_path, **reading.keywords)
     except (npu_sim.UnsupportedError, OpenShapeError) as refusal:
-        if graph or program:
+        if graph or program or saved:
             raise
         facts = models.describe_outline(
             model_path.name, outline_of(model_path, reading.function), str(refusal)
@@ -40,10 +44,13 @@ def inspect(
         return
     listings = {"graph": str(model)} if graph else {}
     shown = model.graph
-    if program or any(vars(target).values()):
+    if program or saved or any(vars(target).values()):
         emulator = npu_sim.Emulator(model, target.open(model), target.compiler)
         listings |= {"program": format_program(emulator.program)} if program else {}
         shown = emulator.graph
+        if saved:
+            emulator.save_program(saved)
+            print_note(f"Wrote {saved}")
     stream = disassemble(shown) if compiled_for(shown) else None
     if as_json:
         print_json(models.describe(model) | listings | ({"disassembly": stream.to_dict()} if stream else {}))

@@ -15,6 +15,7 @@ from npu_sim.cli.output import print_note
 
 if TYPE_CHECKING:
     from npu_sim.formats.datasets import Dataset
+    from npu_sim.formats.program.reader import ProgramFile
 
 
 ModelPath = Annotated[
@@ -75,6 +76,14 @@ VelaPath = Annotated[
         metavar="PATH",
         callback=_select_vela,
         help="Compile with this Vela, such as your SDK's: its program or its virtual environment.",
+    ),
+]
+ProgramPath = Annotated[
+    Path | None,
+    typer.Option(
+        "--program",
+        metavar="FILE",
+        help="Run this schedule, which `inspect --save-program` writes, in place of a compiler's.",
     ),
 ]
 InputFiles = Annotated[
@@ -149,10 +158,17 @@ class TargetOptions:
     compiler: CompilerChoice = None
     vela: VelaPath = None
 
-    def open(self, model: "npu_sim.Model") -> "npu_sim.Target":
+    def open(self, model: "npu_sim.Model", program: "ProgramFile | None" = None) -> "npu_sim.Target":
         from npu_sim.emulator import default_target
 
-        return npu_sim.load_target(self.name or default_target(model), parse_pairs("--set", self.settings))
+        chosen = self.name or (program and program.target) or default_target(model)
+        return npu_sim.load_target(chosen, parse_pairs("--set", self.settings))
+
+
+def open_program(path: Path | None) -> "ProgramFile | None":
+    from npu_sim import emulator
+
+    return emulator.open_program(path) if path else None
 
 
 @dataclass

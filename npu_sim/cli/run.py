@@ -27,6 +27,7 @@ def run(
     ] = Path(),
     labels: options.LabelsFile = None,
     sequence: options.IsSequence = None,
+    program_path: options.ProgramPath = None,
     loop_count: options.LoopCount = None,
     threads: Annotated[int, typer.Option("--threads", min=1, help="For a data set.")] = 1,
     seed: options.Seed = 0,
@@ -45,7 +46,8 @@ def run(
     test = find_test(model_path)
     options.require_labelled_inputs(labels, bool(inputs.files or test))
     model = reading.open(test.model_path if test else model_path, inputs.files)
-    chosen = target.open(model)
+    program = options.open_program(program_path)
+    chosen = target.open(model, program)
     if test and not inputs.files:
         dataset = array_dataset(model.graph, test.read_inputs(model.graph))
     else:
@@ -55,7 +57,7 @@ def run(
         test.output_paths(output_dir) if test and not dataset.is_batch else output_paths(model, output_dir)
     )
     files.reserve_outputs(paths.values())
-    emulator = npu_sim.Emulator(model, chosen, target.compiler, threads)
+    emulator = npu_sim.Emulator(model, chosen, target.compiler, threads, program=program)
     in_order = bool(emulator.graph.states) and (truth is None if sequence is None else sequence)
     if emulator.graph.states and len(dataset) > 1 and sequence is None:
         print_note(_IN_ORDER if in_order else _EACH_RESET)

@@ -22,6 +22,7 @@ from npu_sim.target.schema import Target
 
 if TYPE_CHECKING:
     from npu_sim.compiler.vela.process import VelaOutput
+    from npu_sim.formats.program.reader import ProgramFile
 
 COMPILERS = ("vela", "npu-sim", "cpu")
 _VELA_ARITHMETIC = "tflm"
@@ -35,7 +36,8 @@ class ProgramBuild:
     compiler: str
     graph: Graph
     """What runs: the model's own graph, its mapping onto the target's stages, or Vela's rewriting of it."""
-    compilation: Compilation
+    compilation: Compilation | None
+    """None for a program from a file, which is not planned again."""
     program: Program
     vela_version: str | None = None
     """None if Vela did not make the program, or if a compiled file does not say which Vela did."""
@@ -105,9 +107,29 @@ def build(model: Model, target: Target, compiler: str | None = None) -> ProgramB
     return _built(target, chosen, graph, Compilation(graph, target, left_by_compiler), vela.version_of(model))
 
 
+def build_from(given: "ProgramFile", model: Model, target: Target, compiler: str | None) -> ProgramBuild:
+    """The model gives the names of the inputs and outputs, and the program all else."""
+    from npu_sim.compiler.given_program import require_sound
+
+    model.require_shapes()
+    if compiler not in (None, given.compiler):
+        raise InputError(
+            f"{given.path} is a finished program, so there is nothing for '{compiler}' to compile"
+        )
+    mapped = map_to_stages(model.graph, target.datapath) if given.compiler == "npu-sim" else None
+    graph, notes = mapped.graph if mapped else model.graph, (f"The program is that of {given.path.name}.",)
+    require_sound(given, graph, target)
+    built = ProgramBuild(target, given.compiler, graph, None, given.program, given.vela_version, notes)
+    return dataclasses.replace(built, densified=mapped.densified if mapped else ())
+
+
 def with_sram(known: ProgramBuild, model: Model, size_bytes: int) -> ProgramBuild:
     """The build for another size of SRAM. Vela plans afresh; our own compiler reuses its search."""
     target = load_target(known.target, {"memory.sram.size_bytes": size_bytes})
+    if not known.compilation:
+        if (needed := known.program.sram_bytes) > size_bytes:
+            raise DoesNotFitError(f"the program takes {needed:,} bytes of SRAM, not {size_bytes:,}", needed)
+        return dataclasses.replace(known, target=target)
     if known.compiler == "vela" and not is_compiled(model):
         return _build_with_vela(model, target)
     return dataclasses.replace(known, target=target, program=known.compilation.program(size_bytes))

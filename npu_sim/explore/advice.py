@@ -227,7 +227,7 @@ def _other_memories(emulator: Emulator, estimate: Estimate, loop_count: int | No
         )
 
     # Each figure takes a plan of its own, so first see whether doubling them all is worth anything.
-    if sizes and saving(*sizes) >= _LEAST_SHARE * estimate.latency_ms:
+    if sizes and not emulator.program_file and saving(*sizes) >= _LEAST_SHARE * estimate.latency_ms:
         for name, size in sizes.items():
             message = f"Twice the present {size:,} bytes of {name} would save {_ms(saving(name))}."
             yield Advice("memory", None, message, saving(name))

@@ -18,13 +18,17 @@ _UNWRITTEN = 0
 _UNNAMED = 1
 
 
-def audit(program: Program) -> None:
+def audit(program: Program, is_strict: bool = False) -> None:
+    """If `is_strict`, a DMA must wait for another whose bytes it reads, and the program for every queue.
+
+    An Ethos-U does both by itself, and Vela relies on that.
+    """
     owners = _Owners(program)
     owners.write("the input", program.inputs)
-    _audit_commands(program, owners)
+    _audit_commands(program, owners, is_strict)
 
 
-def _audit_commands(program: Program, owners: "_Owners") -> None:
+def _audit_commands(program: Program, owners: "_Owners", is_strict: bool) -> None:
     unfinished: dict[Queue, list[Dma | Compute]] = defaultdict(list)
     chain: list[Compute] = []
     for position, command in enumerate(program.commands):
@@ -37,17 +41,21 @@ def _audit_commands(program: Program, owners: "_Owners") -> None:
         owners.write(place, command.writes)
         if isinstance(command, SynchronousCall):
             for inner in command.programs if command.inline else ():
-                _audit_commands(inner, owners)
+                _audit_commands(inner, owners, is_strict)
             unfinished.clear()
             continue
         for queue, queued in unfinished.items():
-            for earlier in queued if queue is not command.queue else ():
-                if earlier not in chain and (view := owners.clash(earlier, command)):
+            is_own = queue is command.queue
+            for earlier in queued if not is_own or (is_strict and isinstance(command, Dma)) else ():
+                if earlier not in chain and (view := owners.clash(earlier, command, only_reads=is_own)):
                     raise ProgramError(f"{place} uses {view} without waiting for the {queue} queue")
         unfinished[command.queue].append(command)
         # A chain is one job, so like a single operation it may work in place.
         chain = [*chain, command] if isinstance(command, Compute) and command.work.chained else []
     owners.read("the output", program.outputs)
+    if is_strict and (last := next((queued[-1] for queued in unfinished.values() if queued), None)):
+        place = _place(program.commands.index(last), last)
+        raise ProgramError(f"{place} is unfinished at the end: a wait for the {last.queue} queue is missing")
 
 
 def _place(position: int, command: Command) -> str:
@@ -82,10 +90,11 @@ class _Owners:
                     found = list(self._numbers)[strangers[0] - _UNNAMED]
                     raise ProgramError(f"{place} reads '{view.holds}' from {view}, which holds '{found}'")
 
-    def clash(self, earlier: Dma | Compute, later: Dma | Compute) -> View | None:
+    def clash(self, earlier: Dma | Compute, later: Dma | Compute, only_reads: bool) -> View | None:
         """A view of `later` that shares bytes with `earlier`, where at least one of them writes."""
-        pairs = [(theirs, ours) for theirs in earlier.writes for ours in later.reads + later.writes]
-        pairs += [(theirs, ours) for theirs in earlier.reads for ours in later.writes]
+        pairs = [(theirs, ours) for theirs in earlier.writes for ours in later.reads]
+        if not only_reads:
+            pairs += [(theirs, ours) for theirs in earlier.writes + earlier.reads for ours in later.writes]
         for theirs, ours in pairs:
             if ours.region.memory is Memory.STREAM:
                 continue  # Engines pace one another through a stream.

@@ -88,7 +88,7 @@ class Machine:
             if isinstance(command, Dma)
         }
         self._callees = {
-            callee: Machine(callee, instruction_set, storage if command.inline else None)
+            callee: type(self)(callee, instruction_set, storage if command.inline else None)
             for command in program.commands
             if isinstance(command, SynchronousCall)
             for callee in command.programs

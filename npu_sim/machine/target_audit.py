@@ -18,12 +18,16 @@ _UNDECLARED = (Memory.TABLE, Memory.STREAM)
 
 def audit_on_target(program: Program, target: Target) -> None:
     """For programs of our own compiler. Vela's follow its own description of the hardware."""
+    audit_sizes(program, target)
+    _Rules(target).check(program)
+
+
+def audit_sizes(program: Program, target: Target) -> None:
     for name, memory in target.memories.items():
         if (needed := program.bytes_in(Memory(name))) > memory.size_bytes:
             raise ProgramError(
                 f"the program takes {needed:,} bytes of {name}, which has {memory.size_bytes:,}"
             )
-    _Rules(target).check(program)
 
 
 class _Rules:
