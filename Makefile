@@ -8,7 +8,7 @@ VELA_3 := build/vela-3.9.0
 ZIGZAG := build/zigzag
 EXPORTER := build/published
 
-.PHONY: demo test test-long test-lowest lint models conformance firmware rtl accuracy benchmark fuzz published
+.PHONY: demo test test-long test-lowest lint models conformance firmware rtl live accuracy benchmark fuzz published
 
 demo: $(VENV)/.base
 	$(BIN)/npu-sim run models/ds_cnn.tosa --target ethos-u55-128 --output-dir build/demo
@@ -53,8 +53,12 @@ rtl: $(VENV)/.base
 	$(BIN)/python tools/rtl/simulate.py build/rtl
 	$(BIN)/npu-sim check models/tiny_cnn_int8.tflite --against build/rtl
 
+live: $(VENV)/.dev
+	$(MAKE) -C tools/rtl/live PYTHON=$(BIN)/python
+
 accuracy: $(VENV)/.dev
 	$(BIN)/python tools/fit_timing.py $(ARGS)
+	$(BIN)/python tools/fit_host.py $(filter --write,$(ARGS))
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python tools/benchmark.py $(ARGS)

@@ -54,6 +54,10 @@ from .runs import run_dataset as run_dataset
 from .target.loader import load_target as load_target
 from .target.schema import Target as Target
 from .vectors.dumps import check_dumps as check_dumps
+from .vectors.live.dpi import write_dpi as write_dpi
+from .vectors.live.scoreboard import Scoreboard as Scoreboard
+from .vectors.live.scoreboard import ScoreboardError as ScoreboardError
+from .vectors.live.transaction import Transaction as Transaction
 from .vectors.writer import write_vectors as write_vectors
 
 __version__: str

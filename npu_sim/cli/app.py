@@ -19,6 +19,7 @@ from npu_sim.cli import (
     check,
     compile,
     convert,
+    dpi,
     estimate,
     headroom,
     inspect,
@@ -47,6 +48,7 @@ app.command()(run.run)
 app.command()(estimate.estimate)
 app.command()(check.check)
 app.command()(vectors.vectors)
+app.command()(dpi.dpi)
 app.command()(headroom.headroom)
 app.add_typer(board.app, name="board")
 app.command()(calibrate.calibrate)

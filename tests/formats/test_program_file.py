@@ -12,7 +12,6 @@ import npu_sim
 from npu_sim.formats.program import attributes
 from npu_sim.ir import Operator
 from npu_sim.machine.listing import format_program
-from npu_sim.machine.segment import Segment
 from npu_sim.machine.work import Work
 from tests.cli.running import cli
 from tests.graphs import assert_same, inputs_for, target_with
@@ -20,6 +19,8 @@ from tests.support import MODELS, shared, shared_names
 
 CNN = MODELS / "tiny_cnn_int8.tflite"
 STORED = Path(__file__).with_name("program_version_1")
+STORED_PACKAGES = ("npu_sim.ir", "npu_sim.ethosu")
+"""Their operators can stand in a Program. Those that only the kernels make cannot."""
 BUILDS = [
     ("reference", None),
     ("nvdla-small", None),
@@ -231,10 +232,10 @@ def test_other_files_are_refused(model, text, message, tmp_path):
 def test_every_operator_has_a_name_in_the_file():
     def concrete(kind):
         for each in kind.__subclasses__():
-            yield from [each] if "name" in vars(each) and each.__module__.startswith("npu_sim") else []
+            yield from [each] if "name" in vars(each) and each.__module__.startswith(STORED_PACKAGES) else []
             yield from concrete(each)
 
-    assert set(concrete(Operator)) - {Segment} <= set(attributes.OPERATORS.values())
+    assert set(concrete(Operator)) <= set(attributes.OPERATORS.values())
 
 
 def test_the_fields_of_version_1_are_still_read():

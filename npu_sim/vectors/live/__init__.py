@@ -1,0 +1,1 @@
+"""The golden model inside a running simulation: a scoreboard for cocotb, and DPI-C for SystemVerilog."""
