@@ -34,6 +34,7 @@ from npu_sim.target.schema import Target
 
 if TYPE_CHECKING:
     from npu_sim.ethosu.departures.departure import Departure
+    from npu_sim.ethosu.lifting.graph import LiftedGraph
     from npu_sim.formats.program.reader import ProgramFile
     from npu_sim.kernels.batch.runner import BatchRunner
 
@@ -147,9 +148,7 @@ class Emulator:
         batches, context = bind_inputs(self.graph, inputs, batched=True), Context(self._batch_datapath)
         first = [batch[0] for batch in batches if len(batch)]
         with self._reporting_miscompilation(first):
-            outputs = (
-                None if self.graph.states or self.program_file else self._batch_runner.run(batches, context)
-            )
+            outputs = None if self.graph.states or self.program_file else self._run_layers(batches, context)
             if outputs is None or self._host_would_differ(context):
                 context = Context(self.target.datapath)
                 outputs = self._run_in_order(batches, context)
@@ -244,6 +243,17 @@ class Emulator:
         sizes = np.geomspace(min(max(least, _LEAST_SRAM_ON_CURVE), most), most, _CURVE_POINTS)
         return sorted(set(np.rint(sizes).astype(int).tolist()))
 
+    def _run_layers(self, batches: list[np.ndarray], context: Context) -> list[np.ndarray] | None:
+        """None if a lifted stream broke a rule: only its own commands tell what then happens, and where."""
+        lifted_layers = self._lifted.layers
+        try:
+            outputs = self._batch_runner.run(batches, context)
+        except UnpredictableError:
+            if lifted_layers:
+                return None
+            raise
+        return None if any(hazard.layer in lifted_layers for hazard in context.hazards) else outputs
+
     def _run_in_order(self, batches: list[np.ndarray], context: Context) -> list[np.ndarray]:
         outputs = [np.empty((len(batches[0]), *each.shape), each.dtype) for each in self.model.outputs]
         for position, sample in enumerate(zip(*batches, strict=True)):
@@ -282,7 +292,13 @@ class Emulator:
         return host_datapath(datapath) if is_mapped else datapath
 
     @cached_property
+    def _lifted(self) -> "LiftedGraph":
+        from npu_sim.ethosu.lifting.graph import lift
+
+        return lift(self.graph, self._batch_datapath)
+
+    @cached_property
     def _batch_runner(self) -> "BatchRunner":
         from npu_sim.kernels.batch.runner import BatchRunner
 
-        return BatchRunner(self.graph, self._batch_datapath, self.threads)
+        return BatchRunner(self._lifted.graph, self._batch_datapath, self.threads)

@@ -13,7 +13,8 @@ from npu_sim.ir.ops import Accumulating, Rescale
 from npu_sim.ir.ops.elementwise import Elementwise
 from npu_sim.ir.ops.sums import widen
 
-_PAD_VALUE = 1 << 62
+PAD_VALUE = 1 << 62
+"""Padding counts as this in a minimum, and as its negative in a maximum."""
 
 
 @dataclass(frozen=True)
@@ -129,12 +130,12 @@ def _mean(pool: PoolStage, values: np.ndarray) -> np.ndarray:
 
 
 def _position_of_maximum(pool: PoolStage, values: np.ndarray, other_axis: int) -> np.ndarray:
-    return pool.windows(values, -_PAD_VALUE).max(other_axis).argmax(-1) << 16
+    return pool.windows(values, -PAD_VALUE).max(other_axis).argmax(-1) << 16
 
 
 _POOLS: dict[str, Callable[[PoolStage, np.ndarray], np.ndarray]] = {
-    "MAX": lambda pool, values: pool.windows(values, -_PAD_VALUE).max((4, 5)),
-    "MIN": lambda pool, values: pool.windows(values, _PAD_VALUE).min((4, 5)),
+    "MAX": lambda pool, values: pool.windows(values, -PAD_VALUE).max((4, 5)),
+    "MIN": lambda pool, values: pool.windows(values, PAD_VALUE).min((4, 5)),
     "SUM": _sum,
     "AVERAGE": _mean,
     "REDUCE_SUM": lambda pool, values: _sum(pool, values.sum(-1, keepdims=True)),
