@@ -113,6 +113,8 @@ class RoutineBuilder:
     inputs: list[tuple[Slot, TensorType]] = field(default_factory=list)
     outputs: list[tuple[Slot, TensorType]] = field(default_factory=list)
     counters: list[HazardCounter] = field(default_factory=list)
+    carried: list[Slot] = field(default_factory=list)
+    """The inputs and outputs that are a state: one array, which each sample in turn reads or replaces."""
 
     def new_slot(self) -> Slot:
         return Slot(len(self.inputs) + len(self.outputs) + len(self.counters))
@@ -122,20 +124,20 @@ class RoutineBuilder:
         require_supported(all(shape) and size <= _LARGEST_BUFFER)
         return Value(TensorType(tuple(shape), dtype), ScratchBuffer(size + SPILL_BYTES))
 
-    def take(self, type_: TensorType) -> Value:
+    def take(self, type_: TensorType, carried: bool = False) -> Value:
         """Add an input."""
         value = self.new_value(type_.shape, type_.dtype)
-        self._transfer(value, self.inputs)
+        self._transfer(value, self.inputs, carried)
         return value
 
-    def give(self, value: Value) -> None:
+    def give(self, value: Value, carried: bool = False) -> None:
         """Add an output."""
-        self._transfer(value, self.outputs)
+        self._transfer(value, self.outputs, carried)
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """Roll back what was added inside the block, if it raises NoKernelError."""
-        lists: list[list] = [self.calls, self.inputs, self.outputs, self.counters]
+        lists: list[list] = [self.calls, self.inputs, self.outputs, self.counters, self.carried]
         lengths = [len(items) for items in lists]
         try:
             yield
@@ -144,10 +146,13 @@ class RoutineBuilder:
                 del items[length:]
             raise
 
-    def _transfer(self, value: Value, ports: list[tuple[Slot, TensorType]]) -> None:
+    def _transfer(self, value: Value, ports: list[tuple[Slot, TensorType]], carried: bool) -> None:
         slot, bias = self.new_slot(), bias_of(value.dtype)
         ports.append((slot, value.type))
         flip = bias | bias << 8 if value.itemsize == 1 else bias
+        size = value.type.size * value.itemsize
+        if carried:
+            self.carried.append(slot)
         self.calls.append(
-            TransferCall(slot, value.held, value.type.size * value.itemsize, flip, ports is self.inputs)
+            TransferCall(slot, value.held, size, flip, ports is self.inputs, 0 if carried else size)
         )

@@ -8,12 +8,16 @@ which lie end to end in each buffer. Counts are for one sample.
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-Address = Any
-"""A constant array, a `ScratchBuffer` or a `Slot`. Native code sees its address."""
+from npu_sim.kernels.instructions import Address as Address
 
 DEPTHWISE_ROWS = 4
 """Output rows that the depthwise kernel makes at once, to share the loads of weights."""
 FLOAT_ROWS = 4
+WORD_VECTORS = 2
+"""The vectors of channels in a panel of the word GEMM."""
+TRANSPOSE_EDGE = 8
+GATHER_BYTES = 32
+"""The gather kernel copies this much at once, and so reads past the end of a row."""
 
 
 class ScaleMode(IntEnum):
@@ -89,6 +93,49 @@ class DepthwiseCall(NamedTuple):
     span_count: int
 
 
+class WordGemmCall(NamedTuple):
+    """As `GemmCall`, for signed int16 on both sides. Each offset in `taps` stands for two neighbours.
+
+    A panel is its int64 biases, then for each tap `WORD_VECTORS` vectors with two weights a lane.
+    """
+
+    source: Address
+    rows: Address
+    row_count: int
+    """Of one batch."""
+    batches: int
+    """Each batch has its own panels. 0 means that all samples are one batch."""
+    taps: Address
+    passes: Address
+    """int32 pairs: how many taps to sum in int32, and how far to shift the total left before adding them."""
+    pass_count: int
+    panels: Address
+    panel_bytes: int
+    panel_count: int
+    band_rows: int
+    output: Address
+    itemsize: int
+    row_length: int
+
+
+class PackCall(NamedTuple):
+    """Makes the panels of a `WordGemmCall` from matrices [depth, width] of activations.
+
+    int16 is split, so that its sums fit int32 for longer: first all the high bytes, then the low ones.
+    """
+
+    source: Address
+    itemsize: int
+    zero: int
+    """The zero point as it is held."""
+    batches: int
+    depth: int
+    width: int
+    panels: Address
+    panel_bytes: int
+    panel_count: int
+
+
 class FloatGemmCall(NamedTuple):
     """As `GemmCall`, from float32 to float64. A tap is `depth` neighbouring values.
 
@@ -131,6 +178,34 @@ class CopyCall(NamedTuple):
     run_bytes: int
 
 
+class TransposeCall(NamedTuple):
+    """Transposes squares of `TRANSPOSE_EDGE` elements a side. Pitches are the bytes from row to row."""
+
+    source: Address
+    output: Address
+    sample_bytes: int
+    itemsize: int
+    corners: Address
+    """int32 pairs: the offset in the source and in the output."""
+    corner_count: int
+    source_pitch: int
+    output_pitch: int
+
+
+class GatherCall(NamedTuple):
+    """Copies the rows that int32 indices name. It gives up at an index that is out of range."""
+
+    source: Address
+    sample_stride: int
+    batches: int
+    row_count: int
+    row_bytes: int
+    indices: Address
+    index_count: int
+    """Of one batch."""
+    output: Address
+
+
 class TransferCall(NamedTuple):
     """Copies samples between a buffer and the caller's array, whose address is in `port`."""
 
@@ -140,6 +215,8 @@ class TransferCall(NamedTuple):
     flip: int
     """Sign bits to invert, as a pattern of two bytes."""
     inward: int
+    sample_stride: int
+    """0 for a state, whose one value each sample reads and then replaces."""
 
 
 class QuantizeCall(NamedTuple):
@@ -189,6 +266,34 @@ class ReduceCall(NamedTuple):
     channels: int
     output: Address
     sums: int
+
+
+class RowReduction(IntEnum):
+    SUM = 0
+    """As int64, of the values as they are held."""
+    MAXIMUM = 1
+    MINIMUM = 2
+    ARGMAX = 3
+
+
+class RowsCall(NamedTuple):
+    """Reduces each run of `length` neighbouring values."""
+
+    reduction: int
+    source: Address
+    itemsize: int
+    row_count: int
+    length: int
+    output: Address
+
+
+class ChainCall(NamedTuple):
+    """Integer operations in int32, a block at a time; see `npu_sim.kernels.instructions`."""
+
+    length: int
+    instruction_count: int
+    instructions: Any
+    """A tuple of them. They follow the count, end to end."""
 
 
 class Opcode(IntEnum):
@@ -259,14 +364,20 @@ class ElementwiseCall(NamedTuple):
 KernelCall = (
     GemmCall
     | DepthwiseCall
+    | WordGemmCall
+    | PackCall
     | FloatGemmCall
     | ConvertCall
     | CopyCall
+    | TransposeCall
+    | GatherCall
     | TransferCall
     | QuantizeCall
     | LookupCall
     | BilinearCall
     | ReduceCall
+    | RowsCall
+    | ChainCall
     | ElementwiseCall
 )
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from npu_sim.ir import DType, Shape, TensorType, ops
-from npu_sim.ir.fused import Pipeline
+from npu_sim.ir.fused import Pipeline, Step
 from npu_sim.ir.ops.windows import Window
-from npu_sim.kernels import pointwise, products
+from npu_sim.kernels import pointwise, products, word_products
 from npu_sim.kernels.builder import NoKernelError, RoutineBuilder, Value, bias_of, require_supported
 from npu_sim.kernels.calls import Opcode
 from npu_sim.kernels.movement import FILL, broadcast, checked_shape, in_buffer, numbered, rearrange
@@ -35,6 +35,10 @@ def convolve(
     operator, data = steps[0].operator, operands[0]
     require_supported(data.dtype.is_integer and data.type.size and operands[1].type.size)
     if isinstance(operator, ops.MatMul):
+        if not (operands[1].is_constant and operands[1].itemsize == 1 and shape[0] == 1):
+            return word_products.matmul(
+                builder, Step(steps[0].layer, operator, steps[0].dtype), operands, shape
+            ), 1
         zero_point, weight_zp, bias = operator.a_zp, operator.b_zp, np.zeros(1, np.int64)
     else:
         assert isinstance(operator, ops.Weighted)
@@ -75,17 +79,17 @@ def _sum(
 
 
 def _exact_sums(builder: RoutineBuilder, layout: _Im2col, initial: np.ndarray, result: TensorType) -> Value:
-    """Sums that may not fit int32: the kernel adds up bytes, and the rest is done in int64."""
+    """Sums that may not fit int32: the kernel adds up what does, and the rest is done in int64."""
     source, rows, taps, weights, kernel = layout
     if source.itemsize == 1:
         sums = kernel(builder, Sums(source, rows, taps, weights, 0 * initial), RAW_SUMS, result.shape)
         return pointwise.operate(builder, Opcode.ADD, [sums, pointwise.constant(initial)], result)
+    if kernel is products.gemm:
+        wide = TensorType(result.shape, result.dtype if result.dtype.numpy.itemsize == 8 else DType.INT64)
+        sums = word_products.gemm(builder, Sums(source, rows, taps, weights, initial), wide)
+        return sums if wide == result else pointwise.operate(builder, Opcode.COPY, [sums], result)
     # Each channel becomes two, which sum the low and the high bytes of the int16 inputs.
-    if kernel is products.depthwise:
-        taps, weights = 2 * taps, weights.repeat(2, axis=0)
-    else:
-        taps, weights = np.add.outer(2 * taps, [0, 1]).ravel(), np.kron(weights, np.eye(2, dtype=np.int16))
-    halves = Sums(source, 2 * rows, taps, weights, np.zeros(len(weights), np.int64))
+    halves = Sums(source, 2 * rows, 2 * taps, weights.repeat(2, axis=0), np.zeros(2 * len(weights), np.int64))
     sums = kernel(builder, halves, RAW_SUMS, (*result.shape, 2))
     pairs = Value(TensorType(result.shape, DType.INT64), sums.held)
     return pointwise.operate(builder, Opcode.JOIN_HALVES, [pairs, pointwise.constant(initial)], result)
@@ -131,8 +135,7 @@ def _transposed(
 def _matmul(
     builder: RoutineBuilder, matmul: ops.MatMul, data: Value, weights: np.ndarray, shape: Shape
 ) -> _Im2col:
-    batches, height, depth = data.shape
-    require_supported(batches == 1)
+    _, height, depth = data.shape
     rows = np.arange(height) * depth
     return _Im2col(in_buffer(builder, data), rows, np.arange(depth), weights[0].T, products.gemm)
 

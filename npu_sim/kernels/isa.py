@@ -20,6 +20,11 @@ class InstructionSet:
     def vector_bytes(self) -> int:
         return 4 * self.lanes
 
+    @property
+    def word_rows(self) -> int:
+        """The rows of the word GEMM's tile."""
+        return dict(self.tiles)[2]
+
 
 _AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd", "avx512vnni")
 VNNI = InstructionSet("vnni", 16, _AVX512, ((4, 6), (3, 8), (2, 8), (1, 8)))

@@ -23,6 +23,7 @@ _KERNELS = ("sequence", *(kernel_name(call) for call in get_args(KernelCall)))
 _SHARED_SOURCES = (
     "isa",
     "calls",
+    "instructions",
     "native/compiler",
     "native/memory",
     "native/vectors",

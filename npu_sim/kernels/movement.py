@@ -8,7 +8,7 @@ import numpy as np
 
 from npu_sim.ir import Context, DType, Primitive, Shape, TensorType, ops
 from npu_sim.kernels.builder import RoutineBuilder, Value, as_held, require_supported
-from npu_sim.kernels.calls import Address, CopyCall
+from npu_sim.kernels.calls import GATHER_BYTES, TRANSPOSE_EDGE, Address, CopyCall, GatherCall, TransposeCall
 from npu_sim.kernels.rearrangement import Rearrange
 
 OPERATORS = (
@@ -35,6 +35,8 @@ def move(
 ) -> Value:
     if isinstance(operator, ops.Reshape | ops.Identity):
         return in_buffer(builder, operands[0]).reshaped(result.shape)
+    if isinstance(operator, ops.Transpose):
+        return transpose(builder, operands[0], operator.perms)
     firsts = np.cumsum([0, *(operand.type.size for operand in operands)]).tolist()
     numbers = [numbered(operand.shape, first) for operand, first in zip(operands, firsts, strict=False)]
     fill = operator.value if isinstance(operator, ops.Pad) else 0
@@ -46,6 +48,49 @@ def move(
     for operand, first, end in zip(operands, firsts, firsts[1:], strict=False):
         (places,) = np.nonzero(((moved >= first) & (moved < end)).ravel())
         _copy_from(builder, operand, output, moved.ravel()[places] - first, places, output.itemsize)
+    return output
+
+
+def transpose(builder: RoutineBuilder, value: Value, order: Sequence[int]) -> Value:
+    """In squares if the last axis moves, since each run would then be one element."""
+    numbers, edge = numbered(value.shape).transpose(order), TRANSPOSE_EDGE
+    axes: list[tuple[int, int]] = []  # The extent and the source's stride, with neighbours merged.
+    for extent, stride in zip(numbers.shape, np.floor_divide(numbers.strides, 4).tolist(), strict=True):
+        if extent > 1:
+            outer = axes.pop()[0] if axes and axes[-1][1] == extent * stride else 1
+            axes.append((outer * extent, stride))
+    extents, strides = [extent for extent, _ in axes], [stride for _, stride in axes]
+    inner = strides.index(1) if axes else -1
+    if inner == len(axes) - 1 or min(extents[inner], extents[-1]) < edge or value.itemsize > 4:
+        return rearrange(builder, value, numbers)
+    starts = [np.arange(extent) for extent in extents]
+    for axis in (inner, -1):  # The last square overlaps the one before it.
+        starts[axis] = np.minimum(starts[axis][::edge], extents[axis] - edge)
+    pitches = np.array([strides, [math.prod(extents[at + 1 :]) for at in range(len(axes))]]) * value.itemsize
+    corners = np.stack(np.meshgrid(*starts, indexing="ij"), axis=-1).reshape(-1, len(axes)) @ pitches.T
+    source, output = in_buffer(builder, value), builder.new_value(numbers.shape, value.dtype)
+    sizes = value.type.size * value.itemsize, value.itemsize
+    table = np.ascontiguousarray(corners, np.int32)
+    builder.calls.append(
+        TransposeCall(source.held, output.held, *sizes, table, len(table), pitches[0, -1], pitches[1, inner])
+    )
+    return output
+
+
+def gather(
+    builder: RoutineBuilder, operator: ops.Gather, operands: Sequence[Value], result: TensorType
+) -> Value:
+    values, indices = operands[0], in_buffer(builder, operands[1])
+    output, (batches, rows, channels) = builder.new_value(result.shape, result.dtype), values.shape
+    require_supported(rows and indices.dtype is DType.INT32)
+    source, stride = values.held, values.type.size * values.itemsize
+    if values.is_constant:
+        source, stride = (
+            np.append(as_held(values.constant, values.dtype), np.zeros(GATHER_BYTES, np.uint8)),
+            0,
+        )
+    table = source, stride, batches, rows, channels * values.itemsize
+    builder.calls.append(GatherCall(*table, indices.held, indices.shape[1], output.held))
     return output
 
 

@@ -1,5 +1,6 @@
-"""Integer operators that work on each element alone, as calls of the elementwise kernel."""
+"""Integer operators that work on each element alone, in int32 if that holds them and otherwise in int64."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,8 +14,16 @@ from npu_sim.fixedpoint.tables import INT16_ENTRIES
 from npu_sim.ir import Context, DType, Layer, Shape, TensorType, ops
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.kernels import scaling
-from npu_sim.kernels.builder import HazardCounter, RoutineBuilder, Value, bias_of, require_supported
+from npu_sim.kernels.builder import (
+    HazardCounter,
+    NoKernelError,
+    RoutineBuilder,
+    Value,
+    bias_of,
+    require_supported,
+)
 from npu_sim.kernels.calls import Address, ElementwiseCall, IntegerArray, Narrowing, Opcode, QuantizeCall
+from npu_sim.kernels.chains import Link
 from npu_sim.kernels.movement import broadcast, in_buffer
 
 _SHORTEST_PERIOD = 512
@@ -39,6 +48,15 @@ def operate(
 ) -> Value:
     """One call. `factors` broadcast like constant operands, and become the rows of its table."""
     require_supported(not (result.dtype.is_float or any(operand.dtype.is_float for operand in operands)))
+    bounds = bounds or result.dtype.range
+    require_supported(result.size)
+    with contextlib.suppress(NoKernelError), builder.attempt():
+        link = Link(builder, result)
+        if operation is Opcode.SCALE:
+            require_supported(narrowing == Narrowing.SATURATE)
+            return link.scale(operands[0], scaling.IntegerScale(*factors), zero_points, bounds)
+        require_supported(zero_points == (0, 0))
+        return link.operate(operation, operands, narrowing, bounds, parameter, table)
     output = builder.new_value(result.shape, result.dtype)
     patterns = [*factors, *(operand.constant for operand in operands if operand.is_constant)]
     axes = max((_varying_axes(pattern.shape) for pattern in patterns), default=0)
@@ -57,7 +75,7 @@ def operate(
 
     streams = [stream(operand, zero_points[0]) for operand in operands]
     first, second, third = streams + [IntegerArray()] * (3 - len(streams))
-    low, high = (bound - zero_points[1] for bound in bounds or result.dtype.range)
+    low, high = (bound - zero_points[1] for bound in bounds)
     if factors:
         table = np.stack([one_period(row) for row in factors])
     builder.calls.append(
@@ -191,29 +209,18 @@ def _invert(builder: RoutineBuilder, operator: Any, operands: Sequence[Value], r
     return operate(builder, Opcode.XOR, [*operands, constant(-1)], result)
 
 
+def _logical_not(
+    builder: RoutineBuilder, operator: Any, operands: Sequence[Value], result: TensorType
+) -> Value:
+    return operate(builder, Opcode.EQUAL, [*operands, constant(0)], result)
+
+
 def _interpolate(
     builder: RoutineBuilder, table: ops.Table, operands: Sequence[Value], result: TensorType
 ) -> Value:
     require_supported(operands[0].dtype is DType.INT16)
     require_supported(len(table.entries) == builder.datapath.table_entries == INT16_ENTRIES)
     return operate(builder, Opcode.INTERPOLATE, operands, result, table=table.array.astype(np.int64))
-
-
-def _gather(
-    builder: RoutineBuilder, operator: ops.Gather, operands: Sequence[Value], result: TensorType
-) -> Value:
-    """From one constant table of single values."""
-    values, indices = operands
-    require_supported(values.shape[::2] == (1, 1) and not values.dtype.is_float)
-    table = values.constant.ravel().astype(np.int64)
-    return operate(
-        builder,
-        Opcode.GATHER,
-        [indices.reshaped(result.shape)],
-        result,
-        parameter=len(table),
-        table=table,
-    )
 
 
 def _quantize(
@@ -242,12 +249,12 @@ EMITTERS: dict[type, Callable[..., Value]] = {
     ops.Clamp: _clamp,
     ops.Clz: _direct(Opcode.COUNT_LEADING_ZEROS),
     ops.Equal: _direct(Opcode.EQUAL),
-    ops.Gather: _gather,
     ops.Greater: _direct(Opcode.GREATER),
     ops.GreaterEqual: _direct(Opcode.GREATER_EQUAL),
     ops.IntDiv: _divide,
     ops.LogicalAnd: _direct(Opcode.AND),
     ops.LogicalLeftShift: _direct(Opcode.SHIFT_LEFT),
+    ops.LogicalNot: _logical_not,
     ops.LogicalOr: _direct(Opcode.OR),
     ops.LogicalRightShift: _direct(Opcode.SHIFT_RIGHT_UNSIGNED),
     ops.LogicalXor: _direct(Opcode.XOR),

@@ -1,4 +1,4 @@
-"""Pooling and reductions, as calls of the reduce kernel."""
+"""Pooling and reductions, as calls of the reduce kernel, or of the rows kernel along the last axis."""
 
 from collections.abc import Callable
 
@@ -9,20 +9,40 @@ from npu_sim.ir import DType, TensorType, ops
 from npu_sim.ir.fused import Step
 from npu_sim.kernels import pointwise
 from npu_sim.kernels.builder import RoutineBuilder, Value, bias_of, require_supported
-from npu_sim.kernels.calls import Narrowing, Opcode, ReduceCall
-from npu_sim.kernels.movement import in_buffer, numbered, rearrange
+from npu_sim.kernels.calls import Narrowing, Opcode, ReduceCall, RowReduction, RowsCall
+from npu_sim.kernels.movement import in_buffer, numbered, rearrange, transpose
 from npu_sim.kernels.scaling import IntegerScale
 from npu_sim.kernels.windows import padded_positions, require_bounded_padding, window_offsets
 
+_ROW_REDUCTIONS: dict[type, RowReduction] = {
+    ops.ArgMax: RowReduction.ARGMAX,
+    ops.ReduceAll: RowReduction.MINIMUM,
+    ops.ReduceAny: RowReduction.MAXIMUM,
+    ops.ReduceMax: RowReduction.MAXIMUM,
+    ops.ReduceMin: RowReduction.MINIMUM,
+    ops.ReduceSum: RowReduction.SUM,
+}
+
 
 def _reduce_axis(
-    builder: RoutineBuilder, step: Step[ops.Reduction], data: Value, result: TensorType
+    builder: RoutineBuilder, step: Step[ops.Reduction | ops.ArgMax], data: Value, result: TensorType
 ) -> Value:
-    operator = step.operator
-    sums, extent = isinstance(operator, ops.ReduceSum), data.shape[operator.axis]
-    channels = int(np.prod(data.shape[operator.axis + 1 :]))
-    rows = numbered((result.size // max(channels, 1),)) * extent
-    reduced = _reduce(builder, in_buffer(builder, data), rows, numbered((extent,)), channels, result, sums)
+    operator, axis = step.operator, step.operator.axis
+    require_supported(not data.dtype.is_float and data.itemsize <= 4 and data.type.size)
+    reduction, extent = _ROW_REDUCTIONS[type(operator)], data.shape[axis]
+    sums, channels = reduction is RowReduction.SUM, int(np.prod(data.shape[axis + 1 :]))
+    require_supported(not (sums and bias_of(data.dtype)))
+    if channels > 1 and isinstance(operator, ops.ReduceSum | ops.ReduceMax):
+        rows = numbered((result.size // channels,)) * extent
+        reduced = _reduce(
+            builder, in_buffer(builder, data), rows, numbered((extent,)), channels, result, sums
+        )
+    else:
+        lines = transpose(builder, data.reshaped((result.size // channels, extent, channels)), (0, 2, 1))
+        reduced = builder.new_value(result.shape, DType.INT64 if sums else result.dtype)
+        builder.calls.append(
+            RowsCall(reduction, lines.held, data.itemsize, result.size, extent, reduced.held)
+        )
     return pointwise.accumulated(builder, reduced, result.dtype, step.layer) if sums else reduced
 
 
@@ -85,6 +105,5 @@ def _reduce(
 EMITTERS: dict[type, Callable[..., Value]] = {
     ops.AvgPool2d: _average_pool,
     ops.MaxPool2d: _max_pool,
-    ops.ReduceMax: _reduce_axis,
-    ops.ReduceSum: _reduce_axis,
 }
+EMITTERS |= dict.fromkeys(_ROW_REDUCTIONS, _reduce_axis)

@@ -33,7 +33,7 @@ def gemm(builder: RoutineBuilder, sums: Sums, epilogue: Epilogue, shape: Shape) 
     """`taps` ascends. The last axis of `rows` is evenly spaced."""
     isa, channels = builder.isa, len(sums.weights)
     fold, (vectors, tile_rows) = _best_shape(isa, sums)
-    taps, weights = _quads(*_folded(sums, fold))
+    taps, weights = _as_bytes(*in_lanes(*_folded(sums, fold), 4))
     rows, width = sums.rows[..., ::fold], fold * channels
     lanes = np.arange(round_up(width, vectors * isa.lanes)).reshape(-1, vectors, isa.lanes)
     panels = _panels(weights[lanes % width], sums.initial, epilogue, lanes % channels)
@@ -103,7 +103,7 @@ def _best_shape(isa: InstructionSet, sums: Sums) -> tuple[int, tuple[int, int]]:
     """
     channels = len(sums.weights)
     folds = [f for f in (1, 2, 4, 8) if f == 1 or (channels < 2 * isa.lanes and sums.rows.shape[-1] % f == 0)]
-    quads = {fold: len(_quad_starts(np.unique(_folded_taps(sums, fold)))) for fold in folds}
+    quads = {fold: len(_lane_starts(np.unique(_folded_taps(sums, fold)), 4)) for fold in folds}
 
     def cost(shape: tuple[int, tuple[int, int]]) -> float:
         fold, (vectors, rows) = shape
@@ -130,21 +130,22 @@ def _folded(sums: Sums, fold: int) -> tuple[np.ndarray, np.ndarray]:
     return taps, weights.reshape(-1, len(taps))
 
 
-def _quad_starts(taps: np.ndarray) -> np.ndarray:
-    """The first byte of each four, where each run of neighbouring taps starts afresh."""
+def _lane_starts(taps: np.ndarray, width: int) -> np.ndarray:
+    """The first tap of each `width`, where each run of neighbouring taps starts afresh."""
     starts_run = np.diff(taps, prepend=taps[0] - 2) != 1
     run_start = np.maximum.accumulate(np.where(starts_run, taps, taps[0]))
-    return taps[(taps - run_start) % 4 == 0]
+    return taps[(taps - run_start) % width == 0]
 
 
-def _quads(taps: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    starts = _quad_starts(taps)
-    if len(taps) != 4 * len(starts):
-        quad = np.searchsorted(starts, taps, side="right") - 1
-        spread = np.zeros((len(weights), 4 * len(starts)), weights.dtype)
-        spread[:, 4 * quad + taps - starts[quad]] = weights
+def in_lanes(taps: np.ndarray, weights: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Groups the taps that one lane multiplies: their starts, and weights [channel, start, width]."""
+    starts = _lane_starts(taps, width)
+    if len(taps) != width * len(starts):
+        group = np.searchsorted(starts, taps, side="right") - 1
+        spread = np.zeros((len(weights), width * len(starts)), weights.dtype)
+        spread[:, width * group + taps - starts[group]] = weights
         weights = spread
-    return _as_bytes(starts, weights.reshape(len(weights), -1, 4))
+    return starts, weights.reshape(len(weights), -1, width)
 
 
 def _as_bytes(taps: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

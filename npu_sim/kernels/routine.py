@@ -1,7 +1,7 @@
 """A routine is a list of kernel calls with their memory. It runs without returning to Python."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from npu_sim.ir import Context
 from npu_sim.ir.sizes import round_up
 from npu_sim.kernels import library
 from npu_sim.kernels.builder import ALIGNMENT, RoutineBuilder, ScratchBuffer, Slot, aligned_bytes
-from npu_sim.kernels.calls import KernelCall, kernel_name
+from npu_sim.kernels.calls import kernel_name
+from npu_sim.kernels.chain_fusion import flatten, fuse_chains
 
 
 class ScratchMemory:
@@ -33,14 +34,15 @@ class Routine:
         self._builder = builder
         kernels = library.load(builder.isa)
         self._sequence = kernels.sequence
-        fields = [list(_flatten(call)) for call in builder.calls]
+        calls = fuse_chains(builder.calls)
+        fields = [list(flatten(call)) for call in calls]
         self._offsets = _place_buffers(fields)
         size = max(offset + buffer.size for buffer, offset in self._offsets.items())
         self._memory = (arena or ScratchMemory()).at_least(size)
         self._slots = np.zeros(builder.new_slot().number, np.int64)
         self._arguments = np.array([self._resolve(item) for call in fields for item in call], np.int64)
         table, address = [], self._arguments.ctypes.data
-        for call, items in zip(builder.calls, fields, strict=True):
+        for call, items in zip(calls, fields, strict=True):
             table += [kernels.addresses[kernel_name(type(call))], address]
             address += 8 * len(items)
         self._table = np.array([*table, 0], np.int64)
@@ -55,12 +57,15 @@ class Routine:
     ) -> list[np.ndarray] | None:
         """The outputs, each with a leading axis of samples. `into` may give a dense array for each.
 
+        A carried input or output is one value, and `into` must give the output's array for many samples.
         None means that the data may break a rule. Nothing was reported, and the plain operators must run.
         """
         builder = self._builder
         arrays = [
-            np.ascontiguousarray(values, type_.dtype.numpy).reshape(samples, type_.size)
-            for values, (_, type_) in zip(inputs, builder.inputs, strict=True)
+            np.ascontiguousarray(values, type_.dtype.numpy).reshape(
+                1 if slot in builder.carried else samples, type_.size
+            )
+            for values, (slot, type_) in zip(inputs, builder.inputs, strict=True)
         ]
         outputs = [
             np.empty((samples, *type_.shape), type_.dtype.numpy) if given is None else given
@@ -85,14 +90,6 @@ class Routine:
             assert item.flags.c_contiguous
             return item.ctypes.data
         return int(item)
-
-
-def _flatten(call: KernelCall | tuple) -> Iterator[Any]:
-    for item in call:
-        if isinstance(item, tuple) and not isinstance(item, Slot):
-            yield from _flatten(item)
-        else:
-            yield item
 
 
 def _place_buffers(calls: Sequence[Sequence[Any]]) -> dict[ScratchBuffer, int]:

@@ -15,7 +15,9 @@ from npu_sim.kernels.windows import require_bounded_padding
 
 # These take the whole step, so that they can report an accumulator overflow against its layer.
 _SUMMING: dict[type, Callable[..., Value]] = pooling.EMITTERS | {ops.Resize: resizing.resize}
-_EMITTERS = pointwise.EMITTERS | dict.fromkeys(movement.OPERATORS, movement.move)
+_EMITTERS = (
+    pointwise.EMITTERS | dict.fromkeys(movement.OPERATORS, movement.move) | {ops.Gather: movement.gather}
+)
 
 
 def has_kernel(operator: Primitive) -> bool:
@@ -27,8 +29,27 @@ def emit(
     builder: RoutineBuilder, operation: FusedOperation, operands: Sequence[Value], shape: Shape
 ) -> Value:
     """Add the kernel calls for an operation whose result has `shape`, or raise NoKernelError."""
+    first, second = (
+        (_compute, tabulate) if _only_widens(operation, builder.datapath) else (tabulate, _compute)
+    )
     with contextlib.suppress(NoKernelError), builder.attempt():
-        return tabulate(builder, operation, operands, shape)
+        return first(builder, operation, operands, shape)
+    return second(builder, operation, operands, shape)
+
+
+def _only_widens(operation: FusedOperation, datapath: Datapath) -> bool:
+    """Such a step joins the chain that reads its result, which is quicker than a table of wide entries."""
+    operator, dtype = operation.core.operator, operation.core.dtype
+    if operation.after or any(operation.before) or not dtype.is_integer or dtype.bits <= 8:
+        return False
+    if isinstance(operator, ops.Rescale):
+        return not datapath.rounding_for(operator.rounding).uses_floats
+    return isinstance(operator, ops.Cast)
+
+
+def _compute(
+    builder: RoutineBuilder, operation: FusedOperation, operands: Sequence[Value], shape: Shape
+) -> Value:
     require_supported(has_kernel(operation.core.operator))
     for steps in (*operation.before, operation.pipeline):
         require_supported(all(_is_on(builder.datapath, step.operator) for step in steps))

@@ -1,7 +1,7 @@
 """Partitions a graph into runs of fused operations on the kernels, and the plain nodes between them."""
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from npu_sim.fixedpoint.datapath import Datapath
@@ -35,11 +35,15 @@ def plain_plan(graph: Graph) -> list[Partition]:
     return [Partition([node for unit in fuse(graph) for node in unit.nodes], keep=set(graph.outputs))]
 
 
-def kernel_plan(graph: Graph, datapath: Datapath, isa: InstructionSet) -> list[Partition]:
+def kernel_plan(
+    graph: Graph, datapath: Datapath, isa: InstructionSet, carried: Collection[Tensor] = ()
+) -> list[Partition]:
+    """`carried` are the inputs and outputs that stand for states, which take the samples one at a time."""
     units = fuse(_with_constants_folded(graph, datapath))
     held = [tensor for unit in units for tensor in (*unit.inputs, *unit.outputs) if not tensor.is_constant]
     largest = max([1, *(tensor.type.nbytes for tensor in held)])
-    planner = _Planner(isa, datapath, min(max(_GROUP_BYTES // largest, 1), _LARGEST_GROUP))
+    group = 1 if carried else min(max(_GROUP_BYTES // largest, 1), _LARGEST_GROUP)
+    planner = _Planner(isa, datapath, group, carried)
     for unit in units:
         if not planner.add(unit):
             for node in unit.nodes:
@@ -64,8 +68,10 @@ def _with_constants_folded(graph: Graph, datapath: Datapath) -> Graph:
 
 
 class _Planner:
-    def __init__(self, isa: InstructionSet, datapath: Datapath, group: int) -> None:
-        self._settings = isa, datapath, group
+    def __init__(
+        self, isa: InstructionSet, datapath: Datapath, group: int, carried: Collection[Tensor]
+    ) -> None:
+        self._settings, self._carried = (isa, datapath, group), carried
         self._partitions: list[tuple[Partition, dict[Tensor, Value]]] = []
 
     def add(self, unit: FusionGroup) -> bool:
@@ -81,7 +87,9 @@ class _Planner:
         try:
             with partition.builder.attempt():
                 require_supported(isinstance(unit.core.operator, Primitive))
-                taken = {tensor: partition.builder.take(tensor.type) for tensor in needed}
+                taken = {
+                    tensor: partition.builder.take(tensor.type, tensor in self._carried) for tensor in needed
+                }
                 result = _emit(partition.builder, unit, ChainMap(taken, values))
         except NoKernelError:
             return False
@@ -101,14 +109,15 @@ class _Planner:
         needed = set(outputs)
         for partition, values in reversed(self._partitions):
             partition.keep = set(needed)
-            if all(isinstance(node.operator, ops.Movement) for node in partition.nodes):
+            only_moves = all(isinstance(node.operator, ops.Movement) for node in partition.nodes)
+            if only_moves and not (self._carried and len(self._partitions) == 1):
                 partition.builder = None  # NumPy moves data for less than it costs to copy it in and out.
             if partition.builder:
                 partition.outputs = [
                     tensor for tensor in values if tensor in needed and tensor not in partition.inputs
                 ]
                 for tensor in partition.outputs:
-                    partition.builder.give(values[tensor])
+                    partition.builder.give(values[tensor], tensor in self._carried)
             needed -= {tensor for node in partition.nodes for tensor in node.outputs}
             needed.update(tensor for tensor in outside_inputs(partition.nodes) if not tensor.is_constant)
         return [partition for partition, _ in self._partitions]

@@ -1,8 +1,8 @@
-"""Runs a stateless graph on many samples, with the bits and hazards of the plain operators."""
+"""Runs a graph on many samples, with the bits and hazards of the plain operators."""
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from npu_sim.ir.ops.interpreter import require_runnable
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.kernels.batch.batched import Samples, run_nodes, samples_of
 from npu_sim.kernels.batch.plan import Partition, kernel_plan, plain_plan
+from npu_sim.kernels.batch.states import with_states_as_ports
 from npu_sim.kernels.batch.threads import map_in_threads
 from npu_sim.kernels.policy import Policy, plain_seconds
 from npu_sim.kernels.routine import Routine, ScratchMemory
@@ -42,7 +43,8 @@ class BatchRunner:
         shareable = all(isinstance(node.operator, Primitive) for node in graph.nodes)
         self._threads = min(threads, os.cpu_count() or threads) if shareable else 1
         self._policy = Policy(sum(map(_plain_seconds, graph.nodes)), instruction_set)
-        self._plain = _Plan(graph, plain_plan(graph))
+        self._stateless, self._carried = with_states_as_ports(graph)
+        self._plain = _Plan(self._stateless, plain_plan(self._stateless))
         self._tuned: _Plan | None = None
 
     @property
@@ -50,15 +52,27 @@ class BatchRunner:
         """How the graph is run at present."""
         return (self._tuned or self._plain).partitions
 
-    def run(self, inputs: Sequence[np.ndarray], context: Context) -> list[np.ndarray]:
-        """Each input and output has one more leading axis. A graph without inputs gives one sample."""
+    def run(
+        self,
+        inputs: Sequence[np.ndarray],
+        context: Context,
+        state: MutableMapping[str, np.ndarray] | None = None,
+    ) -> list[np.ndarray]:
+        """Each input and output has one more leading axis. A graph without inputs gives one sample.
+
+        A graph with states takes the samples in order. `state` is read and updated as by `run_graph`.
+        """
         count = len(inputs[0]) if inputs else 1
         outputs = [np.empty((count, *tensor.shape), tensor.dtype.numpy) for tensor in self.graph.outputs]
-        if type(context) is not Context:  # A subclass meters every narrowing, which kernels would hide.
-            for chunk in self._plain.chunks(count, 1):
-                self._plain.run(inputs, outputs, chunk, context)
+        meters = type(context) is not Context  # A subclass meters every narrowing, which kernels would hide.
+        plan = self._plain if meters else self._plan_for(count)
+        if self.graph.states:
+            self._run_in_order(plan, inputs, outputs, count, context, {} if state is None else state)
             return outputs
-        plan = self._plan_for(count)
+        if meters:
+            for chunk in plan.chunks(count, 1):
+                plan.run(inputs, outputs, chunk, context)
+            return outputs
 
         def run_chunk(chunk: slice) -> list[Hazard]:
             own = Context(self.datapath)
@@ -71,9 +85,36 @@ class BatchRunner:
                 context.report(hazard.rule, hazard.count, unpredictable=hazard.unpredictable)
         return outputs
 
+    def _run_in_order(
+        self,
+        plan: "_Plan",
+        inputs: Sequence[np.ndarray],
+        outputs: Sequence[np.ndarray],
+        count: int,
+        context: Context,
+        state: MutableMapping[str, np.ndarray],
+    ) -> None:
+        """A chunk is one native call if one routine covers the graph, and otherwise goes step by step."""
+        states = self.graph.states
+        held = [
+            np.array([state.get(each.tensor.name, each.initial)], each.tensor.dtype.numpy) for each in states
+        ]
+        for chunk in plan.chunks(count, 1):
+            after, steps = [each.copy() for each in held], range(chunk.start, chunk.stop)
+            given, made = ([*(each[chunk] for each in side), *after] for side in (inputs, outputs))
+            if plan.run_at_once(given, made, len(steps), context):
+                held = after
+                continue
+            for step in steps:
+                given, made = ([each[step : step + 1] for each in side] for side in (inputs, outputs))
+                plan.run([*given, *held], [*made, *after], slice(0, 1), context)
+                held, after = after, held
+        state.update({each.tensor.name: values[0, ...] for each, values in zip(states, held, strict=True)})
+
     def _plan_for(self, count: int) -> "_Plan":
         if not self._tuned and (isa := self._policy.kernels_for(count)):
-            self._tuned = _Plan(self.graph, kernel_plan(self.graph, self.datapath, isa))
+            graph = self._stateless
+            self._tuned = _Plan(graph, kernel_plan(graph, self.datapath, isa, self._carried))
         return self._tuned or self._plain
 
 
@@ -114,6 +155,19 @@ class _Plan:
             if values.get(tensor) is not part:
                 part[...] = samples_of(tensor, values, count)
         self._idle.append(worker)
+
+    def run_at_once(
+        self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], count: int, context: Context
+    ) -> bool:
+        """False unless one routine makes every output, and does not give up."""
+        if len(self.partitions) != 1 or not self.partitions[0].builder:
+            return False
+        (partition,), worker = self.partitions, self._worker()
+        arrays = dict(zip([*self.graph.inputs, *self.graph.outputs], [*inputs, *outputs], strict=True))
+        given, into = ([arrays[each] for each in side] for side in (partition.inputs, partition.outputs))
+        made = worker[0].run(given, count, context, into) if worker[0] else None
+        self._idle.append(worker)
+        return made is not None
 
     def _worker(self) -> _Worker:
         try:

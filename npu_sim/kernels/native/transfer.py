@@ -12,7 +12,7 @@ from npu_sim.kernels.native.memory import pointer, read_call
 def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
     def transfer(address: int, first: int, samples: int) -> int:
         call = read_call(TransferCall, address)
-        outside = pointer(call.port, np.int64)[0] + first * call.sample_bytes
+        outside = pointer(call.port, np.int64)[0] + first * call.sample_stride
         source, output = (outside, call.buffer) if call.inward else (call.buffer, outside)
         size = samples * call.sample_bytes
         for at in range(size // 2):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -25,6 +26,8 @@ class VectorEmitter:
             ir.VectorType(element, 8 * self.size // element.width) for element in (I8, I16, I32, I64)
         )
         self.floats = ir.VectorType(ir.FloatType(), self.lanes)
+        self.wide = ir.VectorType(I64, self.lanes)
+        """An int64 for each int32 lane, in two registers."""
 
     def offset(self, address: Value, index: Value | int, stride: Value | int = 1) -> Value:
         index, stride = (I64(term) if isinstance(term, int) else term for term in (index, stride))
@@ -39,6 +42,31 @@ class VectorEmitter:
     def entry(self, table: Value, index: Value | int) -> Value:
         """An entry of a table of int32 offsets."""
         return self.builder.sext(self.load(self.offset(table, index, 4), I32), I64)
+
+    def fields(self, kind: Any, address: Value) -> Any:
+        """The named tuple of class `kind` whose int64 values lie at an address."""
+        return kind(*(self.load(self.offset(address, 8 * at), I64) for at in range(len(kind._fields))))
+
+    def load_held(self, address: Value, element: ir.IntType) -> Value:
+        """A value for each int32 lane, from elements as buffers hold them: the narrow ones are unsigned."""
+        values = self.load(address, ir.VectorType(element, self.lanes))
+        return values if element == I32 else self.builder.zext(values, self.ints)
+
+    def for_itemsize(self, itemsize: Value, emit: Callable[[ir.IntType], None]) -> None:
+        self.switch(itemsize, {element.width // 8: partial(emit, element) for element in (I8, I16, I32)})
+
+    def vectors_for(self, count: Value) -> Value:
+        """How many vectors of int32 hold so many values."""
+        return self.builder.udiv(self.offset(count, self.lanes - 1), I64(self.lanes))
+
+    def first_lanes(self, count: Value) -> Value:
+        """A mask that is true in the first `count` lanes."""
+        return self.builder.icmp_signed("<", self.ints(list(range(self.lanes))), self.splat(count, self.ints))
+
+    def reduced(self, name: str, values: Value) -> Value:
+        """One of LLVM's reductions over all lanes, such as add."""
+        kind = values.type
+        return self.call(f"vector.reduce.{name}.v{kind.count}{kind.element}", kind.element, values)
 
     def row_addresses(self, source: Value, table: Value, first: Value, count: int) -> list[Value]:
         return [self.offset(source, self.entry(self.offset(table, first, 4), row)) for row in range(count)]
@@ -110,11 +138,31 @@ class VectorEmitter:
             sums = self.builder.add(sums, self.pair_products(left, right))
         return sums
 
+    def dot_words(self, sums: Value, activations: Value, weights: Value) -> Value:
+        """Add to each int32 lane the products of its two pairs of int16."""
+        both = ir.VectorType(I32, 2 * self.lanes)
+        left, right = (
+            self.builder.sext(self.builder.bitcast(each, self.shorts), both)
+            for each in (activations, weights)
+        )
+        return self.builder.add(sums, self._sum_of_neighbours(self.builder.mul(left, right)))
+
     def pair_products(self, left: Value, right: Value) -> Value:
         """Sums of neighbouring products. One product fits int16: it is at most 255 * 128."""
         products = self.builder.sext(self.builder.mul(left, right), ir.VectorType(I32, 2 * self.lanes))
+        return self._sum_of_neighbours(products)
+
+    def _sum_of_neighbours(self, products: Value) -> Value:
         even, odd = (self.shuffle(products, products, range(at, 2 * self.lanes, 2)) for at in (0, 1))
         return self.builder.add(even, odd)
+
+    def gather(self, table: Value, indices: Value) -> Value:
+        """table[index] for each lane, from a table of 512 int32 values."""
+        found = self.ints(None)
+        for lane in map(I32, range(self.lanes)):
+            index = self.builder.zext(self.builder.extract_element(indices, lane), I64)
+            found = self.builder.insert_element(found, self.load(self.offset(table, index, 4), I32), lane)
+        return found
 
     def pack(self, first: Value, second: Value) -> Value:
         """Saturate int32 to int16, or int16 to uint8. Each 16 bytes hold 8 of `first`, then 8 of `second`."""
@@ -142,6 +190,10 @@ class Avx2Vectors(VectorEmitter):
     def pair_products(self, left: Value, right: Value) -> Value:
         return self.call("x86.avx2.pmadd.wd", self.ints, left, right)
 
+    def dot_words(self, sums: Value, activations: Value, weights: Value) -> Value:
+        operands = (self.builder.bitcast(value, self.shorts) for value in (activations, weights))
+        return self.builder.add(sums, self.pair_products(*operands))
+
     def pack(self, first: Value, second: Value) -> Value:
         if first.type == self.ints:
             return self.call("x86.avx2.packssdw", self.shorts, first, second)
@@ -152,6 +204,23 @@ class VnniVectors(VectorEmitter):
     def dot(self, sums: Value, activations: Value, weights: Value) -> Value:
         operands = (self.builder.bitcast(value, self.ints) for value in (activations, weights))
         return self.call("x86.avx512.vpdpbusd.512", self.ints, sums, *operands)
+
+    def dot_words(self, sums: Value, activations: Value, weights: Value) -> Value:
+        operands = (self.builder.bitcast(value, self.ints) for value in (activations, weights))
+        return self.call("x86.avx512.vpdpwssd.512", self.ints, sums, *operands)
+
+    def gather(self, table: Value, indices: Value) -> Value:
+        """Permutes of 32 entries each, and a tree of selects, outrun `vpgatherdd`."""
+        parts = self.load_ints(table, 32)
+        found = [
+            self.call("x86.avx512.vpermi2var.d.512", self.ints, parts[at], indices, parts[at + 1])
+            for at in range(0, 32, 2)
+        ]
+        for bit in (32, 64, 128, 256):
+            masked = self.builder.and_(indices, self.splat(bit, self.ints))
+            is_set = self.builder.icmp_unsigned("!=", masked, self.ints(None))
+            found = [self.builder.select(is_set, found[at + 1], found[at]) for at in range(0, len(found), 2)]
+        return found[0]
 
     def pack(self, first: Value, second: Value) -> Value:
         if first.type == self.ints:
@@ -186,22 +255,24 @@ class VnniVectors(VectorEmitter):
 _BY_INSTRUCTION_SET = {VNNI: VnniVectors, AVX2: Avx2Vectors, PORTABLE: VectorEmitter}
 
 
-def vector_code(isa: InstructionSet, fields: type, emit: Callable[..., None]) -> Any:
+def vector_code(isa: InstructionSet, fields: type, emit: Callable[..., Value | None]) -> Any:
     """A function for Numba code, of a call of class `fields` and a tuple of int64 values.
 
     Where it is called, `emit` writes the instructions. It gets `VectorEmitter`, the call, and those values.
+    The function returns the int64 that `emit` does, if any.
     """
 
     @intrinsic
     def function(typing: Any, call: Any, numbers: Any) -> Any:
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Value:
             vectors = _BY_INSTRUCTION_SET[isa](builder, isa)
-            emit(
+            result = emit(
                 vectors,
                 named_values(builder, fields, arguments[0]),
                 *cgutils.unpack_tuple(builder, arguments[1]),
             )
+            return I64(0) if result is None else result
 
-        return types.void(call, types.UniTuple(types.int64, len(numbers))), generate
+        return types.int64(call, types.UniTuple(types.int64, len(numbers))), generate
 
     return function

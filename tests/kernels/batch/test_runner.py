@@ -29,7 +29,7 @@ def network(case):
     data = case.input((1, 6, 6, 5), DType.INT8)
     first = convolve(data, 20)
     joined = case.add(ops.BitwiseXor(), first, convolve(first, 20))
-    peaks = case.add(ops.Reshape((1, 6, 6, 1)), case.add(ops.ArgMax(3), joined))
+    peaks = case.add(ops.ArgSort(3), joined)
     last = convolve(case.add(ops.Concat(3), first, case.add(ops.Cast(DType.INT8), peaks)), 3)
     return [last, joined, data, case.constant((2,), DType.INT8), last]
 
