@@ -239,10 +239,11 @@ def held_out_errors(library: str, base: Rates) -> dict[str, float]:
     return errors
 
 
-def _validation(errors: Mapping[str, float], against: str) -> dict[str, Any]:
+def _validation(errors: Mapping[str, float], against: str, stand_in: bool = False) -> dict[str, Any]:
     percent = [100 * each for each in errors.values()]
     return {
         "against": against,
+        "stand_in": stand_in,
         "networks": len({name.split("/")[1] for name in errors}),
         "median_error_percent": round(statistics.median(map(abs, percent)), 1),
         "worst_error_percent": round(max(map(abs, percent)), 1),
@@ -271,7 +272,7 @@ def main() -> None:
     base = fit_operators() | fit_quantize()
     # No network is measured on an M55, so its rates are tried unchanged on the same library's other CPU.
     errors = {row["id"]: error_of(row, BASE, base) for row in rows_of("cmsis-nn-m85")}
-    results = [(BASE, base, _validation(errors, "a Cortex-M85 with the same kernels"))]
+    results = [(BASE, base, _validation(errors, "a Cortex-M85 with the same kernels", stand_in=True))]
     if write:
         _write(*results[0])
     every: dict[str, float] = {}
@@ -287,9 +288,8 @@ def main() -> None:
         print("".join(f"  {name} = {value:.3g}\n" for name, value in rates.items()))
     print("".join(f"{name:48} {error:+7.1%}\n" for name, error in every.items()))
     sizes = [abs(error) for error in every.values()]
-    print(
-        f"Whole networks, each left out of the fit: median {statistics.median(sizes):.1%}, worst {max(sizes):.1%}"
-    )
+    median = statistics.median(sizes)
+    print(f"Whole networks, each left out of the fit: median {median:.1%}, worst {max(sizes):.1%}")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from npu_sim.fixedpoint.tables import INT16_ENTRIES
 from npu_sim.ir import Graph, Layer
 from npu_sim.ir.ops.custom import custom_layers
 from npu_sim.ir.passes.mapping.mapper import MappedGraph, map_to_stages
-from npu_sim.machine.program import Program
+from npu_sim.machine.program import RUNTIME_REGION, Program
 from npu_sim.machine.timing.estimate import Estimate, estimate_program
 from npu_sim.model import Model
 from npu_sim.target.applicability import unknown_to_vela, unread_by_vela
@@ -57,7 +57,10 @@ class ProgramBuild:
             for layer in untimed
         ]
         return dataclasses.replace(
-            estimate, notes=(*notes, *self.notes, *estimate.notes), untimed_layers=untimed
+            estimate,
+            notes=(*notes, *self.notes, *estimate.notes),
+            untimed_layers=untimed,
+            latency_range_ms=None if untimed else estimate.latency_range_ms,
         )
 
 
@@ -169,11 +172,12 @@ def _build_with_vela(model: Model, target: Target) -> ProgramBuild:
     try:
         return planned_for(size)
     except DoesNotFitError as refusal:
-        if vela.is_given_whole(model) or refusal.needed_bytes <= size:
+        excess, runtime = refusal.needed_bytes - size, refusal.tensors.get(RUNTIME_REGION, 0)
+        if excess <= 0 or (vela.is_given_whole(model) and excess > runtime):
             raise
-        # Vela plans each part for the whole SRAM, unaware of the tensors that stay alive beside it.
+        # Vela plans for the whole SRAM, unaware of the runtime's share and of tensors beside each part.
         with suppress(DoesNotFitError):
-            return planned_for(max(2 * size - refusal.needed_bytes, 1))
+            return planned_for(max(size - max(excess, runtime), 1))
     return planned_for(1)
 
 

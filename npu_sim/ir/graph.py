@@ -60,6 +60,8 @@ class Graph:
     """Why the graph can only be inspected and estimated, such as a missing weight file."""
     signatures: dict[str, Shape] = field(default_factory=dict)
     """The inputs' shapes, with -1 for each extent that is only a placeholder. Empty if none is."""
+    arena_bytes: int | None = None
+    """What the file's own runtime needs to run it. It holds only while the layers are the file's."""
 
     @property
     def results(self) -> list[Tensor]:

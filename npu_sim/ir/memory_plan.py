@@ -1,6 +1,9 @@
-"""The memory that another compiler planned for a file."""
+"""The memory that another compiler planned for a file, and the records that a runtime keeps beside it."""
 
 from dataclasses import dataclass
+
+ALLOCATOR_BYTES, NODE_BYTES, TENSOR_BYTES = 512, 64, 24
+"""tflite-micro's records for itself, for each operator and for each tensor, with 64-bit pointers."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -220,6 +220,11 @@ class Allocation:
     last: int
 
 
+ARENA_REGION, RUNTIME_REGION = "arena", "runtime"
+"""In a program that a runtime drives: the tensors and state, and the rest of what that runtime needs."""
+_NOT_THE_FIRMWARES = (Memory.HOST, Memory.TABLE)
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """A sub-program has regions of its own, for which its caller's regions leave room."""
@@ -233,6 +238,15 @@ class Program:
     @property
     def sram_bytes(self) -> int:
         return self.bytes_in(Memory.SRAM)
+
+    @property
+    def arena_parts(self) -> dict[str, int]:
+        """What the firmware reserves for the program to write, apart from the NPU's cache."""
+        sizes = {region.name: region.size for region in self.regions if region.memory is not Memory.HOST}
+        if RUNTIME_REGION in sizes:
+            return {"tensors": sizes.get(ARENA_REGION, 0), "runtime": sizes[RUNTIME_REGION]}
+        written = (region for region in self.regions if region.writable)
+        return {"tensors": sum(each.size for each in written if each.memory not in _NOT_THE_FIRMWARES)}
 
     def bytes_in(self, memory: Memory) -> int:
         return sum(region.size for region in self.regions if region.memory is memory)

@@ -24,6 +24,8 @@ def summary(estimate: Estimate) -> str:
     return (
         f"Target   {estimate.target}, {program_of(estimate.compiler, estimate.vela_version)}\n"
         f"Latency  {latency_of(estimate)} ({', '.join(parts)})\n"
+        f"Range    {range_of(estimate)}\n"
+        f"Arena    {arena_of(estimate)}\n"
         f"Memory   {format_bytes(estimate.sram_bytes)} of SRAM ({estimate.sram_bytes:,} bytes), "
         f"{''.join(others)}{format_bytes(estimate.external_bytes)} external\n"
         f"Timing   {estimate.validation}"
@@ -32,6 +34,27 @@ def summary(estimate: Estimate) -> str:
 
 def latency_of(estimate: Estimate) -> str:
     return ("at least " if estimate.is_lower_bound else "") + format_ms(estimate.latency_ms)
+
+
+def range_of(estimate: Estimate) -> str:
+    """With the work that it does not cover."""
+    if estimate.latency_range_ms:
+        span = " to ".join(map(format_ms, estimate.latency_range_ms)) + ", by the errors measured"
+    else:
+        span = "none, as " + (
+            "this is a lower bound" if estimate.is_lower_bound else "too little of this was measured"
+        )
+    gaps = [
+        f"{name} {share:.0%}" if share >= 0.01 else f"{name} <1%"
+        for name, share in estimate.unmeasured.items()
+    ]
+    return span + (f"; no measurement covers {', '.join(gaps)}" if gaps else "")
+
+
+def arena_of(estimate: Estimate) -> str:
+    runtime = estimate.arena_parts.get("runtime")
+    share = f"{runtime:,} of them the runtime's own" if runtime else "with no runtime"
+    return f"{format_bytes(estimate.arena_bytes)} ({estimate.arena_bytes:,} bytes, {share})"
 
 
 def energy_of(estimate: Estimate) -> str:
@@ -154,8 +177,10 @@ def totals(estimates: Sequence[Estimate]) -> dict[str, list[str]]:
         "Compiler": [f"{each.compiler} {each.vela_version or ''}".strip() for each in estimates],
         "NPU cycles": [f"{each.npu_cycles:,}" for each in estimates],
         "Latency": [latency_of(each) for each in estimates],
+        "Range": [" to ".join(map(format_ms, each.latency_range_ms or ())) for each in estimates],
         "MAC use": [f"{each.mac_use:.0%}" for each in estimates],
         "SRAM": [format_bytes(on_chip_bytes(each)) for each in estimates],
+        "Arena": [format_bytes(each.arena_bytes) for each in estimates],
         "Energy": [energy_of(each) for each in estimates],
         "Area": [area_of(each) for each in estimates],
     }

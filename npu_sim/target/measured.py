@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from npu_sim.target.fields import NUMBER, Count, Duration, Section
 
+_ROUNDING_PERCENT = 0.11
 _SignedError = Annotated[float, Field(gt=-100, le=1_000_000_000), NUMBER]
 
 
@@ -18,6 +19,8 @@ class Validation(Section):
     layers: Count | None = None
     """The single layers that were measured, in place of whole networks or beside them."""
     held_out: bool = True
+    stand_in: bool = False
+    """Only similar hardware was measured, which gives a range but validates nothing."""
     median_error_percent: Duration
     worst_error_percent: Duration
     error_span_percent: tuple[_SignedError, _SignedError] | None = None
@@ -33,9 +36,10 @@ class Validation(Section):
         worst = self.worst_error_percent
         # An estimate cannot be 100% low, so such an error is taken as the same ratio in both directions.
         low, high = -worst if worst < 100 else -100 * worst / (100 + worst), worst
-        # A span that does not reach the worst error was inherited from another comparison.
-        if self.error_span_percent and round(max(map(abs, self.error_span_percent))) == round(worst):
-            low, high = min(*self.error_span_percent, 0), max(*self.error_span_percent, 0)
+        # Signs do not carry over to other hardware. A span that misses the worst error was only inherited.
+        span = None if self.stand_in else self.error_span_percent
+        if span and abs(max(map(abs, span)) - worst) <= _ROUNDING_PERCENT:
+            low, high = min(*span, 0), max(*span, 0)
         return 100 / (100 + high), 100 / (100 + low)
 
     @model_validator(mode="after")

@@ -2,7 +2,8 @@
 
 A compiled file brings its own `MemoryPlan`, whose arena holds the tensors of its CPU operators too. Every
 other tensor that passes between layers is allocated by its live range, as is the arena of each plan. Values
-inside a layer need no memory, since a kernel keeps them in registers.
+inside a layer need no memory, since a kernel keeps them in registers. The runtime's own share lies
+beside the tensors: its records, its kernels' scratch and the gaps that its planner leaves.
 """
 
 import dataclasses
@@ -13,13 +14,15 @@ from typing import NamedTuple
 from npu_sim.compiler.allocation.allocator import LiveRange, allocate
 from npu_sim.compiler.buffers import aligned
 from npu_sim.ir import DType, Graph, Layer, MemoryPlan, Node, Tensor, ops
+from npu_sim.ir.memory_plan import ALLOCATOR_BYTES, NODE_BYTES, TENSOR_BYTES
 from npu_sim.ir.passes.fusion import FusionGroup, fuse
 from npu_sim.machine.memory import Memory, Region
-from npu_sim.machine.program import Allocation, Program
+from npu_sim.machine.program import ARENA_REGION, RUNTIME_REGION, Allocation, Program
 from npu_sim.machine.segment import Segment
 from npu_sim.target.schema import Target
 
 _ACCUMULATORS = (DType.INT32, DType.INT48)
+_KERNEL_BYTES, _CHANNEL_BYTES, _INTERFACE_BYTES = 96, 8, 104
 
 
 class _Step(NamedTuple):
@@ -48,7 +51,14 @@ def reserve_memory(program: Program, graph: Graph, target: Target) -> Program:
     steps = _steps(graph)
     reservations = _reservations(graph, steps)
     arena_memory = segments[0].arena_memory if segments else default
-    arena = Region("arena", arena_memory, _high_water_mark(reservations))
+    tensor_bytes = _high_water_mark(reservations)
+    if graph.arena_bytes and graph.arena_bytes <= tensor_bytes:
+        # The runtime holds less than the graph suggests, as when a kernel keeps no value between its steps.
+        tensor_bytes = graph.arena_bytes - ALLOCATOR_BYTES
+        reservations = [_Reservation(ARENA_REGION, 0, LiveRange(tensor_bytes, range(max(len(steps), 1))))]
+    arena = Region(ARENA_REGION, arena_memory, tensor_bytes)
+    own_bytes = graph.arena_bytes - tensor_bytes if graph.arena_bytes else _record_bytes(graph)
+    runtime = Region(RUNTIME_REGION, arena_memory, own_bytes)
     cache = Region("NPU cache", Memory.SRAM, max((segment.cache_bytes for segment in segments), default=0))
     blank = bytes(_constant_bytes(graph))
     # A file that states Vela's mode Sram_Only keeps its constants on chip, whatever else the target has.
@@ -60,9 +70,9 @@ def reserve_memory(program: Program, graph: Graph, target: Target) -> Program:
     for name, base, (size, lifetime) in reservations:
         first = min(starts[lifetime.start], last)
         allocations.append(Allocation(name, arena, base, size, first, max(starts[lifetime.stop] - 1, first)))
-    fixed = [region for region in (cache, constants) if region.size and region.memory is Memory.SRAM]
+    fixed = [region for region in (runtime, cache, constants) if region.size and region.memory is Memory.SRAM]
     allocations += [Allocation(region.name, region, 0, region.size, 0, last) for region in fixed]
-    reserved = (region for region in (arena, cache, constants) if region.size)
+    reserved = (region for region in (arena, runtime, cache, constants) if region.size)
     return dataclasses.replace(program, regions=(*program.regions, *reserved), allocations=tuple(allocations))
 
 
@@ -166,6 +176,17 @@ def _outside_arenas(
             stop = max(len(steps), 1)
             start = spans[tensor.plan].stop if tensor.plan in spans and not start else start
         yield tensor, range(start, stop)
+
+
+def _record_bytes(graph: Graph) -> int:
+    """A model that is in no runtime's format gets the records that tflite-micro would keep of its layers."""
+    size = ALLOCATOR_BYTES + _INTERFACE_BYTES * len(graph.inputs + graph.outputs)
+    for step in _steps(graph):
+        size += NODE_BYTES + _KERNEL_BYTES + TENSOR_BYTES * (len(step.nodes[0].inputs) + 1)
+        weighted = (node for node in step.nodes if isinstance(node.operator, ops.Weighted))
+        size += sum(_CHANNEL_BYTES * node.output.shape[-1] for node in weighted)
+        size += sum(_record_bytes(body) - ALLOCATOR_BYTES for node in step.nodes for body in node.bodies)
+    return aligned(size)
 
 
 def _constant_bytes(graph: Graph) -> int:

@@ -31,7 +31,7 @@ def compile_in_parts(graph: Graph, settings: VelaSettings, is_tosa_file: bool = 
     require_tosa_reader(settings, "This model must go to Vela as TOSA 1.0.")
     reasons: dict[Layer, str] = {}
     compiled, output = _partitioned(graph, settings, reasons, is_tosa_file)
-    return VelaGraph(compiled, reasons, output=output)
+    return VelaGraph(dataclasses.replace(compiled, arena_bytes=None), reasons, output=output)
 
 
 def require_tosa_reader(settings: VelaSettings, context: str) -> None:

@@ -15,6 +15,7 @@ from npu_sim.formats.kit.registry import refuse
 from npu_sim.formats.tosa.fields import Buffer, FormatError, Record
 from npu_sim.ir import DType, RuleError, Shape, TensorType, require
 
+_POINTER_BYTES, _VALUE_BYTES, _TENSOR_BYTES, _DELEGATE_BYTES, _METHOD_BYTES = 8, 24, 64, 128, 256
 _Item = TypeVar("_Item")
 
 _DTYPES = {
@@ -164,6 +165,24 @@ class Method:
     def planned_bytes(self) -> int:
         """The size of all planned arenas. The list's first entry is not one."""
         return sum(max(size, 0) for size in self._record["non_const_buffer_sizes"][1:])
+
+    @property
+    def record_bytes(self) -> int:
+        """An estimate of what the runtime allocates as it loads the method, with 64-bit pointers.
+
+        Each value has a record, and a tensor another with its sizes, order and strides. Each instruction has
+        its kernel and a pointer to each argument.
+        """
+        size = _METHOD_BYTES + _DELEGATE_BYTES * self.delegate_count
+        for value in self._record["values"]:
+            size += _VALUE_BYTES
+            match value["item_type"], value["item"]:
+                case "Tensor", {"sizes": sizes}:
+                    size += _TENSOR_BYTES + 3 * _POINTER_BYTES + 9 * len(sizes)
+                case str(kind), {"value": tuple(items) | list(items)} if kind.endswith("List"):
+                    size += _TENSOR_BYTES + 2 * _POINTER_BYTES * len(items)
+        calls = (each["item"] or {} for each in self.instructions)
+        return size + sum(_POINTER_BYTES * (3 + len(call.get("args", ()))) for call in calls)
 
     @property
     def delegate_count(self) -> int:

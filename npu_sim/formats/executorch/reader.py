@@ -37,6 +37,7 @@ def read_content(content: bytes, name: str, options: LoadOptions) -> Graph:
     declared = [*method.interface("input").values(), *method.interface("output").values()]
     for tensor, (_, value) in zip((*graph.inputs, *graph.outputs), declared, strict=True):
         tensor.dim_order = None if value.dim_order == tuple(range(value.type.rank)) else value.dim_order
+    graph.arena_bytes = plan.arena_bytes + method.record_bytes
     if segments_of(graph):
         for tensor in graph.tensors():
             tensor.plan = None if tensor.is_constant else plan

@@ -13,6 +13,7 @@ from npu_sim.formats.open_shapes import lowering_placeholders, with_placeholders
 from npu_sim.formats.options import LoadOptions
 from npu_sim.formats.tflite.container import FileOperator, FileTensor, ModelFile, Subgraph, parse
 from npu_sim.formats.tflite.context import LOWERINGS, OperatorContext
+from npu_sim.formats.tflite.micro_arena import least_arena_bytes
 from npu_sim.formats.tflite.scope import Scope
 from npu_sim.ir import Graph, Layer, Shape, Tensor, TensorType, require
 from npu_sim.ir.ops.custom import Custom, why_not_runnable
@@ -41,6 +42,9 @@ def read(path: Path, options: LoadOptions) -> Graph:
             _require_supported(file, path)  # A file need not state the shapes of a custom operator's results.
             raise
     graph.signatures, graph.cannot_run = signatures, why_not_runnable(graph)
+    origins = (tensor.origin for tensor in graph.tensors() if scope.resized)
+    resized = {origin.index: origin.shape for origin in origins if origin and origin.index is not None}
+    graph.arena_bytes = least_arena_bytes(file, scope.subgraph, scope.arena, resized)
     return graph
 
 

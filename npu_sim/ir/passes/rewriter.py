@@ -57,6 +57,7 @@ class Rewriter:
         states = [State(self[kept.tensor], kept.initial, self[kept.update]) for kept in source.states]
         outputs = self._named_outputs()
         graph = dataclasses.replace(source, inputs=inputs, outputs=outputs, nodes=self.nodes, states=states)
+        graph.arena_bytes = None
         _make_names_unique([*inputs, *outputs, *(kept.tensor for kept in states), *graph.tensors()])
         return graph
 

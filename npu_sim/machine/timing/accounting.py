@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from npu_sim.ir import Layer
+from npu_sim.ir import Layer, WorkClass
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Branch, Compute, Dma, HostCall, Loop, Program, SynchronousCall
 from npu_sim.machine.timing.attribution import attribute_cycles
@@ -190,7 +190,7 @@ class Ledger:
             work = command.work
             totals.operations.append((command, self._executions))
             totals.macs += self._executions * (work.macs // (1 + work.sparse))
-            totals.work |= {work.kind, work.engine}
+            totals.work |= {work.kind, work.engine, *_traits(command)}
             if work.engine == MAIN_ENGINE:
                 packing = weights_per_multiplier(work, self._target.npu.array)
                 totals.array_macs += self._executions * (work.macs // packing)
@@ -216,6 +216,18 @@ class Ledger:
                 start, end = min(start for start, _ in used), max(end for _, end in used)
                 place = each.name, str(each.region.memory), each.region.name, each.base, each.size
                 self.allocations.append(TimedAllocation(*place, start, end))
+
+
+def _traits(command: Compute) -> list[str]:
+    """The kinds of work that a measurement of the command's `WorkKind` need not cover."""
+    work, own = command.work, command.operator.work
+    traits = {
+        "int16": work.input_bits == 16,
+        "transpose": work.reorders or own is WorkClass.REORDER,
+        "resize": work.upscale > 1 or own in (WorkClass.NEAREST_RESIZE, WorkClass.BILINEAR_RESIZE),
+        "matmul": own is WorkClass.MATMUL or (bool(work.macs) and len(command.operands) > 1),
+    }
+    return [name for name, holds in traits.items() if holds]
 
 
 def _sram_in_use(program: Program) -> list[int]:

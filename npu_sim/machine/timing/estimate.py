@@ -16,7 +16,7 @@ from npu_sim.machine.timing.accounting import Interval, LayerTotals, Ledger, Tim
 from npu_sim.machine.work import WorkKind
 from npu_sim.serialization import Serializable
 from npu_sim.target.schema import Target
-from npu_sim.target.validation import describe_validation
+from npu_sim.target.validation import HOST_PREFIX, describe_validation, latency_range
 
 FORMAT_VERSION = 1
 _NOT_IN_JSON = Field(exclude=True)
@@ -72,6 +72,14 @@ class Estimate(Serializable):
     """The NPU's time, `host_ms` and `driver_ms`."""
     host_ms: float
     driver_ms: float
+    latency_range_ms: tuple[float, float] | None = field(default=None, kw_only=True)
+    """From the extremes of the errors that were measured for such a result. None if too few were."""
+    unmeasured: dict[str, float] = field(default_factory=dict, kw_only=True)
+    """The share of the latency, from 0 to 1, of each kind of work that no measurement covers."""
+    arena_bytes: int = field(default=0, kw_only=True)
+    """What the firmware must reserve: tensors, state and the runtime's own share. `memory_bytes` has it."""
+    arena_parts: dict[str, int] = field(default_factory=dict, kw_only=True)
+    """Of "tensors", with state, and of the "runtime": its records, kernel scratch and its planner's gaps."""
     sram_bytes: int
     external_bytes: int
     memory_bytes: dict[str, int]
@@ -136,8 +144,9 @@ def estimate_program(
     latency_ms = _milliseconds(cycles, target) + host_ms + driver_ms
     unmeasured = {
         name: _milliseconds(count, target) / (latency_ms or 1)
-        for name, count in _unmeasured_cycles(ledger, target).items()
+        for name, count in _unmeasured_cycles(ledger, target).most_common()
     }
+    span = latency_range(target, compiler, latency_ms - host_ms, host_ms, sum(unmeasured.values()))
     timed = Estimate(
         target=target.name,
         compiler=compiler,
@@ -147,6 +156,10 @@ def estimate_program(
         latency_ms=latency_ms,
         host_ms=host_ms,
         driver_ms=driver_ms,
+        latency_range_ms=None if ledger.counts.unbounded else span,
+        unmeasured=unmeasured,
+        arena_bytes=sum(program.arena_parts.values()),
+        arena_parts=program.arena_parts,
         sram_bytes=program.sram_bytes,
         external_bytes=program.bytes_in(Memory.EXTERNAL),
         memory_bytes={str(memory): program.bytes_in(memory) for memory in _memories(target)},
@@ -190,13 +203,14 @@ def _with_energy(timed: Estimate, ledger: Ledger, target: Target) -> Estimate:
 
 
 def _unmeasured_cycles(ledger: Ledger, target: Target) -> Counter[str]:
-    """The cycles of the layers that hold work which the target's validation does not cover."""
+    """The cycles of the layers that hold work which no measurement covers, on the NPU or the host."""
     cycles: Counter[str] = Counter()
     names = target.validation.unmeasured if target.validation else ()
     for totals in ledger.by_layer.values():
         if name := next((name for name in names if name in totals.work), None):
             cycles[name] += totals.causes.total()
-    return cycles
+        cycles.update({HOST_PREFIX + kernel: count for kernel, count in totals.host_unmeasured.items()})
+    return +cycles
 
 
 def _row(layer: Layer, totals: LayerTotals, target: Target) -> LayerEstimate:

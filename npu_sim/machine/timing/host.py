@@ -101,7 +101,7 @@ def dispatch_cycles(target: Target) -> int:
 
 
 def kernel_cycles(work: KernelWork, library: Kernels, target: Target) -> float:
-    """In the CPU's own cycles. The CPU reads weights as fast as the NPU could, but computes nothing meanwhile."""
+    """In the CPU's own cycles. It reads weights as fast as the NPU could, but computes nothing meanwhile."""
     rates: Kernel = getattr(library, work.kernel)
     memory = target.memory.external or target.memory.sram
     bytes_per_us = memory.bytes_per_cycle * (memory.clock_mhz or target.npu.clock_mhz)
@@ -208,7 +208,10 @@ def _by_formula(nodes: Sequence[Node], target: Target) -> int:
     assert host.call_cycles and host.cycles_per_element and host.cycles_per_mac
     if isinstance(nodes[0].operator, Custom):
         return dispatch_cycles(target)
-    tensors = [tensor for node in nodes for tensor in (*node.inputs[:1], *node.outputs)]
+    tensors = [tensor for node in nodes for tensor in node.outputs]
+    tensors += [
+        tensor for node in nodes if not isinstance(node.operator, ops.Gather) for tensor in node.inputs[:1]
+    ]
     elements = max((tensor.type.size for tensor in tensors), default=0)
     macs = sum(map(macs_of, nodes))
     cycles = host.call_cycles + elements * host.cycles_per_element + macs * host.cycles_per_mac
