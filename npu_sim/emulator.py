@@ -26,6 +26,7 @@ from npu_sim.ir.context import host_datapath
 from npu_sim.ir.ops.interpreter import require_runnable, run_graph
 from npu_sim.machine.executor import Machine, Observer
 from npu_sim.machine.program import HostCall, Program
+from npu_sim.machine.states import MachineStates
 from npu_sim.machine.target_audit import audit_on_target
 from npu_sim.machine.timing.estimate import Estimate
 from npu_sim.model import Model, warn_of
@@ -148,10 +149,13 @@ class Emulator:
         batches, context = bind_inputs(self.graph, inputs, batched=True), Context(self._batch_datapath)
         first = [batch[0] for batch in batches if len(batch)]
         with self._reporting_miscompilation(first):
-            outputs = None if self.graph.states or self.program_file else self._run_layers(batches, context)
+            state = self._states.read() if self.graph.states and not self.program_file else {}
+            outputs = None if self.program_file else self._run_layers(batches, context, state)
             if outputs is None or self._host_would_differ(context):
                 context = Context(self.target.datapath)
                 outputs = self._run_in_order(batches, context)
+            elif state:
+                self._states.write(state)
         if first:
             self.hold_against_source(first, [output[0] for output in outputs])
         self.hazards = context.hazards
@@ -243,11 +247,13 @@ class Emulator:
         sizes = np.geomspace(min(max(least, _LEAST_SRAM_ON_CURVE), most), most, _CURVE_POINTS)
         return sorted(set(np.rint(sizes).astype(int).tolist()))
 
-    def _run_layers(self, batches: list[np.ndarray], context: Context) -> list[np.ndarray] | None:
+    def _run_layers(
+        self, batches: list[np.ndarray], context: Context, state: dict[str, np.ndarray]
+    ) -> list[np.ndarray] | None:
         """None if a lifted stream broke a rule: only its own commands tell what then happens, and where."""
         lifted_layers = self._lifted.layers
         try:
-            outputs = self._batch_runner.run(batches, context)
+            outputs = self._batch_runner.run(batches, context, state)
         except UnpredictableError:
             if lifted_layers:
                 return None
@@ -280,6 +286,10 @@ class Emulator:
         if self.compiler == "npu-sim":
             audit_on_target(self.program, self.target)
         return Machine(self.program)
+
+    @cached_property
+    def _states(self) -> MachineStates:
+        return MachineStates(self.machine, self.graph)
 
     @cached_property
     def _batch_datapath(self) -> Datapath:

@@ -15,7 +15,7 @@ from npu_sim.kernels.windows import require_bounded_padding
 
 # These take the whole step, so that they can report an accumulator overflow against its layer.
 _SUMMING: dict[type, Callable[..., Value]] = pooling.EMITTERS | {ops.Resize: resizing.resize}
-_EMITTERS = (
+_EMITTERS: dict[type, Callable[..., Value]] = (
     pointwise.EMITTERS | dict.fromkeys(movement.OPERATORS, movement.move) | {ops.Gather: movement.gather}
 )
 
