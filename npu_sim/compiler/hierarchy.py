@@ -178,14 +178,21 @@ class Hierarchy:
         return next((memory for memory in self.homes if memory in shared), None)
 
     def carried(self, transfer: Dma) -> Dma:
-        """The transfer, given to the first DMA engine that reaches both of its ends."""
-        engines = self._carriers(transfer.source.region.memory, transfer.destination.region.memory)
+        """The transfer, given to the first DMA engine that reaches all that it reads and writes."""
+        engines = self._carriers(*(view.region.memory for view in (*transfer.reads, *transfer.writes)))
         if not engines:
             raise TargetError(
                 f"{transfer.layer}: no DMA engine of {self.target.name} reaches "
                 f"memory.{transfer.source.region.memory}, from which it must copy"
             )
         return transfer if engines[0] == transfer.engine else dataclasses.replace(transfer, engine=engines[0])
+
+    @property
+    def has_dma_for_all_homes(self) -> bool:
+        """Whether one DMA engine can copy from the constants to a tensor's home, wherever its indices lie."""
+        can_spill = self.target.memory.external and self.target.memory.external.writable
+        has_room = can_spill or any(self.can_copy(self.constant_memory, home) for home in self.homes)
+        return bool(has_room and self._carriers(self.constant_memory, *self.homes))
 
     def can_copy(self, one: Memory, other: Memory) -> bool:
         """Whether a single transfer can: within a memory, or between it and the one it is filled from."""

@@ -34,6 +34,7 @@ from npu_sim.machine.program import (
     CommandStep,
     Dma,
     HostCall,
+    IndexedDma,
     Loop,
     Program,
     ScaleByRecords,
@@ -126,10 +127,31 @@ class TaskBuilder:
         if isinstance(operator := unit.core.operator, ops.Tile):
             source, layer = _repeated(self._access(unit.inputs[0]), operator.multiples), unit.core.layer
             self._copy(layer, source, self._shaped(self._new(result), source.shape, layer))
+        elif result.type.size and self._gathers_few_rows(job):
+            self._add_gather(unit.core)
         elif result.type.size:
             self._tasks.append(self._npu_task(job))
         else:
             self._values[result] = np.zeros(result.shape, result.dtype.numpy)
+
+    def _gathers_few_rows(self, job: Job) -> bool:
+        """An engine would read the whole table, which pays only if as many rows are asked for as it has."""
+        node = job.parts[0].unit.core
+        if len(job.parts) > 1 or not isinstance(node.operator, ops.Gather):
+            return False
+        return node.inputs[0].shape[1] > node.output.shape[1] and self._hierarchy.has_dma_for_all_homes
+
+    def _add_gather(self, node: Node) -> None:
+        """An indexed DMA, which leaves the table where it is and moves the chosen rows alone."""
+        layer, (table, indices) = node.layer, map(self._access, node.inputs)
+        if table.strides[-1] != table.dtype.itemsize:
+            table = self._copied(table, layer)
+        reads, writes = (_as_bytes(table), indices), (_as_bytes(self._new(node.output)),)
+        self._tasks.append(
+            UntiledTask(
+                layer, reads, writes, lambda r, w: IndexedDma(layer, r[0], w[0], r[1], scatters=False)
+            )
+        )
 
     def _alias(self, node: Node) -> None:
         (source,), result = node.inputs, node.output
@@ -301,6 +323,12 @@ def _initialized(
     contents = (DType.INT8 if tensor.dtype is DType.INT4 else tensor.dtype).pack(values)
     buffer = TensorBuffer(tensor.name, len(contents), memory, contents, persistent)
     return TensorAccess.dense(buffer, tensor.type)
+
+
+def _as_bytes(access: TensorAccess) -> TensorAccess:
+    """With each contiguous row of the last axis as its bytes."""
+    shape = (*access.shape[:-1], access.shape[-1] * access.dtype.itemsize)
+    return dataclasses.replace(access, shape=shape, dtype=DType.UINT8, strides=(*access.strides[:-1], 1))
 
 
 def _repeated(access: TensorAccess, multiples: Sequence[int]) -> TensorAccess:

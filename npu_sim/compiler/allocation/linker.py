@@ -18,6 +18,7 @@ from npu_sim.machine.program import (
     CommandStep,
     Compute,
     Dma,
+    IndexedDma,
     Operand,
     Program,
     SynchronousCall,
@@ -149,6 +150,9 @@ class _Relocator:
         self._locations = locations
 
     def command(self, command: Command) -> Command:
+        if isinstance(command, IndexedDma):
+            source, destination, indices = self.views((command.source, command.destination, command.indices))
+            return dataclasses.replace(command, source=source, destination=destination, indices=indices)
         if isinstance(command, Dma):
             return Dma(
                 command.layer,
