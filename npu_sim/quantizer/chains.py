@@ -43,8 +43,10 @@ class Chain:
 
     @property
     def layer(self) -> Layer:
+        """That of its activation, and not of a gain or an offset that was fused after it."""
         computing = [node for node in self.nodes if not isinstance(node.operator, _RESHAPING)]
-        return (computing or self.nodes)[-1].layer
+        curved = [node for node in computing if not _is_affine(node)]
+        return (curved or computing or self.nodes)[-1].layer
 
     @property
     def is_steep(self) -> bool:
@@ -105,6 +107,13 @@ def is_rounding(node: Node) -> bool:
     if isinstance(node.operator, ops.Cast):
         return node.inputs[0].dtype.is_float and node.output.dtype.is_integer
     return isinstance(node.operator, ops.Round | ops.Floor | ops.Ceil | ops.Quantize)
+
+
+def _is_affine(node: Node) -> bool:
+    if isinstance(node.operator, ops.Divide):
+        return node.inputs[1].is_constant
+    has_constant = any(tensor.is_constant for tensor in node.inputs)
+    return has_constant and isinstance(node.operator, ops.Add | ops.Sub | ops.Mul)
 
 
 def _limits(node: Node, numbers: list[float]) -> tuple[float, float] | None:

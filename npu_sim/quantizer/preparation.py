@@ -11,11 +11,12 @@ from npu_sim.ir.passes.copying import copy_graph
 from npu_sim.ir.passes.dead_code import remove_dead_code
 from npu_sim.ir.passes.rewriter import Rewriter
 from npu_sim.ir.passes.simplify import simplify
+from npu_sim.quantizer.source_layers import with_source_layers
 
 
 def prepare(graph: Graph) -> Graph:
     """The result is deterministic, names included, so the error report can match tensors by name."""
-    return _folded(_rewritten(simplify(widened(graph))))
+    return with_source_layers(_folded(_rewritten(simplify(widened(graph)))))
 
 
 def widened(graph: Graph) -> Graph:

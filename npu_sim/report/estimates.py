@@ -6,6 +6,7 @@ from rich.console import RenderableType
 
 from npu_sim.explore.advice import Advice, Study, on_chip_bytes
 from npu_sim.machine.timing.estimate import Estimate, LayerEstimate
+from npu_sim.report.folding import folded
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import format_bytes, format_mm2, format_ms, format_uj, program_of
 
@@ -133,7 +134,7 @@ def on_terminal(studies: Sequence[Study]) -> list[RenderableType]:
     if len(studies) > 1:
         parts = _side_by_side([study.estimate for study in studies])
     else:
-        parts = [_by_layer(studies[0].estimate), "", summary(studies[0].estimate)]
+        parts = [*_by_layer(studies[0].estimate), "", summary(studies[0].estimate)]
     for study in studies:
         if lines := remarks(study):
             parts += [f"\nOn {study.target.name}:", *(f"- {line}" for line in lines)]
@@ -150,25 +151,32 @@ def _curve(study: Study) -> RenderableType:
     return table(("SRAM bytes", "NPU cycles", "Latency"), rows)
 
 
-def _by_layer(estimate: Estimate) -> RenderableType:
+def _by_layer(estimate: Estimate) -> list[RenderableType]:
     has_energy = estimate.energy_uj is not None
-    rows = [
-        (
-            layer.index,
-            short_name(layer.name),
-            layer.kind,
-            f"{layer.cycles:,}",
-            f"{layer.mac_use:.0%}" if layer.macs else "",
-            format_bytes(sum(layer.bytes_moved.values())),
-            format_bytes(layer.sram_bytes),
-            *([layer_energy(layer)] if has_energy else []),
-            layer.bound,
+
+    def cells(layers: Sequence[LayerEstimate]) -> tuple[str, ...]:
+        """Of one layer, or of a block. Its slowest layer says what a block is bound by."""
+        cycles, energies = sum(each.cycles for each in layers), [each.energy_uj for each in layers]
+        use = sum(each.mac_use * (each.cycles / cycles if cycles else 1) for each in layers)
+        energy = "" if None in energies else format_uj(sum(filter(None, energies)))
+        return (
+            f"{cycles:,}",
+            f"{use:.0%}" if any(each.macs for each in layers) else "",
+            format_bytes(sum(sum(each.bytes_moved.values()) for each in layers)),
+            format_bytes(max(each.sram_bytes for each in layers)),
+            *([energy] if has_energy else []),
+            max(layers, key=lambda each: each.latency_ms).bound,
         )
-        for layer in estimate.layers
-    ]
+
+    rows, notes = folded(
+        estimate.layers,
+        lambda layer: (layer.index, short_name(layer.name), layer.kind, *cells([layer])),
+        lambda layer: (layer.kind, layer.macs, layer.runs_on),
+        cells,
+    )
     energy = ["Energy"] if has_energy else []
     headers = ("#", "Layer", "Kind", "Cycles", "MAC use", "Bytes moved", "SRAM", *energy, "Bound by")
-    return table(headers, rows, ("Layer", "Kind", "Bound by"))
+    return [table(headers, rows, ("Layer", "Kind", "Bound by")), *notes]
 
 
 def totals(estimates: Sequence[Estimate]) -> dict[str, list[str]]:
@@ -187,17 +195,31 @@ def totals(estimates: Sequence[Estimate]) -> dict[str, list[str]]:
     return {name: [cell or "unknown" for cell in row] for name, row in figures.items() if any(row)}
 
 
+def _cycles(layers: Sequence[LayerEstimate]) -> str:
+    on_npu = [layer.cycles for layer in layers if layer.runs_on != "host"]
+    return " + ".join([f"{sum(on_npu):,}"] * bool(on_npu) + ["host"] * (len(on_npu) < len(layers)))
+
+
 def _side_by_side(estimates: Sequence[Estimate]) -> list[RenderableType]:
     """One column for each target: every layer's cycles, then the totals."""
-    cells: dict[tuple[int, str, str], list[str]] = {}
-    for column, estimate in enumerate(estimates):
-        for layer in estimate.layers:
-            row = cells.setdefault((layer.index, short_name(layer.name), layer.kind), [""] * len(estimates))
-            row[column] = "host" if layer.runs_on == "host" else f"{layer.cycles:,}"
+    columns = [{(row.index, row.name, row.kind): row for row in each.layers} for each in estimates]
+
+    def cycles(keys: Sequence[tuple[int, str, str]]) -> list[str]:
+        return [_cycles([column[key] for key in keys if key in column]) for column in columns]
+
     names = [each.target for each in estimates]
-    rows = [(*layer, *row) for layer, row in sorted(cells.items())]
+    rows, notes = folded(
+        sorted(set().union(*columns)),
+        lambda key: (key[0], short_name(key[1]), key[2], *cycles([key])),
+        lambda key: (
+            key[2],
+            *((column[key].macs, column[key].runs_on) for column in columns if key in column),
+        ),
+        cycles,
+    )
     return [
         table(("#", "Layer", "Kind", *names), rows, ("Layer", "Kind")),
+        *notes,
         "",
         table(("Total", *names), [(name, *row) for name, row in totals(estimates).items()], ("Total",)),
         "",

@@ -12,6 +12,7 @@ from npu_sim.formats.outline import Outline
 from npu_sim.ir import Graph
 from npu_sim.machine.segment import Segment
 from npu_sim.model import Model
+from npu_sim.report.folding import folded
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted, format_bytes
 
@@ -57,17 +58,13 @@ def on_terminal(model: Model) -> list[RenderableType]:
         for role, side in (("input", model.inputs), ("output", model.outputs))
         for each in side
     ]
-    layers = [
-        (
-            row["index"],
-            short_name(row["name"]),
-            row["kind"],
-            " ".join(row["results"]),
-            _operator_names(row["operators"]),
-        )
-        for row in facts["layers"]
+    layers, notes = folded(
+        facts["layers"], _layer_row, lambda row: _layer_row(row)[2:], lambda block: _layer_row(block[-1])[3:4]
+    )
+    contents = [
+        counted(len(facts["layers"]), "layer"),
+        f"{format_bytes(facts['constant_bytes'])} of constants",
     ]
-    contents = [counted(len(layers), "layer"), f"{format_bytes(facts['constant_bytes'])} of constants"]
     contents += [counted(len(facts["states"]), "state tensor")] if facts["states"] else []
     return [
         f"{model.name}: {model.format}, {', '.join(contents)}",
@@ -79,7 +76,13 @@ def on_terminal(model: Model) -> list[RenderableType]:
         table(
             ("#", "Layer", "Kind", "Result", "Operators"), layers, ("Layer", "Kind", "Result", "Operators")
         ),
+        *notes,
     ]
+
+
+def _layer_row(row: Mapping[str, Any]) -> tuple[object, ...]:
+    results, operators = " ".join(row["results"]), _operator_names(row["operators"])
+    return row["index"], short_name(row["name"]), row["kind"], results, operators
 
 
 def describe_outline(name: str, outline: Outline, refusal: str) -> dict[str, Any]:

@@ -18,10 +18,10 @@ Operand = tuple[str, Any, DType]
 
 
 def write(graph: Graph, path: Path) -> None:
-    legal, _ = legalize(graph)
+    legal, holders = legalize(graph)
     content = to_json(legal) if path.suffix.lower() == ".json" else to_binary(legal)
     files.write_file(path, content)
-    side_file.save(graph, legal, path, content)
+    side_file.save(graph, legal, holders, path, content)
 
 
 def to_binary(legal: Graph) -> bytes:

@@ -106,7 +106,7 @@ def test_a_side_file_applies_only_to_its_own_model(tmp_path):
     side.write_text(stale)
     with pytest.warns(UserWarning, match="another model"):
         assert npu_sim.load(path).inputs[0].scale is None
-    for text, message in ((stale[:30], "damaged"), (json.dumps({"version": 2}), "version 2")):
+    for text, message in ((stale[:30], "damaged"), (json.dumps({"version": 3}), "version 3")):
         side.write_text(text)
         with pytest.raises(npu_sim.ModelError, match=message):
             npu_sim.load(path)
