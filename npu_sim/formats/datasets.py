@@ -15,7 +15,14 @@ from npu_sim.errors import InputError
 from npu_sim.formats.tensors import numpy_files
 from npu_sim.formats.tensors.opening import SUFFIXES, open_array
 from npu_sim.formats.tensors.stored import StoredArray
-from npu_sim.formats.values import bind_inputs, convert, quantize_values, random_inputs
+from npu_sim.formats.values import (
+    bind_inputs,
+    convert,
+    quantize_values,
+    random_inputs,
+    unscaled_integers,
+    whole_values,
+)
 from npu_sim.ir import Graph, Tensor
 
 Sample = dict[str, np.ndarray]
@@ -111,9 +118,9 @@ def open_dataset(
 
     An array with one more leading axis is a data set, and so is a folder with a file, or a folder of
     files, for each sample. With `many`, so is any file that holds a whole number of samples. With
-    `quantize`, the files hold real values.
+    `quantize`, the files hold real values, but for inputs such as tokens, which have no scale.
     """
-    reader = _SampleReader(many, quantize)
+    reader = _SampleReader(many, quantize, unscaled_integers(graph))
     named, unnamed = _split(graph, sources)
     waiting = [tensor for tensor in graph.inputs if tensor.name not in named]
     with files.job() as job:
@@ -149,6 +156,7 @@ def _split(graph: Graph, sources: Sequence[str | os.PathLike[str]]) -> tuple[dic
 class _SampleReader:
     many: bool
     quantize: bool
+    unscaled: frozenset[Tensor]
 
     def all_inputs(self, tensors: Sequence[Tensor], path: Path) -> Dataset | None:
         """From an .npz or a folder with something named after each input, or from a folder of those."""
@@ -181,17 +189,18 @@ class _SampleReader:
             stored = self._open(tensor, path)
             place = f"input '{tensor.name}' ({stored.place})"
             for piece in stored.pieces(tensor.type.size):
-                value = (
-                    quantize_values(piece, tensor, place)
-                    if self.quantize
-                    else convert(piece, tensor.dtype, place)
-                )
+                if not self.quantize:
+                    value = convert(piece, tensor.dtype, place)
+                else:
+                    value = (whole_values if tensor in self.unscaled else quantize_values)(
+                        piece, tensor, place
+                    )
                 yield {tensor.name: value.reshape(tensor.shape)}
 
         return Dataset(count, samples, is_batch)
 
     def _open(self, tensor: Tensor, path: Path) -> StoredArray:
-        is_real = self.quantize and not tensor.dtype.is_float
+        is_real = self.quantize and not (tensor.dtype.is_float or tensor in self.unscaled)
         return open_array(path, tensor.name, None if is_real else tensor.dtype)
 
     def _count(self, tensor: Tensor, stored: StoredArray) -> tuple[int, bool]:

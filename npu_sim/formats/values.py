@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from npu_sim import limits
 from npu_sim.errors import InputError
 from npu_sim.fixedpoint.rounding import round_half_away
-from npu_sim.ir import DType, Graph, Tensor, ops
+from npu_sim.formats.input_roles import MaskValues, mask_values, rows_indexed
+from npu_sim.ir import DType, Graph, Tensor
 
 # Runtimes refuse to give these layers a value that is not above zero.
 _POSITIVE_KINDS = ("RSQRT", "SQRT", "LOG")
@@ -57,6 +58,29 @@ def convert(value: np.ndarray, dtype: DType, place: str) -> np.ndarray:
         return value.astype(dtype.numpy, copy=False)
 
 
+def unscaled_integers(graph: Graph) -> frozenset[Tensor]:
+    """The inputs that hold integers as such, like tokens and masks, and not quantised real values.
+
+    An 8-bit or 16-bit input of a model with no scale at all is left out, since its scale may just be lost.
+    """
+    has_scales = any(tensor.quantization for tensor in graph.inputs)
+    return frozenset(
+        tensor
+        for tensor in graph.inputs
+        if not (tensor.dtype.is_float or tensor.quantization)
+        if has_scales or tensor.dtype is DType.BOOL or tensor.dtype.bits > 16
+    )
+
+
+def whole_values(value: np.ndarray, tensor: Tensor, place: str) -> np.ndarray:
+    """For an input with no scale, among real ones: whole numbers of any type are taken as they are."""
+    if value.dtype.kind == "f":
+        if not (np.abs(value) <= 2.0**53).all() or (value != np.rint(value)).any():
+            raise InputError(f"cannot quantise {place}: the model gives no scale for '{tensor.name}'")
+        value = value.astype(np.int64)
+    return convert(value, tensor.dtype, place)
+
+
 def quantize_values(value: np.ndarray, tensor: Tensor, place: str) -> np.ndarray:
     """Quantise real values for the tensor, rounding to nearest and saturating. Floats stay as they are."""
     if tensor.dtype.is_float or value.dtype.kind not in "biuf":
@@ -73,33 +97,30 @@ def quantize_values(value: np.ndarray, tensor: Tensor, place: str) -> np.ndarray
 def random_inputs(graph: Graph, rng: np.random.Generator, spread: float = 1.0) -> dict[str, np.ndarray]:
     """Unit Gaussian floats, and integers over `spread` of their range about the zero point.
 
-    An input that holds indices, as an embedding's tokens do, keeps to the rows of its table.
+    An input that holds indices, as an embedding's tokens do, keeps to the rows of its table. An attention
+    mask pads the end of each sequence.
     """
-    rows = _rows_indexed(graph)
+    rows = rows_indexed(graph)
     positive = {
         tensor for node in graph.nodes if node.layer.kind in _POSITIVE_KINDS for tensor in node.inputs
     }
-    return {
-        tensor.name: np.asarray(rng.integers(rows[tensor], size=tensor.shape), tensor.dtype.numpy)
-        if tensor in rows
-        else _random_value(tensor, rng, spread, tensor in positive)
-        for tensor in graph.inputs
-    }
+
+    def draw(tensor: Tensor) -> np.ndarray:
+        if tensor in rows:
+            return np.asarray(rng.integers(rows[tensor], size=tensor.shape), tensor.dtype.numpy)
+        if tensor.shape and (values := mask_values(graph, tensor)):
+            return _random_mask(tensor, rng, values)
+        return _random_value(tensor, rng, spread, tensor in positive)
+
+    return {tensor.name: draw(tensor) for tensor in graph.inputs}
 
 
-def _rows_indexed(graph: Graph) -> dict[Tensor, int]:
-    """For each tensor that reaches a gather's indices unchanged, the rows of the smallest such table."""
-    rows: dict[Tensor, int] = {}
-    for node in reversed(graph.nodes):
-        bounds = []
-        if isinstance(node.operator, ops.Gather):
-            bounds = [(node.inputs[1], node.inputs[0].shape[1])]
-        elif isinstance(node.operator, ops.Movement | ops.Cast) and node.output in rows:
-            bounds = [(tensor, rows[node.output]) for tensor in node.inputs]
-        for tensor, count in bounds:
-            if count and not tensor.dtype.is_float:
-                rows[tensor] = min(count, rows.get(tensor, tensor.dtype.range[1] + 1))
-    return rows
+def _random_mask(tensor: Tensor, rng: np.random.Generator, values: MaskValues) -> np.ndarray:
+    """Each sequence keeps at least its first half, and the rest is padding."""
+    length = tensor.shape[-1]
+    sequences = (*tensor.shape[:-1][:1], *[1] * len(tensor.shape[1:]))
+    is_kept = np.arange(length) < rng.integers((length + 1) // 2, length, sequences, endpoint=True)
+    return np.where(np.broadcast_to(is_kept, tensor.shape), *values).astype(tensor.dtype.numpy)
 
 
 def _random_value(tensor: Tensor, rng: np.random.Generator, spread: float, is_positive: bool) -> np.ndarray:
