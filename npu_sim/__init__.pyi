@@ -33,6 +33,8 @@ from .explore.sweep.runner import run_sweep as run_sweep
 from .fixedpoint.datapath import Datapath as Datapath
 from .fixedpoint.interpolation import LookupTable as LookupTable
 from .formats.datasets import open_dataset as open_dataset
+from .ir.passes.collapse import Collapse as Collapse
+from .ir.passes.collapse import find_collapses as find_collapses
 from .layers import LayerBuilder as LayerBuilder
 from .machine.timing.estimate import Estimate as Estimate
 from .model import Model as Model

@@ -42,6 +42,7 @@ def inspect(
         else:
             show(*models.outline_on_terminal(facts))
         return
+    options.warn_of_collapses(model)
     listings = {"graph": str(model)} if graph else {}
     shown = model.graph
     if program or saved or any(vars(target).values()):

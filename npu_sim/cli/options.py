@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 import npu_sim
-from npu_sim.cli.output import print_note
+from npu_sim.cli.output import print_note, print_warning
 
 if TYPE_CHECKING:
     from npu_sim.formats.datasets import Dataset
@@ -148,7 +148,15 @@ class ModelOptions:
         """An extent that the file leaves open comes from --shape, or from the shape of an --input file."""
         from npu_sim.model import load_for_inputs
 
-        return load_for_inputs(path, inputs or (), **self.keywords)
+        model = load_for_inputs(path, inputs or (), **self.keywords)
+        warn_of_collapses(model)
+        return model
+
+
+def warn_of_collapses(model: "npu_sim.Model") -> None:
+    """The bits of such a model are right, so nothing else would tell its user that a result is lost."""
+    for collapse in npu_sim.find_collapses(model.graph):
+        print_warning(str(collapse))
 
 
 @dataclass

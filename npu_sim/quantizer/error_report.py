@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 from npu_sim.errors import InputError
 from npu_sim.fixedpoint.difference import Difference
 from npu_sim.formats.datasets import Progress, Sample
-from npu_sim.ir import Graph, Layer, Node, Quantization, Tensor
+from npu_sim.ir import Graph, Layer, Node, Quantization, Tensor, ops
+from npu_sim.ir.passes.collapse import Collapse, find_collapses
 from npu_sim.model import Model
 from npu_sim.quantizer.chains import Chain, find_steps, is_rounding
 from npu_sim.quantizer.evaluation import Evaluator, blocks, compute
@@ -22,6 +23,7 @@ from npu_sim.quantizer.quantize import Samples, as_dataset
 from npu_sim.serialization import Serializable
 
 FORMAT_VERSION = 1
+_PROBED, _MANY_VALUES = 4096, 16
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class QuantizationReport(Serializable):
     layers: list[LayerError]
     outputs: list[TensorError]
     version: int = FORMAT_VERSION
+    collapses: list[Collapse] = field(default_factory=list)
+    """The tensors that keep only a few codes, under a scale that they share with a wider one."""
 
 
 def quantization_report(
@@ -127,7 +131,10 @@ class _ErrorMeter:
         known = self._lowered.keys() | self._fused.keys()
         self._rounded = {n.layer: n.output for n in graph.nodes if is_rounding(n) and n.output in known}
         self._tallies = {t: _Tally() for t in (*ends, *self._shown.values(), *self._rounded.values())}
-        needed = set(self._tallies)
+        concatenated = (t for n in graph.nodes if isinstance(n.operator, ops.Concat) for t in n.inputs)
+        self._joined = {tensor for tensor in concatenated if self._quantization(tensor)}
+        self._codes_seen: dict[Tensor, tuple[int, int]] = {}
+        needed = self._joined | set(self._tallies)
         self._readers: Counter[Tensor] = Counter()
         for tensor, node in reversed(self._fused.items()):
             if tensor in needed:
@@ -165,7 +172,15 @@ class _ErrorMeter:
                 held[tensor] = self._real(tensor, found, tensor.dtype.numpy)
             if tensor in self._tallies:
                 self._count(tensor, wanted, found)
+            if tensor in self._joined:
+                self._note_codes(self._lowered[tensor], wanted, found)
         codes.finish()
+
+    def _note_codes(self, lowered: Tensor, wanted: np.ndarray, found: np.ndarray) -> None:
+        """A tensor that has few values in float too, such as a row of zeros, has lost nothing."""
+        if lowered in self._codes_seen or np.unique(wanted.flat[:_PROBED]).size >= _MANY_VALUES:
+            low, high = self._codes_seen.get(lowered, (found.min(), found.max()))
+            self._codes_seen[lowered] = int(min(low, found.min())), int(max(high, found.max()))
 
     def report(self, samples: int) -> QuantizationReport:
         in_order = sorted(self._shown, key=lambda layer: layer.index)
@@ -174,7 +189,8 @@ class _ErrorMeter:
             [self._error(t) for t in side if t in self._lowered]
             for side in (self._graph.inputs, self._graph.outputs)
         )
-        return QuantizationReport(samples, inputs, layers, outputs)
+        collapses = find_collapses(self._evaluators[1].graph, self._codes_seen)
+        return QuantizationReport(samples, inputs, layers, outputs, collapses=collapses)
 
     def _quantization(self, tensor: Tensor) -> Quantization | None:
         lowered = self._lowered.get(tensor)

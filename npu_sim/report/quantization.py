@@ -1,8 +1,11 @@
 """A quantised model's errors on the terminal."""
 
+import re
+
 from rich.console import RenderableType
 
 from npu_sim.quantizer.error_report import QuantizationReport, TensorError
+from npu_sim.report.folding import folded
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import format_sqnr
 
@@ -10,7 +13,12 @@ _HEADERS = ("Type", "Scale", "Zero point", "SQNR", "Largest error", "Clipped")
 
 
 def errors(report: QuantizationReport) -> list[RenderableType]:
-    layers = [(layer.index, short_name(layer.name), layer.kind, *_cells(layer)) for layer in report.layers]
+    layers, notes = folded(
+        report.layers,
+        lambda layer: (layer.index, short_name(layer.name), layer.kind, *_cells(layer)),
+        lambda layer: (layer.kind, re.sub(r"_?\d+", "", layer.name)),
+        lambda block: _cells(min(block, key=lambda layer: layer.sqnr_db)),
+    )
     ends = [
         (role, short_name(each.name), *_cells(each))
         for role, side in (("input", report.inputs), ("output", report.outputs))
@@ -24,10 +32,12 @@ def errors(report: QuantizationReport) -> list[RenderableType]:
     ]
     return [
         table(("#", "Layer", "Kind", *_HEADERS), layers, ("Layer", "Kind", "Type")),
+        *(f"{note} A folded row has the figures of its worst layer." for note in notes),
         "",
         table(("Role", "Tensor", *_HEADERS), ends, ("Role", "Tensor", "Type")),
         "",
         *roundings,
+        *(f"Warning: {collapse}" for collapse in report.collapses),
     ]
 
 
