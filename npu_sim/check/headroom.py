@@ -1,4 +1,4 @@
-"""How much of the accumulator each layer needs, and what a narrower datapath costs."""
+"""How much of the accumulator or of fp16's range each layer needs, and what a narrower datapath costs."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -29,6 +29,7 @@ from npu_sim.serialization import Serializable
 
 FORMAT_VERSION = 1
 DEFAULT_SAMPLES = 10
+FP16_LIMIT = float(np.finfo(np.float16).max)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,27 @@ class LayerHeadroom(Serializable):
     @property
     def saturated(self) -> int:
         return self.saturated_low + self.saturated_high
+
+    _serializer = inline("layer")
+
+
+@dataclass(frozen=True)
+class Fp16Headroom(Serializable):
+    """Every value that a layer rounds to fp16, its inner ones included, on the NPU or the host."""
+
+    layer: Layer
+    values: int
+    peak: float
+    """The largest finite magnitude before rounding."""
+    overflows: int
+    underflows: int
+    """Values other than zero that were rounded to zero."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def range_used(self) -> float:
+        """The peak as a share of 65,504."""
+        return self.peak / FP16_LIMIT
 
     _serializer = inline("layer")
 
@@ -93,6 +115,7 @@ class Headroom(Serializable):
     """These run on the CPU, which the datapath does not touch."""
     failures: list[str]
     """For each sample that has no result on the target's datapath, the rule that it broke there."""
+    fp16_layers: list[Fp16Headroom] = field(default_factory=list)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -150,7 +173,8 @@ def measure_headroom(
     calls = [each for each in emulator.program.all_commands() if isinstance(each, HostCall)]
     on_host = list(dict.fromkeys(call.layer for call in calls))
     subject = model.name, emulator.target.name, emulator.compiler, emulator.vela_version
-    return Headroom(*subject, datapath, len(dataset), rows, costs, on_host, failures)
+    halves = [Fp16Headroom(layer, **vars(reading)) for layer, reading in narrow.meter.fp16.items()]
+    return Headroom(*subject, datapath, len(dataset), rows, costs, on_host, failures, halves)
 
 
 def _row(layer: Layer, own: MeterReading, found: MeterReading, worst: int | None) -> LayerHeadroom:
@@ -182,15 +206,15 @@ class _MeteredRuns:
     """A reading belongs to its operation's layer, even if the file makes the rescale a layer too."""
 
     def __init__(self, emulator: Emulator, datapath: Datapath) -> None:
-        self._graph, self._machine, self._meter = emulator.graph, Machine(emulator.program), Meter(datapath)
+        self._graph, self._machine, self.meter = emulator.graph, Machine(emulator.program), Meter(datapath)
         self.readings: dict[Layer, MeterReading] = defaultdict(MeterReading)
 
     def run(self, sample: Sample, worst: _WorstCases | None = None) -> list[np.ndarray]:
         def observe(executed: Executed) -> None:
-            reading = self._meter.take()
+            reading = self.meter.take()
             self.readings[executed.command.layer] += reading
             if worst:
                 worst.add(executed, has_sums=bool(reading.sums))
 
-        self._meter.take()  # Discard the counts of an operation that failed in the previous run.
-        return self._machine.run(bind_inputs(self._graph, sample), self._meter, observe)
+        self.meter.take()  # Discard the counts of an operation that failed in the previous run.
+        return self._machine.run(bind_inputs(self._graph, sample), self.meter, observe)

@@ -1,5 +1,6 @@
-"""A context that measures sums and counts saturation."""
+"""A context that measures sums and fp16 values, and counts saturation."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ import numpy as np
 
 from npu_sim.fixedpoint.accumulator import Accumulator, bits_needed, signed_range
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.ir import Context, DType
+from npu_sim.ir import Context, DType, Layer
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,24 @@ class MeterReading:
         return MeterReading(**totals | extremes)
 
 
+@dataclass
+class Fp16Reading:
+    values: int = 0
+    peak: float = 0
+    """The largest finite magnitude before rounding, which is above 65,504 if a value overflowed."""
+    overflows: int = 0
+    underflows: int = 0
+    """Values other than zero that were rounded to zero."""
+
+
 class Meter(Context):
-    """It counts only on the NPU's datapath, and ignores the layers that run on the host."""
+    """It counts integers only on the NPU's datapath, and fp16 on the host too, where its range is equal."""
 
     def __init__(self, datapath: Datapath | None = None) -> None:
         super().__init__(datapath)
         self._is_on_npu, self._reading = True, MeterReading()
         self._has_stages = self.datapath.has_stages
+        self.fp16: dict[Layer, Fp16Reading] = defaultdict(Fp16Reading)
 
     @contextmanager
     def on_host(self) -> Iterator[None]:
@@ -83,6 +95,16 @@ class Meter(Context):
             extremes = int(exact.min(initial=0)), int(exact.max(initial=0))
             self._reading += MeterReading(exact.size, *extremes, self._counts.total() - before)
         return held
+
+    def rounded(self, wide: np.ndarray, dtype: DType) -> np.ndarray:
+        result = super().rounded(wide, dtype)
+        if dtype is DType.FP16:
+            reading, finite = self.fp16[self.layer], np.isfinite(wide)
+            reading.values += wide.size
+            reading.peak = max(reading.peak, float(np.max(np.abs(wide), where=finite, initial=0)))
+            reading.overflows += int(np.count_nonzero(finite & np.isinf(result)))
+            reading.underflows += int(np.count_nonzero((result == 0) & (wide != 0)))
+        return result
 
     def saturated(self, exact: np.ndarray, dtype: DType) -> np.ndarray:
         if self._is_on_npu:

@@ -15,7 +15,7 @@ def headroom(
     seed: options.Seed = 0,
     as_json: options.AsJson = False,
 ) -> None:
-    """Accumulator bits and saturation by layer.
+    """Accumulator bits and saturation by layer, and how near fp16 comes to overflowing.
 
     With --set on the datapath, as in datapath.accumulator_bits=24, also what that costs at the output.
     """

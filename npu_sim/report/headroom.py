@@ -1,8 +1,10 @@
-"""Accumulator widths and saturation by layer, on the terminal."""
+"""Accumulator widths, saturation and fp16's range by layer, on the terminal."""
+
+from collections.abc import Sequence
 
 from rich.console import RenderableType
 
-from npu_sim.check.headroom import Headroom, OutputCost
+from npu_sim.check.headroom import Fp16Headroom, Headroom, OutputCost
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted, program_of
@@ -21,14 +23,51 @@ def on_terminal(result: Headroom, is_seeded: bool = False) -> list[RenderableTyp
         for row in result.layers
     ]
     headers = ("#", "Layer", "Kind", "Bits used", "Worst case", "Overflows", "Saturated low", "high", "of")
-    lines = [f"Metered {program_of(result.compiler, result.vela_version)}.", _widths(result, is_seeded)]
-    lines += [f"Not metered: {layer} runs on the host." for layer in result.host_layers]
+    halves, samples = result.fp16_layers, counted(result.samples, "random sample" if is_seeded else "sample")
+    tables: list[RenderableType] = [table(headers, rows, ("Layer", "Kind")), ""] if rows or not halves else []
+    lines = [f"Metered {program_of(result.compiler, result.vela_version)}."]
+    lines += [_widths(result, samples)] if tables else []
+    if halves:
+        tables += [_fp16_table(halves), ""]
+        lines.append(_fp16_range(halves, samples))
+    metered = {row.layer for row in halves}
+    lines += [
+        f"Not metered: {layer} runs on the host." for layer in result.host_layers if layer not in metered
+    ]
     if changed := _changes(result.datapath):
         lines.append(f"With {', '.join(changed)}, against the model's own arithmetic:")
         lines += [_cost(output) for output in result.outputs if output.difference.elements]
     if result.failures:
         lines.append(f"  No result for {counted(len(result.failures), 'sample')}: {result.failures[0]}.")
-    return [table(headers, rows, ("Layer", "Kind")), "", *lines]
+    return [*tables, *lines]
+
+
+def _fp16_table(layers: Sequence[Fp16Headroom]) -> RenderableType:
+    rows = [
+        (
+            row.layer.index,
+            short_name(row.layer.name),
+            row.layer.kind,
+            f"{row.peak:,.6g}",
+            _share(row),
+            *(f"{count:,}" for count in (row.overflows, row.underflows, row.values)),
+        )
+        for row in layers
+    ]
+    headers = ("#", "Layer", "Kind", "Largest", "Of 65,504", "Overflows", "Underflows", "of")
+    return table(headers, rows, ("Layer", "Kind"))
+
+
+def _share(row: Fp16Headroom) -> str:
+    return f"{row.range_used:.2%}" if row.range_used >= 1e-4 else "<0.01%"
+
+
+def _fp16_range(layers: Sequence[Fp16Headroom], samples: str) -> str:
+    """Later layers inherit an infinity, so the first to overflow is the one to name."""
+    if first := next((row for row in layers if row.overflows), None):
+        return f"fp16 overflows in {samples}, first in {first.layer}, which reaches {first.peak:,.6g}."
+    top = max(layers, key=lambda row: row.peak)
+    return f"The largest fp16 value of {samples} is {top.peak:,.6g}, {_share(top)} of 65,504, in {top.layer}."
 
 
 def _changes(datapath: Datapath) -> list[str]:
@@ -40,10 +79,9 @@ def _changes(datapath: Datapath) -> list[str]:
     return [*changes, "its engines' datapaths"] if datapath.engines else changes
 
 
-def _widths(result: Headroom, is_seeded: bool) -> str:
+def _widths(result: Headroom, samples: str) -> str:
     if not result.used_bits:
         return f"{result.model} makes no integer sums on the NPU of {result.target}."
-    samples = counted(result.samples, "random sample" if is_seeded else "sample")
     worst = f"; no input needs more than {result.worst_case_bits}" if result.worst_case_bits else ""
     return (
         f"The widest sum of {samples} used {result.used_bits} bits{worst}. "

@@ -101,3 +101,19 @@ def test_a_sample_that_an_overflow_leaves_without_a_result_is_counted():
     target = npu_sim.load_target("reference", {"datapath.accumulator_bits": 16})
     result = npu_sim.measure_headroom(model, inputs={"x": np.full((1, 1, 4), -128)}, target=target)
     assert len(result.failures) == 1 and "INTDIV" in result.failures[0]
+
+
+@pytest.mark.parametrize("target", ["reference-fp16", "reference"])
+def test_fp16_is_metered_on_the_npu_and_on_the_host(target, tmp_path):
+    builder = GraphBuilder()
+    x = builder.input("x", (1, 4), DType.FP16)
+    square = builder.add(ops.Mul(), x, x, name="square")
+    model = npu_sim.Model(builder.finish([builder.add(ops.Add(), square, square, name="twice")]))
+    inputs = {"x": np.float16([[200, -3, 1e-5, 0]])}
+    square, twice = npu_sim.measure_headroom(model, inputs, target=target).fp16_layers
+    assert (square.layer.name, square.peak, square.overflows, square.underflows) == ("square", 40_000, 0, 1)
+    assert (twice.values, twice.peak, twice.overflows, twice.range_used) == (4, 80_000, 1, 80_000 / 65_504)
+    model.save(tmp_path / "m.tosa")
+    np.save(tmp_path / "x.npy", inputs["x"])
+    text = cli("headroom", tmp_path / "m.tosa", "--input", tmp_path / "x.npy", "--target", target).out
+    assert "61.06%" in text and "'twice' (ADD), which reaches 80,000" in text and "Not metered" not in text
