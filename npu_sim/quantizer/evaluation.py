@@ -57,7 +57,9 @@ class Evaluator:
             for tensor in (*node.inputs, *node.outputs):
                 if self._last_node[tensor] is node and tensor not in self._results:
                     values.pop(tensor, None)
-        self._state = {s.tensor: values.get(s.update, s.update.data) for s in self.graph.states}
+        self._state = {
+            s.tensor: values[s.update] if s.update.data is None else s.update.data for s in self.graph.states
+        }
 
     def run(self, sample: Mapping[str, np.ndarray], observer: Observer | None = None) -> list[np.ndarray]:
         """The outputs, in order."""
@@ -158,9 +160,10 @@ class _Product:
         if self.dtype is np.float32:
             return left @ right
         # A sum of integers is exact for as long as it cannot pass 2**24 in float32, or 2**53 in float64.
-        exact, terms = np.dtype(np.float32), _EXACT_FLOAT32 // self._largest
+        exact: type = np.float32
+        terms = _EXACT_FLOAT32 // self._largest
         if terms < _FEWEST_TERMS:
-            exact, terms = np.dtype(np.float64), _EXACT_FLOAT64 // self._largest
+            exact, terms = np.float64, _EXACT_FLOAT64 // self._largest
         parts = (slice(at, at + terms) for at in range(0, left.shape[-1], terms))
         sums = (np.matmul(left[..., part], right[..., part, :], dtype=exact) for part in parts)
         return functools.reduce(np.add, (each.astype(np.int64) for each in sums))
@@ -175,10 +178,12 @@ def _convolve(operator: ops.Convolution, inputs: Arrays, shape: Shape) -> np.nda
         return None
     data, weights = map(_centred, inputs, _zero_points(operator))
     data = np.pad(data, edges) if any(operator.pad) else data
-    spatial = tuple(range(1, data.ndim - 1))
-    patches = np.moveaxis(sliding_window_view(data, window.reach, spatial), data.ndim - 1, -1)
-    patches = patches[:, *(slice(None, None, step) for step in (*operator.stride, *operator.dilation))]
-    matrix, total = weights.reshape(len(weights), -1).T, np.empty(shape, product.dtype)
+    # The windows are [N, *positions, 1, 1, *taps, C], and the two single axes are dropped.
+    windows = sliding_window_view(data, (1, *window.reach, data.shape[-1]))
+    strided, dilated = ([slice(None, None, n) for n in each] for each in (operator.stride, operator.dilation))
+    patches = windows[:, *strided, 0, 0, *dilated]
+    matrix = weights.reshape(len(weights), -1).T
+    total: np.ndarray = np.empty(shape, product.dtype)
     for block in blocks((*shape[:-1], len(matrix)), _PATCH_ELEMENTS):
         total[block] = product(patches[block].reshape(-1, len(matrix)), matrix).reshape(total[block].shape)
     return total
@@ -198,7 +203,7 @@ def _convolve_depthwise(operator: ops.DepthwiseConv2d, inputs: Arrays, shape: Sh
 def _convolve_transposed(operator: ops.TransposeConv2d, inputs: Arrays, shape: Shape) -> np.ndarray:
     product = _Product(inputs, _zero_points(operator))
     data, weights = map(_centred, inputs, _zero_points(operator))
-    total = np.zeros(shape, product.dtype)
+    total: np.ndarray = np.zeros(shape, product.dtype)
     rows, columns = (
         strided_overlaps(data.shape[axis], stride, np.arange(weights.shape[axis]) + before, shape[axis])
         for axis, stride, before in zip((1, 2), operator.stride, operator.out_pad[::2], strict=True)
@@ -217,7 +222,7 @@ def _zero_points(operator: ops.Weighted) -> tuple[int, int]:
 def _multiply_matrices(operator: ops.MatMul, inputs: Arrays, shape: Shape) -> np.ndarray:
     zero_points = operator.a_zp, operator.b_zp
     product = _Product(inputs, zero_points)
-    total = np.empty(shape, product.dtype)
+    total: np.ndarray = np.empty(shape, product.dtype)
     for block in blocks((*shape[:2], max(shape[2], inputs[0].shape[2])), _PATCH_ELEMENTS):
         total[block] = product(*map(_centred, (inputs[0][block], inputs[1][block[0]]), zero_points))
     return total
