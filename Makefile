@@ -8,7 +8,7 @@ VELA_3 := build/vela-3.9.0
 ZIGZAG := build/zigzag
 EXPORTER := build/published
 
-.PHONY: demo test test-long test-lowest lint models conformance firmware rtl live accuracy benchmark fuzz published
+.PHONY: demo test test-long test-lowest test-accuracy lint models conformance firmware rtl live accuracy benchmark fuzz published
 
 demo: $(VENV)/.base
 	$(BIN)/npu-sim run models/ds_cnn.tosa --target ethos-u55-128 --output-dir build/demo
@@ -25,6 +25,10 @@ test-long: $(VENV)/.dev $(TFLITE_RUNTIME)/.ready $(OLD_VELA)/.ready $(VELA_3)/.r
 	NPU_SIM_VELA_5_0_PYTHON=$(abspath $(OLD_VELA))/bin/python \
 	NPU_SIM_TFLITE_RUNTIME_PYTHON=$(abspath $(TFLITE_RUNTIME))/bin/python \
 		$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m long $(PYTEST_ARGS)
+
+# The README's errors in cycles, from the kept constants. It compiles the measured networks but fits nothing.
+test-accuracy: $(VENV)/.dev $(OLD_VELA)/.ready
+	$(BIN)/pytest -m long -k sample tests/machine/timing/test_accuracy.py $(PYTEST_ARGS)
 
 # The lower bounds of pyproject.toml, installed together.
 test-lowest:
