@@ -19,6 +19,7 @@ from npu_sim.compiler.compilation import Compilation, compiled_for
 from npu_sim.compiler.toolchain import compiler_for as compiler_for
 from npu_sim.compiler.vela.installation import VelaLike, chosen_vela, using_vela
 from npu_sim.errors import DoesNotFitError, InputError, MiscompilationWarning, UnpredictableError
+from npu_sim.ethosu.lifting.leftovers import MachineLeftovers
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.formats.values import bind_inputs
 from npu_sim.ir import Context, Graph, Hazard, ops
@@ -149,13 +150,14 @@ class Emulator:
         batches, context = bind_inputs(self.graph, inputs, batched=True), Context(self._batch_datapath)
         first = [batch[0] for batch in batches if len(batch)]
         with self._reporting_miscompilation(first):
-            state = self._states.read() if self.graph.states and not self.program_file else {}
+            state = {name: value for each in self._states for name, value in each.read().items()}
             outputs = None if self.program_file else self._run_layers(batches, context, state)
             if outputs is None or self._host_would_differ(context):
                 context = Context(self.target.datapath)
                 outputs = self._run_in_order(batches, context)
-            elif state:
-                self._states.write(state)
+            else:
+                for each in self._states:
+                    each.write(state)
         if first:
             self.hold_against_source(first, [output[0] for output in outputs])
         self.hazards = context.hazards
@@ -288,8 +290,13 @@ class Emulator:
         return Machine(self.program)
 
     @cached_property
-    def _states(self) -> MachineStates:
-        return MachineStates(self.machine, self.graph)
+    def _states(self) -> list[MachineStates | MachineLeftovers]:
+        """What a batch on the kernels takes from the machine's memories, and puts back."""
+        if self.program_file:
+            return []
+        leftovers = self._lifted.leftovers
+        declared = [MachineStates(self.machine, self.graph)] if self.graph.states else []
+        return [*declared, *([MachineLeftovers(self.machine, leftovers)] if leftovers else [])]
 
     @cached_property
     def _batch_datapath(self) -> Datapath:

@@ -87,7 +87,7 @@ class Machine:
             for command in program.commands
             if isinstance(command, Dma)
         }
-        self._callees = {
+        self.callees = {
             callee: type(self)(callee, instruction_set, storage if command.inline else None)
             for command in program.commands
             if isinstance(command, SynchronousCall)
@@ -173,7 +173,7 @@ class Machine:
         self, command: SynchronousCall, values: list[np.ndarray], context: Context, observer: Observer | None
     ) -> list[np.ndarray]:
         def call(program: Program, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
-            return self._callees[program].run(arguments, context, observer)
+            return self.callees[program].run(arguments, context, observer)
 
         if isinstance(command, Call):
             return call(command.program, values)

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,13 +22,13 @@ from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Context, DType, Primitive, Shape, Tensor, TensorType, ops
 from npu_sim.ir.fused import FusedOperation, Step
 from npu_sim.machine.audit import audit
-from npu_sim.machine.memory import View
+from npu_sim.machine.memory import Region, View
 from npu_sim.machine.operation import BoundCompute
 from npu_sim.machine.program import Compute, Dma, IndexedDma, Program, SynchronousCall
 from npu_sim.machine.storage import Storage, byte_window
 
-STALE = 257
-"""The origin of a byte that the program writes, but has not yet: it is left from the run before."""
+CONSTANTS = 256
+_UNWRITTEN = -1
 _MOST_ORIGINS = 1 << 29
 _COPY = PoolStage(mode="MAX", kernel=(1, 1), stride=(1, 1), pad=(0, 0, 0, 0), input_zp=0)
 
@@ -57,11 +57,11 @@ class SymbolicArray:
         """The first of each run of consecutive origins, without those of constants. No run has two makers."""
         flat = self.origins.ravel()
         starts = np.append(flat[:1], flat[1:][flat[1:] != flat[:-1] + 1])
-        return starts[starts >= STALE]
+        return starts[starts >= CONSTANTS]
 
     @property
     def is_constant(self) -> bool:
-        return bool((self.origins.flat[:1] < STALE).all() and self.origins.max(initial=0) < STALE)
+        return bool((self.origins.flat[:1] < CONSTANTS).all() and self.origins.max(initial=0) < CONSTANTS)
 
     @property
     def values(self) -> np.ndarray:
@@ -98,11 +98,20 @@ class SymbolicOperation:
         return lower(builder, self.operation, [*operands, *constants], self.result.type, partial_sums)
 
 
+class Scratch(NamedTuple):
+    """The bytes of a region that a run writes and that its inputs do not cover."""
+
+    region: Region
+    addresses: np.ndarray
+    before: SymbolicArray
+    after: SymbolicArray
+
+
 class Origins:
-    """Hands out origins. A maker is an operation or a tensor from the host, numbered in order."""
+    """Hands out origins. A maker is an operation, a tensor from the host, or the run before."""
 
     def __init__(self) -> None:
-        self._firsts = [STALE + 2]
+        self._firsts = [CONSTANTS + 1]
 
     @property
     def count(self) -> int:
@@ -117,7 +126,7 @@ class Origins:
         return SymbolicArray(origins.reshape(*type_.shape, type_.dtype.itemsize), type_.dtype)
 
     def makers(self, *arrays: SymbolicArray) -> frozenset[int]:
-        """What made the arrays' bytes. -1 stands for the run before."""
+        """What made the arrays' bytes."""
         found = (np.searchsorted(self._firsts, array.run_starts, "right") - 1 for array in arrays)
         return frozenset(maker for makers in found for maker in np.unique(makers).tolist())
 
@@ -139,12 +148,19 @@ class SymbolicMachine:
         for command in program.commands:
             for view in command.writes if isinstance(command, Compute | Dma) else ():
                 for piece in view.pieces:
-                    byte_window(self._memory[view.region], piece, view.dtype.itemsize)[...] = STALE
+                    byte_window(self._memory[view.region], piece, view.dtype.itemsize)[...] = _UNWRITTEN
         self.operations: list[SymbolicOperation] = []
+        self.scratch: list[Scratch] = []
 
     def run(self, inputs: Sequence[SymbolicArray]) -> list[SymbolicArray]:
         for view, array in zip(self._program.inputs, inputs, strict=True):
             self._write(view, array.origins)
+        left = []
+        for region, cells in self._memory.items():
+            if (addresses := np.flatnonzero(cells == _UNWRITTEN)).size:
+                before = self._fresh(TensorType(addresses.shape, DType.INT8))
+                cells[addresses] = before.origins[:, 0]
+                left.append((region, addresses, before))
         for command in self._program.commands:
             if isinstance(command, Compute):
                 self._compute(command)
@@ -152,6 +168,9 @@ class SymbolicMachine:
                 self._transfer_rows(command)
             elif isinstance(command, Dma):
                 self._write(command.destination, self._read(command.source).origins)
+        for region, addresses, before in left:
+            after = SymbolicArray(self._memory[region][addresses, None], DType.INT8)
+            self.scratch.append(Scratch(region, addresses, before, after))
         return [self._read(view) for view in self._program.outputs]
 
     def _read(self, view: View) -> SymbolicArray:
@@ -213,7 +232,7 @@ class SymbolicMachine:
         weights, bias = constants[0] if command.weights else None, constants[-1] if command.records else None
         # The result is only a placeholder, until it is known that the operation makes new values.
         placeholder = SymbolicArray(
-            np.broadcast_to(np.int32(STALE), (*result.shape, result.dtype.itemsize)), result.dtype
+            np.broadcast_to(np.int32(_UNWRITTEN), (*result.shape, result.dtype.itemsize)), result.dtype
         )
         views = (*command.feature_maps, command.output)
         symbolic = SymbolicOperation(

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npu_sim.ethosu.lifting.dataflow import STALE, Origins, SymbolicArray
-from npu_sim.ethosu.lifting.terms import Term, TermBuilder, require_liftable
+from npu_sim.ethosu.lifting.dataflow import CONSTANTS, Origins, SymbolicArray
+from npu_sim.ethosu.lifting.terms import Term, TermBuilder
 from npu_sim.ir import DType
 
 
@@ -29,7 +29,6 @@ class Gatherer:
         if array.is_constant:
             return self._builder.constant(array.values, array.dtype)
         makers = sorted(self._origins.makers(array))
-        require_liftable(makers[0] >= 0, "a result depends on bytes that are left from the run before")
         sources, dtype = list(dict.fromkeys(self._made[maker] for maker in makers)), array.dtype
         first, size = sources[0], dtype.itemsize
         if first.term.dtype.itemsize == size and np.array_equal(
@@ -55,7 +54,7 @@ class Gatherer:
 
     def _places_of(self, array: SymbolicArray, sources: Sequence[_Made]) -> np.ndarray:
         """Each byte's number among those of the sources, end to end. A constant's is negative."""
-        self._places[:STALE], first = -1, 0
+        self._places[:CONSTANTS], first = -1, 0
         for each in sources:
             origins = each.array.origins.ravel()
             self._places[origins] = np.arange(first, first + origins.size, dtype=np.int32)

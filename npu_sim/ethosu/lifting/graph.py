@@ -4,14 +4,24 @@ import dataclasses
 from collections import defaultdict
 from typing import NamedTuple
 
-from npu_sim.ethosu.lifting.dataflow import Origins, SymbolicArray, SymbolicMachine, SymbolicOperation
+import numpy as np
+
+from npu_sim.ethosu.lifting.dataflow import (
+    Origins,
+    Scratch,
+    SymbolicArray,
+    SymbolicMachine,
+    SymbolicOperation,
+)
 from npu_sim.ethosu.lifting.gathering import Gatherer
 from npu_sim.ethosu.lifting.joining import Joined, join
+from npu_sim.ethosu.lifting.leftovers import Leftover
 from npu_sim.ethosu.lifting.terms import CannotLiftError, TermBuilder, require_liftable
 from npu_sim.ethosu.segment import EthosUSegment
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.ir import Graph, Layer, Node, Tensor, ops
+from npu_sim.ir import Graph, Layer, Node, State, Tensor, ops
+from npu_sim.machine.storage import Storage
 
 
 class LiftedGraph(NamedTuple):
@@ -19,6 +29,8 @@ class LiftedGraph(NamedTuple):
     """For running only: it has types that the verifier refuses."""
     layers: frozenset[Layer] = frozenset()
     """Those of the lifted nodes. After a hazard in one of them, only the program has the right bits."""
+    leftovers: tuple[Leftover, ...] = ()
+    """The states that the graph has gained."""
     obstacle: str | None = None
     """Why the segments stay as they were."""
 
@@ -28,11 +40,9 @@ def lift(graph: Graph, datapath: Datapath) -> LiftedGraph:
     if not any(isinstance(node.operator, EthosUSegment) for node in graph.nodes):
         return LiftedGraph(graph)
     try:
-        nodes = _Lifter(graph, datapath).nodes()
+        return _Lifter(graph, datapath).lifted()
     except CannotLiftError as obstacle:
         return LiftedGraph(graph, obstacle=str(obstacle))
-    layers = frozenset(node.layer for node in set(nodes).difference(graph.nodes))
-    return LiftedGraph(dataclasses.replace(graph, nodes=nodes), layers)
 
 
 class _Lifter:
@@ -45,31 +55,51 @@ class _Lifter:
         self._graph, self._datapath, self._origins = graph, datapath, Origins()
         self._from_host: dict[Tensor, SymbolicArray] = {}
         self._to_host: dict[Tensor, SymbolicArray] = {}
+        # These come with the position of their segment among the graph's nodes.
         self._operations: list[tuple[int, SymbolicOperation]] = []
-        """Each with the position of its segment among the graph's nodes."""
+        self._scratch: list[tuple[int, Scratch]] = []
 
-    def nodes(self) -> list[Node]:
+    def lifted(self) -> LiftedGraph:
         self._follow_bytes()
-        by_segment = defaultdict(list)
-        for joined in join(self._live_operations()):
-            by_segment[joined.segment].append(joined)
+        live, left = self._live()
+        operations, scratch = defaultdict(list), defaultdict(list)
+        for joined in join(live):
+            operations[joined.segment].append(joined)
+        for position, each in left:
+            scratch[position].append(each)
         builder = TermBuilder(self._datapath, self._graph.nodes[0].layer)
-        gatherer = Gatherer(self._origins, builder)
+        gatherer, states, leftovers = Gatherer(self._origins, builder), list[State](), list[Leftover]()
         for tensor, array in self._from_host.items():
             gatherer.add(self._origins.makers(array), array, builder.of(tensor))
+
         for position, node in enumerate(self._graph.nodes):
             if not isinstance(node.operator, EthosUSegment):
                 builder.nodes.append(node)
                 continue
-            for symbolic, _, made, _ in by_segment[position]:
+            updates = []
+            for region, addresses, before, after in scratch[position]:
+                name = f"{node.layer}: leftover {len(states)} in {region.name}"
+                tensor, update = Tensor(name, before.type), Tensor(f"{name}, updated", after.type)
+                states.append(
+                    State(tensor, Storage([region]).arrays[region][addresses].view(np.int8), update)
+                )
+                leftovers.append(Leftover(name, node.operator.program, region, addresses))
+                gatherer.add(self._origins.makers(before), before, builder.of(tensor))
+                updates.append((after, update))
+            for symbolic, _, made, _ in operations[position]:
                 builder.layer = symbolic.operation.core.layer
                 term = symbolic.lowered(builder, [gatherer.read(each) for each in symbolic.reads])
                 gatherer.add(made, symbolic.result, term.broadcast(symbolic.result.shape))
             builder.layer = node.layer
-            for tensor in filter(self._to_host.__contains__, node.outputs):
-                result = gatherer.read(self._to_host[tensor]).tensor
-                builder.nodes.append(Node(ops.Identity(), (result,), (tensor,), node.layer))
-        return builder.nodes
+            for array, tensor in updates + [
+                (self._to_host[each], each) for each in node.outputs if each in self._to_host
+            ]:
+                builder.nodes.append(
+                    Node(ops.Identity(), (gatherer.read(array).tensor,), (tensor,), node.layer)
+                )
+        graph = dataclasses.replace(self._graph, nodes=builder.nodes, states=[*self._graph.states, *states])
+        layers = frozenset(node.layer for node in set(graph.nodes).difference(self._graph.nodes))
+        return LiftedGraph(graph, layers, tuple(leftovers))
 
     def _follow_bytes(self) -> None:
         nodes = self._graph.nodes
@@ -82,6 +112,7 @@ class _Lifter:
                 machine = SymbolicMachine(node.operator.program, self._datapath, self._origins)
                 outputs = machine.run([held.get(tensor) or self._take(tensor) for tensor in node.inputs])
                 self._operations += [(position, each) for each in machine.operations]
+                self._scratch += [(position, each) for each in machine.scratch]
                 held = {
                     tensor: array for tensor, array in held.items() if last_reader.get(tensor) is not node
                 }
@@ -95,10 +126,33 @@ class _Lifter:
             self._from_host[tensor] = self._origins.fresh(tensor.type)
         return self._from_host[tensor]
 
-    def _live_operations(self) -> list[Joined]:
-        needed, live = set(self._origins.makers(*self._to_host.values())), []
-        for segment, operation in reversed(self._operations):
-            if not needed.isdisjoint(made := self._origins.makers(operation.result)):
-                live.append(Joined(operation, segment, made, self._origins.makers(*operation.reads)))
-                needed |= live[-1].needs
-        return live[::-1]
+    def _live(self) -> tuple[list[Joined], list[tuple[int, Scratch]]]:
+        """The operations that the host needs, and the bytes that they take from the run before.
+
+        What the stream leaves in those bytes is then needed too, which may bring in more of both.
+        """
+        makers, left, count = self._origins.makers, list[tuple[int, Scratch]](), 0
+        while True:
+            reads = [*self._to_host.values(), *(each.after for _, each in left)]
+            needed, live = set(makers(*reads)), []
+            for segment, operation in reversed(self._operations):
+                if not needed.isdisjoint(made := makers(operation.result)):
+                    live.append(Joined(operation, segment, made, makers(*operation.reads)))
+                    needed |= live[-1].needs
+                    reads += operation.reads
+            left = [
+                (at, _part_read(each, reads)) for at, each in self._scratch if makers(each.before) <= needed
+            ]
+            count, earlier = sum(len(each.addresses) for _, each in left), count
+            if count == earlier:
+                return live[::-1], left
+
+
+def _part_read(scratch: Scratch, reads: list[SymbolicArray]) -> Scratch:
+    region, addresses, before, after = scratch
+    is_read = np.zeros(len(addresses), bool)
+    for array in reads:
+        offsets = array.origins - before.origins.flat[0]
+        is_read[offsets[(offsets >= 0) & (offsets < len(addresses))]] = True
+    before, after = (SymbolicArray(each.origins[is_read], each.dtype) for each in (before, after))
+    return Scratch(region, addresses[is_read], before, after)

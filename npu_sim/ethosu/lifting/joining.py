@@ -143,9 +143,12 @@ def _is_next_slice(earlier: View, later: View) -> bool:
     depth = earlier.shape[-1]
     if earlier.brick_stride is None:
         distance = depth * earlier.strides[-1]
+    elif depth % BRICK_CHANNELS:
+        return False
     else:
         distance = depth // BRICK_CHANNELS * earlier.brick_stride
-    return earlier.region is later.region and later.base == earlier.base + distance
+    is_full_depth = distance in earlier.strides[_HEIGHT:_DEPTH]  # Then the next row or column starts there.
+    return earlier.region is later.region and later.base == earlier.base + distance and not is_full_depth
 
 
 def _merged(members: Sequence[Joined], axis: int) -> Joined:
