@@ -209,16 +209,17 @@ def _window(unit: FusionGroup, support: Support) -> str | None:
     assert isinstance(operator, Primitive)
     shapes = [tensor.shape for tensor in unit.core.inputs]
     window = access.windowed_axes(operator.access_pattern(shapes)[0])
-    # The limits are those of a sliding window. A transposed convolution, whose taps run backwards, has none.
-    if not window or window[0].taps.step < 0:
+    if not window:
         return None
-    # The stride is never applied along an axis that has a single output position.
+    # The stride is never applied along an axis that has a single output position. That of a transposed
+    # convolution is a divisor, and lies between the positions of its input.
     strides = [each.step for each in window if each.axis is not None and result[each.axis] > 1]
+    strides += [each.divisor for each in window if each.extent > 1]
     broken = _exceeds("stride", max(strides, default=1), support.max_stride)
     broken = broken or _exceeds("an extent of", max(*shapes[0], *result), support.max_extent)
     if broken or not operator.work.has_weights:
         return broken
-    reach = [each.last - each.first + 1 for each in window]
+    reach = [abs(each.taps[-1] - each.taps[0]) + 1 for each in window]
     broken = _exceeds("kernel height", reach[-2], support.max_kernel_height)
     return broken or _exceeds("kernel area", math.prod(reach), support.max_kernel_elements)
 
