@@ -11,6 +11,7 @@ from .check.results import Tolerance as Tolerance
 from .compiler.vela.installation import using_vela as using_vela
 from .deployment import compile_model as compile_model
 from .emulator import Emulator as Emulator
+from .errors import AccuracyWarning as AccuracyWarning
 from .errors import DoesNotFitError as DoesNotFitError
 from .errors import Error as Error
 from .errors import HazardWarning as HazardWarning
@@ -42,10 +43,11 @@ from .model import TensorInfo as TensorInfo
 from .model import evaluate as evaluate
 from .model import evaluate_layers as evaluate_layers
 from .model import load as load
+from .quantization import quantize as quantize
 from .quantizer.error_report import QuantizationReport as QuantizationReport
 from .quantizer.error_report import quantization_report as quantization_report
 from .quantizer.quantize import as_float32 as as_float32
-from .quantizer.quantize import quantize as quantize
+from .report.html.coverage_page import write_coverage_page as write_coverage_page
 from .report.html.pages import write_check_page as write_check_page
 from .report.html.pages import write_estimate_page as write_estimate_page
 from .report.html.pages import write_refusal_page as write_refusal_page
@@ -55,7 +57,13 @@ from .runs import measure_accuracy as measure_accuracy
 from .runs import run_dataset as run_dataset
 from .target.loader import load_target as load_target
 from .target.schema import Target as Target
+from .vectors.coverage.merging import read_coverage as read_coverage
+from .vectors.coverage.record import Coverage as Coverage
 from .vectors.dumps import check_dumps as check_dumps
+from .vectors.random_layers.constraints import LayerConstraints as LayerConstraints
+from .vectors.random_layers.spec import LayerSpec as LayerSpec
+from .vectors.random_layers.writer import write_layer_vectors as write_layer_vectors
+from .vectors.random_layers.writer import write_random_vectors as write_random_vectors
 from .vectors.live.dpi import write_dpi as write_dpi
 from .vectors.live.scoreboard import Scoreboard as Scoreboard
 from .vectors.live.scoreboard import ScoreboardError as ScoreboardError

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import numbers
 import os
 from collections.abc import Sequence
@@ -12,9 +13,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from npu_sim.errors import InputError, TargetError
 from npu_sim.fixedpoint.accumulator import signed_range
-from npu_sim.fixedpoint.datapath import MAIN_ENGINE
+from npu_sim.fixedpoint.datapath import MAIN_ENGINE, Datapath
 from npu_sim.fixedpoint.interpolation import LookupTable, Slope
-from npu_sim.fixedpoint.stages import PipelineStage
+from npu_sim.fixedpoint.stages import PipelineStage, StageKind
 from npu_sim.ir import DType, GraphBuilder, Tensor, ops, require
 from npu_sim.ir.ops.staged import Conversion, operand_type
 from npu_sim.ir.stage_chain import StageChain, engines_by_stage, operator_of
@@ -99,13 +100,20 @@ class LayerBuilder:
             raise InputError(f"{self.target.name} has no stage '{name}', only: {', '.join(self._engines)}")
         return self._then("stage", self._engines[name], (name,), settings)
 
+    def store(self, dtype: DTypeLike) -> Self:
+        """Pass the stages that are left before any pool, and saturate the value to a type of memory.
+
+        It is for stages that do not end in a converter.
+        """
+        return self._then("store", MAIN_ENGINE, (_dtype(dtype),), {})
+
     def model(self) -> Model:
         if not self._calls:
             raise InputError(f"{self._name} does nothing yet: convolve, or use a stage")
         return self._model
 
     def _then(self, method: str, engine: str, arguments: tuple[Any, ...], settings: dict[str, Any]) -> Self:
-        if self._calls and method != "stage":
+        if self._calls and method not in ("stage", "store"):
             raise InputError(f"{method} must be a layer's first step")
         dtype, types = self._input[1], self.target.support.types
         if method != "add_up" and not self._calls and str(dtype) not in types:
@@ -135,10 +143,24 @@ class LayerBuilder:
                     chain.convolve(weights, **_settings(settings))
                 elif method == "add_up":
                     chain.add_up()
+                elif method == "store":
+                    _store(chain, engine, datapath, *arguments)
                 else:
                     _use(builder, chain, arguments[0], settings)
         builder.rename(chain.value, "y")
         return Model(builder.finish([chain.value])), [stage for _, stage in chain.ahead]
+
+
+def _store(chain: StageChain, first_engine: str, datapath: Datapath, dtype: DType) -> None:
+    def is_step(slot: tuple[str, PipelineStage]) -> bool:
+        return slot[1].kind != StageKind.POOL
+
+    stream = list(datapath.stream_from(first_engine))
+    require(stream, f"engine '{first_engine}' has no stages")
+    engine = (list(itertools.takewhile(is_step, stream)) or stream)[-1][0]
+    write = PipelineStage("output", StageKind.CONVERT, max_shift=0, operand_bits=2, offset_bits=0)
+    chain.ahead.insert(len(list(itertools.takewhile(is_step, chain.ahead))), (engine, write))
+    chain.use(write.name, dtype=dtype)
 
 
 def _use(builder: GraphBuilder, chain: StageChain, name: str, given: dict[str, Any]) -> None:

@@ -19,6 +19,7 @@ from npu_sim.cli import (
     check,
     compile,
     convert,
+    coverage,
     dpi,
     estimate,
     headroom,
@@ -48,6 +49,7 @@ app.command()(run.run)
 app.command()(estimate.estimate)
 app.command()(check.check)
 app.command()(vectors.vectors)
+app.command()(coverage.coverage)
 app.command()(dpi.dpi)
 app.command()(headroom.headroom)
 app.add_typer(board.app, name="board")

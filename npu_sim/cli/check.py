@@ -11,10 +11,13 @@ from npu_sim.cli.output import print_json, progress_bar, show
 
 @options.grouped
 def check(
-    model_path: options.ModelPath,
     inputs: options.InputOptions,
     target: options.TargetOptions,
     reading: options.ModelOptions,
+    model_path: Annotated[
+        Path | None,
+        typer.Argument(metavar="[MODEL]", help="A model in any format. Random layers' vectors need none."),
+    ] = None,
     against: Annotated[
         str | None,
         typer.Option(
@@ -70,9 +73,13 @@ def check(
         raise npu_sim.InputError("without --labels, check takes the samples as one sequence")
     options.require_labelled_inputs(labels, bool(inputs.files))
     files.reserve_outputs([html])
-    model = reading.open(model_path, inputs.files)
+    model = reading.open(model_path, inputs.files) if model_path else None
     tolerance = npu_sim.Tolerance(lsb, float_share, layers_only)
-    chosen = target.open(model) if target.name or target.settings else None
+    chosen = None
+    if model and (target.name or target.settings):
+        chosen = target.open(model)
+    elif target.name:
+        chosen = npu_sim.load_target(target.name, options.parse_pairs("--set", target.settings))
     # An oracle's name wins over a folder of that name, which can be given as ./tflm.
     if against and against not in NAMES and Path(against).is_dir():
         if labels:
@@ -81,7 +88,9 @@ def check(
             chosen = npu_sim.load_target(
                 manifest.recipe.target, options.parse_pairs("--set", target.settings)
             )
-        saved = inputs.open(model, 1, seed) if inputs.files else None
+        if inputs.files and not model:
+            raise npu_sim.InputError("--input needs a MODEL")
+        saved = inputs.open(model, 1, seed) if model and inputs.files else None
         result = npu_sim.check_dumps(
             model,
             against,
@@ -91,6 +100,8 @@ def check(
             target=chosen,
             compiler=target.compiler,
         )
+    elif model is None:
+        raise npu_sim.InputError("give a MODEL, or --against a folder of random layers' vectors")
     else:
         original = (
             options.ModelOptions(reading.shapes, reading.arithmetic).open(source, inputs.files)

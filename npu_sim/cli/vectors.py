@@ -20,10 +20,31 @@ class Format(StrEnum):
 
 @options.grouped
 def vectors(
-    model_path: options.ModelPath,
     inputs: options.InputOptions,
     target: options.TargetOptions,
     reading: options.ModelOptions,
+    model_path: Annotated[
+        Path | None,
+        typer.Argument(metavar="[MODEL]", help="A model in any format, unless the layers are random."),
+    ] = None,
+    random_layers: Annotated[
+        int | None,
+        typer.Option(
+            "--random-layers", metavar="N", min=1, help="In place of a model, N seeded legal layers."
+        ),
+    ] = None,
+    constraints: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--constrain", metavar="KEY=VALUE", help="Narrow random layers, as in kinds=conv,depthwise."
+        ),
+    ] = None,
+    earlier: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--steer-from", metavar="DIR|FILE", help="Aim at the bins that this coverage left empty."
+        ),
+    ] = None,
     output_dir: Annotated[
         Path, typer.Option("--output-dir", metavar="DIR", help="Earlier vectors in it are replaced.")
     ] = Path("vectors"),
@@ -50,23 +71,55 @@ def vectors(
     """
     from npu_sim.report.vectors import written
 
-    model = reading.open(model_path, inputs.files)
-    given = inputs.open(model, samples or 1, seed)
-    dataset = given.first(samples or len(given))
-    with progress_bar("Writing", len(dataset)) as advance:
-        result = npu_sim.write_vectors(
-            model,
-            output_dir,
-            dataset,
-            seed=seed,
-            per=per,
-            stimulus=stimulus,
-            formats=[each.value for each in formats or Format],
-            layers=layers or (),
-            target=target.open(model),
-            compiler=target.compiler,
-            progress=advance,
-        )
+    chosen = [each.value for each in formats or Format]
+    if model_path and not random_layers:
+        if constraints or earlier:
+            raise npu_sim.InputError("--constrain and --steer-from need --random-layers, in place of a model")
+        model = reading.open(model_path, inputs.files)
+        given = inputs.open(model, samples or 1, seed)
+        dataset = given.first(samples or len(given))
+        with progress_bar("Writing", len(dataset)) as advance:
+            result = npu_sim.write_vectors(
+                model,
+                output_dir,
+                dataset,
+                seed=seed,
+                per=per,
+                stimulus=stimulus,
+                formats=chosen,
+                layers=layers or (),
+                target=target.open(model),
+                compiler=target.compiler,
+                progress=advance,
+            )
+    elif random_layers and not model_path:
+        if inputs != options.InputOptions() or reading != options.ModelOptions() or layers or samples:
+            raise npu_sim.InputError(
+                "random layers take no option about a model, its inputs, samples or layers"
+            )
+        if target.compiler not in (None, "npu-sim") or target.vela:
+            raise npu_sim.InputError("random layers are planned by npu-sim's own compiler, and no other")
+        if output_dir.resolve() in [each.resolve() for each in earlier or ()]:
+            raise npu_sim.OutputError(
+                f"writing to {output_dir} would replace the coverage that it steers from"
+            )
+        with progress_bar("Writing", random_layers) as advance:
+            result = npu_sim.write_random_vectors(
+                random_layers,
+                output_dir,
+                npu_sim.load_target(
+                    target.name or "reference", options.parse_pairs("--set", target.settings)
+                ),
+                seed=seed,
+                constraints=options.parse_pairs("--constrain", constraints),
+                earlier=npu_sim.read_coverage(*earlier) if earlier else None,
+                per=per,
+                stimulus=stimulus,
+                formats=chosen,
+                progress=advance,
+            )
+    else:
+        raise npu_sim.InputError("give either a MODEL or --random-layers N")
     if as_json:
         print_json(result.to_dict())
     else:

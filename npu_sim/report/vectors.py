@@ -3,23 +3,35 @@
 from rich.console import RenderableType
 
 from npu_sim.check.diagnosis import set_options
+from npu_sim.report.coverage import headline
 from npu_sim.report.differences import Sections, explained_by, verdict
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted, program_of
 from npu_sim.vectors.hits import Hits
 from npu_sim.vectors.results import VectorCheck, WrongFile
-from npu_sim.vectors.writer import WrittenVectors
+from npu_sim.vectors.writer import LayerHits, WrittenVectors
 
 _ROWS_SHOWN = 12
 
 
 def written(vectors: WrittenVectors) -> list[RenderableType]:
     recipe, total = vectors.manifest.recipe, vectors.hits
-    rows = [
+    rows: list[tuple[object, ...]] = [
         (layer.index, short_name(layer.name), layer.kind, layer.cases, *_figures(layer.hits))
         for layer in vectors.layers
     ]
-    headers = ("#", "Layer", "Kind", "Cases", "Ties", "Saturated", "Extreme sums", "Sum bits")
+    headers: tuple[str, ...] = (
+        "#",
+        "Layer",
+        "Kind",
+        "Cases",
+        "Ties",
+        "Saturated",
+        "Extreme sums",
+        "Sum bits",
+    )
+    if recipe.described:
+        headers, rows = ("Kind", "Layers", *headers[3:]), _by_kind(vectors.layers)
     cases = counted(sum(layer.cases for layer in vectors.layers), "case")
     lines = [
         f"Stimulus '{recipe.stimulus}' hit {counted(total.ties, 'tie')}, "
@@ -29,10 +41,26 @@ def written(vectors: WrittenVectors) -> list[RenderableType]:
     if vectors.other_files:
         others = counted(vectors.other_files, "other file")
         lines.append(f"Kept {others} among the vectors; `check` reads any that is an old dump.")
+    lines.append(headline(vectors.coverage))
     files = counted(len(vectors.manifest.paths), "file")
     made_for = f"{recipe.target.name} ({program_of(recipe.compiler, recipe.vela_version)})"
     lines.append(f"Wrote {cases} for {made_for} to {vectors.folder}: {files} and manifest.json.")
     return [table(headers, rows, ("Layer", "Kind")), "", *lines]
+
+
+def _by_kind(layers: list[LayerHits]) -> list[tuple[object, ...]]:
+    kinds: dict[str, list[LayerHits]] = {}
+    for layer in layers:
+        kinds.setdefault(layer.kind, []).append(layer)
+    return [
+        (
+            kind,
+            len(same),
+            sum(each.cases for each in same),
+            *_figures(sum((each.hits for each in same), Hits())),
+        )
+        for kind, same in sorted(kinds.items())
+    ]
 
 
 def sections(result: VectorCheck) -> Sections:

@@ -1,5 +1,6 @@
 """Compares a testbench's dumps in a folder of vectors with the values that they should hold."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -30,7 +31,11 @@ _NAMES_SHOWN = 6
 
 
 def check_vectors(
-    model: Model, folder: Path, manifest: Manifest, tolerance: Tolerance, datapath: Datapath | None = None
+    model: Model | None,
+    folder: Path,
+    manifest: Manifest,
+    tolerance: Tolerance,
+    datapath: Datapath | None = None,
 ) -> VectorCheck:
     """`datapath` replaces the manifest's in computing each operation's results from the same inputs.
 
@@ -38,22 +43,43 @@ def check_vectors(
     reach the same outputs by other operations; the folder's own files then say what a dump should hold.
     """
     recipe = manifest.recipe
-    emulator = emulator_of(model, recipe)
     changed = None if datapath == recipe.target.datapath else datapath
-    comparison = _DumpComparison(emulator, folder, manifest, tolerance, changed)
-    entries, is_replanned = {entry.folder: entry for entry in manifest.groups}, False
-    for group in make_groups(emulator, recipe, _saved_inputs(emulator.model, folder, manifest)):
-        entry = entries.get(group.folder)
-        is_in_place = entry is not None and _has_same_layout(group, entry)
-        if entry and is_in_place and _has_same_values(group, entry):
-            comparison.add(group, entries.pop(group.folder), is_replanned)
-        elif group.kind in ("inputs", "outputs") or (group.case and is_in_place and not is_replanned):
-            raise _made_otherwise(emulator, folder, manifest, group.folder)
-        else:
-            is_replanned = True
+    runs = _runs(model, folder, manifest)
+    first = next(runs)
+    comparison = _DumpComparison(first[0], folder, manifest, tolerance, changed)
+    entries = {entry.folder: entry for entry in manifest.groups}
+    for emulator, groups in itertools.chain([first], runs):
+        is_replanned = False
+        for group in groups:
+            entry = entries.get(group.folder)
+            is_in_place = entry is not None and _has_same_layout(group, entry)
+            if entry and is_in_place and _has_same_values(group, entry):
+                comparison.add(emulator, group, entries.pop(group.folder), is_replanned)
+            elif group.kind in ("inputs", "outputs") or (group.case and is_in_place and not is_replanned):
+                raise _made_otherwise(emulator, folder, manifest, group.folder)
+            else:
+                is_replanned = True
     for entry in entries.values():
         comparison.add_stored(entry)
     return comparison.finish()
+
+
+def _runs(
+    model: Model | None, folder: Path, manifest: Manifest
+) -> Iterator[tuple[Emulator, Iterator[Group]]]:
+    """The model on all its samples, or else each layer that the manifest describes."""
+    recipe = manifest.recipe
+    if recipe.described:
+        if model:
+            raise InputError(f"the vectors in {folder} hold {recipe.model} of their own; leave out the model")
+        for number, spec in enumerate(recipe.described.layers):
+            emulator = spec.emulator(recipe.target, number)
+            yield emulator, make_groups(emulator, recipe, [spec.inputs()], number)
+    elif model:
+        emulator = emulator_of(model, recipe)
+        yield emulator, make_groups(emulator, recipe, _saved_inputs(emulator.model, folder, manifest))
+    else:
+        raise InputError(f"the vectors in {folder} were made from {recipe.model}; give that model too")
 
 
 def _has_same_layout(group: Group, entry: GroupEntry) -> bool:
@@ -84,7 +110,9 @@ def _saved_inputs(model: Model, folder: Path, manifest: Manifest) -> Iterator[Sa
 
 def _made_otherwise(emulator: Emulator, folder: Path, manifest: Manifest, where: str) -> InputError:
     recipe = manifest.recipe
-    if cause := _other_vela(emulator, manifest):
+    if recipe.described:
+        suspected = "their descriptions or the version of npu-sim is not the same now"
+    elif cause := _other_vela(emulator, manifest):
         suspected = f"{cause}; check them with that Vela, or write them anew"
     else:
         tools = "npu-sim or Vela" if emulator.vela_version and not recipe.vela_version else "npu-sim"
@@ -115,7 +143,7 @@ class _DumpComparison:
         self._datapath, self._is_changed = changed or emulator.target.datapath, changed is not None
         self._result = VectorCheck(
             str(folder),
-            model=emulator.model.name,
+            model=manifest.recipe.model if manifest.recipe.described else emulator.model.name,
             target=emulator.target.name,
             compiler=emulator.compiler,
             vela_version=manifest.recipe.vela_version,
@@ -125,7 +153,7 @@ class _DumpComparison:
         self._diagnosed: WrongFile | None = None
         self._explained: Counter[Candidate] = Counter()
 
-    def add(self, group: Group, entry: GroupEntry, is_replanned: bool) -> None:
+    def add(self, emulator: Emulator, group: Group, entry: GroupEntry, is_replanned: bool) -> None:
         """Compare a regenerated group. If the plan has changed, only the manifest has its addresses."""
         if self._is_changed and group.run:
             return
@@ -138,7 +166,7 @@ class _DumpComparison:
         elif group.case and not self._clipped and self._clips(group.case.computation):
             self._clipped = group.case.layer
         by_manifest = group.case or is_replanned
-        place = partial(locate, entry) if by_manifest else partial(locate_in_run, self._emulator, group)
+        place = partial(locate, entry) if by_manifest else partial(locate_in_run, emulator, group)
         for name, path in self._dumps(entry, self._files(entry)):
             dump = self._compare(entry, name, tensors[name], path, place)
             if dump and computation:

@@ -19,7 +19,7 @@ from npu_sim.vectors.results import VectorCheck
 
 
 def check_dumps(
-    model: Model,
+    model: Model | None,
     folder: PathLike,
     inputs: Dataset | Mapping[str, ArrayLike] | None = None,
     *,
@@ -31,6 +31,7 @@ def check_dumps(
     """Compare the model with the files in `folder`. Raises InputError if there is nothing to compare.
 
     Vectors bring their own inputs, target and compiler; of a `target` given here, only the datapath counts.
+    Those of random or described layers need no model.
     Saved tensors are named after the model's, and need `inputs` unless those are saved beside them.
     """
     path = Path(folder)
@@ -44,6 +45,8 @@ def check_dumps(
         if compiler not in (None, result.compiler):
             result.notes.append(f"The vectors were made with compiler '{result.compiler}', so that was used.")
         return result
+    if model is None:
+        raise InputError(f"{path} holds no vectors, so it needs the model whose tensors it holds")
     saved = SavedTensors(model, path)
     dataset = saved.inputs() if inputs is None else dataset_for(model.graph, inputs, 0, 0)
     if len(dataset) != saved.count:

@@ -49,12 +49,14 @@ def folder_of(sample: int, name: str) -> str:
     return f"sample{sample}/{name}"
 
 
-def make_groups(emulator: Emulator, recipe: Recipe, samples: Iterable[Sample]) -> Iterator[Group]:
-    """In the order in which the values are made."""
+def make_groups(
+    emulator: Emulator, recipe: Recipe, samples: Iterable[Sample], first: int = 0
+) -> Iterator[Group]:
+    """In the order in which the values are made. The samples are numbered from `first`."""
     graph, datapath = emulator.graph, emulator.target.datapath
     chosen, state = _chosen_layers(emulator, recipe.layers), dict[str, np.ndarray]()
     held_by = datapath if recipe.parameters == "datapath" else Datapath()
-    for number, sample in enumerate(samples):
+    for number, sample in enumerate(samples, first):
         yield Group(number, "inputs", _by_stem(graph.inputs, sample))
         run = record(emulator, sample)
         cases = whole_layers(emulator, sample, state, run.cases) if recipe.per == "layer" else run.cases

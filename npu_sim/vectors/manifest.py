@@ -18,7 +18,10 @@ from npu_sim.ir import Primitive, ops
 from npu_sim.ir.fused import Step
 from npu_sim.machine.memory import View
 from npu_sim.target.schema import Target
+from npu_sim.vectors.coverage.record import Coverage
 from npu_sim.vectors.hits import Hits
+from npu_sim.vectors.random_layers.constraints import LayerConstraints
+from npu_sim.vectors.random_layers.spec import LayerSpec
 from npu_sim.vectors.recording import Case
 from npu_sim.vectors.stimulus import Stimulus
 
@@ -40,6 +43,15 @@ def _inside(path: str) -> str:
 InnerPath = Annotated[str, AfterValidator(_inside)]
 
 
+class DescribedLayers(BaseModel):
+    """What a folder has in place of a model. Layer n is sample n."""
+
+    version: Literal[1] = 1
+    constraints: LayerConstraints | None = None
+    """Those under which the layers were drawn; null if they were given."""
+    layers: list[LayerSpec]
+
+
 class Recipe(BaseModel):
     """With the model and its saved inputs, all that is needed to make the vectors again."""
 
@@ -56,6 +68,7 @@ class Recipe(BaseModel):
     samples: PositiveInt
     layers: list[str]
     target: Target
+    described: DescribedLayers | None = None
 
 
 class TensorEntry(BaseModel):
@@ -82,6 +95,7 @@ class Manifest(BaseModel):
     format: str = FORMAT
     version: int = VERSION
     recipe: Recipe
+    coverage: Coverage | None = None
     groups: list[GroupEntry]
 
     @property
@@ -110,10 +124,13 @@ def read_manifest(folder: Path) -> Manifest | None:
             f"{path} has version {document.get('version')}; this npu-sim reads version {VERSION}"
         )
     try:
-        return Manifest.model_validate(document)
+        found = Manifest.model_validate(document)
     except ValidationError as cause:
         first = cause.errors()[0]
         raise InputError(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    if (described := found.recipe.described) and len(described.layers) != found.recipe.samples:
+        raise InputError(f"{path} is damaged at recipe.described.layers: there must be one for each sample")
+    return found
 
 
 def checksum(tensor: TypedArray) -> int:

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -19,6 +19,8 @@ from npu_sim.machine.program import HostCall
 from npu_sim.model import Model, PathLike
 from npu_sim.serialization import Serializable
 from npu_sim.vectors import manifest
+from npu_sim.vectors.coverage.bins import Collector
+from npu_sim.vectors.coverage.record import Coverage
 from npu_sim.vectors.encodings import FORMATS
 from npu_sim.vectors.folder import staging
 from npu_sim.vectors.groups import Group, make_groups
@@ -56,13 +58,19 @@ class WrittenVectors(Serializable):
     def hits(self) -> Hits:
         return sum((layer.hits for layer in self.layers), Hits())
 
+    @property
+    def coverage(self) -> Coverage:
+        assert self.manifest.coverage
+        return self.manifest.coverage
+
     @model_serializer(mode="wrap")
     def _with_recipe_inline(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return self.manifest.recipe.model_dump(exclude={"target"}) | {
+        return self.manifest.recipe.model_dump(exclude={"target", "described"}) | {
             "version": manifest.VERSION,
             "target": self.manifest.recipe.target.name,
             "manifest": str(self.folder / manifest.NAME),
             "files": len(self.manifest.paths),
+            "coverage": self.coverage.summary,
             **serialize(self),
         }
 
@@ -87,11 +95,7 @@ def write_vectors(
     `formats` are "hex", "npy" and "c". `layers` are names or numbers; by default all. A `stimulus` other
     than "random" gives each operation inputs of its own, which aim at that corner.
     """
-    _require_choices("per", [per], get_args(Per))
-    _require_choices("stimulus", [stimulus], get_args(Stimulus))
-    _require_choices("format", formats or [""], tuple(FORMATS))
-    if seed < 0:
-        raise InputError(f"the seed must not be negative, as {seed} is")
+    require_options(per, stimulus, formats, seed)
     dataset, emulator = dataset_for(model.graph, inputs, samples, seed), Emulator(model, target, compiler)
     recipe = Recipe(
         model=model.name,
@@ -106,19 +110,46 @@ def write_vectors(
         layers=list(map(str, layers)),
         target=emulator.target,
     )
-    destination, entries = Path(folder), []
-    with staging(destination, [*model.sources, *dataset.sources]) as stage:
-        for group in make_groups(emulator, recipe, dataset):
+    groups = ((emulator, group) for group in make_groups(emulator, recipe, dataset))
+    sources = [*model.sources, *dataset.sources]
+    return write_folder(Path(folder), recipe, groups, Collector(emulator.target), formats, sources, progress)
+
+
+def require_options(per: str, stimulus: str, formats: Sequence[str], seed: int) -> None:
+    _require_choices("per", [per], get_args(Per))
+    _require_choices("stimulus", [stimulus], get_args(Stimulus))
+    _require_choices("format", formats or [""], tuple(FORMATS))
+    if seed < 0:
+        raise InputError(f"the seed must not be negative, as {seed} is")
+
+
+def write_folder(
+    folder: Path,
+    recipe: Recipe,
+    groups: Iterable[tuple[Emulator, Group]],
+    collector: Collector,
+    formats: Sequence[str],
+    sources: Sequence[Path],
+    progress: Progress | None,
+) -> WrittenVectors:
+    """Write each group as it is made, and count its case into `collector`."""
+    entries, on_host = [], dict[Layer, None]()
+    with staging(folder, sources) as stage:
+        for emulator, group in groups:
             # `check` starts from the inputs' .npy files, so those are always written.
             wanted = [*formats, "npy"] if group.kind == "inputs" else formats
             entries.append(_write_group(stage, group, wanted, emulator.target.datapath))
-            if progress and group.kind == "memory":
-                progress(1)
-        written = Manifest(recipe=recipe, groups=entries)
+            if group.case:
+                collector.add(group.case)
+            if group.kind == "memory":
+                on_host |= {c.layer: None for c in emulator.program.all_commands() if isinstance(c, HostCall)}
+                if progress:
+                    progress(1)
+        run = f"{recipe.model}, {recipe.samples:,} samples, seed {recipe.seed}, stimulus {recipe.stimulus}"
+        written = Manifest(recipe=recipe, coverage=collector.coverage(run), groups=entries)
         (stage / manifest.NAME).write_text(json.dumps(written.model_dump(mode="json"), indent=1) + "\n")
-    present = sum(1 for entry in entries for _ in (destination / entry.folder).glob("*"))
-    on_host = [each.layer for each in emulator.program.all_commands() if isinstance(each, HostCall)]
-    return WrittenVectors(destination, written, list(dict.fromkeys(on_host)), present - len(written.paths))
+    present = sum(1 for entry in entries for _ in (folder / entry.folder).glob("*"))
+    return WrittenVectors(folder, written, list(on_host), present - len(written.paths))
 
 
 def _write_group(stage: Path, group: Group, formats: Sequence[str], datapath: Datapath) -> GroupEntry:

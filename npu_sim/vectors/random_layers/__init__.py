@@ -1,0 +1,1 @@
+"""Seeded layers that are legal for a target, steered by functional coverage."""
