@@ -1,6 +1,7 @@
 """The quantisation error of each layer against the float model: SQNR, largest error and clipping."""
 
 import dataclasses
+import math
 from collections import Counter, deque
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from npu_sim.quantizer.quantize import Samples, as_dataset
 from npu_sim.serialization import Serializable
 
 FORMAT_VERSION = 1
+_VIEWS = (ops.Reshape, ops.Identity)
 _PROBED, _MANY_VALUES = 4096, 16
 
 
@@ -120,14 +122,9 @@ class _ErrorMeter:
         for tensor in ends:
             if tensor not in self._lowered:
                 raise InputError(f"the second model is not the first one quantised: {tensor!r} is missing")
-        self._fused = self._fused_nodes([step for step in steps if isinstance(step, Chain)])
-        self._shown: dict[Layer, Tensor] = {}
-        for node in graph.nodes:
-            for tensor in node.outputs:
-                earlier = self._shown.get(node.layer)
-                is_known = tensor in self._lowered or tensor in self._fused
-                if is_known and (tensor.origin or not (earlier and earlier.origin)):
-                    self._shown[node.layer] = tensor
+        chains = [step for step in steps if isinstance(step, Chain)]
+        self._fused = self._fused_nodes(chains)
+        self._shown = self._shown_tensors(chains)
         known = self._lowered.keys() | self._fused.keys()
         self._rounded = {n.layer: n.output for n in graph.nodes if is_rounding(n) and n.output in known}
         self._tallies = {t: _Tally() for t in (*ends, *self._shown.values(), *self._rounded.values())}
@@ -141,6 +138,26 @@ class _ErrorMeter:
                 self._readers.update(each for each in node.inputs if not each.is_constant)
                 needed.update(node.inputs)
         self._needed = needed
+
+    def _shown_tensors(self, chains: Sequence[Chain]) -> dict[Layer, Tensor]:
+        """Each layer's last result, with a preference for one that the user's file names."""
+        shown: dict[Layer, Tensor] = {}
+        for node in self._graph.nodes:
+            for tensor in node.outputs:
+                earlier = shown.get(node.layer)
+                is_known = tensor in self._lowered or tensor in self._fused
+                if is_known and (tensor.origin or not (earlier and earlier.origin)):
+                    shown[node.layer] = tensor
+        # A result may have an integer form only before its last reshape, or after the next layer's first.
+        for layer, tensor in shown.items():
+            while (maker := self._fused.get(tensor)) and isinstance(maker.operator, _VIEWS):
+                tensor = maker.inputs[0]
+            shown[layer] = tensor if tensor in self._lowered else shown[layer]
+        for chain in chains:
+            layers = [node.layer for node in chain.nodes if not isinstance(node.operator, _VIEWS)]
+            if layers and chain.output in self._lowered and shown.get(layers[-1]) in self._fused:
+                shown[layers[-1]] = chain.output
+        return shown
 
     def _fused_nodes(self, chains: Sequence[Chain]) -> dict[Tensor, Node]:
         """The nodes inside a table or a clamp, whose results the integer graph does not have."""
@@ -210,11 +227,12 @@ class _ErrorMeter:
         for block in blocks(tensor.shape, whole=0) if tensor.type.size else ():
             wanted = np.asarray(all_wanted[block], np.float64).ravel()
             found = self._real(tensor, all_found[block]).ravel()
-            if not (usable := np.isfinite(wanted) & np.isfinite(found)).all():
+            if not math.isfinite(wanted @ wanted) or not (known or np.isfinite(found).all()):
+                usable = np.isfinite(wanted) & np.isfinite(found)
                 wanted, found = wanted[usable], found[usable]
             if known and may_saturate:
                 wanted = np.clip(wanted, low, high)
-            elif known:
+            elif known and not low <= wanted.min(initial=low) <= wanted.max(initial=high) <= high:
                 tally.clipped += int(
                     np.count_nonzero((wanted < low - known.scale) | (wanted > high + known.scale))
                 )

@@ -21,7 +21,8 @@ from npu_sim.ir.ops.windows import strided_overlaps
 
 BLOCK_ELEMENTS = 1 << 15
 """Elementwise work is done in blocks of about this size, so that its temporaries stay in the cache."""
-_PATCH_ELEMENTS = 1 << 20
+_PATCH_ELEMENTS = 1 << 18
+"""A product takes this many values of its left operand at a time, or as many as its right one has."""
 _EXACT_FLOAT32, _EXACT_FLOAT64 = 1 << 24, 1 << 53
 _FEWEST_TERMS = 128
 """Below this many terms at a time, one float64 product is quicker than several in float32."""
@@ -184,7 +185,7 @@ def _convolve(operator: ops.Convolution, inputs: Arrays, shape: Shape) -> np.nda
     patches = windows[:, *strided, 0, 0, *dilated]
     matrix = weights.reshape(len(weights), -1).T
     total: np.ndarray = np.empty(shape, product.dtype)
-    for block in blocks((*shape[:-1], len(matrix)), _PATCH_ELEMENTS):
+    for block in blocks((*shape[:-1], len(matrix)), max(_PATCH_ELEMENTS, matrix.size)):
         total[block] = product(patches[block].reshape(-1, len(matrix)), matrix).reshape(total[block].shape)
     return total
 
@@ -223,7 +224,9 @@ def _multiply_matrices(operator: ops.MatMul, inputs: Arrays, shape: Shape) -> np
     zero_points = operator.a_zp, operator.b_zp
     product = _Product(inputs, zero_points)
     total: np.ndarray = np.empty(shape, product.dtype)
-    for block in blocks((*shape[:2], max(shape[2], inputs[0].shape[2])), _PATCH_ELEMENTS):
+    for block in blocks(
+        (*shape[:2], max(shape[2], inputs[0].shape[2])), max(_PATCH_ELEMENTS, inputs[1][0].size)
+    ):
         total[block] = product(*map(_centred, (inputs[0][block], inputs[1][block[0]]), zero_points))
     return total
 

@@ -48,7 +48,8 @@ def with_source_layers(graph: Graph) -> Graph:
         for tensor in graph.tensors():
             if tensor.is_constant or not tensor.dtype.is_float or not (region := find(tensor)):
                 continue
-            kind, nodes = region
+            # A view at the start is the end of the layer before.
+            kind, nodes = region[0], list(itertools.dropwhile(_is_view, region[1]))
             if merged.keys().isdisjoint(nodes) and finder.spans_whole_layers(nodes):
                 layer = Layer(min(node.layer.index for node in nodes), finder.name_for(kind, nodes), kind)
                 merged |= dict.fromkeys(nodes, layer)
@@ -68,6 +69,10 @@ class _Has(Flag):
     DEVIATION = auto()
     SUM_OF_EXP = auto()
     LOG = auto()
+
+
+def _is_view(node: Node) -> bool:
+    return isinstance(node.operator, _VIEWS)
 
 
 def _is_square(node: Node) -> bool:
@@ -113,7 +118,7 @@ class _Finder:
                 continue
             if not (nodes := self._closed(source, node)):
                 continue
-            if len({each.layer for each in nodes if not isinstance(each.operator, _VIEWS)}) == 1:
+            if len({each.layer for each in nodes if not _is_view(each)}) == 1:
                 return None
             if _Has.DEVIATION not in has:
                 return "LogSoftmax" if _Has.LOG in has else "Softmax", nodes
@@ -134,19 +139,19 @@ class _Finder:
                 continue
             values[node.output] = result = _evaluated(node, values)
             kinds = [kind for kind, wanted in _AT_PROBE.items() if np.abs(result - wanted).max() < _TOLERANCE]
-            if kinds and not isinstance(node.operator, _VIEWS) and (nodes := self._closed(source, node)):
+            if kinds and not _is_view(node) and (nodes := self._closed(source, node)):
                 region = kinds[0], nodes
         return region
 
     def spans_whole_layers(self, nodes: Sequence[Node]) -> bool:
         """Whether the nodes are two layers of the file or more, with all the arithmetic of those."""
-        layers = {node.layer for node in nodes if not isinstance(node.operator, _VIEWS)}
+        layers = {node.layer for node in nodes if not _is_view(node)}
         others = {member for layer in layers for member in self._members[layer]}.difference(nodes)
         return len(layers) > 1 and all(isinstance(node.operator, ops.Movement) for node in others)
 
     def name_for(self, kind: str, nodes: Sequence[Node]) -> str:
         """Exporters name a node after its module, so the common scope is the layer's own name."""
-        layers = dict.fromkeys(node.layer for node in nodes if not isinstance(node.operator, _VIEWS))
+        layers = dict.fromkeys(node.layer for node in nodes if not _is_view(node))
         levels = zip(*(layer.name.split("/")[:-1] for layer in layers), strict=False)
         scope = "/".join(names[0] for names in itertools.takewhile(lambda each: len(set(each)) == 1, levels))
         if not scope:
@@ -158,7 +163,7 @@ class _Finder:
         return any(
             isinstance(node.operator, (*_STATISTICS, ops.Exp))
             or _is_square(node)
-            or (isinstance(node.operator, _VIEWS) and self._starts_a_statistic(node.output))
+            or (_is_view(node) and self._starts_a_statistic(node.output))
             for node in self._readers[tensor]
         )
 
@@ -200,7 +205,7 @@ class _Finder:
         path: list[Node] = []
         while tensor not in self._results and len(self._readers[tensor]) == 1:
             path += self._readers[tensor]
-            if not isinstance(path[-1].operator, _VIEWS):
+            if not _is_view(path[-1]):
                 return path
             tensor = path[-1].output
         return []
@@ -219,7 +224,7 @@ def _is_uniform(data: np.ndarray) -> bool:
 
 
 def _evaluated(node: Node, values: dict[Tensor, np.ndarray]) -> np.ndarray:
-    if isinstance(node.operator, _VIEWS):
+    if _is_view(node):
         return values[node.inputs[0]]
     inputs = [values[t] if t.data is None else np.asarray(t.data.flat[0]) for t in node.inputs]
     with np.errstate(all="ignore"):

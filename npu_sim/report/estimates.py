@@ -6,7 +6,7 @@ from rich.console import RenderableType
 
 from npu_sim.explore.advice import Advice, Study, on_chip_bytes
 from npu_sim.machine.timing.estimate import Estimate, LayerEstimate
-from npu_sim.report.folding import folded
+from npu_sim.report.folding import LONG_TABLE, folded
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import format_bytes, format_mm2, format_ms, format_uj, program_of
 
@@ -168,8 +168,10 @@ def _by_layer(estimate: Estimate) -> list[RenderableType]:
             max(layers, key=lambda each: each.latency_ms).bound,
         )
 
+    # A compiler interleaves neighbouring blocks, so a table that may be folded is in the model's order.
+    is_long = len(estimate.layers) > LONG_TABLE
     rows, notes = folded(
-        estimate.layers,
+        sorted(estimate.layers, key=lambda layer: layer.index) if is_long else estimate.layers,
         lambda layer: (layer.index, short_name(layer.name), layer.kind, *cells([layer])),
         lambda layer: (layer.kind, layer.macs, layer.runs_on),
         cells,

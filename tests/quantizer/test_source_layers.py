@@ -131,6 +131,20 @@ def test_a_spelled_out_layer_is_one_row_everywhere(module, kind, tmp_path):
     assert named(report.layers) == named(estimate.layers) == [("/net/part", kind)]
 
 
+def test_the_views_around_an_activation_stay_with_their_own_layers():
+    op = Exporter()
+    before = op("Transpose", lambda: op.x.transpose(1, 0).reshape(2, 32))
+    activated = gelu(op, before)
+    model = op.model(op("Transpose", lambda: activated.reshape(8, 8).transpose(1, 0)))
+    samples = gaussian(model, 2, 0)
+    report = npu_sim.quantization_report(model, npu_sim.quantize(model, samples, "int8"), samples)
+    assert [(row.index, row.kind, row.dtype) for row in report.layers] == [
+        (0, "Transpose", "int8"),
+        (1, "GELU", "int8"),
+        (4, "Transpose", "int8"),
+    ]
+
+
 def test_a_value_that_is_needed_elsewhere_keeps_its_row():
     op = Exporter()
     gate = op("Sigmoid", lambda: op.x.map(ops.Sigmoid()))
