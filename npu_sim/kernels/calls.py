@@ -10,9 +10,6 @@ from typing import Any, NamedTuple
 
 from npu_sim.kernels.instructions import Address as Address
 
-DEPTHWISE_ROWS = 4
-"""Output rows that the depthwise kernel makes at once, to share the loads of weights."""
-FLOAT_ROWS = 4
 WORD_VECTORS = 2
 """The vectors of channels in a panel of the word GEMM."""
 TRANSPOSE_EDGE = 8
@@ -57,7 +54,8 @@ class DotProduct(NamedTuple):
     """What the GEMM and depthwise kernels share. A row is the sum of source[row + tap] * weight.
 
     A panel holds all that a few vectors of channels need: their biases, then for each four taps a
-    vector of weights with four bytes a lane, then their `ScaleVector`s.
+    vector of weights with four bytes a lane, then their `ScaleVector`s. Where an instruction set's
+    `lane_taps` is 2, such a *quad* is two taps of int16.
     """
 
     source: Address
@@ -137,7 +135,7 @@ class PackCall(NamedTuple):
 
 
 class FloatGemmCall(NamedTuple):
-    """As `GemmCall`, from float32 to float64. A tap is `depth` neighbouring values.
+    """As `GemmCall`, in float64. A tap is `depth` neighbouring values.
 
     A panel is a vector of biases, then one of weights for each of those values.
     """
@@ -155,8 +153,22 @@ class FloatGemmCall(NamedTuple):
     row_length: int
 
 
+class FloatDepthwiseCall(NamedTuple):
+    """Sums source[row + tap + channel] * weights[tap, channel] from float32 to float64, then the bias."""
+
+    source: Address
+    rows: Address
+    row_count: int
+    taps: Address
+    tap_count: int
+    weights: Address
+    """For each vector of channels: its biases, then its weights for each tap."""
+    output: Address
+    channels: int
+
+
 class ConvertCall(NamedTuple):
-    """float16 to float32, or float64 to either."""
+    """Bytes to int16, float32 to float64, or float64 to float32 or float16."""
 
     source: Address
     source_itemsize: int
@@ -320,9 +332,8 @@ class Opcode(IntEnum):
     SCALE_FLOAT32 = 20
     SCALE_FLOAT64 = 21
     INTERPOLATE = 22
-    GATHER = 23
-    DIVIDE = 24
-    ACCUMULATE = 25
+    DIVIDE = 23
+    ACCUMULATE = 24
     """Count the values outside [low, high], and wrap to `parameter` bits."""
 
 
@@ -367,6 +378,7 @@ KernelCall = (
     | WordGemmCall
     | PackCall
     | FloatGemmCall
+    | FloatDepthwiseCall
     | ConvertCall
     | CopyCall
     | TransposeCall

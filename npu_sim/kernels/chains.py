@@ -77,20 +77,20 @@ class Link:
         require_supported(opcode is Opcode.COPY or opcode.name in Operation.__members__)
         require_supported(narrowing != Narrowing.GIVE_UP or bounds == _INT32)
         self._require_storable(bounds)
-        registers = [self._read(operand) for operand in operands]
+        registers = [self.read(operand) for operand in operands]
         if opcode is Opcode.COPY:
             (value,) = registers
         else:
             operation, argument = _translate(opcode, operands, narrowing, parameter, table)
-            value = self._combine(operation, *registers, parameter=argument)
+            value = self.combine(operation, *registers, parameter=argument)
         dtype = self._result.dtype
         if narrowing == Narrowing.SATURATE and bounds != _INT32:
-            value = self._combine(Operation.MAXIMUM, value, _scalar(bounds[0]))
-            value = self._combine(Operation.MINIMUM, value, _scalar(bounds[1]))
+            value = self.combine(Operation.MAXIMUM, value, _scalar(bounds[0]))
+            value = self.combine(Operation.MINIMUM, value, _scalar(bounds[1]))
         elif dtype.numpy.itemsize < 4 and opcode not in _COMPARISONS:
             mask = 256**dtype.numpy.itemsize - 1
-            value = self._combine(Operation.WRAP, value, _scalar(bias_of(dtype)), parameter=mask)
-        return self._finish(value)
+            value = self.combine(Operation.WRAP, value, _scalar(bias_of(dtype)), parameter=mask)
+        return self.finish(value)
 
     def scale(
         self, source: Value, scale: IntegerScale, zero_points: tuple[int, int], bounds: tuple[int, int]
@@ -108,12 +108,12 @@ class Link:
                 lowest=np.maximum(scale.lowest, least), highest=np.minimum(scale.highest, greatest)
             )
         _require_int32_results(scale)
-        first = in_buffer(self._builder, source).held if is_wide else self._read(source)
+        first = in_buffer(self._builder, source).held if is_wide else self.read(source)
         output, ending = Register(), (*clip, output_zero_point)
         fits = _INT32[0] <= least and greatest <= _INT32[1] and scale.multiplier.max() <= _INT32[1]
         if fits and all(row.size == 1 for row in scale):
-            factors = [row.item() for row in scale]
-            self._instructions.append(Scale(Operation.SCALE, output, first, zero_point, *factors, *ending))  # type: ignore[call-arg]
+            terms = Operation.SCALE, output, first, zero_point, *(row.item() for row in scale), *ending
+            self._instructions.append(_quickest(Scale._make(terms)))
         else:
             rows = [one_period(row, source.shape) for row in np.broadcast_arrays(*scale)]
             period = math.lcm(len(rows[0]), 8) if len(rows[0]) < BLOCK else len(rows[0])
@@ -123,14 +123,14 @@ class Link:
                     Operation.SCALE_CHANNELS, output, first, is_wide, zero_point, table, period, *ending
                 )
             )
-        return self._finish(output)
+        return self.finish(output)
 
     def _require_storable(self, bounds: tuple[int, int]) -> None:
         """A later operation reads the register, which must therefore equal what is stored."""
         low, high = self._result.dtype.range
         require_supported(low <= bounds[0] <= bounds[1] <= high)
 
-    def _read(self, value: Value) -> Address:
+    def read(self, value: Value) -> Address:
         shape, register = self._result.shape, Register()
         require_supported(_INT32[0] <= _range_of(value)[0] and _range_of(value)[1] <= _INT32[1])
         if value.is_constant:
@@ -148,12 +148,12 @@ class Link:
         self._instructions.append(load)
         return register
 
-    def _combine(self, operation: Operation, *operands: Address, parameter: Address = 0) -> Register:
+    def combine(self, operation: Operation, *operands: Address, parameter: Address = 0) -> Address:
         output, (first, second, third) = Register(), (*operands, 0, 0)[:3]
         self._instructions.append(Combine(operation, output, first, second, third, parameter))
         return output
 
-    def _finish(self, value: Address) -> Value:
+    def finish(self, value: Address) -> Value:
         output = self._builder.new_value(self._result.shape, self._result.dtype)
         store = Store(Operation.STORE, value, output.held, output.itemsize, bias_of(output.dtype))
         instructions = (*self._instructions, store)
@@ -180,6 +180,19 @@ def _translate(
         require_supported((pairs == pairs.astype(np.int16)).all())
         return operation, _aligned(pairs.astype(np.int16))
     return operation, parameter
+
+
+def _quickest(scale: Scale) -> Scale:
+    """The same scale by the instruction that does least. A multiplier's trailing zeros can go."""
+    if scale.addend != scale.negative_addend and scale.lowest < 0:
+        return scale
+    zeros = min((scale.multiplier & -scale.multiplier or 1).bit_length() - 1, scale.shift)
+    multiplier, addend, shift = scale.multiplier >> zeros, scale.addend >> zeros, scale.shift - zeros
+    if shift < 32 and max(-scale.lowest, scale.highest, 1) * multiplier + addend <= _INT32[1]:
+        return scale._replace(
+            operation=Operation.SCALE_NARROW, multiplier=multiplier, shift=shift, addend=addend
+        )
+    return scale._replace(operation=Operation.SCALE_ALIKE)
 
 
 def _range_of(value: Value) -> tuple[int, int]:

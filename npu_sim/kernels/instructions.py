@@ -42,6 +42,20 @@ class Operation(IntEnum):
     """((first + second) & parameter) - second"""
     INTERPOLATE = 23
     """`parameter` is a table of int16 pairs: an entry, and the step to the next."""
+    SCALE_ALIKE = 24
+    """A `Scale` whose addend does not depend on the sign."""
+    SCALE_NARROW = 25
+    """The same, where the product and the addend fit int32 together."""
+    FLOAT_ADD = 26
+    """These take the bits of float32. They give up at a NaN, or an infinity from finite operands."""
+    FLOAT_SUBTRACT = 27
+    FLOAT_MULTIPLY = 28
+    FLOAT_DIVIDE = 29
+    FLOAT_MAXIMUM = 30
+    """This and the minimum also give up between 0 and -0, where NumPy's choice depends on the processor."""
+    FLOAT_MINIMUM = 31
+    FROM_HALF = 32
+    TO_HALF = 33
 
 
 class Load(NamedTuple):

@@ -28,6 +28,7 @@ _SHARED_SOURCES = (
     "native/memory",
     "native/vectors",
     "native/output_stage",
+    "native/lanes",
 )
 _DIGEST_BYTES = hashlib.sha256().digest_size
 

@@ -8,7 +8,15 @@ import numpy as np
 
 from npu_sim.ir import Context, DType, Primitive, Shape, TensorType, ops
 from npu_sim.kernels.builder import RoutineBuilder, Value, as_held, require_supported
-from npu_sim.kernels.calls import GATHER_BYTES, TRANSPOSE_EDGE, Address, CopyCall, GatherCall, TransposeCall
+from npu_sim.kernels.calls import (
+    GATHER_BYTES,
+    TRANSPOSE_EDGE,
+    Address,
+    ConvertCall,
+    CopyCall,
+    GatherCall,
+    TransposeCall,
+)
 from npu_sim.kernels.rearrangement import Rearrange
 
 OPERATORS = (
@@ -91,6 +99,15 @@ def gather(
         )
     table = source, stride, batches, rows, channels * values.itemsize
     builder.calls.append(GatherCall(*table, indices.held, indices.shape[1], output.held))
+    return output
+
+
+def convert(builder: RoutineBuilder, value: Value, dtype: DType) -> Value:
+    """One of the changes of width that `ConvertCall` lists. A buffer of INT64 holds float64."""
+    output = builder.new_value(value.shape, dtype)
+    builder.calls.append(
+        ConvertCall(value.held, value.itemsize, output.held, output.itemsize, value.type.size)
+    )
     return output
 
 

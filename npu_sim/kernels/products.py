@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_sim.ir import Shape
+from npu_sim.ir import DType, Shape
 from npu_sim.ir.sizes import ceil_div, round_up
 from npu_sim.kernels.builder import RoutineBuilder, Value, aligned_bytes
-from npu_sim.kernels.calls import DEPTHWISE_ROWS, DepthwiseCall, DotProduct, GemmCall
+from npu_sim.kernels.calls import DepthwiseCall, DotProduct, GemmCall
 from npu_sim.kernels.isa import InstructionSet
+from npu_sim.kernels.movement import convert
 from npu_sim.kernels.scaling import Epilogue
 from npu_sim.kernels.windows import row_table
 
@@ -33,12 +34,14 @@ def gemm(builder: RoutineBuilder, sums: Sums, epilogue: Epilogue, shape: Shape) 
     """`taps` ascends. The last axis of `rows` is evenly spaced."""
     isa, channels = builder.isa, len(sums.weights)
     fold, (vectors, tile_rows) = _best_shape(isa, sums)
-    taps, weights = _as_bytes(*in_lanes(*_folded(sums, fold), 4))
-    rows, width = sums.rows[..., ::fold], fold * channels
+    taps, weights = _as_operands(isa, *in_lanes(*_folded(sums, fold), isa.lane_taps))
+    source, rows, width = sums.source, sums.rows[..., ::fold], fold * channels
+    if isa.lane_taps == 2:
+        source, rows, taps = convert(builder, source, DType.UINT16), 2 * rows, 2 * taps
     lanes = np.arange(round_up(width, vectors * isa.lanes)).reshape(-1, vectors, isa.lanes)
     panels = _panels(weights[lanes % width], sums.initial, epilogue, lanes % channels)
     output = builder.new_value(shape, epilogue.dtype, tile_rows * width)
-    product = _product(builder, sums.source, rows, tile_rows, taps, len(taps), panels, output, epilogue)
+    product = _product(builder, source, rows, tile_rows, taps, len(taps), panels, output, epilogue)
     band_tiles = max(_BAND_BYTES // (tile_rows * (4 * len(taps) + width)), 1)
     if panels.nbytes > _BAND_BYTES:  # Then each panel should be fetched as seldom as possible.
         band_tiles *= 8
@@ -48,22 +51,21 @@ def gemm(builder: RoutineBuilder, sums: Sums, epilogue: Epilogue, shape: Shape) 
 
 def depthwise(builder: RoutineBuilder, sums: Sums, epilogue: Epilogue, shape: Shape) -> Value:
     """A row is a whole line, and each of its bytes reads the taps from its own place."""
-    size, channels = builder.isa.vector_bytes, len(sums.weights)
+    isa, size, channels = builder.isa, builder.isa.vector_bytes, len(sums.weights)
     line = math.prod(shape) // sums.rows.size
-    taps, weights = _as_bytes(sums.taps, sums.weights[..., None])
-    to_whole_quads = (0, -len(taps) % 4)
+    taps, weights = _as_operands(isa, sums.taps, sums.weights[..., None])
+    to_whole_quads = (0, -len(taps) % isa.lane_taps)
     taps = np.pad(taps, to_whole_quads, "edge")
     weights = np.pad(weights[..., 0], [(0, 0), to_whole_quads])
     starts = np.minimum(np.arange(0, line, size), max(line - size, 0))
     phases, panel_numbers = np.unique(starts % channels, return_inverse=True)
     interleaved = np.arange(size).reshape(-1, 4, 4).transpose(1, 0, 2).reshape(4, -1)
     lanes = (phases[:, None, None] + interleaved) % channels
-    panels = _panels(weights.reshape(channels, -1, 4)[lanes], sums.initial, epilogue, lanes)
+    panels = _panels(weights.reshape(channels, -1, isa.lane_taps)[lanes], sums.initial, epilogue, lanes)
     spans = np.stack([starts, panel_numbers], axis=1)[np.argsort(panel_numbers, kind="stable")]
-    output = builder.new_value(shape, epilogue.dtype, DEPTHWISE_ROWS * line)
-    product = _product(
-        builder, sums.source, sums.rows, DEPTHWISE_ROWS, taps, len(taps) // 4, panels, output, epilogue
-    )
+    rows, quads = isa.depthwise_rows, len(taps) // isa.lane_taps
+    output = builder.new_value(shape, epilogue.dtype, rows * line)
+    product = _product(builder, sums.source, sums.rows, rows, taps, quads, panels, output, epilogue)
     builder.calls.append(DepthwiseCall(product, spans.astype(np.int32), len(spans)))
     return output
 
@@ -87,7 +89,7 @@ def _product(
 
 
 def _panels(weights: np.ndarray, initial: np.ndarray, epilogue: Epilogue, channels: np.ndarray) -> np.ndarray:
-    """`channels` is [panel, vector, lane], and `weights` has the axes [quad, 4] after those."""
+    """`channels` is [panel, vector, lane], and `weights` has the axes [quad, tap] after those."""
     quads = weights.view(np.int32)[..., 0].transpose(0, 3, 1, 2)
     parts = (initial[channels].astype(np.int32), quads, epilogue.factors(channels))
     rows = [part.reshape(len(channels), -1) for part in parts]
@@ -103,7 +105,7 @@ def _best_shape(isa: InstructionSet, sums: Sums) -> tuple[int, tuple[int, int]]:
     """
     channels = len(sums.weights)
     folds = [f for f in (1, 2, 4, 8) if f == 1 or (channels < 2 * isa.lanes and sums.rows.shape[-1] % f == 0)]
-    quads = {fold: len(_lane_starts(np.unique(_folded_taps(sums, fold)), 4)) for fold in folds}
+    quads = {fold: len(_lane_starts(np.unique(_folded_taps(sums, fold)), isa.lane_taps)) for fold in folds}
 
     def cost(shape: tuple[int, tuple[int, int]]) -> float:
         fold, (vectors, rows) = shape
@@ -146,6 +148,11 @@ def in_lanes(taps: np.ndarray, weights: np.ndarray, width: int) -> tuple[np.ndar
         spread[:, width * group + taps - starts[group]] = weights
         weights = spread
     return starts, weights.reshape(len(weights), -1, width)
+
+
+def _as_operands(isa: InstructionSet, taps: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Weights [channel, tap, n] in the type that the instruction set multiplies."""
+    return (taps, np.ascontiguousarray(weights, np.int16)) if isa.lane_taps == 2 else _as_bytes(taps, weights)
 
 
 def _as_bytes(taps: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import Primitive, Shape, TensorType, ops
 from npu_sim.ir.fused import FusedOperation, Pipeline
-from npu_sim.kernels import convolution, floats, movement, pointwise, pooling, resizing
+from npu_sim.kernels import convolution, float_chains, floats, movement, pointwise, pooling, resizing
 from npu_sim.kernels.builder import NoKernelError, RoutineBuilder, Value, require_supported
 from npu_sim.kernels.tabulation import tabulate
 from npu_sim.kernels.windows import require_bounded_padding
@@ -22,7 +22,7 @@ _EMITTERS: dict[type, Callable[..., Value]] = (
 
 def has_kernel(operator: Primitive) -> bool:
     """Whether there may be a kernel for an operator."""
-    return type(operator) in (*convolution.OPERATORS, *_SUMMING, *_EMITTERS)
+    return type(operator) in (*convolution.OPERATORS, *_SUMMING, *_EMITTERS, *float_chains.OPERATORS)
 
 
 def emit(
@@ -77,6 +77,8 @@ def _emit_first(
 ) -> tuple[Value, int]:
     """Emit as many leading steps as one kernel fuses. Returns their result and their number."""
     operator, following = steps[0].operator, steps[1].operator if steps[1:] else None
+    if type(operator) in float_chains.OPERATORS and result.dtype.is_float:
+        return float_chains.operate(builder, operator, operands, result), 1
     if type(operator) in _SUMMING:
         return _SUMMING[type(operator)](builder, steps[0], operands[0], result), 1
     if isinstance(operator, ops.Rescale) and isinstance(following, ops.Clamp):

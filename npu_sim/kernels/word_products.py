@@ -105,7 +105,7 @@ def _multiply(
     result: TensorType,
 ) -> Value:
     """`rows` and `taps` count elements. `panels` is their address, the size of one, and their number."""
-    tile_rows, width = builder.isa.word_rows, result.shape[-1]
+    tile_rows, width = builder.isa.narrow_tile_rows, result.shape[-1]
     output = builder.new_value(result.shape, result.dtype, tile_rows * width)
     reading = source.held, row_table(builder, source, 2 * rows, tile_rows), rows.size // max(batches, 1)
     summing = (2 * taps).astype(np.int32), np.array(passes, np.int32), len(passes)

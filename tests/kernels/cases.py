@@ -10,6 +10,7 @@ from npu_sim.ir import Context, DType, GraphBuilder, ops
 from npu_sim.ir.ops.interpreter import run_graph
 from npu_sim.kernels import isa
 from npu_sim.kernels.batch.runner import BatchRunner
+from npu_sim.kernels.routine import Routine
 
 every_instruction_set = pytest.mark.parametrize("instruction_set", [each.name for each in isa.supported()])
 FASTEST = isa.choose().name
@@ -98,3 +99,18 @@ def agree(runner, inputs, label=""):
         assert found.tobytes() == np.stack(wanted).tobytes() or np.isnan(found).any(), "the sign of a zero"
     assert set(fast.hazards) == set(plain.hazards), label
     return fast.hazards
+
+
+def check_layers(layer, instruction_set, seeds):
+    on_kernels = 0
+    for seed in seeds:
+        case = Case(seed)
+        on_kernels += case.check(layer(case), instruction_set)
+    assert on_kernels >= 0.7 * len(seeds)
+
+
+def completes(runner, inputs):
+    """Whether one routine makes the whole result, and does not give up."""
+    (partition,) = runner.partitions
+    given = [inputs[runner.graph.inputs.index(tensor)] for tensor in partition.inputs]
+    return Routine(partition.builder).run(given, len(inputs[0]), Context()) is not None

@@ -13,7 +13,7 @@ from npu_sim.ir import Context, DType, GraphBuilder, ops
 from npu_sim.kernels.batch.runner import BatchRunner
 from npu_sim.kernels.calls import BilinearCall
 from npu_sim.kernels.routine import Routine
-from tests.kernels.cases import Case, agree, every_instruction_set
+from tests.kernels.cases import Case, agree, check_layers, every_instruction_set
 
 ROUNDINGS = tuple(rule for rule in Rounding if rule is not Rounding.HALF_EVEN)
 CHANNELS = (1, 2, 3, 4, 7, 8, 15, 16, 17, 24, 32, 48, 63, 64, 65, 96, 130)
@@ -223,19 +223,13 @@ LAYERS = {
 }
 
 
-def check_layers(name, instruction_set, seeds):
-    on_kernels = 0
-    for seed in seeds:
-        case = Case(seed)
-        on_kernels += case.check(LAYERS[name](case), instruction_set)
-    assert on_kernels >= 0.7 * len(seeds)
-
-
 @every_instruction_set
 @pytest.mark.parametrize("name", LAYERS)
 def test_random_layers(name, instruction_set):
     check_layers(
-        name, instruction_set, range(100 if name in ("elementwise", "conv2d", "depthwise_conv2d") else 30)
+        LAYERS[name],
+        instruction_set,
+        range(100 if name in ("elementwise", "conv2d", "depthwise_conv2d") else 30),
     )
 
 
@@ -243,7 +237,7 @@ def test_random_layers(name, instruction_set):
 @every_instruction_set
 @pytest.mark.parametrize("name", LAYERS)
 def test_many_random_layers(name, instruction_set):
-    check_layers(name, instruction_set, range(100, 700))
+    check_layers(LAYERS[name], instruction_set, range(100, 700))
 
 
 @every_instruction_set

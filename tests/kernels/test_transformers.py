@@ -13,7 +13,7 @@ from npu_sim.kernels.calls import ChainCall, TransposeCall
 from npu_sim.kernels.chain_fusion import fuse_chains
 from npu_sim.kernels.instructions import Store
 from npu_sim.kernels.routine import Routine
-from tests.kernels.cases import FASTEST, Case, agree, every_instruction_set
+from tests.kernels.cases import FASTEST, Case, agree, check_layers, completes, every_instruction_set
 from tests.kernels.test_kernels import CHANNELS, ROUNDINGS, output_stage
 
 INTEGERS = (DType.INT8, DType.INT16, DType.INT32)
@@ -107,25 +107,17 @@ def chain(case):
 LAYERS = {each.__name__: each for each in (product, gather, transpose, rows, chain)}
 
 
-def check_layers(name, instruction_set, seeds):
-    on_kernels = 0
-    for seed in seeds:
-        case = Case(seed)
-        on_kernels += case.check(LAYERS[name](case), instruction_set)
-    assert on_kernels >= 0.7 * len(seeds)
-
-
 @every_instruction_set
 @pytest.mark.parametrize("name", LAYERS)
 def test_random_layers(name, instruction_set):
-    check_layers(name, instruction_set, range(40))
+    check_layers(LAYERS[name], instruction_set, range(40))
 
 
 @pytest.mark.long
 @every_instruction_set
 @pytest.mark.parametrize("name", LAYERS)
 def test_many_random_layers(name, instruction_set):
-    check_layers(name, instruction_set, range(100, 700))
+    check_layers(LAYERS[name], instruction_set, range(100, 700))
 
 
 @every_instruction_set
@@ -134,13 +126,6 @@ def test_products_in_narrow_accumulators(instruction_set):
         case = Case(seed)
         datapath = Datapath(accumulator_bits=case.pick(16, 32, 40), overflow=case.pick(*Overflow))
         case.check(product(case), instruction_set, datapath)
-
-
-def completes(runner, inputs):
-    """Whether one routine makes the whole result, and does not give up."""
-    (partition,) = runner.partitions
-    given = [inputs[runner.graph.inputs.index(tensor)] for tensor in partition.inputs]
-    return Routine(partition.builder).run(given, len(inputs[0]), Context()) is not None
 
 
 @every_instruction_set

@@ -16,6 +16,8 @@ from npu_sim.kernels.isa import InstructionSet
 
 _GROUP_BYTES = 160 << 10
 """Samples go through the kernels in groups whose largest tensor has about this size, to stay in cache."""
+_MOST_GROUP_BYTES = 800 << 10
+"""Weights that outgrow the cache are fetched once for each group, so groups then grow with them."""
 _LARGEST_GROUP = 48
 
 
@@ -42,7 +44,9 @@ def kernel_plan(
     units = fuse(_with_constants_folded(graph, datapath))
     held = [tensor for unit in units for tensor in (*unit.inputs, *unit.outputs) if not tensor.is_constant]
     largest = max([1, *(tensor.type.nbytes for tensor in held)])
-    group = 1 if carried else min(max(_GROUP_BYTES // largest, 1), _LARGEST_GROUP)
+    weights = sum(tensor.type.nbytes for unit in units for tensor in unit.inputs if tensor.is_constant)
+    budget = min(max(weights // 8, _GROUP_BYTES), _MOST_GROUP_BYTES)
+    group = 1 if carried else min(max(budget // largest, 1), _LARGEST_GROUP)
     planner = _Planner(isa, datapath, group, carried)
     for unit in units:
         if not planner.add(unit):

@@ -28,7 +28,7 @@ _Worker = list[Routine | None]
 
 
 class BatchRunner:
-    """`instruction_set` names the kernels to use even for a small job: "vnni", "avx2" or "portable"."""
+    """`instruction_set` names the kernels to use even for a small job; see `npu_sim.kernels.isa`."""
 
     def __init__(
         self,

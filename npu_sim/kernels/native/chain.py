@@ -1,4 +1,4 @@
-"""Interprets a chain of integer operations. Each instruction is one vectorised loop over a block."""
+"""Interprets a chain of operations. Each instruction is one vectorised loop over a block."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,11 +10,9 @@ from numba.core import cgutils
 from npu_sim.kernels.calls import ChainCall
 from npu_sim.kernels.instructions import BLOCK, Combine, Load, Operation, Scale, ScaleChannels, Store
 from npu_sim.kernels.isa import InstructionSet
+from npu_sim.kernels.native.lanes import COMBINATIONS, Lanes, is_negative, outside
 from npu_sim.kernels.native.memory import read_call
 from npu_sim.kernels.native.vectors import I32, I64, Value, VectorEmitter, vector_code
-
-_Lanes = tuple[Value, Value | None]
-"""A vector of results and, if the operation can fail, one that is negative in each lane where it does."""
 
 
 def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
@@ -47,10 +45,12 @@ def _emit_instruction(v: VectorEmitter, call: ChainCall, position: Value, at: Va
     cases: dict[int, Callable[[], None]] = {
         Operation.LOAD: partial(case, Load, block.load),
         Operation.STORE: partial(case, Store, block.store),
-        Operation.SCALE: partial(case, Scale, block.scale),
+        Operation.SCALE: partial(case, Scale, partial(block.scale, True)),
+        Operation.SCALE_ALIKE: partial(case, Scale, partial(block.scale, False)),
+        Operation.SCALE_NARROW: partial(case, Scale, block.scale_narrow),
         Operation.SCALE_CHANNELS: partial(case, ScaleChannels, block.scale_channels),
     }
-    for operation, (arity, function) in _COMBINATIONS.items():
+    for operation, (arity, function) in COMBINATIONS.items():
         cases[operation] = partial(case, Combine, partial(block.combine, arity, function))
     v.switch(v.load(position, I64), cases)
     return v.builder.load(following)
@@ -107,14 +107,14 @@ class _Block:
 
         v.for_itemsize(store.itemsize, narrow)
 
-    def combine(self, arity: int, function: Callable[..., _Lanes], combine: Combine) -> Value | None:
+    def combine(self, arity: int, function: Callable[..., Lanes], combine: Combine) -> Value | None:
         registers = (combine.first, combine.second, combine.third)[:arity]
         return self._each_vector(
             combine.output,
             lambda index: function(self._v, combine.parameter, *(self._read(r, index) for r in registers)),
         )
 
-    def scale(self, scale: Scale) -> Value | None:
+    def scale(self, by_sign: bool, scale: Scale) -> Value | None:
         """The result fits int32, so a logical shift of the product by up to 32 leaves its low word right."""
         v, builder = self._v, self._v.builder
         early = builder.select(builder.icmp_signed("<", scale.shift, I64(32)), scale.shift, I64(32))
@@ -122,18 +122,39 @@ class _Block:
         multiplier, _ = v.halves(multiplier, v.longs, signed=True)
         low_words = [word + side for word in range(0, v.lanes, 2) for side in (0, v.lanes)]
 
-        def lanes(index: Value) -> _Lanes:
+        def lanes(index: Value) -> Lanes:
             values = builder.sub(self._read(scale.first, index), v.splat(scale.input_zero_point, v.ints))
             totals = []
             for half in v.halves(values, v.longs, signed=True):
-                product = builder.mul(half, multiplier)
-                addends = (v.splat(each, v.longs) for each in (scale.negative_addend, scale.addend))
-                total = builder.add(product, builder.select(_is_negative(v, product), *addends))
+                product, addend = builder.mul(half, multiplier), v.splat(scale.addend, v.longs)
+                if by_sign:
+                    other = v.splat(scale.negative_addend, v.longs)
+                    addend = builder.select(is_negative(v, product), other, addend)
+                total = builder.add(product, addend)
                 totals.append(builder.bitcast(builder.lshr(total, v.splat(early, v.longs)), v.ints))
             late = v.splat(builder.sub(scale.shift, early), v.ints)
             scaled = builder.ashr(v.shuffle(totals[0], totals[1], low_words), late)
             bounds = (v.splat(each, v.ints) for each in (scale.lowest, scale.highest))
-            return self._finished(scale, scaled), _outside(v, values, *bounds)
+            return self._finished(scale, scaled), outside(v, values, *bounds)
+
+        return self._each_vector(scale.output, lanes)
+
+    def scale_narrow(self, scale: Scale) -> Value | None:
+        v, builder = self._v, self._v.builder
+        terms = (
+            scale.input_zero_point,
+            scale.multiplier,
+            scale.addend,
+            scale.shift,
+            scale.lowest,
+            scale.highest,
+        )
+        zero_point, multiplier, addend, shift, *bounds = (v.splat(each, v.ints) for each in terms)
+
+        def lanes(index: Value) -> Lanes:
+            values = builder.sub(self._read(scale.first, index), zero_point)
+            scaled = builder.ashr(builder.add(builder.mul(values, multiplier), addend), shift)
+            return self._finished(scale, scaled), outside(v, values, *bounds)
 
         return self._each_vector(scale.output, lanes)
 
@@ -143,7 +164,7 @@ class _Block:
         pitch = builder.mul(v.offset(scale.period, BLOCK), I64(8))
         failed = cgutils.alloca_once(builder, ir.IntType(1))
 
-        def lanes(is_wide: bool, index: Value) -> _Lanes:
+        def lanes(is_wide: bool, index: Value) -> Lanes:
             if is_wide:
                 values = v.load(v.offset(scale.first, v.offset(self._at, index, v.lanes), 8), v.wide)
             else:
@@ -153,9 +174,9 @@ class _Block:
             multiplier, shift, addend, negative_addend, lowest, highest = (
                 v.load(v.offset(start, row, pitch), v.wide) for row in range(6)
             )
-            addend = builder.select(_is_negative(v, values), negative_addend, addend)
+            addend = builder.select(is_negative(v, values), negative_addend, addend)
             scaled = builder.ashr(builder.add(builder.mul(values, multiplier), addend), shift)
-            return self._finished(scale, builder.trunc(scaled, v.ints)), _outside(v, values, lowest, highest)
+            return self._finished(scale, builder.trunc(scaled, v.ints)), outside(v, values, lowest, highest)
 
         def emit(is_wide: bool) -> None:
             builder.store(self._each_vector(scale.output, partial(lanes, is_wide)), failed)
@@ -172,7 +193,7 @@ class _Block:
     def _read(self, register: Value, index: Value) -> Value:
         return self._v.load(self._v.offset(register, index, self._v.size), self._v.ints)
 
-    def _each_vector(self, output: Value, lanes: Callable[[Value], _Lanes]) -> Value | None:
+    def _each_vector(self, output: Value, lanes: Callable[[Value], Lanes]) -> Value | None:
         """Says whether a lane failed. Those of the last vector that lie beyond the count do not matter."""
         v, builder = self._v, self._v.builder
         failures = [v.ints(None), v.ints(None)]
@@ -185,106 +206,4 @@ class _Block:
             return None
         counted = v.first_lanes(v.offset(self._count, v.offset(self._vectors, -1), -v.lanes))
         every = builder.or_(failures[0], builder.select(counted, failures[1], v.ints(None)))
-        return v.reduced("or", _is_negative(v, every))
-
-
-def _is_negative(v: VectorEmitter, values: Value) -> Value:
-    return v.builder.icmp_signed("<", values, values.type(None))
-
-
-def _outside(v: VectorEmitter, values: Value, low: Value, high: Value) -> Value:
-    builder = v.builder
-    return builder.sext(builder.icmp_unsigned(">", builder.sub(values, low), builder.sub(high, low)), v.ints)
-
-
-def _add(v: VectorEmitter, checks: Value, a: Value, b: Value) -> _Lanes:
-    builder, total = v.builder, v.builder.add(a, b)
-    overflows = builder.and_(builder.xor(a, total), builder.xor(b, total))
-    return total, builder.and_(overflows, v.splat(checks, v.ints))
-
-
-def _subtract(v: VectorEmitter, checks: Value, a: Value, b: Value) -> _Lanes:
-    builder, difference = v.builder, v.builder.sub(a, b)
-    overflows = builder.and_(builder.xor(a, b), builder.xor(a, difference))
-    return difference, builder.and_(overflows, v.splat(checks, v.ints))
-
-
-def _multiply_rounding(v: VectorEmitter, shift: Value, a: Value, b: Value) -> _Lanes:
-    builder = v.builder
-    product = builder.mul(builder.sext(a, v.wide), builder.sext(b, v.wide))
-    half = v.splat(builder.lshr(builder.shl(I64(1), shift), I64(1)), v.wide)
-    exact = builder.ashr(builder.add(product, half), v.splat(shift, v.wide))
-    bounds = (v.splat(each, v.wide) for each in (-(1 << 31), (1 << 31) - 1))
-    return builder.trunc(exact, v.ints), _outside(v, exact, *bounds)
-
-
-def _shift(function: Callable[..., Value], v: VectorEmitter, bits: Value, a: Value, b: Value) -> _Lanes:
-    counts, last = v.builder.and_(b, v.splat(31, v.ints)), v.splat(v.offset(bits, -1), v.ints)
-    return function(v, bits, a, counts), _outside(v, b, v.ints(None), last)
-
-
-def _shift_unsigned(v: VectorEmitter, bits: Value, a: Value, counts: Value) -> Value:
-    low_bits = v.splat(v.offset(v.builder.shl(I64(1), bits), -1), v.ints)
-    return v.builder.lshr(v.builder.and_(a, low_bits), counts)
-
-
-def _shift_rounding(v: VectorEmitter, bits: Value, a: Value, counts: Value) -> Value:
-    builder, one = v.builder, v.splat(1, v.ints)
-    return builder.add(builder.ashr(a, counts), builder.and_(builder.ashr(builder.shl(a, one), counts), one))
-
-
-def _wrap(v: VectorEmitter, mask: Value, a: Value, bias: Value) -> _Lanes:
-    return v.builder.sub(v.builder.and_(v.builder.add(a, bias), v.splat(mask, v.ints)), bias), None
-
-
-def _interpolate(v: VectorEmitter, table: Value, a: Value) -> _Lanes:
-    """128 * entry + fraction * step is one product of pairs."""
-    builder = v.builder
-    segments = builder.add(builder.ashr(a, v.splat(7, v.ints)), v.splat(256, v.ints))
-    pairs = v.gather(table, builder.and_(segments, v.splat(511, v.ints)))
-    fractions = builder.shl(builder.and_(a, v.splat(127, v.ints)), v.splat(16, v.ints))
-    return v.dot_words(v.ints(None), builder.or_(fractions, v.splat(128, v.ints)), pairs), None
-
-
-def _instruction(name: str) -> Callable[..., _Lanes]:
-    return lambda v, _, a, b: (getattr(v.builder, name)(a, b), None)
-
-
-def _intrinsic(name: str) -> Callable[..., _Lanes]:
-    return lambda v, _, a, b: (v.lanewise(name, a, b), None)
-
-
-def _comparison(relation: str) -> Callable[..., _Lanes]:
-    return lambda v, _, a, b: (v.builder.zext(v.builder.icmp_signed(relation, a, b), v.ints), None)
-
-
-def _select(v: VectorEmitter, _: Value, condition: Value, a: Value, b: Value) -> _Lanes:
-    return v.builder.select(v.builder.icmp_signed("!=", condition, v.ints(None)), a, b), None
-
-
-def _count_leading_zeros(v: VectorEmitter, _: Value, a: Value) -> _Lanes:
-    return v.call(f"ctlz.v{v.lanes}i32", v.ints, a, ir.IntType(1)(0)), None
-
-
-_COMBINATIONS: dict[Operation, tuple[int, Callable[..., _Lanes]]] = {
-    Operation.ADD: (2, _add),
-    Operation.SUBTRACT: (2, _subtract),
-    Operation.MULTIPLY: (2, _instruction("mul")),
-    Operation.MULTIPLY_ROUNDING: (2, _multiply_rounding),
-    Operation.MAXIMUM: (2, _intrinsic("smax")),
-    Operation.MINIMUM: (2, _intrinsic("smin")),
-    Operation.AND: (2, _instruction("and_")),
-    Operation.OR: (2, _instruction("or_")),
-    Operation.XOR: (2, _instruction("xor")),
-    Operation.EQUAL: (2, _comparison("==")),
-    Operation.GREATER: (2, _comparison(">")),
-    Operation.GREATER_EQUAL: (2, _comparison(">=")),
-    Operation.SELECT: (3, _select),
-    Operation.COUNT_LEADING_ZEROS: (1, _count_leading_zeros),
-    Operation.SHIFT_LEFT: (2, partial(_shift, lambda v, _, a, counts: v.builder.shl(a, counts))),
-    Operation.SHIFT_RIGHT: (2, partial(_shift, lambda v, _, a, counts: v.builder.ashr(a, counts))),
-    Operation.SHIFT_RIGHT_UNSIGNED: (2, partial(_shift, _shift_unsigned)),
-    Operation.SHIFT_RIGHT_ROUNDING: (2, partial(_shift, _shift_rounding)),
-    Operation.WRAP: (2, _wrap),
-    Operation.INTERPOLATE: (1, _interpolate),
-}
+        return v.reduced("or", is_negative(v, every))

@@ -1,4 +1,4 @@
-"""Changes the width of floats, ties to even. It gives up at an infinity or a NaN."""
+"""Widens the operands of products, and rounds float sums, ties to even, unless one is infinite or NaN."""
 
 from collections.abc import Callable
 
@@ -10,14 +10,10 @@ from npu_sim.kernels.native.memory import Pointer, inlined, pointer, read_call
 
 
 @inlined
-def _half_to_single(source: Pointer, output: Pointer, count: int) -> bool:
-    special = False
+def _widen(source: Pointer, output: Pointer, count: int) -> bool:
     for at in range(count):
-        exponent, fraction = (source[at] >> 10) & 31, source[at] & 1023
-        special |= exponent == 31
-        steps = np.int64(fraction + 1024) << (exponent - 1) if exponent else np.int64(fraction)
-        output[at] = np.float32(steps) * np.float32(-(2.0**-24) if source[at] >> 15 else 2.0**-24)
-    return special
+        output[at] = source[at]
+    return False
 
 
 @inlined
@@ -47,8 +43,10 @@ def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
     def convert(address: int, first: int, samples: int) -> int:
         call = read_call(ConvertCall, address)
         count, doubles = samples * call.length, pointer(call.source, np.float64)
-        if call.source_itemsize == 2:
-            return _half_to_single(pointer(call.source, np.uint16), pointer(call.output, np.float32), count)
+        if call.source_itemsize == 1:
+            return _widen(pointer(call.source, np.uint8), pointer(call.output, np.int16), count)
+        if call.source_itemsize == 4:
+            return _widen(pointer(call.source, np.float32), pointer(call.output, np.float64), count)
         if call.output_itemsize == 4:
             return _double_to_single(doubles, pointer(call.output, np.float32), count)
         return _double_to_half(

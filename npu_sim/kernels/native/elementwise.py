@@ -205,12 +205,7 @@ def _scale(operation: int, table: int, period: int, count: int, a: Pointer) -> b
 def _use_table(call: ElementwiseCall, count: int, a: Pointer) -> bool:
     """The table holds entries to look up, or a count of overflows to add to."""
     table = pointer(call.table, np.int64)
-    if call.operation == Opcode.GATHER:
-        if _outside(a, count, 0, call.parameter - 1):
-            return True
-        for i in range(count):
-            a[i] = table[a[i]]
-    elif call.operation == Opcode.INTERPOLATE:
+    if call.operation == Opcode.INTERPOLATE:
         steep = False
         for i in range(count):
             index = (a[i] + 32768) >> 7
@@ -218,9 +213,8 @@ def _use_table(call: ElementwiseCall, count: int, a: Pointer) -> bool:
             steep |= slope != np.int16(slope)
             a[i] = (table[index] << 7) + slope * (a[i] & 127)
         return steep
-    else:
-        table[0] += _outside(a, count, call.low, call.high)
-        spare = 64 - call.parameter
-        for i in range(count):
-            a[i] = a[i] << spare >> spare
+    table[0] += _outside(a, count, call.low, call.high)
+    spare = 64 - call.parameter
+    for i in range(count):
+        a[i] = a[i] << spare >> spare
     return False

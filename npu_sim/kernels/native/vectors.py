@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from npu_sim.kernels.isa import AVX2, PORTABLE, VNNI, InstructionSet
+from npu_sim.kernels.isa import AVX2, AVX_VNNI, PORTABLE, VNNI, InstructionSet
 from npu_sim.kernels.native.memory import named_values
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -131,11 +131,14 @@ class VectorEmitter:
         return extend(self.builder.shl(value, bits), bits), extend(value, bits)
 
     def dot(self, sums: Value, activations: Value, weights: Value) -> Value:
-        """Add to each int32 lane the products of its four unsigned and four signed bytes."""
+        """Add to each int32 lane its `lane_taps` products of unsigned activations and signed weights."""
         unsigned = self.halves(activations, self.shorts, signed=False)
         signed = self.halves(weights, self.shorts, signed=True)
-        for left, right in zip(unsigned, signed, strict=True):
-            sums = self.builder.add(sums, self.pair_products(left, right))
+        for left, right in zip(
+            unsigned, signed, strict=True
+        ):  # A product fits int16: it is at most 255 * 128.
+            products = self.builder.sext(self.builder.mul(left, right), ir.VectorType(I32, 2 * self.lanes))
+            sums = self.builder.add(sums, self._sum_of_neighbours(products))
         return sums
 
     def dot_words(self, sums: Value, activations: Value, weights: Value) -> Value:
@@ -146,11 +149,6 @@ class VectorEmitter:
             for each in (activations, weights)
         )
         return self.builder.add(sums, self._sum_of_neighbours(self.builder.mul(left, right)))
-
-    def pair_products(self, left: Value, right: Value) -> Value:
-        """Sums of neighbouring products. One product fits int16: it is at most 255 * 128."""
-        products = self.builder.sext(self.builder.mul(left, right), ir.VectorType(I32, 2 * self.lanes))
-        return self._sum_of_neighbours(products)
 
     def _sum_of_neighbours(self, products: Value) -> Value:
         even, odd = (self.shuffle(products, products, range(at, 2 * self.lanes, 2)) for at in (0, 1))
@@ -185,19 +183,31 @@ class VectorEmitter:
 
 
 class Avx2Vectors(VectorEmitter):
-    """`vpmaddwd` on bytes widened to 16 bits. `vpmaddubsw` would halve the work, but it saturates."""
-
-    def pair_products(self, left: Value, right: Value) -> Value:
-        return self.call("x86.avx2.pmadd.wd", self.ints, left, right)
+    """`vpmaddwd` on bytes widened to 16 bits. `vpmaddubsw` would take them as they are, but it saturates."""
 
     def dot_words(self, sums: Value, activations: Value, weights: Value) -> Value:
         operands = (self.builder.bitcast(value, self.shorts) for value in (activations, weights))
-        return self.builder.add(sums, self.pair_products(*operands))
+        return self.builder.add(sums, self.call("x86.avx2.pmadd.wd", self.ints, *operands))
+
+    def dot(self, sums: Value, activations: Value, weights: Value) -> Value:
+        return self.dot_words(sums, activations, weights)
 
     def pack(self, first: Value, second: Value) -> Value:
         if first.type == self.ints:
             return self.call("x86.avx2.packssdw", self.shorts, first, second)
         return self.call("x86.avx2.packuswb", self.bytes, first, second)
+
+
+class AvxVnniVectors(Avx2Vectors):
+    """LLVM gives AVX-512's intrinsics the VEX encoding, where that is all that the processor has."""
+
+    def dot(self, sums: Value, activations: Value, weights: Value) -> Value:
+        operands = (self.builder.bitcast(value, self.ints) for value in (activations, weights))
+        return self.call("x86.avx512.vpdpbusd.256", self.ints, sums, *operands)
+
+    def dot_words(self, sums: Value, activations: Value, weights: Value) -> Value:
+        operands = (self.builder.bitcast(value, self.ints) for value in (activations, weights))
+        return self.call("x86.avx512.vpdpwssd.256", self.ints, sums, *operands)
 
 
 class VnniVectors(VectorEmitter):
@@ -252,7 +262,12 @@ class VnniVectors(VectorEmitter):
         return builder.or_(found[0], builder.shl(found[1], self.splat(8, self.shorts)))
 
 
-_BY_INSTRUCTION_SET = {VNNI: VnniVectors, AVX2: Avx2Vectors, PORTABLE: VectorEmitter}
+_BY_INSTRUCTION_SET = {
+    VNNI: VnniVectors,
+    AVX_VNNI: AvxVnniVectors,
+    AVX2: Avx2Vectors,
+    PORTABLE: VectorEmitter,
+}
 
 
 def vector_code(isa: InstructionSet, fields: type, emit: Callable[..., Value | None]) -> Any:

@@ -9,7 +9,7 @@ from npu_sim.kernels.native.vectors import I32, I64, Value, VectorEmitter, vecto
 
 
 def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
-    tile, tile_rows = vector_code(isa, WordGemmCall, _emit_tile), isa.word_rows
+    tile, tile_rows = vector_code(isa, WordGemmCall, _emit_tile), isa.narrow_tile_rows
 
     def wordgemm(address: int, first: int, samples: int) -> int:
         call = read_call(WordGemmCall, address)
@@ -30,7 +30,7 @@ def build(isa: InstructionSet) -> Callable[[int, int, int], int]:
 
 
 def _emit_tile(v: VectorEmitter, call: WordGemmCall, first_row: Value, panel: Value, batch: Value) -> None:
-    builder, rows, columns = v.builder, v.isa.word_rows, WORD_VECTORS
+    builder, rows, columns = v.builder, v.isa.narrow_tile_rows, WORD_VECTORS
     sources = v.row_addresses(call.source, call.rows, first_row, rows)
     biases = v.offset(call.panels, v.offset(panel, batch, call.panel_count), call.panel_bytes)
     weights = v.offset(biases, 2 * columns, v.size)
