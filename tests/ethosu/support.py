@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,8 +14,14 @@ import npu_sim
 from npu_sim.check.compiled import like_source, vela_departures
 from npu_sim.check.oracles.tflite import LiteRT, TfliteMicro
 from npu_sim.compiler.vela import run_vela
+from npu_sim.ethosu.segment import segments_of
 from npu_sim.formats.tosa.legalize import legalize
 from npu_sim.formats.tosa.writer import to_binary
+from npu_sim.formats.values import bind_inputs
+from npu_sim.ir import Context
+from npu_sim.kernels import isa
+from npu_sim.kernels.batch.runner import BatchRunner
+from npu_sim.machine.executor import Machine
 from tests.support import package
 
 OLDER_VELA = "NPU_SIM_VELA_5_0_PYTHON"
@@ -84,6 +92,38 @@ def random_inputs(model, count=2):
     return [{tensor.name: draw(tensor) for tensor in model.inputs} for _ in range(count)]
 
 
+def assert_batch_equals_run(emulator, samples):
+    """`run_batch` must not use the emulated memories. It may spare a small job the kernels, so force them."""
+
+    def restart():
+        emulator.reset()
+        if emulator._lifted.leftovers:  # These last as long as the memories do.
+            for name in ("machine", "_states"):
+                vars(emulator).pop(name, None)
+
+    if emulator._needs_source_check:  # The first run looks for a miscompiled layer, through the memories.
+        with warnings.catch_warnings(action="ignore", category=npu_sim.MiscompilationWarning):
+            emulator.run(samples[0])
+    restart()
+    each = [emulator.run(sample) for sample in samples]
+    restart()
+    batch = {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
+    datapath, lifted = emulator.target.datapath, emulator._lifted
+    assert lifted.obstacle is None
+    # A segment inside a branch or a loop of the graph is not lifted.
+    is_whole = not segments_of(lifted.graph)
+    assert is_whole or any(node.bodies for node in lifted.graph.nodes)
+    with mock.patch.object(Machine, "run", autospec=True, side_effect=Machine.run) as through_memories:
+        results = [emulator.run_batch(batch)]
+        runner = BatchRunner(lifted.graph, datapath, instruction_set=isa.choose().name)
+        outputs = runner.run(bind_inputs(emulator.graph, batch, batched=True), Context(datapath))
+        results.append(emulator.model.named_outputs(outputs))
+    assert not (is_whole and through_memories.called)
+    for result in results:
+        for name, values in result.items():
+            np.testing.assert_array_equal(values, np.stack([outputs[name] for outputs in each]), strict=True)
+
+
 class Golden:
     """A source model, samples, and a runtime's outputs for them in order."""
 
@@ -101,6 +141,12 @@ class Golden:
                 assert value.dtype == expected[name].dtype
                 count += np.count_nonzero(value != expected[name])
         return count
+
+    def assert_batch_equals_run(self, compiled):
+        """With room for any model."""
+        configuration = segments_of(compiled.graph)[0].configuration
+        target = npu_sim.load_target(configuration, {"memory.sram.size_bytes": 1 << 28})
+        assert_batch_equals_run(npu_sim.Emulator(like_source(compiled, self.model), target), self.samples)
 
     def departures(self, compiled):
         return vela_departures(compiled, self.model, self.samples, self.expected)

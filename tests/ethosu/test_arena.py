@@ -100,6 +100,7 @@ def assert_equals_tflite_micro(golden, path):
         expected = [outputs[name] for outputs in golden.expected]
         np.testing.assert_array_equal([outputs[name] for outputs in each], expected)
         np.testing.assert_array_equal(batch[name], expected)
+    golden.assert_batch_equals_run(compiled)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -15,7 +15,7 @@ from npu_sim.machine.program import IndexedDma, SynchronousCall
 from npu_sim.machine.timing.estimate import estimate_program
 from tests.ethosu import control_flow as flow
 from tests.ethosu.models import Net, embedding, gather_of_result, scatter, write_model
-from tests.ethosu.support import Golden, compiled_from_tosa, vela
+from tests.ethosu.support import Golden, assert_batch_equals_run, compiled_from_tosa, vela
 from tests.graphs import assert_same
 from tests.machine.timing.test_loops import CONSTANT, macs_executed
 from tests.support import shared
@@ -103,10 +103,14 @@ def test_an_embedding(tmp_path, index_type, tokens):
     emulator = npu_sim.Emulator(like_source(model, source))
     sample = random_inputs(source.graph, np.random.default_rng(0))
     assert_same(emulator.run(sample), npu_sim.evaluate(source, sample))
+    assert_batch_equals_run(emulator, [sample])
     assert emulator.estimate().bytes_read["external"] >= tokens * 24
     for outside in (-1, 50):
+        wrong = {name: np.full_like(value, outside) for name, value in sample.items()}
         with pytest.raises(UnpredictableError, match=f"from 0 to 49, but found {outside}"):
-            emulator.run({name: np.full_like(value, outside) for name, value in sample.items()})
+            emulator.run(wrong)
+        with pytest.raises(UnpredictableError, match=f"from 0 to 49, but found {outside}"):
+            emulator.run_batch({name: [sample[name], wrong[name]] for name in sample})
 
 
 def test_a_gather_of_a_result_equals_tflite_micro(tmp_path):
@@ -118,6 +122,10 @@ def test_the_wait_that_vela_omits_before_int64_indices_is_found(tmp_path):
     _, model = on_u85(tmp_path, lambda n: gather_of_result(n, np.int64))
     with pytest.raises(ProgramError, match=r"DMA_GATHER.*without waiting for the compute queue"):
         npu_sim.Emulator(model).run(random_inputs(model.graph, np.random.default_rng(0)))
+    with pytest.raises(ProgramError, match=r"DMA_GATHER.*without waiting for the compute queue"):
+        npu_sim.Emulator(model).run_batch(
+            {each.name: np.zeros((1, *each.shape), each.dtype) for each in model.inputs}
+        )
 
 
 def test_a_scatter(tmp_path):
@@ -127,6 +135,7 @@ def test_a_scatter(tmp_path):
     expected = np.zeros((9, 20), np.int8)
     expected[[4, 0, 7]] = updates.reshape(3, 20)
     np.testing.assert_array_equal(result.reshape(9, 20), expected)
+    assert_batch_equals_run(npu_sim.Emulator(model), [sample])
 
 
 def test_a_channel_shuffle_equals_tflite_micro(tmp_path):

@@ -17,7 +17,7 @@ from npu_sim.machine.program import Compute
 from tests.ethosu import miscompiled
 from tests.ethosu.miscompiled import amplifier, channel_sum, damaged, embedded, mirror_pad, narrow_bias
 from tests.ethosu.models import Net, conv
-from tests.ethosu.support import compiled_from_tosa, random_inputs, vela_many
+from tests.ethosu.support import assert_batch_equals_run, compiled_from_tosa, random_inputs, vela_many
 from tests.graphs import RandomNetwork
 from tests.support import shared
 
@@ -39,7 +39,9 @@ def departures(compiled, source, count=1):
 def by_hand(path, configuration):
     """The departures of a file that has no labels."""
     source, (made,) = npu_sim.load(path), vela_many(path, path.parent, [[configuration]])
-    return departures(like_source(npu_sim.load(made), source).graph, source)
+    compiled = like_source(npu_sim.load(made), source)
+    assert_batch_equals_run(npu_sim.Emulator(compiled), random_inputs(source))
+    return departures(compiled.graph, source)
 
 
 @pytest.mark.parametrize(
@@ -199,6 +201,10 @@ def test_the_known_examples(name, configuration, kind, cause):
     assert result.first_difference.layer.kind == kind
     assert cause in result.first_difference.departure.cause
     assert (result.first_miscompiled is None) == (name == "sum")
+    samples = random_inputs(model)
+    if name == "div_int8":  # The stream divides by the codes themselves, and stops at a 0.
+        samples = [{key: value | 1 for key, value in sample.items()} for sample in samples]
+    assert_batch_equals_run(npu_sim.Emulator(model, f"ethos-{configuration}", "vela"), samples)
 
 
 def test_a_tosa_source_by_vela_5_1():

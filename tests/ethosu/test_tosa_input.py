@@ -5,7 +5,7 @@ import pytest
 
 import npu_sim
 from npu_sim.ir import DType, GraphBuilder, ops
-from tests.ethosu.support import compiled_from_tosa
+from tests.ethosu.support import assert_batch_equals_run, compiled_from_tosa
 from tests.ethosu.tosa_operators import OPERATORS
 from tests.graphs import assert_same
 
@@ -36,7 +36,9 @@ def assert_equal_to_sources(cases, folder, configuration):
     compiled = compiled_from_tosa([source for source, _ in cases], folder, configuration)
     for model, (source, sample) in zip(compiled, cases, strict=True):
         if model:
-            assert_same(npu_sim.Emulator(model).run(sample), npu_sim.evaluate(source, sample))
+            emulator = npu_sim.Emulator(model)
+            assert_same(emulator.run(sample), npu_sim.evaluate(source, sample))
+            assert_batch_equals_run(emulator, [sample])
     return sum(map(bool, compiled))
 
 

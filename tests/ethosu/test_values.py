@@ -37,7 +37,10 @@ def golden_for(folder, name, dtype):
 def assert_same_bits(golden, path):
     compiled = npu_sim.load(path)
     # Vela leaves some of the single operators wholly to the CPU.
-    if segments_of(compiled.graph) and golden.mismatches(compiled):
+    if not segments_of(compiled.graph):
+        return
+    golden.assert_batch_equals_run(compiled)
+    if golden.mismatches(compiled):
         kinds = {departure.layer.kind for departure in golden.departures(compiled)}
         assert kinds, f"{path} differs, and Vela's constants do not explain it"
         assert kinds <= KNOWN_DEPARTURES
@@ -66,6 +69,7 @@ def test_a_sample_of_operators(tmp_path, name, dtype, configuration, arguments):
     compiled = npu_sim.load(vela(golden.path, tmp_path, configuration, *arguments).path)
     assert segments_of(compiled.graph)
     assert golden.mismatches(compiled) == 0
+    golden.assert_batch_equals_run(compiled)
 
 
 def test_state_lasts_from_run_to_run_until_it_is_reset(tmp_path):
@@ -126,6 +130,7 @@ def test_the_corpus(tmp_path, name, version):
             # That stream updates the LSTMs' state in the SRAM cache, and never copies it back.
             (departure,) = golden.departures(npu_sim.load(path))
             assert "never stores the state" in departure.cause
+            golden.assert_batch_equals_run(npu_sim.load(path))
         else:
             assert_same_bits(golden, path)
 
@@ -160,4 +165,6 @@ def test_logits_on_the_u85_and_with_other_options(tmp_path, name):
 @pytest.mark.parametrize("configuration", ["u55-128", "u65-512"])
 def test_operators_that_share_unnamed_data_in_the_arena(tmp_path, configuration):
     golden = Golden(shared("corpus/tflite/movenet_single_pose_lightning_ptq.tflite"), litert=True)
-    assert golden.mismatches(npu_sim.load(vela(golden.path, tmp_path, configuration).path)) == 0
+    compiled = npu_sim.load(vela(golden.path, tmp_path, configuration).path)
+    assert golden.mismatches(compiled) == 0
+    golden.assert_batch_equals_run(compiled)

@@ -5,10 +5,12 @@ import pytest
 
 import npu_sim
 from npu_sim.check.board.agent import model_hash
+from npu_sim.ethosu.segment import segments_of
 from tests.check.board.conftest import agent_library as agent_library
 from tests.check.board.logs.samples import executorch_log
 from tests.check.board.mocks import AgentFirmware, computing_as, serving
 from tests.cli.running import cli
+from tests.ethosu.support import assert_batch_equals_run
 from tests.support import shared, shared_names
 
 MISCOMPILED = "corpus/executorch/encoder_u55/model.pte"
@@ -32,6 +34,8 @@ def test_every_bit_is_as_expected(name):
         for output, expected in arrays(model.outputs, path.parent / "expected-0").items():
             np.testing.assert_array_equal(outputs[output], expected, strict=True)
     assert emulator.estimate().latency_ms > 0
+    if segments_of(model.graph):
+        assert_batch_equals_run(emulator, [inputs])
 
 
 @pytest.mark.parametrize("number", [0, 1])
