@@ -62,6 +62,10 @@ class DoesNotFitError(Error):
         return super().to_dict() | {"needed_bytes": self.needed_bytes, "tensors": self.tensors}
 
 
+class AccuracyWarning(UserWarning):
+    """A quantised model's outputs are further from the float model's than was asked for."""
+
+
 class HazardWarning(UserWarning):
     """A run gave a result, but overflowed or broke a REQUIRE rule on the way."""
 

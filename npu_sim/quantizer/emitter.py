@@ -12,6 +12,7 @@ from npu_sim.formats.kit.expression import Expr
 from npu_sim.formats.kit.quantized_type import QuantizedType, scale_of, zero_point
 from npu_sim.ir import DType, GraphBuilder, Quantization, Tensor, ops
 from npu_sim.quantizer.calibration import MASKED, Range
+from npu_sim.quantizer.equalization import Equalization
 from npu_sim.quantizer.planning import QuantizationPlan, params_covering
 
 RULE = Rule(Rounding.SINGLE)
@@ -26,6 +27,8 @@ class Emitter:
     def __init__(self, builder: GraphBuilder, plan: QuantizationPlan) -> None:
         self.builder, self.plan = builder, plan
         self.lowered: dict[Tensor, Tensor] = {}
+        self.equalized: dict[Equalization, Tensor] = {}
+        """The operand of each equalisation so far, which several convolutions may share."""
         self._bounds: dict[Tensor, int] = {}
         self._converted: dict[tuple[Tensor, QuantizedType], Tensor] = {}
 

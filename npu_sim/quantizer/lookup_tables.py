@@ -8,6 +8,7 @@ from npu_sim.fixedpoint.tables import FRACTION_BITS, INT16_ENTRIES
 from npu_sim.formats.kit import quantized, rescaling
 from npu_sim.formats.kit.quantized_type import QuantizedType, scale_of, zero_point
 from npu_sim.ir import DType, Quantization, Tensor, ops
+from npu_sim.quantizer.calibration import Range
 from npu_sim.quantizer.chains import Chain, ClampedGain
 from npu_sim.quantizer.emitter import Emitter, quantize_values
 
@@ -34,7 +35,7 @@ def lower_chain(emitter: Emitter, chain: Chain) -> Tensor:
         result = _interpolated(emitter, chain, *_logarithmic_index(emitter, source))
     else:
         narrow = emitter.read(chain.root) if source.dtype is DType.INT32 else source
-        index, knots = _linear_index(emitter, narrow)
+        index, knots = _linear_index(emitter, narrow, emitter.plan.ranges.get(chain.root))
         result = _step_function(emitter, chain, index, knots) or _interpolated(emitter, chain, index, knots)
     return result if result.shape == chain.output.shape else emitter.reinterpret(result, chain.output.shape)
 
@@ -49,9 +50,10 @@ def _scaled(emitter: Emitter, chain: Chain, source: Tensor, scaling: ClampedGain
     return emitter.reinterpret(clamped.tensor, chain.output.shape, gain)
 
 
-def _linear_index(emitter: Emitter, values: Tensor) -> tuple[Tensor, np.ndarray]:
+def _linear_index(emitter: Emitter, values: Tensor, range_: Range | None) -> tuple[Tensor, np.ndarray]:
     """A table index, and the real input at each entry. An input with few values gets an entry for each."""
-    if emitter.bound(values) * _SPACING <= DType.INT16.range[1]:
+    codes = min(emitter.bound(values), 2 * range_.peak / scale_of(values) if range_ else math.inf)
+    if codes * _SPACING <= DType.INT16.range[1]:
         spread = QuantizedType(DType.INT16, Quantization(scale_of(values) / _SPACING))
         values = emitter.requantize(values, spread)
     return values, _KNOTS * scale_of(values)

@@ -1,4 +1,4 @@
-"""Lowers each float operator outside a chain to integer operators: convolutions, pools, sums and so on."""
+"""Lowers each float operator outside a chain to integer operators: pools, sums, comparisons and so on."""
 
 import dataclasses
 import math
@@ -6,83 +6,25 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from npu_sim.formats.kit import rescaling
-from npu_sim.formats.kit.quantized_type import QuantizedType, accumulator_type, scale_of, zero_point
-from npu_sim.ir import DType, Node, Primitive, Quantization, Tensor, ops, require
+from npu_sim.formats.kit.quantized_type import QuantizedType, scale_of, zero_point
+from npu_sim.ir import DType, Node, Primitive, Quantization, Tensor, ops
 from npu_sim.quantizer.calibration import MASKED
-from npu_sim.quantizer.emitter import INT32_LIMIT, INT48_RULE, RULE, Emitter, quantize_values
+from npu_sim.quantizer.emitter import INT32_LIMIT, Emitter, quantize_values
 from npu_sim.quantizer.planning import params_covering
-from npu_sim.quantizer.preparation import along_channels
+from npu_sim.quantizer.products import lower_matmul, lower_weighted, requantized_sums
 
-_LARGEST_WEIGHT = 127
-_LARGEST_BIAS = {DType.INT32: 1 << 30, DType.INT48: 1 << 38}
-"""Half of what the accumulator holds; NPUs with 16-bit activations often keep only 40 bits."""
 _FEW_LEVELS = 64
-"""A pool's input with fewer levels is requantised to a finer scale, so its means keep their fractions."""
-
-
-def _weighted(emitter: Emitter, operator: ops.Weighted, node: Node) -> Tensor:
-    source, weights, bias = node.inputs
-    assert bias.data is not None
-    require(np.isfinite(bias.data).all(), "its bias holds NaN or infinity")
-    data = emitter.read(source, emitter.plan.dtype)
-    biases = np.broadcast_to(bias.data, node.output.shape[-1])
-    dtype = accumulator_type(data.dtype)
-    largest_bias = _LARGEST_BIAS[dtype]
-    if weights.data is None:
-        lowered = emitter.read(weights, DType.INT8)
-        scales = np.array([scale_of(lowered)])
-    else:
-        require(np.isfinite(weights.data).all(), "its weights hold NaN or infinity")
-        # A channel's bias must fit its accumulator, and its rescale must not underflow the shift.
-        output_scale = emitter.plan.params(node.output).scale
-        least = np.maximum(np.abs(biases) / largest_bias, output_scale / INT32_LIMIT)
-        scales = np.maximum(_peaks(operator, weights.data) / _LARGEST_WEIGHT, least / scale_of(data))
-        spread = along_channels(operator, scales, weights)
-        lowered = emitter.builder.constant(np.rint(weights.data / spread), DType.INT8)
-        biases = biases - _bias_correction(emitter, operator, node, lowered.data * spread - weights.data)
-    sum_scales = scale_of(data) * scales
-    bias = emitter.builder.constant(np.clip(np.rint(biases / sum_scales), -largest_bias, largest_bias), dtype)
-    operator = dataclasses.replace(operator, input_zp=zero_point(data), weight_zp=zero_point(lowered))
-    return _requantized(emitter, emitter.builder.add(operator, data, lowered, bias), sum_scales, node)
-
-
-def _peaks(operator: ops.Weighted, weights: np.ndarray) -> np.ndarray:
-    """The largest weight of each output channel."""
-    others = (0, 1) if isinstance(operator, ops.DepthwiseConv2d) else tuple(range(1, weights.ndim))
-    return np.abs(weights).max(axis=others).ravel().astype(np.float64)
-
-
-def _bias_correction(emitter: Emitter, operator: ops.Weighted, node: Node, errors: np.ndarray) -> np.ndarray:
-    """The mean error that rounding the weights adds to each output channel."""
-    source = node.inputs[0]
-    typical = np.broadcast_to(emitter.plan.means.get(source, 0.0), source.shape)
-    effects = operator.accumulate([typical, errors], node.output.type)
-    return effects.reshape(-1, node.output.shape[-1]).mean(axis=0)
-
-
-def _requantized(emitter: Emitter, sums: Tensor, scales: ArrayLike, node: Node, offset: int = 0) -> Tensor:
-    """Rescale accumulators, which have these `scales` and the zero point `offset`, to the node's output."""
-    output = emitter.plan.params(node.output, emitter.plan.dtype)
-    rule = INT48_RULE if sums.dtype is DType.INT48 else RULE
-    ratios = np.divide(scales, output.scale)
-    return rescaling.rescale(emitter.expr(sums), ratios, rule, output, input_zp=offset).tensor
-
-
-def _matmul(emitter: Emitter, operator: ops.MatMul, node: Node) -> Tensor:
-    left, right = (emitter.read(tensor, emitter.plan.dtype) for tensor in node.inputs)
-    sums = emitter.builder.add(ops.MatMul(a_zp=zero_point(left), b_zp=zero_point(right)), left, right)
-    return _requantized(emitter, sums, scale_of(left) * scale_of(right), node)
+"""Terms with fewer levels than this are added at a finer scale, so that their mean keeps its fraction."""
 
 
 def _resize(emitter: Emitter, operator: ops.Resize, node: Node) -> Tensor:
     if not operator.bilinear:
         return _selecting(emitter, operator, node)
-    data, units = emitter.read(node.inputs[0], emitter.plan.dtype), operator.scale[0] * operator.scale[2]
+    (source,), units = node.inputs, operator.scale[0] * operator.scale[2]
+    data = emitter.read(source, emitter.plan.result_type(source))
     sums = emitter.builder.add(operator, data)
-    return _requantized(emitter, sums, scale_of(data) / units, node, zero_point(data) * units)
+    return requantized_sums(emitter, sums, scale_of(data) / units, node, zero_point(data) * units)
 
 
 def _average(emitter: Emitter, operator: ops.AvgPool2d, node: Node) -> Tensor:
@@ -107,7 +49,30 @@ def _summed(emitter: Emitter, values: Tensor, axis: int) -> Tensor:
 
 
 def _sum(emitter: Emitter, operator: ops.ReduceSum, node: Node) -> Tensor:
-    return emitter.finish(_summed(emitter, emitter.lowered[node.inputs[0]], operator.axis), node.output)
+    values, range_ = emitter.lowered[node.inputs[0]], emitter.plan.ranges[node.output]
+    count = values.shape[operator.axis]
+    step = scale_of(values) * emitter.bound(values) * count / INT32_LIMIT
+    is_coarse = step > scale_of(values) and 0 <= range_.low < _FEW_LEVELS * step * count
+    if is_coarse and values.dtype is DType.INT32 and emitter.plan.ranges[node.inputs[0]].low >= 0:
+        return emitter.finish(_summed_in_parts(emitter, values, operator.axis, range_.high), node.output)
+    return emitter.finish(_summed(emitter, values, operator.axis), node.output)
+
+
+def _summed_in_parts(emitter: Emitter, squares: Tensor, axis: int, most: float) -> Tensor:
+    """A sum of squares whose rows differ too much in size for one scale, as with massive activations.
+
+    At the scale that keeps the largest sum within int32, a quiet row's terms would round to 0. So each term
+    is added exactly up to a limit, and only its excess at the coarse scale.
+    """
+    limit, scale = INT32_LIMIT // squares.shape[axis], scale_of(squares)
+    small = emitter.expr(squares).minimum(limit)
+    parts = (
+        emitter.with_scale(small.tensor, scale, limit),
+        emitter.with_scale((emitter.expr(squares) - small).tensor, scale, emitter.bound(squares)),
+    )
+    common = max(scale, 4 * most / INT32_LIMIT)
+    sums = [emitter.widened(_summed(emitter, part, axis), common) for part in parts]
+    return emitter.with_scale(emitter.builder.add(ops.Add(), *sums), common, sum(map(emitter.bound, sums)))
 
 
 def multiply(emitter: Emitter, operator: ops.Mul, node: Node) -> Tensor:
@@ -139,8 +104,9 @@ def _aligned(emitter: Emitter, node: Node) -> list[Tensor]:
 
 
 def _binary(emitter: Emitter, operator: Primitive, node: Node) -> Tensor:
+    node = emitter.plan.masks.restated(node)
     operands = _aligned(emitter, node)
-    result = emitter.builder.add(operator, *operands)
+    result = emitter.builder.add(node.operator, *operands)
     if not node.output.dtype.is_float:
         return result
     return emitter.finish(emitter.with_scale(result, scale_of(operands[0]), INT32_LIMIT + 2), node.output)
@@ -194,8 +160,8 @@ def _conversion(emitter: Emitter, operator: ops.Cast | ops.Quantize | ops.Dequan
 
 _Lowering = Callable[[Emitter, Any, Node], Tensor]
 _LOWERINGS: dict[Any, _Lowering] = {
-    ops.Weighted: _weighted,
-    ops.MatMul: _matmul,
+    ops.Weighted: lower_weighted,
+    ops.MatMul: lower_matmul,
     ops.Resize: _resize,
     ops.AvgPool2d: _average,
     ops.ReduceSum: _sum,

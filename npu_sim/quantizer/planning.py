@@ -3,9 +3,8 @@
 It works backwards through the graph, so that a range covers only the values that its consumers distinguish.
 """
 
-import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,12 +12,15 @@ from npu_sim.formats.kit.quantized_type import QuantizedType
 from npu_sim.ir import DType, Graph, Node, Quantization, Tensor, ops
 from npu_sim.quantizer.calibration import ActivationStatistics, Range
 from npu_sim.quantizer.chains import Chain, Step, is_rounding
+from npu_sim.quantizer.def_use import DefUse, is_node, only_selects
+from npu_sim.quantizer.equalization import Equalization
+from npu_sim.quantizer.error_feedback import Feedback
+from npu_sim.quantizer.masks import Masks
 
 _HEADROOM = 2
 """One of 16 bits goes to values that calibration did not see; 8-bit weights lose far more."""
 _GRID = 4097
 _MULTIPLYING = (ops.Weighted, ops.MatMul, ops.Pool, ops.Resize)
-_DISCARDING = (ops.MaxPool2d, ops.ReduceMax, ops.ReduceMin, ops.Slice, ops.Gather)
 
 
 def params_covering(range_: Range, dtype: DType) -> QuantizedType:
@@ -31,53 +33,34 @@ def params_covering(range_: Range, dtype: DType) -> QuantizedType:
     return QuantizedType(dtype, Quantization(max(-low, high) * headroom / 32767))
 
 
-def only_selects(step: Step) -> bool:
-    """Whether it only moves or selects values, so that its output can share its input's parameters."""
-    if isinstance(step, Chain):
-        return False
-    is_nearest = isinstance(step.operator, ops.Resize) and not step.operator.bilinear
-    return is_nearest or isinstance(step.operator, (ops.Movement, ops.Select, *_DISCARDING))
+@dataclass(frozen=True)
+class Precision:
+    """The widths of a model's numbers: those of its scheme, and the exceptions that `auto` makes."""
 
-
-class DefUse:
-    """The step that produces each tensor, and the steps that consume it."""
-
-    def __init__(self, graph: Graph, steps: Sequence[Step]) -> None:
-        self.results = set(graph.results)
-        self.producers = {tensor: step for step in steps for tensor in step.outputs}
-        self.consumers: dict[Tensor, list[Step]] = defaultdict(list)
-        for step in steps:
-            for tensor in dict.fromkeys(step.inputs):
-                self.consumers[tensor].append(step)
-
-    def sole_consumer(self, tensor: Tensor) -> Step | None:
-        """The only consumer of an intermediate tensor, whose parameters can then suit that consumer."""
-        is_intermediate = tensor in self.producers and tensor not in self.results
-        return self.consumers[tensor][0] if is_intermediate and len(self.consumers[tensor]) == 1 else None
-
-    def may_saturate(self, tensor: Tensor) -> bool:
-        """Whether the plan clips the tensor on purpose, since its consumers ignore the clipped values."""
-        consumer = self.sole_consumer(tensor)
-        if isinstance(consumer, Chain):
-            scaling = consumer.as_clamped_gain()
-            if scaling is None or math.isfinite(scaling.low) or math.isfinite(scaling.high):
-                return True
-        elif not (consumer and only_selects(consumer)):
-            return False
-        return is_node(consumer, *_DISCARDING, ops.Select) or self.may_saturate(consumer.output)
-
-
-def is_node(step: Step | None, *kinds: type) -> bool:
-    return isinstance(step, Node) and isinstance(step.operator, kinds)
+    dtype: DType
+    """Of the interface, and of the operands and results of convolutions and matrix products."""
+    between: DType = DType.INT16
+    """Of the tensors between elementwise steps."""
+    weight_bits: int = 8
+    packs_int4: bool = True
+    """Whether 4-bit weights may have the type int4. Otherwise int8 holds them."""
+    wide_tensors: frozenset[Tensor] = frozenset()
+    """These are int16 whatever `dtype` is."""
+    wide_products: frozenset[Node] = frozenset()
+    """These multiply int16 operands whatever `dtype` is."""
+    equalizations: Mapping[Node, Equalization] = field(default_factory=dict)
+    """How a convolution's operand is made from an int16 tensor."""
+    feedback: Mapping[Node, Feedback] = field(default_factory=dict)
+    """The convolutions whose weights are not simply rounded to nearest."""
 
 
 class QuantizationPlan:
-    """`dtype` is the scheme's activation type. Tensors between elementwise steps are int16 in any scheme."""
+    """The parameters of every tensor, for one `Precision`."""
 
     def __init__(
-        self, graph: Graph, steps: Sequence[Step], statistics: ActivationStatistics, dtype: DType
+        self, graph: Graph, steps: Sequence[Step], statistics: ActivationStatistics, precision: Precision
     ) -> None:
-        self.dtype = dtype
+        self.precision = precision
         self.ranges, self.means = dict(statistics.ranges), statistics.means
         self.kept_int32: set[Tensor] = set()
         """Sums and squares that are not requantised, because their small values matter, as in a variance."""
@@ -92,13 +75,25 @@ class QuantizationPlan:
             both = [self.ranges[tensor] for tensor in (state.tensor, state.update) if tensor in self.ranges]
             if both:
                 self.ranges[state.tensor] = Range(min(r.low for r in both), max(r.high for r in both))
+        self.masks = Masks(self._def_use, steps, self.ranges)
+        self._level_steps |= dict.fromkeys(self.masks.flags, 1.0)
         for step in reversed(steps):
             for tensor in self.ranges.keys() & step.outputs:
                 self._plan(step, tensor)
+        for tensor in self.ranges.keys() & graph.inputs:
+            self.ranges[tensor] = self.masks.useful_range(tensor) or self.ranges[tensor]
+        self.masks.make_room_for_masked_rows(steps)
+
+    def result_type(self, tensor: Tensor) -> DType:
+        """The type of a tensor of the interface, or of one that the MAC array reads or writes."""
+        return DType.INT16 if tensor in self.precision.wide_tensors else self.precision.dtype
+
+    def operand_type(self, product: Node) -> DType:
+        return DType.INT16 if product in self.precision.wide_products else self.precision.dtype
 
     def params(self, tensor: Tensor, dtype: DType | None = None) -> QuantizedType:
         """If the tensor is already discrete, its step is the scale, provided the type holds every level."""
-        dtype = dtype or (self.dtype if tensor in self._narrow else DType.INT16)
+        dtype = dtype or (self.result_type(tensor) if tensor in self._narrow else self.precision.between)
         range_, (least, greatest) = self.ranges[tensor], dtype.range
         if step := self._level_steps.get(tensor):
             low, high = min(round(range_.low / step), 0), max(round(range_.high / step), 0)
@@ -111,7 +106,7 @@ class QuantizationPlan:
     def interface_params(self, tensor: Tensor) -> QuantizedType:
         """A float input, output or state has the scheme's type. Any other keeps its own."""
         if tensor.dtype.is_float:
-            return self.params(tensor, self.dtype)
+            return self.params(tensor, self.result_type(tensor))
         return QuantizedType(tensor.dtype, tensor.quantization)
 
     def _plan(self, producer: Step, tensor: Tensor) -> None:
@@ -143,6 +138,8 @@ class QuantizationPlan:
 
     def _useful_range(self, tensor: Tensor) -> Range:
         range_, consumer = self.ranges[tensor], self._def_use.sole_consumer(tensor)
+        if without_masks := self.masks.useful_range(tensor):
+            return without_masks
         if isinstance(consumer, Chain):
             wanted = self.ranges[consumer.output]
             if scaling := consumer.as_clamped_gain():
@@ -150,23 +147,8 @@ class QuantizationPlan:
             if consumer.is_steep:
                 return range_
             return _trimmed(consumer, range_, wanted, self.params(consumer.output).scale)
-        if consumer and only_selects(consumer):
+        if consumer and only_selects(consumer) and consumer.output not in self.masks.masked:
             return self.ranges[consumer.output]
-        return self._without_masks(tensor, range_)
-
-    def _without_masks(self, tensor: Tensor, range_: Range) -> Range:
-        """Drop masked scores from a softmax's input range: any score far below its row's maximum gives 0."""
-        consumers = self._def_use.consumers[tensor]
-        if len(consumers) == 2 and tensor not in self._def_use.results:
-            peak, difference = consumers
-            if (
-                is_node(peak, ops.ReduceMax)
-                and is_node(difference, ops.Sub)
-                and difference.inputs == (tensor, peak.output)
-            ):
-                low = self.ranges[peak.output].low + self.ranges[difference.output].low
-                unmasked = range_._replace(low=low)
-                return unmasked if unmasked.width < range_.width / 4 else range_
         return range_
 
     def _level_step(self, producer: Step) -> float | None:

@@ -1,27 +1,26 @@
 """The quantiser's entry point: checks the arguments, runs the stages and assembles the integer graph."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 
 from numpy.typing import ArrayLike
 
-from npu_sim.errors import InputError, ModelError, UnsupportedError
+from npu_sim.errors import InputError, ModelError
 from npu_sim.formats.datasets import Dataset, Progress, array_dataset
-from npu_sim.formats.kit.quantized_type import QuantizedType
 from npu_sim.formats.values import bind_inputs
-from npu_sim.ir import DType, Graph, GraphBuilder, Node, Tensor, ops
+from npu_sim.ir import DType, Graph
 from npu_sim.ir.ops.interpreter import require_runnable
-from npu_sim.ir.passes.dead_code import remove_dead_code
 from npu_sim.model import Model
+from npu_sim.quantizer.assembly import assemble, require_lowerings
+from npu_sim.quantizer.auto import Abilities, choose_precision, feedback_for
 from npu_sim.quantizer.calibration import calibrate
-from npu_sim.quantizer.chains import Chain, Step, find_steps
-from npu_sim.quantizer.emitter import Emitter, quantize_values
-from npu_sim.quantizer.lookup_tables import lower_chain
-from npu_sim.quantizer.lowerings import lowering_for, multiply
-from npu_sim.quantizer.planning import QuantizationPlan
+from npu_sim.quantizer.chains import find_steps
+from npu_sim.quantizer.planning import Precision, QuantizationPlan
 from npu_sim.quantizer.preparation import prepare, widened
 
-SCHEMES = {"int8": DType.INT8, "int16x8": DType.INT16}
-"""The type of the activations. Weights are int8 in both."""
+SCHEMES = {"auto": DType.INT8, "int8": DType.INT8, "int16x8": DType.INT16}
+"""The type of the activations. `auto` makes exceptions."""
+WEIGHT_BITS = (8, 4)
+_LARGEST_FLOOR_DB = 300
 CALIBRATIONS = ("minmax", "percentile")
 DEFAULT_PERCENTILE = 99.99
 
@@ -29,20 +28,23 @@ Samples = Mapping[str, ArrayLike] | Dataset
 """Each input with one more leading axis, or a data set."""
 
 
-def quantize(
+def quantize_model(
     model: Model,
     samples: Samples,
-    scheme: str = "int8",
+    scheme: str,
     *,
-    calibration: str | None = None,
-    percentile: float | None = None,
-    progress: Progress = lambda done: None,
+    calibration: str | None,
+    percentile: float | None,
+    weight_bits: int,
+    min_sqnr_db: float,
+    abilities: Abilities,
+    progress: Progress,
 ) -> Model:
-    """A model with integer inputs and outputs, under the same names and shapes, and no float inside.
-
-    `calibration` is "minmax", or "percentile", which leaves out (100 - `percentile`)% of a tensor's
-    values at each end. It is "minmax" unless a percentile is given.
-    """
+    """`npu_sim.quantize` describes the arguments."""
+    if weight_bits not in WEIGHT_BITS:
+        raise InputError(f"the weights must have 8 or 4 bits, not {weight_bits!r}")
+    if not -_LARGEST_FLOOR_DB <= min_sqnr_db <= _LARGEST_FLOOR_DB:
+        raise InputError(f"the least SQNR must be within {_LARGEST_FLOOR_DB} dB of 0, not {min_sqnr_db}")
     if scheme not in SCHEMES:
         raise InputError(f"the scheme must be one of {', '.join(SCHEMES)}, not {scheme!r}")
     kept = _kept_percentile(calibration, percentile)
@@ -51,9 +53,15 @@ def quantize(
         raise ModelError(f"{model.name} has no float tensors; it is an integer model already")
     graph = prepare(model.graph)
     steps = find_steps(graph)
-    _require_lowerings(steps, model.name)
-    statistics = calibrate(graph, as_dataset(graph, samples), kept, progress)
-    return Model(_integer_graph(graph, steps, QuantizationPlan(graph, steps, statistics, SCHEMES[scheme])))
+    require_lowerings(steps, model.name)
+    dataset = as_dataset(graph, samples)
+    statistics = calibrate(graph, dataset, kept, progress)
+    between = DType.INT16 if abilities.int16_tensors else DType.INT8
+    feedback = feedback_for(graph, steps, dataset) if weight_bits < 8 else {}
+    precision = Precision(SCHEMES[scheme], between, weight_bits, abilities.int4_weights, feedback=feedback)
+    if scheme == "auto":
+        return Model(choose_precision(graph, steps, statistics, dataset, precision, abilities, min_sqnr_db))
+    return Model(assemble(graph, steps, QuantizationPlan(graph, steps, statistics, precision)).integers)
 
 
 def as_float32(model: Model) -> Model:
@@ -80,75 +88,3 @@ def _kept_percentile(calibration: str | None, percentile: float | None) -> float
     if not 50 < percentile <= 100:
         raise InputError(f"the percentile must be above 50 and at most 100, not {percentile}")
     return percentile
-
-
-def _has_floats(node: Node) -> bool:
-    return any(tensor.dtype.is_float for tensor in (*node.inputs, *node.outputs))
-
-
-def _require_lowerings(steps: Sequence[Step], name: str) -> None:
-    nodes = (step for step in steps if isinstance(step, Node) and _has_floats(step))
-    if reasons := dict.fromkeys(_refusal(node) for node in nodes if not lowering_for(node)):
-        raise UnsupportedError("\n  ".join([f"{name} cannot be quantised:", *reasons]))
-
-
-def _refusal(node: Node) -> str:
-    why = "needs a constant bias" if isinstance(node.operator, ops.Weighted) else "has no integer form here"
-    return f"{node.layer}: {node.operator.name} {why}"
-
-
-def _integer_graph(graph: Graph, steps: Sequence[Step], plan: QuantizationPlan) -> Graph:
-    """Each quantised tensor takes the name of its float tensor, and no other tensor takes such a name."""
-    emitter = Emitter(GraphBuilder(graph.name), plan)
-    for tensor in graph.tensors():
-        emitter.builder.constant(0, DType.INT8, tensor.name)  # Reserves the name.
-    for tensor in graph.inputs:
-        _declare_input(emitter, tensor)
-    for state in graph.states:
-        params = plan.interface_params(state.tensor)
-        initial = quantize_values(state.initial, params) if state.tensor.dtype.is_float else state.initial
-        emitter.bind(state.tensor, emitter.builder.state("state", initial, params.dtype, params.quantization))
-    for step in steps:
-        with emitter.builder.layer(step.layer.name, step.layer.kind, step.layer.index):
-            for tensor, made in zip(step.outputs, _lower(emitter, step), strict=True):
-                if tensor in graph.outputs and tensor.dtype.is_float and made.dtype is not plan.dtype:
-                    made = emitter.requantize(made, plan.interface_params(tensor))
-                emitter.bind(tensor, made)
-            _update_states(emitter, graph, step.outputs)
-    _update_states(emitter, graph, set(graph.results).difference(*(step.outputs for step in steps)))
-    for tensor in graph.outputs:
-        if tensor.is_constant:
-            emitter.bind(tensor, emitter.read(tensor, plan.dtype))
-    return remove_dead_code(emitter.builder.finish([emitter.lowered[tensor] for tensor in graph.outputs]))
-
-
-def _declare_input(emitter: Emitter, tensor: Tensor) -> None:
-    """TOSA has no int64, so indices come in as int32."""
-    is_int64 = tensor.dtype is DType.INT64
-    params = QuantizedType(DType.INT32) if is_int64 else emitter.plan.interface_params(tensor)
-    declared = emitter.builder.input("input", tensor.shape, params.dtype, params.quantization)
-    emitter.bind(tensor, declared)
-    if is_int64:
-        name = f"{tensor.name}/int64"
-        emitter.lowered[tensor] = emitter.builder.add(ops.Cast(DType.INT64), declared, name=name)
-
-
-def _lower(emitter: Emitter, step: Step) -> Sequence[Tensor]:
-    if isinstance(step, Chain):
-        is_int32 = step.output in emitter.plan.kept_int32
-        return [multiply(emitter, ops.Mul(), step.nodes[0]) if is_int32 else lower_chain(emitter, step)]
-    if _has_floats(step) and (lowering := lowering_for(step)):
-        return [lowering(emitter, step.operator, step)]
-    results = emitter.builder.add_node(step.operator, [emitter.read(tensor) for tensor in step.inputs])
-    for result, tensor in zip(results, step.outputs, strict=True):
-        result.quantization = tensor.quantization
-    return results
-
-
-def _update_states(emitter: Emitter, graph: Graph, ready: Collection[Tensor]) -> None:
-    """Requantise each ready update to its state's parameters, which must be the same in every run."""
-    for state in graph.states:
-        if state.update in ready:
-            params, is_float = emitter.plan.interface_params(state.tensor), state.tensor.dtype.is_float
-            update = emitter.read_as(state.update, params) if is_float else emitter.read(state.update)
-            emitter.builder.update_state(emitter.lowered[state.tensor], update)

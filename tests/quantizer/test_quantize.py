@@ -32,7 +32,7 @@ def test_a_percentile_leaves_outliers_out():
     values[np.abs(values) > 9990] *= 100
     samples = {"x0": values.reshape(10, 1000)}
     whole = npu_sim.quantize(model, samples).inputs[0]
-    inner = npu_sim.quantize(model, samples, percentile=99).inputs[0]
+    inner = npu_sim.quantize(model, samples, "int8", percentile=99).inputs[0]
     assert whole.scale == pytest.approx(np.ptp(values) / 255)
     assert inner.scale == pytest.approx(np.ptp(np.percentile(values, [1, 99])) / 255, rel=1e-3)
     assert npu_sim.quantize(model, samples, calibration="percentile").inputs[0].scale < whole.scale
@@ -41,7 +41,10 @@ def test_a_percentile_leaves_outliers_out():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"scheme": "int4"}, "one of int8, int16x8, not 'int4'"),
+        ({"scheme": "int4"}, "one of auto, int8, int16x8, not 'int4'"),
+        ({"weight_bits": 6}, "8 or 4 bits, not 6"),
+        ({"min_sqnr_db": np.nan}, "dB of 0, not nan"),
+        ({"compiler": "vela"}, "needs a target"),
         ({"calibration": "best"}, "one of minmax, percentile"),
         ({"percentile": 101}, "at most 100, not 101"),
         ({"percentile": 99, "calibration": "minmax"}, "cannot be given"),
