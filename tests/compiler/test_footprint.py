@@ -46,6 +46,13 @@ def compiled_in_mode(source, folder, mode):
     return path, target, used
 
 
+def without_runtime(estimate):
+    """The SRAM and the external memory in use, less the runtime's own share, of which Vela knows nothing."""
+    runtime = estimate.arena_parts["runtime"]
+    in_sram = any(each.name == "runtime" for each in estimate.allocations)
+    return estimate.sram_bytes - runtime * in_sram, estimate.external_bytes - runtime * (not in_sram)
+
+
 def assert_as_vela_says(source, folder, mode):
     """Vela's summary leaves out the constants and the state of CPU operators."""
     path, target, used = compiled_in_mode(source, folder, mode)
@@ -60,7 +67,7 @@ def assert_as_vela_says(source, folder, mode):
         "Dedicated_Sram": (sram, external + state + constants),
     }
     estimate = npu_sim.Emulator(npu_sim.load(path), target, compiler="vela").estimate()
-    assert (estimate.sram_bytes, estimate.external_bytes) == expected[mode]
+    assert without_runtime(estimate) == expected[mode]
     on_host = {row.index for row in estimate.layers if row.runs_on == "host" and row.host_ms > 0}
     assert on_host == {op.index for op in operators}
     assert all(row.runs_on != "npu+host" for row in estimate.layers)
@@ -103,13 +110,13 @@ def test_a_file_that_vela_left_wholly_on_the_cpu(tmp_path, mode):
         "Sram_Only": (arena + constants, 0),
         "Dedicated_Sram": (0, arena + constants),
     }
-    assert (estimate.sram_bytes, estimate.external_bytes) == expected[mode]
+    assert without_runtime(estimate) == expected[mode]
     assert (estimate.npu_cycles, [row.runs_on for row in estimate.layers]) == (0, ["host"])
 
 
 def test_a_tensor_without_an_address_goes_where_the_runtime_would_put_it(tmp_path):
     path = vela(write_model(tmp_path, "around_the_cpu"), tmp_path).path
-    planned = npu_sim.Emulator(npu_sim.load(path)).estimate().sram_bytes
+    planned = npu_sim.Emulator(npu_sim.load(path)).estimate().arena_parts["tensors"]
     model = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0)
     (entry,) = (entry for entry in model.metadata if entry.name == b"OfflineMemoryAllocation")
     words = model.buffers[entry.buffer].data.copy().view("<i4")
@@ -117,19 +124,19 @@ def test_a_tensor_without_an_address_goes_where_the_runtime_would_put_it(tmp_pat
     words[3 + floor.outputs[0].index], model.buffers[entry.buffer].data = -1, words.view("u1")
     path.write_bytes(packed(model))
     # The scratch tensor spans the planned part from the first ethos-u operator to the last.
-    assert npu_sim.Emulator(npu_sim.load(path)).estimate().sram_bytes == planned + 6 * 6 * 8 * 4
+    assert npu_sim.Emulator(npu_sim.load(path)).estimate().arena_parts["tensors"] == planned + 6 * 6 * 8 * 4
 
 
 def test_a_cpu_operator_that_only_slices_has_a_row():
     estimate = npu_sim.Emulator(npu_sim.load(shared("faults/shuffle_vela.tflite"))).estimate()
-    assert (estimate.sram_bytes, estimate.external_bytes) == (78_448, 4112 + 4)
+    assert without_runtime(estimate) == (78_448, 4112 + 4)
     assert [row.kind for row in estimate.layers if row.host_ms] == ["GATHER"]
 
 
 def test_state_on_the_cpu_is_in_sram_and_nothing_writable_is_in_flash():
     model = npu_sim.load(shared("corpus/tflite/keyword_scrambled_8bit.tflite"))
     program = npu_sim.Emulator(model, U55, compiler="vela").program
-    assert program.sram_bytes == 5120 + 320
+    assert program.sram_bytes - program.arena_parts["runtime"] == 5120 + 320
     assert not any(region.writable for region in program.regions if region.memory is Memory.EXTERNAL)
 
 
@@ -137,7 +144,7 @@ def test_a_program_that_does_not_fit_is_refused_with_its_need():
     model = npu_sim.load(shared("corpus/tflite/vww_96_int8.tflite"))
     with pytest.raises(npu_sim.DoesNotFitError, match="49,152") as caught:
         npu_sim.Emulator(model, npu_sim.load_target(U55, {"memory.sram.size_bytes": 42 * 1024}), "vela")
-    assert caught.value.needed_bytes == 49_152
+    assert caught.value.needed_bytes == 49_152 + caught.value.tensors["runtime"]
 
 
 def test_on_the_cpu_only_the_tensors_between_layers_take_room(tmp_path):
@@ -145,7 +152,7 @@ def test_on_the_cpu_only_the_tensors_between_layers_take_room(tmp_path):
     scores = softmax(n, 4, 64)
     flat = n.add("RESHAPE", [scores, n.integers([256])], n.like(scores, [256]))
     estimate = npu_sim.Emulator(npu_sim.load(saved(tmp_path, n, flat)), U55, compiler="cpu").estimate()
-    assert (estimate.sram_bytes, estimate.npu_cycles) == (2 * 256, 0)
+    assert (without_runtime(estimate)[0], estimate.npu_cycles) == (2 * 256, 0)
     assert [(row.kind, row.runs_on) for row in estimate.layers] == [("SOFTMAX", "host"), ("RESHAPE", "host")]
 
 
@@ -163,7 +170,10 @@ def test_parts_that_were_compiled_apart_take_turns_in_one_memory(tmp_path):
         x = builder.add(ops.Reverse(1), x)
     graph = builder.finish([builder.add(ops.Concat(3), x, skip)])
     program = Compilation(graph, target, left_by_compiler).program(1 << 20)
-    assert program.sram_bytes == max(each.sram_bytes for each in alone) + skip.type.nbytes
+    assert (
+        program.arena_parts["tensors"]
+        == max(each.arena_parts["tensors"] for each in alone) + skip.type.nbytes
+    )
     assert program.bytes_in(Memory.EXTERNAL) == sum(each.external_bytes for each in alone)
 
 

@@ -74,12 +74,12 @@ def test_a_layer_that_the_host_runs_faster_is_not_offered_to_the_npu():
 
 
 def test_what_more_sram_buys_and_the_curve():
-    model, tight = npu_sim.load(MODELS / "ds_cnn.tosa"), target_with(20480, "ethos-u55-128")
+    model, tight = npu_sim.load(MODELS / "ds_cnn.tosa"), target_with(21504, "ethos-u55-128")
     (advice,) = advice_on(model, tight, "sram")
     assert advice.saving_ms == pytest.approx(latency(model, tight) - latency(model, "ethos-u55-128"))
     assert not advice_on(model, "ethos-u55-128", "sram")
     curve = npu_sim.Emulator(model, tight).sram_curve()
-    assert curve[0].sram_bytes <= 20480
+    assert curve[0].sram_bytes <= 21504
     assert curve[-1].latency_ms <= latency(model, "ethos-u55-128")
     assert all(
         a.sram_bytes < b.sram_bytes and a.npu_cycles > b.npu_cycles for a, b in itertools.pairwise(curve)

@@ -91,10 +91,6 @@ def host_costs(commands: Sequence[Command], target: Target) -> dict[HostCall, Ho
     return costs
 
 
-def host_cycles(nodes: tuple[Node, ...], target: Target) -> int:
-    return _by_formula(nodes, target)
-
-
 def dispatch_cycles(target: Target) -> int:
     """What the host spends to start a kernel, a side of a branch, or a loop's condition or body."""
     return _on_npu_clock((target.host.kernels or target.host).call_cycles or 0, target)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from npu_sim.explore.advice import Study
+from npu_sim.machine.program import RUNTIME_REGION
 from npu_sim.machine.timing.accounting import Interval
 from npu_sim.machine.timing.estimate import Estimate
 from npu_sim.report.html.colours import cause_colour
@@ -49,7 +50,9 @@ def timeline(estimate: Estimate) -> Figure:
 def memory_map(estimate: Estimate, memory: str) -> Figure | None:
     """None if there is only one box to draw, as for the arena of Vela's program."""
     per_ms = estimate.cycles_per_ms
-    inside = (each for each in estimate.allocations if each.memory == memory)
+    inside = (
+        each for each in estimate.allocations if each.memory == memory and each.region != RUNTIME_REGION
+    )
     held = sorted(inside, key=lambda each: -each.size)[:_MOST_BUFFERS_DRAWN]
     if len(held) < 2:
         return None

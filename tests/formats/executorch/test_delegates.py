@@ -118,7 +118,9 @@ def test_the_target_and_the_memory_mode_come_from_the_file(tmp_path, mode, const
     stated = int(raw["scratch_fast_size"]) if arena is Memory.EXTERNAL else 0
     assert segment.cache_bytes == stated
     estimate = emulator.estimate()
-    in_sram = (arena is Memory.SRAM) * (2 * IMAGE.size + int(raw["scratch_size"]))
+    in_sram = (arena is Memory.SRAM) * (
+        2 * IMAGE.size + int(raw["scratch_size"]) + estimate.arena_parts["runtime"]
+    )
     assert estimate.sram_bytes == in_sram + stated + (constants is Memory.SRAM) * raw["weight_data"].nbytes
     np.testing.assert_array_equal(emulator.run({"input_0": IMAGE})["output_0"], expected(IMAGE))
 
