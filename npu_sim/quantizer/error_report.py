@@ -12,13 +12,14 @@ from numpy.typing import DTypeLike
 from npu_sim.errors import InputError
 from npu_sim.fixedpoint.difference import Difference
 from npu_sim.formats.datasets import Progress, Sample
+from npu_sim.formats.input_roles import BLOCKING
 from npu_sim.ir import Graph, Layer, Node, Quantization, Tensor, ops
 from npu_sim.ir.passes.collapse import Collapse, find_collapses
 from npu_sim.model import Model
 from npu_sim.quantizer.chains import Chain, find_steps, is_rounding
+from npu_sim.quantizer.def_use import DefUse
 from npu_sim.quantizer.evaluation import Evaluator, blocks, compute
 from npu_sim.quantizer.output_errors import encoded
-from npu_sim.quantizer.planning import DefUse
 from npu_sim.quantizer.preparation import prepare
 from npu_sim.quantizer.quantize import Samples, as_dataset
 from npu_sim.serialization import Serializable
@@ -231,6 +232,9 @@ class _ErrorMeter:
                 usable = np.isfinite(wanted) & np.isfinite(found)
                 wanted, found = wanted[usable], found[usable]
             if known and may_saturate:
+                # A masked score lies far below the range, and any value that is low enough stands for it.
+                if wanted.min(initial=low) < (masked := min(low - (high - low), BLOCKING / 2)):
+                    wanted, found = wanted[wanted >= masked], found[wanted >= masked]
                 wanted = np.clip(wanted, low, high)
             elif known and not low <= wanted.min(initial=low) <= wanted.max(initial=high) <= high:
                 tally.clipped += int(

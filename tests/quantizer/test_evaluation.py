@@ -8,7 +8,7 @@ import pytest
 
 import npu_sim
 from npu_sim.formats.datasets import array_dataset
-from npu_sim.formats.kit import activations
+from npu_sim.formats.kit import activations, floats
 from npu_sim.ir import Context, DType, GraphBuilder, ops
 from npu_sim.ir.ops.interpreter import all_values, run_node
 from npu_sim.quantizer.calibration import calibrate
@@ -143,3 +143,12 @@ def test_the_stream_names_every_variable_tensor_once():
     sample = inputs_for(model)
     wanted = all_values(model.graph, list(sample.values()), Context(), {})
     assert [tensor for tensor, _ in Evaluator(model.graph).stream(sample)] == list(wanted)
+
+
+def test_masked_scores_count_neither_as_signal_nor_as_error():
+    model = model_of(lambda x, mask: floats.softmax(x + (1 - mask) * -1e4), (4, 16), (1, 16))
+    samples = gaussian(model, 8, 0)
+    samples["x1"] = np.float32(np.arange(16) < np.arange(8, 16).reshape(8, 1, 1))
+    report = npu_sim.quantization_report(model, npu_sim.quantize(model, samples, "int8"), samples)
+    masked = next(row for row in report.layers if row.kind == "ADD" and row.max_error)
+    assert masked.sqnr_db == pytest.approx(report.inputs[0].sqnr_db, abs=1)
