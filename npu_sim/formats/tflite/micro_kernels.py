@@ -30,7 +30,7 @@ _RECORDS = {kind: size for size, kinds in _RECORD_BYTES.items() for kind in kind
 _CHANNEL_AXES = {"CONV_2D": 0, "TRANSPOSE_CONV": 0, "DEPTHWISE_CONV_2D": -1}
 _REDUCTIONS = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_ALL")
 _LIGHTLY_PREPARED = ("MAXIMUM", "MINIMUM", "RESHAPE", "PACK", "UNPACK", "SPLIT", "SPLIT_V", NPU_KIND)
-_DESCRIBED_AGAIN = {"TRANSPOSE_CONV": 2, "CONCATENATION": 1, "REDUCE_MAX": 2, "REDUCE_MIN": 2}
+_DESCRIBED_AGAIN = {"CONCATENATION": 1, "REDUCE_MAX": 2, "REDUCE_MIN": 2}
 _SOFTMAX_TABLE_BYTES = 2 * 513
 _TRANSPOSED_HEADER_BYTES = 64
 
@@ -59,6 +59,10 @@ def described_tensors(operator: FileOperator) -> list[FileTensor]:
     tensors = [*filter(None, operator.inputs), *operator.outputs]
     if operator.kind in _LIGHTLY_PREPARED:
         return tensors[:1] + tensors[-1:]
+    if operator.kind in _CHANNEL_AXES:
+        # The input, the weights and the result are described again, to find each channel's multiplier.
+        tensors = tensors[operator.kind == "TRANSPOSE_CONV" :]
+        return tensors + tensors[:2] + tensors[-1:]
     return tensors + tensors[-1:] * _DESCRIBED_AGAIN.get(operator.kind, 0)
 
 

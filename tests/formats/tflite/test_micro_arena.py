@@ -74,6 +74,18 @@ def test_kernels_with_buffers_of_their_own(tmp_path):
     assert_enough_and_close(paths, 0.15)
 
 
+def test_small_models_that_need_most_while_they_are_prepared():
+    names = ("tiny_fc", "dilated", "streaming", "loop1000")
+    assert_enough_and_close([shared(f"faults/{name}.tflite") for name in names], 0.1)
+
+
+def test_the_arena_follows_the_shapes_that_were_chosen():
+    path = shared("faults/dynamic_hw.tflite")
+    least, small, large = (on_cpu(path, shapes={"image": (1, n, n, 3)}).arena_bytes for n in (1, 16, 32))
+    assert allocates([(path, least), (path, int(least / 1.1))]) == [True, False]
+    assert large - small == (32**2 - 16**2) * (3 + 32)
+
+
 @pytest.mark.long
 def test_the_whole_corpus():
     folder = shared("corpus/tflite")
