@@ -233,10 +233,9 @@ class _Plan:
         yield from self._cross("tiles", ["depthwise", *POOLS], {"kind": (), "cut": ["rows"]})
         for point, values in (("stride", ["2"]), ("dilation", ["rows"]), ("padding", SIDES)):
             yield from self._cross("tiles", _CONVOLUTIONS, {"cut": ["rows"], point: values})
-        reason = None if target.support.kept_sums else "support.kept_sums is 0"
-        yield from self._cross(
-            "tiles", ["conv"], {"partial_sums": dict.fromkeys(["kept", "both", "resumed"], reason)}
-        )
+        reason: str | None = None if target.support.kept_sums else "support.kept_sums is 0"
+        sums: Values = dict.fromkeys(["kept", "both", "resumed"], reason)
+        yield from self._cross("tiles", ["conv"], {"partial_sums": sums})
 
     def _output_steps(self) -> Iterator[Bin]:
         datapath, support = self._target.datapath, self._support
