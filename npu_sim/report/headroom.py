@@ -1,34 +1,30 @@
 """Accumulator widths, saturation and fp16's range by layer, on the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from rich.console import RenderableType
 
-from npu_sim.check.headroom import Fp16Headroom, Headroom, OutputCost
+from npu_sim.check.headroom import Fp16Headroom, Headroom, LayerHeadroom, OutputCost
 from npu_sim.fixedpoint.datapath import Datapath
+from npu_sim.report.folding import LONG_TABLE, folded
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted, program_of
 
+Row = TypeVar("Row", LayerHeadroom, Fp16Headroom)
+
 
 def on_terminal(result: Headroom, is_seeded: bool = False) -> list[RenderableType]:
-    rows = [
-        (
-            row.layer.index,
-            short_name(row.layer.name),
-            row.layer.kind,
-            row.used_bits or "-",
-            row.worst_case_bits or ("?" if row.used_bits else "-"),
-            *(f"{count:,}" for count in (row.overflows, row.saturated_low, row.saturated_high, row.narrowed)),
-        )
-        for row in result.layers
-    ]
+    rows, notes = _rows(result.layers, _integer_cells)
     headers = ("#", "Layer", "Kind", "Bits used", "Worst case", "Overflows", "Saturated low", "high", "of")
     halves, samples = result.fp16_layers, counted(result.samples, "random sample" if is_seeded else "sample")
-    tables: list[RenderableType] = [table(headers, rows, ("Layer", "Kind")), ""] if rows or not halves else []
+    tables: list[RenderableType] = (
+        [table(headers, rows, ("Layer", "Kind")), *notes, ""] if rows or not halves else []
+    )
     lines = [f"Metered {program_of(result.compiler, result.vela_version)}."]
     lines += [_widths(result, samples)] if tables else []
     if halves:
-        tables += [_fp16_table(halves), ""]
+        tables += [*_fp16_table(halves), ""]
         lines.append(_fp16_range(halves, samples))
     metered = {row.layer for row in halves}
     lines += [
@@ -42,20 +38,41 @@ def on_terminal(result: Headroom, is_seeded: bool = False) -> list[RenderableTyp
     return [*tables, *lines]
 
 
-def _fp16_table(layers: Sequence[Fp16Headroom]) -> RenderableType:
-    rows = [
-        (
-            row.layer.index,
-            short_name(row.layer.name),
-            row.layer.kind,
-            f"{row.peak:,.6g}",
-            _share(row),
-            *(f"{count:,}" for count in (row.overflows, row.underflows, row.values)),
-        )
-        for row in layers
-    ]
+def _rows(
+    layers: Sequence[Row], cells: Callable[[Sequence[Row]], Sequence[object]]
+) -> tuple[list, list[str]]:
+    """`cells` gives the figures of one layer, or the extremes and totals of a folded block."""
+    return folded(
+        sorted(layers, key=lambda row: row.layer.index) if len(layers) > LONG_TABLE else layers,
+        lambda row: (row.layer.index, short_name(row.layer.name), row.layer.kind, *cells([row])),
+        lambda row: row.layer.kind,
+        cells,
+    )
+
+
+def _totals(rows: Sequence[object], *fields: str) -> list[str]:
+    return [f"{sum(getattr(row, name) for row in rows):,}" for name in fields]
+
+
+def _integer_cells(rows: Sequence[LayerHeadroom]) -> Sequence[object]:
+    summing = [row for row in rows if row.used_bits]
+    worst = [row.worst_case_bits or 0 for row in summing]
+    return (
+        max((row.used_bits or 0 for row in summing), default="-"),
+        max(worst, default="-") if all(worst) else "?",
+        *_totals(rows, "overflows", "saturated_low", "saturated_high", "narrowed"),
+    )
+
+
+def _fp16_cells(rows: Sequence[Fp16Headroom]) -> Sequence[object]:
+    top = max(rows, key=lambda row: row.peak)
+    return f"{top.peak:,.6g}", _share(top), *_totals(rows, "overflows", "underflows", "values")
+
+
+def _fp16_table(layers: Sequence[Fp16Headroom]) -> list[RenderableType]:
+    rows, notes = _rows(layers, _fp16_cells)
     headers = ("#", "Layer", "Kind", "Largest", "Of 65,504", "Overflows", "Underflows", "of")
-    return table(headers, rows, ("Layer", "Kind"))
+    return [table(headers, rows, ("Layer", "Kind")), *notes]
 
 
 def _share(row: Fp16Headroom) -> str:

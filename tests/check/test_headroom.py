@@ -1,5 +1,7 @@
 import contextlib
 import itertools
+import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,8 +9,10 @@ import pytest
 import npu_sim
 from npu_sim.fixedpoint.accumulator import bits_needed
 from npu_sim.formats.datasets import seeded_dataset
-from npu_sim.ir import Context, DType, GraphBuilder, ops
+from npu_sim.ir import Context, DType, GraphBuilder, Layer, ops
 from npu_sim.ir.ops.interpreter import run_graph
+from npu_sim.report.headroom import on_terminal
+from npu_sim.report.tables import as_text
 from tests.cli.running import cli
 from tests.support import MODELS
 from tests.vectors.support import CNN, DENSE
@@ -117,3 +121,15 @@ def test_fp16_is_metered_on_the_npu_and_on_the_host(target, tmp_path):
     np.save(tmp_path / "x.npy", inputs["x"])
     text = cli("headroom", tmp_path / "m.tosa", "--input", tmp_path / "x.npy", "--target", target).out
     assert "61.06%" in text and "'twice' (ADD), which reaches 80,000" in text and "Not metered" not in text
+
+
+def test_a_folded_block_keeps_the_widest_sum_and_every_overflow():
+    result = npu_sim.measure_headroom(npu_sim.load(DENSE), samples=1)
+    rows = [
+        replace(result.layers[0], layer=Layer(at, "x", "ABCDE"[at % 5]), used_bits=9, overflows=0)
+        for at in range(100)
+    ]
+    rows[52] = replace(rows[52], used_bits=31, overflows=7)
+    text = as_text(on_terminal(replace(result, layers=rows)))
+    (block,) = re.findall(r"^ *50-54 +like 0-4 +5 layers +(\d+) +\d+ +(\d+)", text, re.MULTILINE)
+    assert block == ("31", "7")
