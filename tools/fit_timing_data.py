@@ -8,9 +8,10 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import npu_sim
 from npu_sim import files
@@ -26,9 +27,17 @@ _BURST_BEATS = 8
 _LATENCIES = {"RLATENCY": "read_latency_cycles", "WLATENCY": "write_latency_cycles"}
 
 
+class MeasuredLayer(NamedTuple):
+    """The cycles from the end of the layer before to the end of this NPU operation, counted from 0."""
+
+    last_operation: int
+    cycles: int
+
+
 @dataclass(frozen=True, eq=False)
 class Row:
     fields: dict[str, str]
+    layers: tuple[MeasuredLayer, ...] = ()
 
     def __getitem__(self, column: str) -> str:
         return self.fields.get(column, "")
@@ -51,14 +60,14 @@ class Row:
         """A count that was rounded up to a grid lies half a step lower, on average."""
         return int(self["cycles"]) - _GRID_CYCLES // 2 * ("grid" in self["metric"])
 
-    @property
+    @functools.cached_property
     def program(self) -> Program:
         return _program(self.source, self["vela_args"], self["target"])
 
     @functools.cached_property
     def memory_timing(self) -> tuple[tuple[str, Any], ...]:
         """The overrides that turn the target's own timing adapter into this row's."""
-        profile, memory = self["memory_timing"], _builtin(self["target"]).memory
+        profile, memory = self["memory_timing"], builtin(self["target"]).memory
         assert memory.external
         beat = memory.external.beat_bytes
         window = memory.external.rate_window_cycles
@@ -86,20 +95,30 @@ class Row:
         )
 
     def target(self, constants: dict[str, float]) -> npu_sim.Target:
-        return _target(self["target"], (*constants.items(), *self.memory_timing))
+        return _target(builtin(self["target"]), (*constants.items(), *self.memory_timing))
 
 
 def read_rows() -> list[Row]:
-    tables = [files.read_text(SHARED / "cycles" / name) for name in ("networks.csv", "operators.csv")]
-    return [Row(fields) for table in tables for fields in csv.DictReader(table.splitlines())]
+    """A network's row on the FVP carries the counts of its layers, where they were measured."""
+    layers = defaultdict(list)
+    for fields in _table("layers.csv"):
+        network = fields["id"].rpartition("/")[0].replace("fvp-layer/", "fvp/")
+        last = int(fields["first_operation"]) + int(fields["operations"]) - 1
+        layers[network].append(MeasuredLayer(last, int(fields["cycles"])))
+    rows = (*_table("networks.csv"), *_table("operators.csv"))
+    return [Row(fields, tuple(sorted(layers[fields["id"]]))) for fields in rows]
 
 
-_builtin = functools.cache(npu_sim.load_target)
+def _table(name: str) -> list[dict[str, str]]:
+    return list(csv.DictReader(files.read_text(SHARED / "cycles" / name).splitlines()))
+
+
+builtin = functools.cache(npu_sim.load_target)
 
 
 @functools.lru_cache(64)
-def _target(name: str, overrides: tuple[tuple[str, Any], ...]) -> npu_sim.Target:
-    return npu_sim.load_target(_builtin(name), dict(overrides))
+def _target(base: npu_sim.Target, overrides: tuple[tuple[str, Any], ...]) -> npu_sim.Target:
+    return npu_sim.load_target(base, dict(overrides))
 
 
 @functools.cache

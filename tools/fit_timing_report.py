@@ -1,6 +1,6 @@
 """The tables of error that fit_timing.py prints."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -16,6 +16,7 @@ _COLUMNS = {
     "left_out": "Ours, left out",
 }
 _NEAR_PERCENT = 15
+_LONG_LAYER_CYCLES = 10_000
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Result:
     estimate: npu_sim.Estimate
     fitted: float
     left_out: float
+    layers: Mapping[str, Iterable[float]]
+    """For "fitted" and "left_out", the cycles of the row's measured layers."""
 
     @property
     def vela(self) -> float | None:
@@ -31,6 +34,11 @@ class Result:
 
     def error(self, column: str) -> float:
         return 100 * (getattr(self, column) / self.row.cycles - 1)
+
+    def layer_errors(self, column: str) -> list[float]:
+        """Shorter layers are left out, because the counter's grid is too coarse for them."""
+        pairs = zip(self.layers[column], self.row.layers, strict=True)
+        return [100 * (ours / each.cycles - 1) for ours, each in pairs if each.cycles >= _LONG_LAYER_CYCLES]
 
 
 def _in_sets(*sets: str, family: str = "") -> Callable[[Row], bool]:
@@ -41,9 +49,10 @@ _SELECTIONS = {
     "Networks, FVP and FPGA": _in_sets("fvp", "fpga"),
     **{f"  of them {name.upper()}": _in_sets("fvp", "fpga", family=name) for name in ("u55", "u65", "u85")},
     "Networks, ideal memory": _in_sets("fvp-ideal"),
+    "Networks, small SRAM": lambda row: row["set"] == "fpga-budget" and row.model != "operators",
     "Networks, swept memory": _in_sets("fvp-sweep"),
     "Networks, RA8P1 silicon": _in_sets("mlperf"),
-    "Operators, FPGA": _in_sets("fpga-op"),
+    "Operators, FPGA": lambda row: row["set"].startswith("fpga") and row.model == "operators",
     "Operators, FVP (coarse)": _in_sets("fvp-op"),
     "Operators, ideal (coarse)": _in_sets("fvp-op-ideal"),
 }
@@ -65,6 +74,10 @@ def print_report(results: Sequence[Result]) -> None:
         chosen = [each for each in results if selects(each.row)]
         errors = ([each.error(column) for each in chosen if getattr(each, column)] for column in _COLUMNS)
         summary.append((name, len(chosen), *map(_summary, errors)))
+    layers = [[error for each in results for error in each.layer_errors(c)] for c in ("fitted", "left_out")]
+    summary.append(
+        (f"Layers of {_LONG_LAYER_CYCLES:,} cycles or more", len(layers[0]), "", *map(_summary, layers))
+    )
     beats = [error for each in results for error in _beat_errors(each)]
     summary.append(("Bus beat counters", len(beats), "", _summary(beats), ""))
     title = f"Absolute error in %: median / worst (rows within {_NEAR_PERCENT}%)"

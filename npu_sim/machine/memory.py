@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Self
 from npu_sim.ir import DType, Shape, TensorType
 
 BRICK_CHANNELS = 16
+ALIGNMENT = 16
+"""Compilers start every tensor at a multiple of this many bytes."""
 
 
 class OpenName(StrEnum):

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from npu_sim.ir import EngineKind
-from npu_sim.target.array import STRIPE_DEFAULTS, Array, Buffers, Bus, Dataflow, Npu
+from npu_sim.target.array import STRIPE_DEFAULTS, Array, BlockSearch, Buffers, Bus, Dataflow, Npu
 from npu_sim.target.engine import Engine
 from npu_sim.target.fields import Section
 from npu_sim.target.host import FORMULA_FIELDS
@@ -32,6 +32,7 @@ _OWN_COMPILER_ONLY = (
     *(f"support.{name}" for name in Support.model_fields),
     "npu.buffers.accumulator_bytes",
     "npu.buffers.max_block",
+    *(f"npu.block_search.{name}" for name in BlockSearch.model_fields),
     "memory.external.direct_access",
 )
 _NOT_OF_AN_ETHOS_U = (
@@ -46,6 +47,7 @@ _TABLES: dict[str, type[Section]] = {
     "npu.array": Array,
     "npu.buffers": Buffers,
     "npu.bus": Bus,
+    "npu.block_search": BlockSearch,
     "memory.external": External,
 }
 _NAMED_TABLES: dict[str, type[Section]] = {"engine": Engine, "memory": OnChip}
@@ -118,6 +120,7 @@ def _unread_of_array(fields: Mapping[str, Any]) -> Iterator[Rule]:
             name for name in Buffers.model_fields if value(f"npu.buffers.{name}") != filled_in.get(name)
         ]
         yield [f"npu.buffers.{name}" for name in buffers], reason
+        yield ["npu.block_search.depths", "npu.block_search.widths"], reason
     elif dataflow in list(Dataflow):
         yield (
             all_but(*_GRID),
@@ -134,6 +137,9 @@ def _unread_of_array(fields: Mapping[str, Any]) -> Iterator[Rule]:
             ["memory.external.direct_access"],
             "npu.memories or npu.waits_for_input says what the array reaches",
         )
+    if value("npu.waits_for_input"):
+        names = ["npu.buffers.input_pixel_cycles", "npu.buffers.lead_slices", "npu.bus.record_lag"]
+        yield names, "an array with npu.waits_for_input is not timed slice by slice"
     if not value("npu.bus.atom_bytes"):
         yield _GATHERING, "feature maps have no atoms without npu.bus.atom_bytes"
     if not value("npu.waits_for_input"):

@@ -50,6 +50,10 @@ class Array(Section):
     weight_load_cycles: Duration = 0
     weights_per_cycle: Rate | None = None
     fast_weights_per_cycle: Rate | None = None
+    dense_weight_bits: Rate = 4.5
+    """A standard decoder keeps its rate down to this many bits a weight. Below, it skips runs of zeros."""
+    zero_run_speedup: Annotated[float, Field(ge=1, le=1_000_000), NUMBER] = 4
+    """The most that it gains by that."""
     stripe_pixels: Count = 16
     """The pixels that share one load of weights. The last two stripes' worth go in halves."""
     min_stripe_cycles: Count = 1
@@ -73,6 +77,26 @@ class Buffers(Section):
     input_slice_bytes: Count = 32
     input_slices_kept: Annotated[int, Field(ge=0), NUMBER] | None = None
     max_sub_kernel: Count | None = None
+    part_kernel_channels: Count = 16
+    """The channels of a slice when several taps share a step."""
+    input_word_bytes: Count = 8
+    """A pixel takes whole words of the input buffer."""
+    input_pixel_cycles: Duration = 0
+    """The time to put a pixel into the input buffer, for each 16 bytes or fewer. Padding counts as pixels."""
+    lead_slices: Duration = 1
+    """How many slices the reader is ahead when the array starts. Below 1, it starts on part of a slice."""
+
+
+class BlockSearch(Section):
+    """How npu-sim's compiler chooses a block. No memory's speed enters, so a faster one never does harm."""
+
+    depths: tuple[Count, ...] = Field((16, 32, 48, 64, 128, 256), max_length=64)
+    widths: tuple[Count, ...] = Field((4, 8, 16, 32), max_length=64)
+    """The candidates, beside the output's whole depth and width."""
+    macs_per_byte: Duration = 24
+    """A byte of traffic is taken to last as long as this many MACs."""
+    traffic_share: Duration = 0.25
+    """Traffic that the array hides still takes bandwidth from the DMA, so this part of it always counts."""
 
 
 class OutputCycles(Section):
@@ -95,6 +119,8 @@ class OutputCycles(Section):
     result32: Duration = 0
     result64: Duration = 0
     channel_multiple: Count = 1
+    reorder_factor: Rate = 2
+    """How many times as long a transposed or reversed result takes."""
 
 
 class Bus(Section):
@@ -111,6 +137,8 @@ class Bus(Section):
     weight_buffer_bytes: Size | None = None
     fast_weight_buffer_bytes: Size | None = None
     record_buffer_bytes: Size | None = None
+    record_lag: Annotated[float, Field(ge=0, le=1), NUMBER] = 0
+    """A block's scale records are used only after its weights, so this share of the two does not overlap."""
     atom_bytes: Count | None = None
     """Feature maps lie in memory as planes with this many bytes of channels for each pixel."""
     direct_atoms: Count = 1
@@ -127,6 +155,9 @@ class Control(Section):
     dma_cycles: Duration
     operation_bytes: Duration = 0
     dma_bytes: Duration = 0
+    command_bytes_per_cycle: Rate = 4
+    blocking_issue: bool = False
+    """The commands behind an operation wait until the array has finished the operation before it."""
     operations_in_flight: Count = 2
     dmas_in_flight: Count = 1
 
@@ -146,6 +177,7 @@ class Npu(Section):
     output_cycles: OutputCycles
     bus: Bus = Bus()
     control: Control
+    block_search: BlockSearch = BlockSearch()
     count: Count = 1
     """Identical cores that share each operation. Every other field describes one of them."""
     memories: tuple[str, ...] | None = None

@@ -25,12 +25,6 @@ from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.fields import Box
 from npu_sim.target.schema import Target
 
-_DEPTHS = (16, 32, 48, 64, 128, 256)
-_WIDTHS = (4, 8, 16, 32)
-# Traffic that the array hides still takes bandwidth from the DMA, so a part of it always counts.
-_NOMINAL_MACS_PER_BYTE = 24
-_TRAFFIC_SHARE = 0.25
-
 
 def with_best_block(work: Work, target: Target) -> Work:
     """`work` with the block and the order of weights that promise the fewest cycles."""
@@ -46,8 +40,8 @@ def with_best_block(work: Work, target: Target) -> Work:
 
 def nominal_cycles(part: Work, nbytes: float, npu: Npu) -> float:
     """Ranks the ways to share an operation among cores: by one core's part, and the bytes that all read."""
-    moving = nbytes * _NOMINAL_MACS_PER_BYTE / (npu.macs_per_cycle * npu.count)
-    return max(sum(array_time(part, npu)), output_cycles(part, npu)) + _TRAFFIC_SHARE * moving
+    moving = nbytes * npu.block_search.macs_per_byte / (npu.macs_per_cycle * npu.count)
+    return max(sum(array_time(part, npu)), output_cycles(part, npu)) + npu.block_search.traffic_share * moving
 
 
 @functools.lru_cache(16)
@@ -67,6 +61,7 @@ class _BlockSearch:
         self._output = output_cycles(work, npu)
         self._taps = [block_geometry.max_taps(work, axis, npu.buffers) for axis in (0, 1)]
         self._slices = block_geometry.slices_per_block(self._work, npu.buffers)
+        self._pixel_cycles = block_geometry.pixel_load_cycles(self._work, npu.buffers)
 
     def best(self) -> Work:
         """If no candidate fits the buffers, the block is one micro-block."""
@@ -83,12 +78,15 @@ class _BlockSearch:
 
     def _candidates(self) -> Iterator[Box]:
         """For some depths and widths, the tallest block that fits half of each buffer."""
-        work, buffers, micro = self._work, self._npu.buffers, self._micro
+        work, buffers, micro, search = self._work, self._npu.buffers, self._micro, self._npu.block_search
         sums = buffers.accumulator_bytes * 8 // (2 * work.accumulator_bits)
         height, width, depth = (max(extent, 1) for extent in work.output)
-        depths = {min(round_up(each, micro[2]), depth, buffers.max_block[2]) for each in (*_DEPTHS, depth)}
+        depths = {
+            min(round_up(each, micro[2]), depth, buffers.max_block[2]) for each in (*search.depths, depth)
+        }
         widths = {
-            _balanced_size(width, min(each, buffers.max_block[1]), micro[1]) for each in (*_WIDTHS, width)
+            _balanced_size(width, min(each, buffers.max_block[1]), micro[1])
+            for each in (*search.widths, width)
         }
         for deep in sorted(depths):
             channels = (
@@ -96,7 +94,7 @@ class _BlockSearch:
                 if work.kind in block_geometry.SUMS_CHANNELS
                 else deep
             )
-            pixels = buffers.input_bytes // 2 // block_geometry.pixel_bytes(work, channels)
+            pixels = buffers.input_bytes // 2 // block_geometry.pixel_bytes(work, channels, buffers)
             for wide in sorted(widths):
                 rows = pixels // input_extent(work, 1, wide, self._taps[1]) * work.upscale
                 fitting = (rows - (self._taps[0] - 1) * work.dilation[0] - 1) // work.stride[0] + 1
@@ -116,16 +114,19 @@ class _BlockSearch:
         rows = down * input_extent(work, 0, block[0], work.kernel[0])
         columns = across * input_extent(work, 1, block[1], work.kernel[1])
         nbytes = rows * columns * work.input_depth * work.input_bits // 8
+        loading = rows * columns * self._pixel_cycles
         if work.kind is WorkKind.CONVOLUTION:
-            nbytes *= deep if self._slices > 2 else 1
+            # The two halves of the input buffer keep two slices for the next block of channels.
+            passes = deep if self._slices > 2 else 1
+            nbytes, loading = nbytes * passes, loading * passes
             nbytes += down * across * depth * math.prod(work.kernel) * work.input_depth
-        moving = nbytes * _NOMINAL_MACS_PER_BYTE / self._npu.macs_per_cycle
+        moving = nbytes * self._npu.block_search.macs_per_byte / self._npu.macs_per_cycle
         fetching = blocks * self._slices * self._npu.bus.slice_fetch_cycles
         output = self._output / max(work.repeats, 1)
         return (
-            max(computing, output, moving + fetching)
+            max(computing, output, moving + fetching, loading)
             + min(computing, output) / blocks
-            + _TRAFFIC_SHARE * moving
+            + self._npu.block_search.traffic_share * moving
         )
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 
 from npu_sim.ir.sizes import ceil_div, round_up
+from npu_sim.machine.memory import BRICK_CHANNELS
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.target.array import Buffers
 
@@ -12,7 +13,6 @@ Parts = tuple[tuple[int, int], ...]
 
 SUMS_CHANNELS = (WorkKind.CONVOLUTION, WorkKind.REDUCE)
 BYPASSES_ARRAY = (WorkKind.ELEMENTWISE, WorkKind.RESIZE)
-_PART_KERNEL_CHANNELS = 16
 
 
 @functools.lru_cache(1 << 12)
@@ -48,8 +48,8 @@ def slice_channels(work: Work, buffers: Buffers) -> int:
     """A block's input is fetched in slices, each of this many channels and for one sub-kernel."""
     if work.kind not in SUMS_CHANNELS:
         return min(work.block[2], work.output[2]) or 1
-    channels = _PART_KERNEL_CHANNELS if work.part_kernel else buffers.input_slice_bytes * 8 // work.input_bits
-    return min(channels, work.input_depth) or 1
+    deep = buffers.input_slice_bytes * 8 // work.input_bits
+    return min(buffers.part_kernel_channels if work.part_kernel else deep, work.input_depth) or 1
 
 
 def slices_per_block(work: Work, buffers: Buffers) -> int:
@@ -65,9 +65,19 @@ def slice_bytes(work: Work, buffers: Buffers) -> int:
         input_extent(work, axis, min(work.block[axis], work.output[axis]), max_taps(work, axis, buffers))
         for axis in (0, 1)
     )
-    return max(height * width, 1) * pixel_bytes(work, slice_channels(work, buffers))
+    return max(height * width, 1) * pixel_bytes(work, slice_channels(work, buffers), buffers)
 
 
-def pixel_bytes(work: Work, channels: int) -> int:
-    """The bytes of that many channels of one pixel in the input buffer, whose words have 8 bytes."""
-    return round_up(ceil_div(channels * work.input_bits, 8), 8)
+def pixel_bytes(work: Work, channels: int, buffers: Buffers) -> int:
+    """The bytes of that many channels of one pixel in the input buffer."""
+    return round_up(ceil_div(channels * work.input_bits, 8), buffers.input_word_bytes)
+
+
+def pixel_load_cycles(work: Work, buffers: Buffers) -> float:
+    """The time to put all slices of one pixel into the input buffer. A part of a brick takes a whole turn."""
+    if work.kind in BYPASSES_ARRAY or not buffers.input_pixel_cycles:
+        return 0
+    depth = work.input_depth if work.kind in SUMS_CHANNELS else work.output[2]
+    slices = parts(depth, slice_channels(work, buffers))
+    turns = sum(count * ceil_div(size * work.input_bits, 8 * BRICK_CHANNELS) for size, count in slices)
+    return turns * buffers.input_pixel_cycles

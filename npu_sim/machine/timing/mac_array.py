@@ -13,11 +13,6 @@ from npu_sim.target.array import Array, Dataflow, Npu
 from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.fields import Box
 
-# A standard decoder keeps its rate up to 50% zeros, where a weight takes about 4.5 bits. Beyond that it
-# skips runs of zeros, so its time falls with the stream's length, to a quarter at the least.
-_DENSE_WEIGHT_BITS = 4.5
-_MIN_DECODE_FRACTION = 0.25
-
 
 class ArrayTime(NamedTuple):
     active: float
@@ -72,7 +67,7 @@ def output_cycles(work: Work, npu: Npu) -> float:
     )
     height, width, depth = work.output
     channels = round_up(depth, rates.channel_multiple)
-    return rate * (1 + work.reorders) * work.repeats * height * width * channels
+    return rate * (rates.reorder_factor if work.reorders else 1) * work.repeats * height * width * channels
 
 
 def least_cycles(work: Work, npu: Npu, finishes: bool = True) -> float:
@@ -165,8 +160,9 @@ def _feed_cycles(
         return loading
     weights = cycles / _passes(work) * channels * (lanes if work.kind is WorkKind.CONVOLUTION else 1)
     if weight_bytes and not work.fast_weights:
-        dense = weight_bytes * 8 / _DENSE_WEIGHT_BITS / ceil_div(work.output[2], channels)
-        weights = min(weights, max(dense, weights * _MIN_DECODE_FRACTION))
+        # A standard decoder skips runs of zeros, so its time falls with the stream's length.
+        dense = weight_bytes * 8 / array.dense_weight_bits / ceil_div(work.output[2], channels)
+        weights = min(weights, max(dense, weights / array.zero_run_speedup))
     return max(loading, weights / rate)
 
 

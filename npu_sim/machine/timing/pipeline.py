@@ -5,10 +5,12 @@ The stages fetch a slice of input, run the MAC array over it, and finish and wri
 
 import dataclasses
 import math
+import sys
 from collections import defaultdict
 from typing import NamedTuple, TypeGuard
 
 from npu_sim.ir.ops.staged import StageOperator, StageShift
+from npu_sim.ir.sizes import round_up
 from npu_sim.machine.encodings import Encoded
 from npu_sim.machine.memory import Memory, OpenName
 from npu_sim.machine.program import Compute
@@ -18,11 +20,9 @@ from npu_sim.machine.timing.engines import Share, engine_times
 from npu_sim.machine.timing.mac_array import array_time, output_cycles
 from npu_sim.machine.timing.traffic import Layout, Traffic
 from npu_sim.machine.work import Work, WorkKind
+from npu_sim.target.array import Npu
 from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.schema import Target
-
-_COMMAND_BYTES_PER_CYCLE = 4
-_UNLIMITED_READS = 1 << 40
 
 
 class Cause(OpenName):
@@ -31,6 +31,7 @@ class Cause(OpenName):
     MAC = "mac"
     WEIGHT_FEED = "weight feed"
     SLICE_CHANGES = "slice changes"
+    INPUT_BUFFER = "input buffer"
     OUTPUT_STAGE = "output stage"
     SRAM = "sram"
     EXTERNAL = "external memory"
@@ -75,6 +76,10 @@ class Cost(NamedTuple):
     """The MAC array's cycles, stalls included."""
     output: int = 0
     """The output stage's cycles, which no other operation can share."""
+    records: int = 0
+    """The time to read the scale records that it needs."""
+    record_padding: int = 0
+    """The further time for those that only fill a micro-block, which holds up none but the next records."""
 
 
 class OperationShape(NamedTuple):
@@ -119,7 +124,9 @@ def issue_cycles(target: Target, nbytes: float) -> float:
     """The cycles to fetch a command of that many bytes."""
     buffer_bytes = target.npu.bus.command_buffer_bytes
     refills = nbytes / buffer_bytes if buffer_bytes else 0
-    return nbytes / _COMMAND_BYTES_PER_CYCLE + refills * latency(command_memory(target), target)
+    return nbytes / target.npu.control.command_bytes_per_cycle + refills * latency(
+        command_memory(target), target
+    )
 
 
 def copy_cost(target: Target, source: Layout, destination: Layout, engine: str) -> Cost:
@@ -154,17 +161,20 @@ def operation_cost(target: Target, chain: tuple[OperationShape, ...], share: Sha
     output = sum(output_cycles(each, npu) for each in finished if each.engine == MAIN_ENGINE) / share.cores
     engines = engine_times(finished, target) if finished else {}
 
-    # The slowest stage runs throughout. A faster one adds only its first slice, or its last block.
-    fetching = transfers.fetching
+    # The slowest stage runs throughout. A faster one adds only its first slices, or its last block.
+    loading = traffic.input_buffer_cycles(work, npu.buffers)
+    fetching = max(transfers.fetching, loading)
     computing = active + stalled + changes
     finishing = max(output, transfers.writing, *(time.cycles for time in engines.values()))
-    first_slice = 0 if _is_streamed(work, target) else min(fetching, max(computing, finishing)) / slices
+    lead = 0 if _is_streamed(work, target) else min(npu.buffers.lead_slices, slices)
+    first_slices = min(fetching, max(computing, finishing)) * lead / slices
     last_block = min(max(fetching, computing), finishing) / blocks if active else 0
-    refill = npu.control.operation_cycles + transfers.input_latency + first_slice
+    refill = npu.control.operation_cycles + transfers.input_latency + first_slices
     fill = max(refill, npu.control.operation_cycles + transfers.constant_latency)
     stages = [
         {Cause.MAC: active, Cause.WEIGHT_FEED: stalled, Cause.SLICE_CHANGES: changes},
         {Cause.OUTPUT_STAGE: max(output, 1)},
+        {Cause.INPUT_BUFFER: loading},
         *({Cause.of_engine(name): time.cycles} for name, time in engines.items()),
     ]
     command_bytes, drain = npu.control.operation_bytes * len(chain), last_block + transfers.write_latency
@@ -178,11 +188,23 @@ def _is_streamed(work: Work, target: Target) -> bool:
     return work.kind in block_geometry.BYPASSES_ARRAY and target.npu.bus.stream_buffer_bytes is not None
 
 
+def _padding_share(work: Work, npu: Npu) -> float:
+    """A command that names its micro-block has records for whole ones. This share of them is never used."""
+    if not (work.micro_block and (channels := work.output[2])):
+        return 0
+    used, stored = (
+        round_up(channels, npu.output_cycles.channel_multiple),
+        round_up(channels, work.micro_block[2]),
+    )
+    return max(1 - used / stored, 0)
+
+
 class _Transfers:
     """One command's reads and writes. Each has a channel of its own, so the slowest counts."""
 
     def __init__(self, target: Target, cores: int = 1) -> None:
         self.fetching = self.writing = self.input_latency = self.constant_latency = self.write_latency = 0.0
+        self._records = self._record_padding = 0.0
         self._target, self._bus = target, target.npu.bus
         self._demand = MemoryDemand(target, cores)
         self._slowest: dict[Memory, float] = defaultdict(float, {Memory.SRAM: 0, Memory.EXTERNAL: 0})
@@ -208,22 +230,41 @@ class _Transfers:
         reads = self._target.npu.reads_in_flight
         if engine := self._target.engine.get(work.engine):
             reads = engine.operand_reads_in_flight if position else engine.reads_in_flight
-            reads = reads or _UNLIMITED_READS
+            reads = reads or sys.maxsize
         return reads and reads * memory_spec(memory, self._target).burst_bytes
 
     def read_constants(self, operation: OperationShape, share: Share) -> None:
         """Weights and scale records are read again for each block of pixels."""
         bus, work = self._bus, share.work
-        passes = math.prod(block_geometry.block_counts(work)[:2]) * math.prod(operation.output.shape[:-3])
+        counts = block_geometry.block_counts(work)
+        passes = math.prod(counts[:2]) * math.prod(operation.output.shape[:-3])
         passes *= share.pixel_cores
-        weight_buffer = bus.fast_weight_buffer_bytes if work.fast_weights else bus.weight_buffer_bytes
-        buffers = weight_buffer, bus.record_buffer_bytes
-        for stored, per_core in zip((operation.weights, operation.records), buffers, strict=True):
-            if stored:
-                memory, nbytes = stored
-                wanted = traffic.runs(passes, nbytes, memory_spec(memory, self._target))
-                self.read(memory, wanted, per_core and per_core * self._target.npu.array.cores)
-                self.constant_latency = max(self.constant_latency, latency(memory, self._target))
+        of_weights = 0.0
+        if operation.weights:
+            per_core = bus.fast_weight_buffer_bytes if work.fast_weights else bus.weight_buffer_bytes
+            of_weights = self.read(*self._constant_stream(*operation.weights, passes, per_core))
+        if operation.records:
+            memory, wanted, buffer = self._constant_stream(
+                *operation.records, passes, bus.record_buffer_bytes
+            )
+            whole = needed = self._demand.add(memory, wanted, buffer_bytes=buffer)
+            if spare := _padding_share(work, self._target.npu) / max(passes, 1):
+                # The last block is finished before the padding at the end of its records has arrived.
+                needed = MemoryDemand(self._target).add(memory, wanted.times(1 - spare), buffer_bytes=buffer)
+            lag = bus.record_lag * min(of_weights, needed) / math.prod(counts)
+            self._slowest[memory] = max(
+                self._slowest[memory], max(of_weights, needed) + lag if lag else needed
+            )
+            self._records = max(self._records, needed)
+            self._record_padding = max(self._record_padding, whole - needed)
+
+    def _constant_stream(
+        self, memory: Memory, nbytes: int, passes: int, per_core: int | None
+    ) -> tuple[Memory, Traffic, int | None]:
+        """Notes the stream's latency, and returns its memory, its traffic and its buffer's size."""
+        self.constant_latency = max(self.constant_latency, latency(memory, self._target))
+        wanted = traffic.runs(passes, nbytes, memory_spec(memory, self._target))
+        return memory, wanted, per_core and per_core * self._target.npu.array.cores
 
     def write_output(self, operation: OperationShape) -> None:
         if operation.keeps:
@@ -270,6 +311,8 @@ class _Transfers:
             busy=tuple((resource, math.ceil(cycles)) for resource, cycles in demand.busy.items()),
             read={memory: round(nbytes) for memory, nbytes in demand.read.items()},
             written={memory: round(nbytes) for memory, nbytes in demand.written.items()},
+            records=math.ceil(self._records),
+            record_padding=math.ceil(self._records + self._record_padding) - math.ceil(self._records),
         )
 
     def _input_traffic(self, work: Work, position: int, layout: Layout, share: Share) -> Traffic:

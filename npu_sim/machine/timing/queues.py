@@ -13,15 +13,14 @@ from npu_sim.machine.program import (
     Command,
     Compute,
     Dma,
-    HostCall,
     Program,
     Queue,
     SynchronousCall,
     Wait,
 )
 from npu_sim.machine.timing.bus import BusResource
-from npu_sim.machine.timing.cost_cache import cost_model
-from npu_sim.machine.timing.host import host_cycles
+from npu_sim.machine.timing.cost_cache import CostModel, cost_model
+from npu_sim.machine.timing.host import host_costs
 from npu_sim.machine.timing.pipeline import Cost
 from npu_sim.target.schema import Target
 
@@ -38,17 +37,19 @@ class CommandTiming(NamedTuple):
     """None for a wait, a synchronous call, and all of a chain but its first operation."""
 
 
-def count_cycles(commands: Sequence[Command], target: Target) -> int:
+def count_cycles(commands: Sequence[Command], target: Target, model: CostModel | None = None) -> int:
     """The NPU's cycles from empty queues until both drain. Host operators take none of them.
 
     A loop counts as one iteration here, which is enough to compare plans. An estimate counts all of them.
     """
-    return max((timing.end for timing in simulate_queues(commands, target)), default=0)
+    return max((timing.end for timing in simulate_queues(commands, target, model)), default=0)
 
 
-def simulate_queues(commands: Sequence[Command], target: Target) -> list[CommandTiming]:
-    """The timing of each command, in order."""
-    simulator = _QueueSimulator(target)
+def simulate_queues(
+    commands: Sequence[Command], target: Target, model: CostModel | None = None
+) -> list[CommandTiming]:
+    """The timing of each command, in order. `model` is the target's, with another cache."""
+    simulator = _QueueSimulator(target, model or cost_model(target))
     chain: list[Compute] = []
     for command in commands:
         if isinstance(command, Compute):
@@ -75,7 +76,7 @@ def own_cycles(program: Program, target: Target) -> int:
     in_calls = sum(
         timing.end - timing.start for timing in timings if isinstance(timing.command, SynchronousCall)
     )
-    on_host = sum(host_cycles(each.nodes, target) for each in program.commands if isinstance(each, HostCall))
+    on_host = sum(cost.cycles for cost in host_costs(program.commands, target).values())
     return max((timing.end for timing in timings), default=0) - in_calls + on_host
 
 
@@ -99,26 +100,28 @@ class _Queue:
 
 
 class _QueueSimulator:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, model: CostModel) -> None:
         self.timings: list[CommandTiming] = []
-        self._target, self._model = target, cost_model(target)
+        self._target, self._model = target, model
         self._queues: dict[Queue, _Queue] = {}
         self._now = self._last_idle = 0
         self._last_issue: int | None = None
         self._free: dict[BusResource, int] = {}
+        self._records_free: dict[_Queue, int] = {}
+        """When each engine's reader of scale records has passed the padding behind the latest of them."""
 
     def wait(self, command: Wait) -> None:
         queue = self._queues.get(command.queue)
         self._now = now = max(self._now, queue.drain_to(command.outstanding) if queue else 0)
         if not any(each.ends for each in self._queues.values()):
-            self._last_issue, self._last_idle = None, now
+            self._become_idle(now)
         self.timings.append(CommandTiming(command, now, now, now, now))
 
     def call(self, command: SynchronousCall) -> None:
         start = max([self._now, *(queue.drain_to(0) for queue in self._queues.values())])
         cycles = [count_cycles(program.commands, self._target) for program in command.programs]
         end = start + (max(cycles) if isinstance(command, Branch) else sum(cycles))
-        self._now, self._last_issue, self._last_idle = end, None, end
+        self._become_idle(end)
         self.timings.append(CommandTiming(command, start, start, end, end))
 
     def copy(self, command: Dma) -> None:
@@ -144,6 +147,9 @@ class _QueueSimulator:
         if (free := chain[0].work.block_dependency) < cost.slices:
             start = max(start, last_result + cost.refill - cost.steady * free // cost.slices)
         done = max(start + cost.steady, memories_done)
+        if cost.records or cost.record_padding:
+            has_records = max(start, self._records_free.get(members[0], 0)) + cost.records
+            done, self._records_free[members[0]] = max(done, has_records), has_records + cost.record_padding
         end = max(done + cost.drain, last_result + max(cost.output, 1))
         for position, (command, queue) in enumerate(zip(chain, members, strict=True)):
             queue.steady_until, queue.last_result = done, end
@@ -151,6 +157,12 @@ class _QueueSimulator:
             self.timings.append(
                 CommandTiming(command, self._now, start, done, end, None if position else cost)
             )
+        if self._target.npu.control.blocking_issue:
+            self._now = max(self._now, idle)
+
+    def _become_idle(self, now: int) -> None:
+        self._now, self._last_issue, self._last_idle = now, None, now
+        self._records_free.clear()
 
     def _queue_of(self, command: Compute | Dma) -> _Queue:
         if (name := command.queue) not in self._queues:

@@ -4,14 +4,12 @@ import math
 from typing import NamedTuple
 
 from npu_sim.ir.sizes import ceil_div, round_up
-from npu_sim.machine.memory import BRICK_CHANNELS, Memory, View
+from npu_sim.machine.memory import ALIGNMENT, BRICK_CHANNELS, Memory, View
 from npu_sim.machine.timing import block_geometry
 from npu_sim.machine.timing.block_geometry import parts
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.target.array import Buffers
 from npu_sim.target.memory import MemorySpec
-
-_ALIGNMENT = 16
 
 
 class Layout(NamedTuple):
@@ -26,7 +24,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, view: View) -> "Layout":
-        bricked, alignment = view.brick_stride is not None, math.gcd(view.base, _ALIGNMENT)
+        bricked, alignment = view.brick_stride is not None, math.gcd(view.base, ALIGNMENT)
         return cls(view.region.memory, view.shape, view.strides, view.dtype.itemsize, bricked, alignment)
 
     @property
@@ -50,11 +48,11 @@ class Traffic(NamedTuple):
         return Traffic(self.nbytes * count, self.requests * count)
 
 
-def runs(count: float, length: float, spec: MemorySpec, alignment: int = _ALIGNMENT) -> Traffic:
+def runs(count: float, length: float, spec: MemorySpec, alignment: int = ALIGNMENT) -> Traffic:
     """The traffic of contiguous runs. One that may start inside a beat takes part of one more, on average."""
     if not length:
         return Traffic(0, 0)
-    slack = max(min(spec.beat_bytes, _ALIGNMENT) - alignment, 0)
+    slack = max(min(spec.beat_bytes, ALIGNMENT) - alignment, 0)
     padded = round_up(math.ceil(length), alignment if slack else spec.beat_bytes) + slack
     return Traffic(count * padded, count * math.ceil(length / spec.burst_bytes))
 
@@ -118,6 +116,14 @@ def windowed(layout: Layout, spec: MemorySpec, work: Work, buffers: Buffers) -> 
     return once.times(planes * max(1 + rows / max(height, 1), 0) * input_passes(work, buffers))
 
 
+def input_buffer_cycles(work: Work, buffers: Buffers) -> float:
+    """The time to put every slice into the input buffer, halos and padding included."""
+    if not (each := block_geometry.pixel_load_cycles(work, buffers)):
+        return 0
+    rows, columns = (_reads(work, axis, buffers)[1] for axis in (0, 1))
+    return each * rows * columns * work.repeats * input_passes(work, buffers)
+
+
 def input_passes(work: Work, buffers: Buffers) -> float:
     """How often the input is read: once for each block of output channels, less the slices still buffered."""
     if work.kind is not WorkKind.CONVOLUTION:
@@ -132,11 +138,17 @@ def input_passes(work: Work, buffers: Buffers) -> float:
 
 def _halo_reads(work: Work, axis: int, buffers: Buffers) -> tuple[int, int]:
     """In how many pieces an axis of the input is read, and how many elements they overlap by in all."""
+    pieces, total = _reads(work, axis, buffers)
+    once = block_geometry.input_extent(work, axis, work.output[axis], work.kernel[axis])
+    return pieces, max(total - once, 0)
+
+
+def _reads(work: Work, axis: int, buffers: Buffers) -> tuple[int, int]:
+    """In how many pieces an axis of the input is read, and their total length."""
     pieces = total = 0
+    sub_kernels = block_geometry.sub_kernels(work, axis, buffers)
     for outputs, blocks in parts(work.output[axis], work.block[axis]):
-        for taps, count in block_geometry.sub_kernels(work, axis, buffers):
+        for taps, count in sub_kernels:
             pieces += blocks * count
             total += blocks * count * block_geometry.input_extent(work, axis, outputs, taps)
-    return pieces, max(
-        total - block_geometry.input_extent(work, axis, work.output[axis], work.kernel[axis]), 0
-    )
+    return pieces, total

@@ -11,6 +11,7 @@ _OF_CAUSE: dict[str, str] = {
     Cause.MAC: ORANGE,
     Cause.WEIGHT_FEED: "#7d5bb5",
     Cause.SLICE_CHANGES: "#c75c9e",
+    Cause.INPUT_BUFFER: "#8a9a2b",
     Cause.OUTPUT_STAGE: RED,
     Cause.SRAM: GREEN,
     Cause.EXTERNAL: BLUE,

@@ -5,10 +5,12 @@ import math
 
 from npu_sim.ir import DType, Layer
 from npu_sim.ir.ops import Identity
+from npu_sim.ir.sizes import round_up
 from npu_sim.machine.encodings import Encoded, PackedWeights
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Compute, Dma, Operand, Program, Queue, Wait
 from npu_sim.machine.timing.block_config import with_best_block
+from npu_sim.machine.timing.mac_array import micro_blocks
 from npu_sim.machine.work import OutputClass, Work, WorkKind
 
 SRAM = Region("sram", Memory.SRAM, 1 << 16)
@@ -39,6 +41,11 @@ def convolution(
     weight_bytes = math.prod(kernel) * output[2] * (depth if work.kind is WorkKind.CONVOLUTION else 1)
     inputs = [feature_map((*output[:2], depth), region)]
     return operation(work, inputs, feature_map(output, region), weight_bytes, weights_in, layer)
+
+
+def with_records(command, nbytes, region=DRAM):
+    ranges = (View.of_bytes(region, 0, nbytes),)
+    return dataclasses.replace(command, records=Encoded(ranges, PackedWeights((nbytes,), DType.INT8)))
 
 
 def addition(shape, region=SRAM, layer=LAYER, **details):
@@ -72,6 +79,13 @@ def random_commands(rng, target, count=12):
         )
         if isinstance(command, Compute):
             command = dataclasses.replace(command, work=with_best_block(command.work, target))
+            if command.weights and target.npu.configuration and index % 2:
+                # As in Vela's programs, the command names its micro-block, and its records fill whole ones.
+                micro = micro_blocks(command.work, target.npu.array)[0]
+                command = dataclasses.replace(
+                    command, work=dataclasses.replace(command.work, micro_block=micro)
+                )
+                command = with_records(command, 10 * round_up(shape[2], micro[2]), weights_in)
         commands.append(command)
         if isinstance(command, Compute) and command.work.chained:
             commands.append(addition(shape, region, layer))

@@ -11,10 +11,22 @@ import pytest
 
 import npu_sim
 from npu_sim.machine.program import Queue, Wait
+from npu_sim.machine.timing.block_config import with_best_block
 from npu_sim.machine.timing.estimate import estimate_program
-from npu_sim.machine.timing.queues import count_cycles
+from npu_sim.machine.timing.mac_array import output_cycles
+from npu_sim.machine.timing.queues import count_cycles, simulate_queues
 from npu_sim.machine.work import WorkKind
-from tests.machine.timing.programs import DRAIN, DRAM, LAYER, SRAM, addition, convolution, dma, program
+from tests.machine.timing.programs import (
+    DRAIN,
+    DRAM,
+    LAYER,
+    SRAM,
+    addition,
+    convolution,
+    dma,
+    program,
+    with_records,
+)
 from tests.support import MODELS
 
 REFERENCE = npu_sim.load_target("reference")
@@ -116,3 +128,87 @@ def test_few_pending_reads_make_latency_the_limit():
     target = npu_sim.load_target("reference", {"memory.external.pending_reads": 2})
     bursts, beats = 4096 // 64, 64 // 16
     assert count_cycles([dma(4096)], target) == 16 + 100 + bursts * (100 + beats) // 2 + 4
+
+
+@pytest.mark.parametrize(("depth", "bits", "turns"), [(1, 8, 1), (16, 8, 1), (17, 8, 2), (16, 16, 2)])
+def test_the_input_buffer_takes_16_bytes_of_one_pixel_at_a_time(depth, bits, turns):
+    target = npu_sim.load_target("reference", {"npu.buffers.input_pixel_cycles": 10})
+    layer = convolution((16, 16, 8), depth, (3, 3), block=(8, 8, 8), input_bits=bits)
+    blocks, pixels = 4, (8 + 2) ** 2  # Each block loads its border, padding included.
+    assert causes([layer], target)["input buffer"] == blocks * pixels * turns * 10
+
+
+@pytest.mark.parametrize(("lead", "slices_waited_for"), [(0, 0), (0.5, 0.5), (2, 2), (9, 4)])
+def test_the_array_starts_once_the_leading_slices_have_arrived(lead, slices_waited_for):
+    changes = {"npu.buffers.lead_slices": lead, "npu.bus.input_buffer_bytes": 1 << 20}
+    layer, slice_cycles = convolution((8, 8, 16), 4 * 32, (3, 3)), 8 * 8 * 32 // 32
+    found = causes([layer], npu_sim.load_target("reference", changes))
+    assert found["fill"] == 32 + 4 + slices_waited_for * slice_cycles
+
+
+@pytest.mark.parametrize(
+    ("name", "cycles"), [("u85-128", 2), ("u85-256", 1), ("u85-512", 1), ("u55-32", 16), ("u65-512", 2)]
+)
+def test_the_output_stage_of_an_ethos_u_pads_four_channels_to_its_own_group(name, cycles):
+    work = convolution((64, 64, 4), 8).work
+    assert output_cycles(work, npu_sim.load_target(f"ethos-{name}").npu) == 64 * 64 * cycles
+
+
+def test_a_blocking_issue_keeps_a_dma_from_starting_two_operations_early():
+    layer, loading = convolution((8, 8, 16), 16, (3, 3), block_dependency=3), 16 + 100 + 8000 // 8 + 4
+    commands = [layer, layer, dma(8000), Wait(LAYER, Queue.DMA)]
+    ample = {"memory.sram.duplex": True}
+    free, held = (
+        simulate_queues(
+            commands, npu_sim.load_target("reference", ample | {"npu.control.blocking_issue": each})
+        )
+        for each in (False, True)
+    )
+    assert (free[2].issued, held[2].issued) == (0, 68 + 576)
+    assert held[2].end == 68 + 576 + loading
+
+
+def test_the_padding_of_scale_records_holds_up_only_the_next_records():
+    """Of 32 records of 10 bytes, 8 are used. A buffer of 40 bytes takes a round trip for each 4."""
+    changes = {"npu.bus.record_buffer_bytes": 40, "npu.output_cycles.channel_multiple": 8}
+    target, trip = npu_sim.load_target("reference", changes), 100 + 4
+    layer = with_records(convolution((1, 1, 8), 8, micro_block=(1, 1, 32), block_dependency=3), 320)
+    first, other = simulate_queues([layer, addition((1, 1, 8), block_dependency=3)], target)
+    assert (first.done - first.start, other.start) == (trip, first.done)
+    first, second = simulate_queues([layer, layer], target)
+    assert second.done - first.done == 6 * trip + trip
+    assert estimate_program(program([layer]), target).bytes_read["external"] == 320
+
+
+def test_a_faster_command_parser_and_reordering_save_their_cycles():
+    slow = npu_sim.load_target("reference", {"npu.control.dma_bytes": 4000})
+    fast = npu_sim.load_target(slow, {"npu.control.command_bytes_per_cycle": 5})
+    assert [simulate_queues([dma(16)] * 2, each)[1].issued for each in (slow, fast)] == [1000, 800]
+    turned = addition((8, 8, 32), reorders=True).work
+    thrice = npu_sim.load_target("reference", {"npu.output_cycles.reorder_factor": 3})
+    assert [output_cycles(turned, each.npu) for each in (REFERENCE, thrice)] == [2 * 256, 3 * 256]
+
+
+def test_the_block_search_tries_the_sizes_that_the_target_names():
+    target = npu_sim.load_target(
+        "reference", {"npu.block_search.depths": [24], "npu.block_search.widths": [6]}
+    )
+    assert with_best_block(convolution((60, 60, 480), 64, (3, 3)).work, target).block[1:] == (6, 24)
+
+
+def test_scale_records_lag_behind_the_weights_of_their_block():
+    changes = {
+        "npu.bus.record_buffer_bytes": 64,
+        "npu.bus.weight_buffer_bytes": 64,
+        "npu.bus.record_lag": 0.25,
+    }
+    layer, trip = with_records(convolution((1, 1, 32), 18, weights_in=DRAM), 320), 100 + 4
+    weights, records = (32 * 18 // 64 - 1) * trip, (320 // 64 - 1) * trip
+    found = causes([layer], npu_sim.load_target("reference", changes))
+    assert found["external memory"] == weights + records // 4
+
+
+@pytest.mark.parametrize("field", ["buffers.input_pixel_cycles", "buffers.lead_slices", "bus.record_lag"])
+def test_a_field_of_slices_is_refused_for_an_array_that_waits_for_its_whole_input(field):
+    with pytest.raises(npu_sim.Error, match="would have no effect"):
+        npu_sim.load_target("nvdla-small", {f"npu.{field}": 0.5})
