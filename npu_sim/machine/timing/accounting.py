@@ -1,6 +1,7 @@
 """Accounts for a whole program, sub-programs included: totals for each layer, and a timeline."""
 
 import itertools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,12 @@ from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.schema import Target
 
 _DECIDES = "the host tests the condition"
+_LAYER_TRAITS = {
+    "transpose": re.compile(r"^transpose$|permute", re.IGNORECASE),
+    "resize": re.compile(r"resize|upsample", re.IGNORECASE),
+    "matmul": re.compile(r"BATCH_MATMUL|^MATMUL$|\bbmm"),
+}
+"""A compiler may build these layers from other kinds of command, so the layer's own kind counts first."""
 
 
 class Interval(NamedTuple):
@@ -221,6 +228,8 @@ class Ledger:
 def _traits(command: Compute) -> list[str]:
     """The kinds of work that a measurement of the command's `WorkKind` need not cover."""
     work, own = command.work, command.operator.work
+    if named := [name for name, kinds in _LAYER_TRAITS.items() if kinds.search(command.layer.kind)]:
+        return named
     traits = {
         "int16": work.input_bits == 16,
         "transpose": work.reorders or own is WorkClass.REORDER,
