@@ -155,7 +155,7 @@ def test_a_saved_target_loads_as_it_was(tmp_path, name, extends):
 def test_each_target_says_how_far_it_was_validated():
     for name in ETHOS_U:
         assert re.match(
-            r"validated against Arm's FVP.* on 3 networks.*%", describe_validation(npu_sim.load_target(name))
+            r"validated against Arm's FVP.* on 5 networks.*%", describe_validation(npu_sim.load_target(name))
         )
     assert "silicon on 2 networks" in describe_validation(npu_sim.load_target("renesas-ra8p1"))
     for name in OTHERS:

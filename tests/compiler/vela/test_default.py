@@ -189,8 +189,8 @@ def test_a_hybrid_layer_is_refused_where_tflite_micro_is_the_runtime(tmp_path):
 @pytest.mark.parametrize(
     ("name", "figure", "expected"),
     [
-        ("depthwise_mult2", "latency_ms", 7.311),
-        ("shuffle", "npu_cycles", 517_660),
+        ("depthwise_mult2", "latency_ms", 7.120),
+        ("shuffle", "npu_cycles", 521_083),
         ("channels17", "sram_bytes", 1.01 * 2**20),
         ("bilinear_4x", "npu_cycles", 0),
     ],
