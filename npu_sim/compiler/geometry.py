@@ -16,9 +16,7 @@ _WINDOW_KINDS = {
 }
 
 
-def describe(
-    task: NpuTask, operation: EngineOperation, data: Shape, result: Shape, block_dependency: int = 0
-) -> Work:
+def describe(task: NpuTask, operation: EngineOperation, data: Shape, result: Shape) -> Work:
     """An operation's work in one tile, from the shapes of its first operand and its result.
 
     Its block is not yet chosen.
@@ -42,8 +40,7 @@ def describe(
             unary=len(bits) == 1,
             scaled=any(steps),
         ),
-        activation=_activation(operation),
-        block_dependency=block_dependency,
+        activation=activation_of(operation),
         engine=operation.engine,
         **{"output": _as_map(result), "input_depth": _as_map(result)[2], **fields},
     )
@@ -92,7 +89,7 @@ def _geometry(operation: EngineOperation, data: Shape, result: Shape) -> tuple[W
     }
 
 
-def _activation(operation: EngineOperation) -> Activation:
+def activation_of(operation: EngineOperation) -> Activation:
     operators = [operation.operator, *(step.operator for step in operation.steps)]
     if any(isinstance(each, Encoded) for each in operators):
         return Activation.TABLE

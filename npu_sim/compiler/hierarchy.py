@@ -44,6 +44,8 @@ class Routing:
     """A route for each of a task's streams. A result travels its route backwards."""
 
     routes: Mapping[int, Route]
+    is_optional: bool = False
+    """It buffers feature maps, though the engines could use each of those in place."""
 
     @cached_property
     def external(self) -> Streams:
@@ -93,7 +95,7 @@ class Hierarchy:
         self.options = cache(self._options)
         self.located = cache(_located)
         self._carriers = cache(self._list_carriers)
-        self._routing = cache(lambda routes: Routing(dict(routes)))
+        self._routing = cache(lambda routes, is_optional: Routing(dict(routes), is_optional))
 
     @property
     def constant_memory(self) -> Memory:
@@ -162,7 +164,9 @@ class Hierarchy:
         options = {s: self.options(home, task.engine_of(s), _role_of(s)) for s, home in homes.items()}
         if not all(options.values()):
             return None
-        return self._routing(tuple((s, routes[0 if s in buffered else -1]) for s, routes in options.items()))
+        routes = tuple((s, each[0 if s in buffered else -1]) for s, each in options.items())
+        copied = [options[s][-1] for s, route in routes if s != WEIGHTS and len(route) > 1]
+        return self._routing(routes, bool(copied) and all(len(route) == 1 for route in copied))
 
     def require_routes(self, task: NpuTask, homes: Mapping[int, Memory]) -> None:
         for stream, home in homes.items():

@@ -9,6 +9,7 @@ import numpy as np
 
 from npu_sim.compiler.brick_layout import with_bricks
 from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, aligned
+from npu_sim.compiler.forms import with_shared_forms
 from npu_sim.compiler.hierarchy import Hierarchy
 from npu_sim.compiler.jobs import Job, JobPart, form_jobs
 from npu_sim.compiler.placement import Placement, is_view
@@ -49,7 +50,7 @@ def build_tasks(
     graph: Graph, target: Target, compile_body: BodyCompiler, fuses_pools: bool = True
 ) -> Workload:
     workload = TaskBuilder(graph, target, compile_body, fuses_pools).workload()
-    return with_bricks(workload) if target.npu.bus.output_run_channels else workload
+    return with_shared_forms(with_bricks(workload) if target.npu.bus.output_run_channels else workload)
 
 
 class TaskBuilder:

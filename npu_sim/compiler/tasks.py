@@ -1,8 +1,9 @@
 """Tasks, which the planner schedules: one for each job or copy, with the buffers that it uses."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from npu_sim.ir import DType, Layer, Primitive, Shape, TensorType, ops
 from npu_sim.ir.access import AccessPattern, AxisDependence, AxisKind, granules, reduced_axes
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Command, CommandStep, Dma
+from npu_sim.machine.work import Work
 
 OUTPUT = -1
 WEIGHTS = -2
@@ -114,6 +116,25 @@ class PooledDependence(AxisDependence):
         return self.own.widest((self.pool.widest(tile),) * len(tile))
 
 
+class StreamUsage(NamedTuple):
+    """The slot size and the DMA traffic of one stream. `runs` counts contiguous runs of bytes."""
+
+    slot_bytes: int
+    transfers: int
+    total_bytes: float
+    runs: float
+
+
+@dataclass(frozen=True, eq=False)
+class TaskForm:
+    """What tasks share if they differ only in their values and buffers, with what is known of their tiles."""
+
+    works: dict[tuple[int, Shape, Shape, int], Work] = field(default_factory=dict, repr=False)
+    """By the operation's position, the shapes of its first operand and its result, and its overlap."""
+    tilings: dict[Hashable, dict[int, StreamUsage]] = field(default_factory=dict, repr=False)
+    """For each loop nest, what it makes of each feature map."""
+
+
 @dataclass(frozen=True, eq=False)
 class NpuTask:
     """A job that the NPU runs, whole or in tiles: one operation, or several that stream into one another."""
@@ -125,6 +146,12 @@ class NpuTask:
     """Those of the first operation."""
     output: TensorAccess
     table_loads: tuple[Dma, ...]
+    form: TaskForm = field(default_factory=TaskForm)
+
+    @cached_property
+    def tiles(self) -> dict[Hashable, Any]:
+        """The tiles that have been made of it. Many tilings and cascades share each."""
+        return {}
 
     @property
     def layer(self) -> Layer:
@@ -171,7 +198,7 @@ class NpuTask:
     def streams(self) -> dict[int, TensorAccess]:
         return self.maps | {OUTPUT: self.output}
 
-    @property
+    @cached_property
     def reads(self) -> tuple[TensorAccess, ...]:
         return tuple(self.maps.values())
 

@@ -1,6 +1,7 @@
 """Encodes a convolution's constant weights and scale records, in the chunks that its tiles read."""
 
 import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -58,6 +59,7 @@ class ConstantWeights:
         self._axis = 2 if isinstance(operator, ops.DepthwiseConv2d) else 0
         self._by_channel = np.moveaxis(values, self._axis, 0)
         self._per_row = self.channels // len(self._by_channel)
+        self._row_size = self._by_channel[0].size
         self.group = GROUP_CHANNELS * self._per_row
         array = self._array = target.npu.array
         is_symmetric, mixes_channels = operator.weight_zp == 0, operator.work is WorkClass.CONVOLUTION
@@ -75,6 +77,17 @@ class ConstantWeights:
         self._encoded = cache(self._encode)
         self.chunk_sizes = cache(self._chunk_sizes)
 
+    @property
+    def layout(self) -> Hashable:
+        """All that decides how a chunk is stored and timed, besides `compressed_sizes`."""
+        stored = self._dtype, self.is_sparse, self._compress, self._is_striped, self._record_bytes
+        return self.shape, self._axis, self.channels, self.memory, *stored
+
+    @cached_property
+    def compressed_sizes(self) -> tuple[int, ...]:
+        """The bytes of each group, if they depend on its values."""
+        return tuple(map(len, self._groups)) if self._compress else ()
+
     @cached_property
     def prefetched(self) -> range:
         """The output channels whose weights may be prefetched while the previous layer is still running."""
@@ -84,17 +97,21 @@ class ConstantWeights:
 
     def size(self, channels: range, depth: int | None = None) -> int:
         """The bytes of a chunk, over `depth` of the input channels or all of them."""
+        return aligned(self.encoded_bytes(channels, depth)) + aligned(len(channels) * self._record_bytes)
+
+    def encoded_bytes(self, channels: range, depth: int | None = None) -> int:
+        """Those of a chunk's weights, without its scale records."""
         if depth is None and (groups := self._groups_of(channels)):
-            weight_bytes = self._group_starts[groups.stop] - self._group_starts[groups.start]
-        elif self.is_sparse:
-            shape = (len(channels), *self.shape[1:-1], depth or self.shape[-1])
-            weight_bytes = SparseWeights(shape, self._dtype).nbytes
-        else:
-            count = self._by_channel[0].size * (len(channels) // self._per_row)
-            weight_bytes = self._dtype.packed_size(
-                count if depth is None else count // self.shape[-1] * depth
-            )
-        return aligned(weight_bytes) + aligned(len(channels) * self._record_bytes)
+            return self._group_starts[groups.stop] - self._group_starts[groups.start]
+        if self.is_sparse:
+            return SparseWeights(
+                (len(channels), *self.shape[1:-1], depth or self.shape[-1]), self._dtype
+            ).nbytes
+        return self.plain_bytes(channels, depth)
+
+    def plain_bytes(self, channels: range, depth: int | None = None) -> int:
+        count = self._row_size * (len(channels) // self._per_row)
+        return self._dtype.packed_size(count if depth is None else count // self.shape[-1] * depth)
 
     def _chunk_sizes(self, first: int, channels: int, depth: int | None) -> list[int]:
         """The sizes of the chunks of `channels` channels each, from channel `first` on."""
@@ -145,7 +162,7 @@ class ConstantWeights:
 
     @cached_property
     def _group_starts(self) -> list[int]:
-        return [0, *itertools.accumulate(map(len, self._groups))]
+        return [0, *itertools.accumulate(self.compressed_sizes)]
 
 
 def _fits_int4(values: np.ndarray) -> bool:

@@ -7,7 +7,7 @@ result to the next `Compute` through a region of `Memory.STREAM`, and needs no w
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class Queue(OpenName):
     COMPUTE = "compute"
 
     @classmethod
+    @cache
     def of(cls, engine: str) -> "Queue":
         return cls.COMPUTE if engine == MAIN_ENGINE else cls(engine)
 

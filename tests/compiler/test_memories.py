@@ -12,7 +12,7 @@ from npu_sim.ir import DType, ops
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Compute, Dma
 from npu_sim.machine.target_audit import audit_on_target
-from npu_sim.machine.timing.queues import count_cycles
+from tests.compiler.bounds import assert_bounds_hold
 from tests.compiler.test_planner import seeds, with_a_branch
 from tests.graphs import RandomNetwork, assert_same, deep_network, inputs_for, random_network
 
@@ -114,11 +114,7 @@ def test_no_lower_bound_exceeds_the_price(seed):
     graph = SearchGraph(
         build_tasks(deep_network(seed, depth=5).graph, target, None), CandidateGenerator(target)
     )
-    for edge in rng.choices([edge for edge in graph.edges if edge.candidates.groups], k=25):
-        candidates = sorted(rng.choice(edge.candidates.groups).expand(), key=lambda each: -sum(each.scratch))
-        for candidate in rng.sample(candidates[:12], min(len(candidates), 1)):
-            bounds = [candidate.cycles, candidate.tighter_bound() if candidate.tighter_bound else 0]
-            assert max(bounds) <= count_cycles(candidate.write(), target)
+    assert_bounds_hold(graph, target, rng, samples=25)
 
 
 TWO_DMAS = {

@@ -15,6 +15,7 @@ from npu_sim.ir import DType, ops
 from npu_sim.machine.program import Compute
 from npu_sim.machine.timing.queues import count_cycles
 from npu_sim.target.loader import builtin_names
+from tests.compiler.bounds import assert_bounds_hold
 from tests.graphs import (
     RandomNetwork,
     assert_same,
@@ -104,13 +105,7 @@ def test_no_lower_bound_exceeds_the_price(seed, name):
     target, rng = npu_sim.load_target(name), random.Random(f"{seed} {name}")
     for model in (deep_network(rng.randrange(1000), depth=5), random_convolution(rng.randrange(1000))):
         graph, _ = search_graph(model, target)
-        for edge in rng.choices(graph.edges, k=12):
-            candidates = rng.choice(edge.candidates.groups).expand() if edge.candidates.groups else []
-            # The smallest slots make thousands of tiles, which take long to write out.
-            candidates = sorted(candidates, key=lambda candidate: -sum(candidate.scratch))[:12]
-            for candidate in rng.sample(candidates, min(len(candidates), 1)):
-                bounds = [candidate.cycles, candidate.tighter_bound() if candidate.tighter_bound else 0]
-                assert max(bounds) <= count_cycles(candidate.write(), target)
+        assert_bounds_hold(graph, target, rng, samples=12)
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -125,8 +120,8 @@ def test_the_lazy_search_finds_what_pricing_every_option_finds(seed, name):
         {},
     )
     for edge in graph.edges:
-        candidates = (candidate for group in edge.candidates.groups for candidate in group.expand())
-        prices[edge] = [(each.scratch[0], count_cycles(each.write(), target)) for each in candidates]
+        candidates = edge.candidates.list_all()
+        prices[edge] = [(each.scratch[0], count_cycles(each.write(edge.site), target)) for each in candidates]
     for budget in (4096, 512, 256, 128):
         least = {graph.start: 0}
         for edge in (edge for edge in graph.edges if edge.start in least):

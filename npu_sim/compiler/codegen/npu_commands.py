@@ -3,13 +3,14 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 from npu_sim.compiler.buffers import ALIGNMENT, Resident
 from npu_sim.compiler.hierarchy import Hierarchy, Route, Routing
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiling.buffering import BufferingScheme, slot_count, stream_name
-from npu_sim.compiler.tiling.cascades import ROW_AXIS, Cascade, split_rows, stripe
+from npu_sim.compiler.tiling.cascades import ROW_AXIS, CascadeMember, split_rows, stripe
 from npu_sim.compiler.tiling.tiles import TaskTile
 from npu_sim.ir import Layer
 from npu_sim.ir.sizes import ceil_div, round_up
@@ -60,6 +61,10 @@ class Prefetch(NamedTuple):
     is_spread: bool
     """It goes in pieces, one behind each tile, so that no tile waits long for its own loads."""
 
+    @property
+    def route(self) -> Route:
+        return tuple([region.memory for region in self.regions])
+
     def hops(self, piece: int = 0, pieces: int = 1) -> list[Dma]:
         size = self.regions[0].size
         step = round_up(max(ceil_div(size, pieces), _MIN_PIECE_BYTES), ALIGNMENT)
@@ -90,7 +95,7 @@ def tile_commands(
     layer, loads, stores, views = tile.task.layer, [], [], dict(homes)
     for stream, home in homes.items():
         if stream in slots:
-            is_new = slots[stream].take(tile.box if stream == OUTPUT else tile.sources[stream])
+            is_new = slots[stream].take(tile.box_of(stream))
             copies = [tile.task.streams[stream].tile_view(slot, home.shape) for slot in slots[stream].current]
             views[stream] = copies[-1]
             if stream == OUTPUT:
@@ -108,8 +113,7 @@ def tile_commands(
 
 
 def homes_of(tile: TaskTile, resident: Resident) -> dict[int, View]:
-    maps = {at: access.view(resident, tile.sources[at]) for at, access in tile.task.maps.items()}
-    return maps | {OUTPUT: tile.task.output.view(resident, tile.box)}
+    return {at: tile.view(at, access.buffer.region(resident)) for at, access in tile.task.streams.items()}
 
 
 def write_tiles(
@@ -128,99 +132,158 @@ def write_tiles(
     return written
 
 
-def interleave(
-    task: NpuTask, tiles: list[TileCommands], double: bool, prefetches: Sequence[Prefetch]
-) -> list[Dma | Compute]:
-    """Order the tiles' commands. Double buffering issues each store after the next tile's compute."""
-    commands: list[Dma | Compute] = list(task.table_loads)
-    late_stores: list[Dma] = []
-    for index, tile in enumerate(tiles):
-        pieces = [each.hops(index, len(tiles)) for each in prefetches if each.is_spread]
-        whole = [each.hops() for each in prefetches if not each.is_spread and tile is tiles[-1]]
-        # A second hop waits for the first, and that wait must not hold back the operation.
-        commands += [*tile.loads, *(hops[0] for hops in whole), *tile.computes]
-        commands += _side_by_side([*pieces, *(hops[1:] for hops in whole)])
-        commands += late_stores if double else tile.stores
-        late_stores = tile.stores if double else []
-    return commands + late_stores
+class _Use(NamedTuple):
+    """A command with its queue and the regions that it touches."""
+
+    command: Dma | Compute
+    queue: Queue
+    reads: list[Region]
+    writes: list[Region]
+    ends_job: bool
 
 
-def write_cascade(cascade: Cascade, resident: Resident, hierarchy: Hierarchy) -> list[Command]:
-    members = [each.member for each in cascade]
-    slots = [
-        {s: Slots(member.task, s, route, member.slot_sizes[s]) for s, route in member.routing.slots}
-        for member in members
-    ]
-    made_rows = [0] * len(members)
+class StageWriter:
+    """Emits whole stages. Candidates share their commands where they can, and so what is known of those."""
 
-    def make(level: int, wanted: range) -> Iterator[Dma | Compute]:
-        """Compute the wanted rows that are still missing, after pulling their inputs from the producer."""
-        member = members[level]
-        for rows in split_rows([wanted], member.rows, made_rows[level]):
-            tile = stripe(member.task, rows)
-            homes = homes_of(tile, resident)
-            if member.chained is not None and member.rolling:
-                yield from make(level - 1, tile.sources[member.chained][ROW_AXIS])
-                homes[member.chained] = member.rolling.view(tile.sources[member.chained])
-            if level + 1 < len(members) and (rolling := members[level + 1].rolling):
-                homes[OUTPUT] = rolling.view(tile.box)
-            yield from itertools.chain(*tile_commands(tile, hierarchy, homes, member.routing, slots[level]))
-            made_rows[level] = tile.box[ROW_AXIS].stop
+    def __init__(self, hierarchy: Hierarchy) -> None:
+        self._hierarchy = hierarchy
+        self._transferring = list(map(Queue.of, hierarchy.dma_engines))
+        self._tiles = cache(partial(write_tiles, hierarchy=hierarchy))
+        self._hops = cache(Prefetch.hops)
+        self._slots = cache(_slots_of_member)
+        self._stripe = cache(self._write_stripe)
+        self._uses: dict[Dma | Compute, _Use] = {}
 
-    tables = [load for member in members for load in member.task.table_loads]
-    stripes = make(len(members) - 1, range(members[-1].task.output.shape[ROW_AXIS]))
-    return with_waits([*tables, *stripes], hierarchy, takes_turns=True)
+    def task(
+        self,
+        scheme: BufferingScheme,
+        routing: Routing,
+        resident: Resident,
+        head: Region | None,
+        prefetches: Sequence[Prefetch],
+    ) -> list[Command]:
+        tiles = self._tiles(scheme, routing, resident, head)
+        return self.interleaved(scheme.tiling.task, tiles, scheme.double, prefetches)
+
+    def interleaved(
+        self, task: NpuTask, tiles: list[TileCommands], double: bool, prefetches: Sequence[Prefetch] = ()
+    ) -> list[Command]:
+        """Order the tiles' commands. Double buffering issues each store after the next tile's compute."""
+        commands: list[Dma | Compute] = list(task.table_loads)
+        late_stores: list[Dma] = []
+        for index, tile in enumerate(tiles):
+            commands += tile.loads
+            if prefetches:
+                pieces = [self._hops(each, index, len(tiles)) for each in prefetches if each.is_spread]
+                whole = [self._hops(each) for each in prefetches if not each.is_spread and tile is tiles[-1]]
+                # A second hop waits for the first, and that wait must not hold back the operation.
+                commands += [*(hops[0] for hops in whole), *tile.computes]
+                commands += _side_by_side([*pieces, *(hops[1:] for hops in whole)])
+            else:
+                commands += tile.computes
+            commands += late_stores if double else tile.stores
+            late_stores = tile.stores if double else []
+        return self.with_waits(commands + late_stores)
+
+    def cascade(self, members: Sequence[CascadeMember], resident: Resident) -> list[Command]:
+        commands: list[Dma | Compute] = [load for member in members for load in member.task.table_loads]
+        latest: list[TaskTile | None] = [None] * len(members)
+        followers = [*members[1:], None]
+        homes = [tuple([each.buffer.region(resident) for each in m.task.streams.values()]) for m in members]
+
+        def make(level: int, wanted: range) -> None:
+            """Compute the wanted rows that are still missing, after pulling their inputs from the producer."""
+            member, before = members[level], latest[level]
+            for rows in split_rows([wanted], member.rows, before.box[ROW_AXIS].stop if before else 0):
+                tile = stripe(member.task, rows)
+                if member.chained is not None:
+                    make(level - 1, tile.sources[member.chained][ROW_AXIS])
+                commands.extend(self._stripe(member, followers[level], tile, latest[level], homes[level]))
+                latest[level] = tile
+
+        make(len(members) - 1, range(members[-1].task.output.shape[ROW_AXIS]))
+        return self.with_waits(commands, takes_turns=True)
+
+    def _write_stripe(
+        self,
+        member: CascadeMember,
+        follower: CascadeMember | None,
+        tile: TaskTile,
+        before: TaskTile | None,
+        regions: tuple[Region, ...],
+    ) -> list[Dma | Compute]:
+        """`before` is the member's previous stripe, whose operands its slots still hold."""
+        homes, slots = {}, self._slots(member)
+        for stream, region in zip(member.task.streams, regions, strict=True):
+            reader = follower if stream == OUTPUT else member if stream == member.chained else None
+            rolling = reader and reader.rolling
+            homes[stream] = rolling.view(tile.box_of(stream)) if rolling else tile.view(stream, region)
+        for stream, each in slots.items():
+            each.take(before and (before.chunk if stream == WEIGHTS else before.box_of(stream)))
+        return list(itertools.chain(*tile_commands(tile, self._hierarchy, homes, member.routing, slots)))
+
+    def with_waits(self, commands: Iterable[Dma | Compute], takes_turns: bool = False) -> list[Command]:
+        """Give each transfer its engine, insert waits for data hazards, and drain every queue at the end.
+
+        Operations on one engine keep their order by themselves. Transfers overlap, so one that reads what
+        another wrote must wait even in the same queue. With `takes_turns`, a job also waits for all other
+        engines' jobs.
+        """
+        transferring = self._transferring
+        issued = dict.fromkeys([*transferring, Queue.COMPUTE], 0)
+        finished: dict[Queue, int] = defaultdict(int)
+        last_write: dict[Region, dict[Queue, int]] = defaultdict(dict)
+        last_use: dict[Region, dict[Queue, int]] = defaultdict(dict)
+        result: list[Command] = []
+        for job in self._jobs(commands):
+            needed: list[tuple[Queue, int]] = []
+            for _, own, reads, writes, _ in job:
+                for region in reads:
+                    for queue, count in last_write[region].items():
+                        if count > finished[queue] and (queue is not own or own in transferring):
+                            needed.append((queue, count))
+                for region in writes:
+                    for queue, count in last_use[region].items():
+                        if count > finished[queue] and queue is not own:
+                            needed.append((queue, count))
+            first = job[0]
+            if takes_turns and first.queue not in transferring:
+                for queue, count in issued.items():
+                    if count > finished[queue] and queue is not first.queue and queue not in transferring:
+                        needed.append((queue, count))
+            if needed:
+                for queue, count in dict(sorted(needed)).items():
+                    result.append(Wait(first.command.layer, queue, issued[queue] - count))
+                    finished[queue] = count
+            for command, own, reads, writes, _ in job:
+                count = issued[own] = issued.get(own, 0) + 1
+                for region in reads:
+                    last_use[region][own] = count
+                for region in writes:
+                    last_use[region][own] = last_write[region][own] = count
+                result.append(command)
+        return result + [Wait(result[-1].layer, queue) for queue in issued if issued[queue] > finished[queue]]
+
+    def _jobs(self, commands: Iterable[Dma | Compute]) -> Iterator[list[_Use]]:
+        """Each transfer alone, and each chain of operations together, since no wait may stand within one."""
+        job: list[_Use] = []
+        for command in commands:
+            job.append(use := self._uses.get(command) or self._use_of(command))
+            if use.ends_job:
+                yield job
+                job = []
+
+    def _use_of(self, given: Dma | Compute) -> _Use:
+        command = self._hierarchy.carried(given) if isinstance(given, Dma) else given
+        ends_job = isinstance(command, Dma) or not command.work.chained
+        self._uses[given] = use = _Use(
+            command, command.queue, _regions(command.reads), _regions(command.writes), ends_job
+        )
+        return use
 
 
-def with_waits(
-    commands: Iterable[Dma | Compute], hierarchy: Hierarchy, takes_turns: bool = False
-) -> list[Command]:
-    """Give each transfer its engine, insert waits for data hazards, and drain every queue at the end.
-
-    Operations on one engine keep their order by themselves. Transfers overlap, so one that reads what another
-    wrote must wait even in the same queue. With `takes_turns`, a job also waits for all other engines' jobs.
-    """
-    issued = dict.fromkeys([*map(Queue.of, hierarchy.dma_engines), Queue.COMPUTE], 0)
-    transferring = set(issued) - {Queue.COMPUTE}
-    finished: dict[Queue, int] = defaultdict(int)
-    last_write: dict[Region, dict[Queue, int]] = defaultdict(dict)
-    last_use: dict[Region, dict[Queue, int]] = defaultdict(dict)
-    result: list[Command] = []
-    for job in _jobs(commands, hierarchy):
-        needed: list[tuple[Queue, int]] = []
-        uses = [(each.queue, _regions(each.reads), _regions(each.writes)) for each in job]
-        for own, reads, writes in uses:
-            needed += [
-                (queue, count)
-                for region in reads
-                for queue, count in last_write[region].items()
-                if queue is not own or own in transferring
-            ]
-            needed += [each for region in writes for each in last_use[region].items() if each[0] is not own]
-        if takes_turns and job[0].queue not in transferring:
-            needed += [each for each in issued.items() if each[0] not in (job[0].queue, *transferring)]
-        for queue, count in dict(sorted(needed)).items():
-            if count > finished[queue]:
-                result.append(Wait(job[0].layer, queue, issued[queue] - count))
-                finished[queue] = count
-        for own, reads, writes in uses:
-            issued[own] = issued.get(own, 0) + 1
-            for region in reads + writes:
-                last_use[region][own] = issued[own]
-            for region in writes:
-                last_write[region][own] = issued[own]
-        result += job
-    return result + [Wait(result[-1].layer, queue) for queue in issued if issued[queue] > finished[queue]]
-
-
-def _jobs(commands: Iterable[Dma | Compute], hierarchy: Hierarchy) -> Iterator[list[Dma | Compute]]:
-    """Each transfer alone, and each chain of operations together, since no wait may stand within one."""
-    job: list[Dma | Compute] = []
-    for command in commands:
-        job.append(hierarchy.carried(command) if isinstance(command, Dma) else command)
-        if isinstance(command, Dma) or not command.work.chained:
-            yield job
-            job = []
+def _slots_of_member(member: CascadeMember) -> dict[int, Slots]:
+    return {s: Slots(member.task, s, route, member.slot_sizes[s]) for s, route in member.routing.slots}
 
 
 def _regions(views: Iterable[View]) -> list[Region]:

@@ -6,20 +6,21 @@ bounds and finally their exact cycles from the timing model, until every edge on
 
 import contextlib
 import gc
-import itertools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
 from npu_sim.compiler.allocation.linker import StageCommands
 from npu_sim.compiler.buffers import Resident
 from npu_sim.compiler.hierarchy import Usage, fits, minus, plus
-from npu_sim.compiler.scheduling.candidates import CandidateGenerator, CandidateSet, StageCandidate
+from npu_sim.compiler.scheduling.candidate_set import StageCandidate
+from npu_sim.compiler.scheduling.candidates import CandidateGenerator
 from npu_sim.compiler.scheduling.kept_weights import KeptWeights
 from npu_sim.compiler.scheduling.search_graph import Edge, SearchGraph, SearchState
 from npu_sim.compiler.tasks import Workload
+
+_Path = list[tuple[Edge, StageCandidate]]
 
 
 class StagePlan(NamedTuple):
@@ -54,6 +55,7 @@ class Planner:
         room: Usage | None = None,
     ) -> None:
         self._generator, self._graph = generator, SearchGraph(workload, generator, kept, room)
+        self._commands = cache(_commands_of)
 
     @without_collection()
     def fastest(self, budget: Usage, spill_all: bool = False, to_beat: float = math.inf) -> StagePlan | None:
@@ -64,27 +66,8 @@ class Planner:
         """
         if min(budget) < 0:
             return None
-        free = cache(partial(minus, budget))
-        edges = [
-            edge
-            for edge in self._graph.edges
-            if fits(edge.held, budget) and not (spill_all and (edge.end.resident or edge.end.prefetched))
-        ]
-        paths = _Paths(self._graph, edges, lambda edge: edge.candidates.cycles(free(edge.held)))
-        resolved: dict[Edge, StageCandidate] = {}
-        while (path := paths.shortest(below=to_beat)) is not None:
-            risen = []
-            for edge in path:
-                if edge in resolved:
-                    continue
-                if candidate := self._generator.resolve(edge.candidates, free(edge.held)):
-                    resolved[edge] = candidate
-                else:
-                    risen.append(edge)
-            if not risen:
-                return self._plan([(edge, resolved[edge]) for edge in path])
-            paths.reweigh(risen)
-        return None
+        path = _LazySearch(self._graph, self._generator, budget, spill_all).shortest(below=to_beat)
+        return None if path is None else self._plan(path)
 
     def min_bytes(self, index: int, budget: Usage) -> int | None:
         """The least bytes of the memory at `index` with which some plan fits `budget`, if any does."""
@@ -92,65 +75,133 @@ class Planner:
         def needs(edge: Edge) -> float:
             return edge.held[index] + edge.candidates.min_scratch_bytes(index, minus(budget, edge.held))
 
-        paths = _Paths(self._graph, [edge for edge in self._graph.edges if fits(edge.held, budget)], needs)
-        while unlisted := [
-            (edge, group)
-            for edge in paths.shortest(by_peak=True) or []
-            for group in edge.candidates.groups
-            if group.candidates is None
-        ]:
-            for _, group in unlisted:
-                group.expand()
-            paths.reweigh([edge for edge, _ in unlisted])
-        path = paths.shortest(by_peak=True)
-        return None if path is None else int(max(map(needs, path), default=0))
+        weights = {edge: needs(edge) for edge in self._graph.edges if fits(edge.held, budget)}
+        while (path := _lowest_peak(self._graph, weights)) is not None:
+            for edge in path:
+                edge.candidates.list_all()
+            if not (risen := {edge: need for edge in path if (need := needs(edge)) > weights[edge]}):
+                return int(max(map(needs, path), default=0))
+            weights |= risen
+        return None
 
-    def _plan(self, path: list[tuple[Edge, StageCandidate]]) -> StagePlan:
+    def _plan(self, path: _Path) -> StagePlan:
         stages, peak = [], self._generator.hierarchy.nothing
         for edge, candidate in path:
-            assert candidate.commands is not None
-            stages.append(StageCommands(candidate.commands, edge.overwrites, candidate.reserved))
+            stages.append(self._commands(edge, candidate))
             peak = tuple(map(max, peak, plus(edge.held, candidate.scratch)))
-        resident = self._graph.start.resident.union(*(edge.resident for edge, _ in path))
+        resident = self._graph.start.resident.union(*(edge.site.resident for edge, _ in path))
         return StagePlan(stages, resident, peak, sum(candidate.cycles for _, candidate in path))
 
 
-class _Paths:
-    """Shortest paths over edges whose weights rise as they are evaluated. States are numbered for speed."""
+def _commands_of(edge: Edge, candidate: StageCandidate) -> StageCommands:
+    priced = candidate.commands if edge.site == edge.candidates.site else None
+    return StageCommands(priced or candidate.write(edge.site), edge.overwrites, candidate.reserved)
 
-    def __init__(self, graph: SearchGraph, edges: list[Edge], weigh: Callable[[Edge], float]) -> None:
-        numbers: dict[SearchState, int] = {graph.start: 0}
-        self._edges: list[Edge] = []
-        self._starts: list[int] = []
-        self._ends: list[int] = []
-        self._sharing: dict[CandidateSet, list[int]] = defaultdict(list)
-        for edge in edges:
-            if (start := numbers.get(edge.start)) is not None:
-                self._sharing[edge.candidates].append(len(self._edges))
-                self._edges.append(edge)
-                self._starts.append(start)
-                self._ends.append(numbers.setdefault(edge.end, len(numbers)))
-        self._states, self._goals = len(numbers), [numbers[end] for end in graph.ends if end in numbers]
-        self._weigh, self._weights = weigh, list(map(weigh, self._edges))
 
-    def reweigh(self, changed: list[Edge]) -> None:
-        """Update these edges, and all others that have the same candidates."""
-        for edge in changed:
-            for index in self._sharing[edge.candidates]:
-                self._weights[index] = self._weigh(self._edges[index])
+def _lowest_peak(graph: SearchGraph, weights: dict[Edge, float]) -> list[Edge] | None:
+    """The path whose heaviest edge is lightest. `weights` are in topological order."""
+    peaks, reached_by = [0.0] + [math.inf] * (len(graph.states) - 1), dict[SearchState, Edge]()
+    for edge, weight in weights.items():
+        if (peak := max(peaks[edge.start.number], weight)) < peaks[edge.end.number]:
+            peaks[edge.end.number], reached_by[edge.end] = peak, edge
+    state = min(graph.ends, key=lambda end: peaks[end.number], default=None)
+    if state is None or peaks[state.number] == math.inf:
+        return None
+    path = []
+    while state is not graph.start:
+        path.append(reached_by[state])
+        state = path[-1].start
+    return path[::-1]
 
-    def shortest(self, by_peak: bool = False, below: float = math.inf) -> list[Edge] | None:
-        """A path's length is the sum of its weights, or the largest. None if no length is under `below`."""
-        lengths, reached_by = [0.0] + [math.inf] * (self._states - 1), [0] * self._states
-        for index, start, end, weight in zip(itertools.count(), self._starts, self._ends, self._weights):
-            length = max(lengths[start], weight) if by_peak else lengths[start] + weight
-            if length < lengths[end]:
-                lengths[end], reached_by[end] = length, index
-        state = min(self._goals, key=lengths.__getitem__, default=None)
-        if state is None or lengths[state] >= below:
+
+class _LazySearch:
+    """Recursive best-first search, with a lower bound on the cycles that remain after each state.
+
+    A state is settled once that figure is exact. Positions are taken from the last to the first, and the most
+    promising state of each is settled. So a descent soon meets a settled state, and a bound that rises
+    disturbs only its neighbourhood.
+    """
+
+    def __init__(
+        self, graph: SearchGraph, generator: CandidateGenerator, budget: Usage, spill_all: bool
+    ) -> None:
+        self._graph, self._price = graph, generator.price
+        count, free_beside = len(graph.states), cache(partial(_free_beside, budget))
+        self._before = before = [0.0] + [math.inf] * (count - 1)
+        """A lower bound on the cycles up to each state."""
+        self._after = [math.inf] * count
+        self._settled: dict[SearchState, tuple[Edge, StageCandidate] | None] = dict.fromkeys(graph.ends)
+        """For each settled state, its first step."""
+        self._exits: list[list[tuple[Edge, Usage]]] = [[] for _ in range(count)]
+        """The edges that fit, each with its room for scratch."""
+        for edge in graph.edges:
+            start, end = edge.start.number, edge.end
+            if before[start] == math.inf or (spill_all and (end.resident or end.prefetched)):
+                continue
+            if (free := free_beside(edge.held)) and (best := edge.candidates.best(free)):
+                self._exits[start].append((edge, free))
+                before[end.number] = min(before[end.number], before[start] + best.cycles)
+        for end in graph.ends:
+            self._after[end.number] = 0
+
+    def shortest(self, below: float) -> _Path | None:
+        """None if no path takes fewer cycles than `below`."""
+        graph, before, after = self._graph, self._before, self._after
+        if min((before[end.number] for end in graph.ends), default=math.inf) >= below:
             return None
-        path = []
-        while state:
-            path.append(self._edges[reached_by[state]])
-            state = self._starts[reached_by[state]]
-        return path[::-1]
+        for states in reversed(graph.by_position[:-1]):
+            if reached := [state for state in states if self._exits[state.number]]:
+                for state in reached:
+                    self._choose(state)
+                promising = min(reached, key=lambda state: before[state.number] + after[state.number])
+                self._settle(promising, below - 1 - before[promising.number])
+                for state in reached:
+                    if state is not promising:
+                        self._choose(state)
+        if graph.start not in self._settled:
+            return None
+        path, state = [], graph.start
+        while step := self._settled[state]:
+            path.append(step)
+            state = step[0].end
+        return path
+
+    def _choose(self, state: SearchState) -> tuple[Edge | None, Usage, float]:
+        """Update the state's bound. Returns its first best edge with its room, and the runner-up's cycles."""
+        after, chosen, room = self._after, None, ()
+        least = second = math.inf
+        for edge, free in self._exits[state.number]:
+            if (rest := after[edge.end.number]) < second and (best := edge.candidates.best(free)):
+                if (cycles := best.cycles + rest) < least:
+                    chosen, room, least, second = edge, free, cycles, least
+                elif cycles < second:
+                    second = cycles
+        after[state.number] = least
+        return chosen, room, second
+
+    def _settle(self, first: SearchState, most: float) -> None:
+        """Settle a state, unless it turns out to need more than `most` cycles."""
+        after, settled, stack = self._after, self._settled, [(first, most)]
+        while stack:
+            state, limit = stack[-1]
+            edge, free, second = self._choose(state)
+            if edge is None or after[state.number] > limit:
+                stack.pop()
+                continue
+            limit, rest, candidates = min(limit, second), after[edge.end.number], edge.candidates
+            promised = after[state.number] - rest
+            while (best := candidates.best(free)) and best.cycles + rest <= limit:
+                if not isinstance(best, StageCandidate) or best.commands is None:
+                    candidates.refine(best, self._price)
+                    continue
+                # After a rise, an earlier edge may tie with this one, so the choice is made again.
+                if edge.end not in settled:
+                    stack.append((edge.end, limit - best.cycles))
+                elif best.cycles == promised:
+                    settled[state] = edge, best
+                    stack.pop()
+                break
+
+
+def _free_beside(budget: Usage, held: Usage) -> Usage | None:
+    return minus(budget, held) if fits(held, budget) else None

@@ -9,14 +9,15 @@ tensor is not tried beyond the first memory that has room for all that is in use
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 from npu_sim.compiler.buffers import Resident, TensorAccess, TensorBuffer
-from npu_sim.compiler.hierarchy import Usage, fits, plus
-from npu_sim.compiler.scheduling.candidates import CandidateGenerator, CandidateSet, Head
+from npu_sim.compiler.hierarchy import Usage, fits, minus, plus
+from npu_sim.compiler.scheduling.candidate_set import CandidateSet, StageSite
+from npu_sim.compiler.scheduling.candidates import CandidateGenerator, Head
 from npu_sim.compiler.scheduling.kept_weights import KeptWeights
 from npu_sim.compiler.tasks import NpuTask, Task, UntiledTask, Workload
 from npu_sim.compiler.tiling.cascades import chained_inputs
@@ -26,12 +27,20 @@ from npu_sim.machine.memory import Memory, Region
 _MAX_CASCADE_LENGTH = 12
 _FREELY_PLACED = 3
 """At each point, this many of the largest live tensors may lie in any combination of memories."""
+_SMALL_TENSOR_BYTES = 512
+"""A tensor below this size frees too little room to be worth those combinations."""
+_SMALL_TENSOR_OCTAVES = 4
+"""Small tensors move together if their lifetimes lie within this many powers of two."""
 
 
-class SearchState(NamedTuple):
+@dataclass(eq=False, slots=True)
+class SearchState:
+    number: int
     position: int
     resident: Resident
-    prefetched: tuple[Head, ...] = ()
+    usage: Usage
+    """Of `resident`."""
+    prefetched: tuple[Head, ...]
     """The weights of coming tasks that are on chip too, in the order of those tasks."""
 
 
@@ -39,11 +48,33 @@ class SearchState(NamedTuple):
 class Edge:
     start: SearchState
     end: SearchState
-    resident: Resident
-    """The buffers on chip while the stage runs. They and any prefetched weights take `held`."""
+    site: StageSite
     held: Usage
+    """What the resident tensors and prefetched weights take while the stage runs."""
     candidates: CandidateSet
-    overwrites: dict[Region, Region] = field(default_factory=dict)
+    overwrites: Mapping[Region, Region]
+
+
+class _Placement(NamedTuple):
+    """What is on chip during a stage and after it, once its results have a memory."""
+
+    memory: Memory
+    during: Resident
+    usage_during: Usage
+    after: Resident
+    usage_after: Usage
+
+
+class _TaskRun(NamedTuple):
+    """The part of a task's edge that does not depend on the tensors which merely pass by."""
+
+    site: StageSite
+    candidates: CandidateSet
+    overwrites: Mapping[Region, Region]
+    extra: Usage
+    """What it holds besides the resident tensors, less a result that is computed in place."""
+    prefetched: tuple[Head, ...]
+    """At its end."""
 
 
 class SearchGraph:
@@ -62,22 +93,46 @@ class SearchGraph:
         self._positions = {task: position for position, task in enumerate(self._tasks)}
         self._chained = {at: s for at, s in chained_inputs(workload).items() if self._can_cascade(at, s)}
         self._levels = [*hierarchy.homes, *([Memory.EXTERNAL] if workload.can_spill else [])]
-        self._buffers = {b.region_in(memory): b for b in workload.lifetimes for memory in hierarchy.homes}
-        self._spill_classes = _spill_classes(workload, len(self._levels) > 1)
+        self._in_homes = cache(lambda buffer: [buffer.region_in(memory) for memory in hierarchy.homes])
+        self._operands = [self._regions(_unpinned((*task.reads, *task.writes))) for task in self._tasks]
+        live = _live_buffers(workload)
+        self._live = list(map(self._regions, live))
+        self._spill_classes = [
+            [
+                [frozenset(each.region_in(home) for each in members) for home in hierarchy.homes]
+                for members in classes
+            ]
+            for classes in (
+                _spill_classes(buffers if len(self._levels) > 1 else [], workload) for buffers in live
+            )
+        ]
         self._ample = self._first_ample_levels(room) if room else [len(self._levels)] * len(self._tasks)
-        self._usage, self._overwrites = cache(hierarchy.usage_of), cache(_overwrites)
-        self._placements = cache(self._list_placements)
+        self._usage, self._results = cache(hierarchy.usage_of), cache(self._list_results)
+        self._placements, self._runs = cache(self._list_placements), cache(self._list_runs)
         self._prefetches = cache(self._list_prefetches)
-        inputs = _unpinned(workload.inputs)
-        self.start = SearchState(0, frozenset(each.region_in(hierarchy.state_memory) for each in inputs))
+        self.states: list[SearchState] = []
+        self._reached: list[dict[tuple[Resident, tuple[Head, ...]], SearchState]] = [{} for _ in live]
+        inputs = frozenset(each.region_in(hierarchy.state_memory) for each in _unpinned(workload.inputs))
+        self.start = self._state(0, inputs, self._usage(inputs), ())
         self.edges: list[Edge] = []
-        reached: list[dict[SearchState, None]] = [{self.start: None}, *({} for _ in workload.tasks)]
-        for states in reached[:-1]:
-            for state in states:
-                for edge in self._edges_from(state):
-                    reached[edge.end.position][edge.end] = None
-                    self.edges.append(edge)
-        self.ends = list(reached[-1])
+        for states in self._reached[:-1]:
+            for state in states.values():
+                self.edges += self._task_edges(state)
+                if state.position + 1 in self._chained and not state.prefetched:
+                    self.edges += self._cascade_edges(state)
+        self.by_position = [list(states.values()) for states in self._reached]
+        self.ends = self.by_position[-1]
+
+    def _regions(self, buffers: Iterable[TensorBuffer]) -> Resident:
+        """Every region on chip in which these buffers could lie."""
+        return frozenset(itertools.chain.from_iterable(map(self._in_homes, buffers)))
+
+    def _state(self, position: int, resident: Resident, usage: Usage, heads: tuple[Head, ...]) -> SearchState:
+        reached = self._reached[position]
+        if (state := reached.get((resident, heads))) is None:
+            state = reached[resident, heads] = SearchState(len(self.states), position, resident, usage, heads)
+            self.states.append(state)
+        return state
 
     def _first_ample_levels(self, room: Usage) -> list[int]:
         """For each task, the nearest level with room for live tensors, operands and coming weights."""
@@ -119,67 +174,74 @@ class SearchGraph:
         kept = self._kept.by_task.get(task)
         return self._generator.kept_head(task, kept) if kept and not self._weights_home(task) else None
 
-    def _edges_from(self, start: SearchState) -> Iterator[Edge]:
-        tasks, first = self._tasks, start.position
-        for resident, end in self._placements(start.resident, first):
-            yield from self._task_edges(start, resident, end)
-        if start.prefetched:
-            return
-        for last in range(first + 1, first + _MAX_CASCADE_LENGTH):
-            if last not in self._chained:
+    def _task_edges(self, start: SearchState) -> Iterator[Edge]:
+        position, operands = start.position, self._operands[start.position]
+        for _, during, held, after, usage in self._placements(start.resident, start.usage, position):
+            for site, candidates, overwrites, extra, heads in self._runs(
+                position, during & operands, start.prefetched
+            ):
+                end = self._state(position + 1, after, usage, heads)
+                yield Edge(start, end, site, plus(held, extra), candidates, overwrites)
+
+    def _cascade_edges(self, start: SearchState) -> Iterator[Edge]:
+        cascades, first = self._generator.cascades, start.position
+        chain, tasks, operands = None, tuple[NpuTask, ...](), frozenset[Region]()
+        for last in range(first, first + _MAX_CASCADE_LENGTH):
+            if chain and last not in self._chained:
                 break
-            chain = tuple(task for task in tasks[first : last + 1] if isinstance(task, NpuTask))
-            chained = tuple(self._chained[position] for position in range(first + 1, last + 1))
-            homes = tuple(map(self._weights_home, chain))
-            for resident, end in self._placements(start.resident, last):
-                candidates = self._generator.for_cascade(chain, chained, _used(resident, *chain), homes)
-                yield Edge(start, end, resident, self._usage(resident), candidates)
+            task, chained = self._tasks[last], self._chained[last] if chain else None
+            assert isinstance(task, NpuTask)
+            used = start.resident & self._operands[last]
+            chain = cascades.extended(chain, task, chained, used, self._weights_home(task))
+            tasks, operands = (*tasks, task), operands | self._operands[last]
+            if last > first:
+                for memory, during, held, after, usage in self._placements(start.resident, start.usage, last):
+                    site, end = StageSite(tasks, during & operands), self._state(last + 1, after, usage, ())
+                    yield Edge(start, end, site, held, cascades.for_chain(chain, memory, site), {})
 
-    def _list_placements(self, before: Resident, last: int) -> list[tuple[Resident, SearchState]]:
-        """What is resident during a stage that ends with task `last`, and the state after it.
-
-        The task's results stay in one of the on-chip memories, or are spilled. The nearest comes first.
-        """
-        made, lifetimes = _unpinned(self._tasks[last].writes), self._workload.lifetimes
-        placements = []
+    def _list_results(self, position: int) -> list[tuple[Memory, Resident]]:
+        """A task's results stay in one of the on-chip memories, or are spilled. The nearest comes first."""
+        made, lifetimes = _unpinned(self._tasks[position].writes), self._workload.lifetimes
         end = max((lifetimes[each].stop for each in made), default=0)
-        for memory in self._levels[: max(self._ample[last:end]) + 1] if made else [Memory.EXTERNAL]:
-            resident = before.union(each.region_in(memory) for each in made if memory is not Memory.EXTERNAL)
-            alive = frozenset([each for each in resident if last + 1 in lifetimes[self._buffers[each]]])
-            if self._spills_in_order(alive, self._spill_classes[last + 1]):
-                placements.append((resident, SearchState(last + 1, alive)))
+        return [
+            (memory, frozenset(each.region_in(memory) for each in made if memory is not Memory.EXTERNAL))
+            for memory in (self._levels[: max(self._ample[position:end]) + 1] if made else [Memory.EXTERNAL])
+        ]
+
+    def _list_placements(self, before: Resident, usage: Usage, last: int) -> list[_Placement]:
+        """Those of a stage that ends with task `last`."""
+        placements, live, classes = [], self._live[last + 1], self._spill_classes[last + 1]
+        for memory, made in self._results(last):
+            during = before | made
+            if _spills_in_order(after := during & live, classes):
+                held = plus(usage, self._usage(made - before))
+                placements.append(
+                    _Placement(memory, during, held, after, minus(held, self._usage(during - live)))
+                )
         return placements
 
-    def _spills_in_order(self, resident: Resident, classes: list[set[TensorBuffer]]) -> bool:
-        """Whether each class lies in one memory, and none lies nearer than the class before it."""
-        levels = [{self._levels.index(each.memory(resident)) for each in members} for members in classes]
-        return all(len(each) == 1 for each in levels) and levels == sorted(levels, key=min)
-
-    def _task_edges(self, start: SearchState, resident: Resident, end: SearchState) -> Iterator[Edge]:
-        task, generator, hierarchy = self._tasks[start.position], self._generator, self._hierarchy
-        used, waiting = (
-            _used(resident, task),
-            tuple(each for each in start.prefetched if each.task is not task),
-        )
-        overwrites = (
-            {} if isinstance(task, UntiledTask) else self._overwrites(task, used, used & end.resident)
-        )
-        held = self._usage(resident.difference(overwrites).union(each.region for each in start.prefetched))
-        if isinstance(task, UntiledTask) or hierarchy.loads_itself(task):
-            if isinstance(task, UntiledTask):
-                candidates = generator.for_untiled_task(task, used)
-            else:
-                room = hierarchy.sizes[0] - self._kept.usage[0]
-                candidates = generator.for_self_loading_task(task, used, self._kept.by_task.get(task), room)
-            yield Edge(start, end._replace(prefetched=waiting), resident, held, candidates)
-            return
-        head = start.prefetched[0] if waiting != start.prefetched else self._kept_head(task)
-        for heads in self._prefetches(start.position, waiting[-1].task if waiting else task):
-            transfers = tuple(each.prefetch for each in heads if each.prefetch)
-            candidates = generator.for_task(task, used, self._weights_home(task), head, transfers)
-            slots = self._usage(frozenset(region for each in transfers for region in each.regions[1:]))
-            after = SearchState(end.position, end.resident, waiting + heads)
-            yield Edge(start, after, resident, plus(held, slots), candidates, overwrites)
+    def _list_runs(self, position: int, used: Resident, prefetched: tuple[Head, ...]) -> list[_TaskRun]:
+        """`used` are the task's own tensors that are on chip."""
+        task, generator, hierarchy = self._tasks[position], self._generator, self._hierarchy
+        held = self._usage(frozenset([each.region for each in prefetched]))
+        if isinstance(task, UntiledTask):
+            candidates = generator.for_untiled_task(task, used)
+            return [_TaskRun(candidates.site, candidates, {}, held, prefetched)]
+        waiting = tuple([each for each in prefetched if each.task is not task])
+        if overwrites := _overwrites(task, used, self._live[position + 1]):
+            held = minus(held, hierarchy.usage_of(overwrites))
+        if hierarchy.loads_itself(task):
+            room = hierarchy.sizes[0] - self._kept.usage[0]
+            candidates = generator.for_self_loading_task(task, used, self._kept.by_task.get(task), room)
+            return [_TaskRun(candidates.site, candidates, overwrites, held, waiting)]
+        head, runs = prefetched[0] if waiting != prefetched else self._kept_head(task), []
+        for heads in self._prefetches(position, waiting[-1].task if waiting else task):
+            transfers = tuple([each.prefetch for each in heads if each.prefetch])
+            slots = self._usage(frozenset([region for each in transfers for region in each.regions[1:]]))
+            site = StageSite((task,), used, head.region if head else None, transfers)
+            candidates = generator.for_task(site, self._weights_home(task), head.channels if head else 0)
+            runs.append(_TaskRun(site, candidates, overwrites, plus(held, slots), waiting + heads))
+        return runs
 
     def _list_prefetches(self, position: int, served: Task) -> list[tuple[Head, ...]]:
         """What a stage may prefetch, when `served` is the last task that has its weights already.
@@ -210,33 +272,52 @@ class SearchGraph:
         )
 
 
-def _spill_classes(workload: Workload, has_choice: bool) -> list[list[set[TensorBuffer]]]:
-    """For each position, the live buffers besides the largest, grouped by lifetime, shortest first.
+def _live_buffers(workload: Workload) -> list[list[TensorBuffer]]:
+    """For each position, the buffers that outlast the task before it, largest first."""
+    live: list[list[TensorBuffer]] = [[] for _ in range(len(workload.tasks) + 1)]
+    for buffer in sorted(workload.lifetimes, key=lambda buffer: -buffer.size):
+        for position in workload.lifetimes[buffer][1:]:
+            live[position].append(buffer)
+    return live
+
+
+def _spill_classes(live: list[TensorBuffer], workload: Workload) -> list[list[TensorBuffer]]:
+    """The live buffers besides the largest, grouped by lifetime, shortest first.
 
     With n live tensors there are 2^n resident sets or more, too many to follow. A long-lived tensor holds its
     room longest for the traffic that it saves, so the smaller tensors move outwards in order of their
     lifetimes. Lifetimes within the same power of two form one class, which moves together.
     """
-    live: list[list[TensorBuffer]] = [[] for _ in range(len(workload.tasks) + 1)]
-    if has_choice:
-        for buffer in sorted(workload.lifetimes, key=lambda buffer: -buffer.size):
-            for position in workload.lifetimes[buffer][1:]:
-                live[position].append(buffer)
+    free = sum(buffer.nbytes >= _SMALL_TENSOR_BYTES for buffer in live[:_FREELY_PLACED])
+    classes: dict[int, list[TensorBuffer]] = {}
+    for buffer in live[free:]:
+        rank = len(workload.lifetimes[buffer]).bit_length()
+        if buffer.nbytes < _SMALL_TENSOR_BYTES:
+            rank -= (rank - 1) % _SMALL_TENSOR_OCTAVES
+        classes.setdefault(rank, []).append(buffer)
+    return [classes[rank] for rank in sorted(classes)]
 
-    def rank(buffer: TensorBuffer) -> int:
-        return len(workload.lifetimes[buffer]).bit_length()
 
-    ordered = (sorted(buffers[_FREELY_PLACED:], key=rank) for buffers in live)
-    return [[set(group) for _, group in itertools.groupby(buffers, rank)] for buffers in ordered]
+def _spills_in_order(resident: Resident, classes: list[list[Resident]]) -> bool:
+    """Whether each class lies in one memory, and none lies nearer than the class before it.
+
+    A class is given as its regions in each on-chip memory, nearest first.
+    """
+    nearest = 0
+    for homes in classes:
+        for level, regions in enumerate(homes):
+            if not regions.isdisjoint(resident):
+                if level < nearest or not regions <= resident:
+                    return False
+                nearest = level
+                break
+        else:
+            nearest = len(homes)
+    return True
 
 
 def _unpinned(accesses: Iterable[TensorAccess]) -> list[TensorBuffer]:
     return [access.buffer for access in accesses if not access.buffer.pinned]
-
-
-def _used(resident: Resident, *tasks: Task) -> Resident:
-    accesses = itertools.chain.from_iterable((*task.reads, *task.writes) for task in tasks)
-    return resident.intersection(access.buffer.region(resident) for access in accesses)
 
 
 def _overwrites(task: NpuTask, resident: Resident, survivors: Resident) -> dict[Region, Region]:

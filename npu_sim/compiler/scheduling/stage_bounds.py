@@ -5,18 +5,17 @@ that is too high could hide the best plan at some sizes of memory, so none may b
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
 from npu_sim.compiler.hierarchy import Hierarchy, Route, Routing
-from npu_sim.compiler.scheduling.tile_bounds import TileBounds, TransferBound
+from npu_sim.compiler.scheduling.tile_bounds import ComputeBound, TileBounds, TransferBound
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams
 from npu_sim.compiler.tiling.bands import ArrayBuffer, BankSplit
 from npu_sim.compiler.tiling.buffering import BufferingScheme
-from npu_sim.compiler.tiling.cascades import ROW_AXIS, STRIPE_ROWS, Cascade, CascadeMember, stripe
-from npu_sim.compiler.tiling.tiles import TaskTile, Tiling
-from npu_sim.ir.sizes import ceil_div
+from npu_sim.compiler.tiling.tiles import Tiling
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.timing.bus import MemoryDemand, latency, memory_spec
 from npu_sim.machine.timing.cost_cache import cost_model
@@ -28,21 +27,63 @@ Moves = tuple[tuple[Route, int], ...]
 """Transfers, each as the memories that it passes in turn and its bytes."""
 
 
-class _ComputeBound(NamedTuple):
-    """Lower bounds on the steady-state cycles of all of a tiling's operations, and of the last one."""
+class GroupBound(NamedTuple):
+    """A bound for every tiling that takes the same routes, in terms of the cycles of its operations."""
 
-    total: float
-    last: float
-
-
-class _MemberBound(NamedTuple):
-    """Lower bounds on one member of a cascade."""
-
-    total: float
-    longest: float
-    """The cycles of the longest stripe, from its issue to its end."""
+    exposed: float
+    """The transfers that no operation hides."""
+    delay: float
+    """The least fill and drain of an operation."""
+    least: float
+    """The bound, whatever the operations take."""
     loading: float
-    """The cycles to load the weights into their slot."""
+    """Until the DMA has read all that the operations need."""
+
+    def given(self, computing: ComputeBound) -> float:
+        return self.exposed + computing.total + self.delay + computing.drain
+
+
+class _SchemeBound(NamedTuple):
+    """A bound for one scheme, in terms of the cycles of its operations."""
+
+    exposed: float
+    """The transfers before the first operation and after the last."""
+    around_last: float
+    """All loads, and the last store."""
+    serialised: float
+    """What the reuse of slots adds to the operations, or to half of them if it has two."""
+    delay: float
+    least: float
+    fetched: float
+    """The bytes that it reads from external memory."""
+    queued: float
+    """How long its transfers keep the DMA from prefetching."""
+    lag: int
+    """How many operations may be unfinished when a prefetch is issued, the last tile's included."""
+
+
+class PrefetchBound(NamedTuple):
+    """What a stage's prefetches for later tasks add to its bounds."""
+
+    moves: Moves
+    spread: tuple[bool, ...]
+    """Which of them go in pieces."""
+    fetched: int
+    """Their bytes in external memory."""
+    queued: float
+    """The steady state of those that go whole, in the one DMA queue behind the last tile's loads."""
+    longest: float
+    """The slowest of those, from its issue to its end."""
+
+
+class _TransferTimes(NamedTuple):
+    """Lower bounds on the cycles of a scheme's transfers."""
+
+    first_loads: float
+    all_loads: float
+    last_save: float
+    slowest_stream: float
+    queued: float
 
 
 class _Hop(NamedTuple):
@@ -69,10 +110,13 @@ class _Stream(NamedTuple):
 
 class StageBounds:
     def __init__(self, hierarchy: Hierarchy) -> None:
+        self._hierarchy = hierarchy
         self._target = target = hierarchy.target
-        self._tiles, control = TileBounds(target), target.npu.control
+        self.tiles, control = TileBounds(target), target.npu.control
         self._external_rate = memory_spec(Memory.EXTERNAL, target).bytes_per_cycle
         self._specs = {memory: memory_spec(memory, target) for memory in map(Memory, target.memories)}
+        # With only two memories, a bound on the SRAM's traffic seldom prunes enough to repay its time.
+        self._has_several_on_chip = len(self._specs) > 2
         # Several DMA engines work side by side, so their times do not add up.
         self._dma_engines = len(hierarchy.dma_engines)
         carriers = [target.engines[name] for name in hierarchy.dma_engines]
@@ -84,28 +128,32 @@ class StageBounds:
         self._dma_issue = issue_cycles(target, control.dma_bytes)
         self._hops = cache(self._hops_of)
         self._dma_cycles = cache(self._steady_dma_cycles)
-        self._computing = cache(self._compute_bound)
+        self.of_prefetches = cache(self._of_prefetches)
         self.of_group = cache(self._of_group)
         self._scheme = cache(self._of_scheme)
-        self._kinds = cache(self._kinds_of_stripes)
-        self._chain = cache(self._least_of_chain)
-        self.of_cascade = cache(self._of_cascade)
-        self._operation_delay = cache(self._least_operation_delay)
-        self._stripes: dict[tuple[NpuTask, tuple[int, ...]], TaskTile] = {}
-        self._member = cache(self._cycles_of_member)
-        self._costed = cache(lambda cascade: self._member(cascade.member, cascade.stripes))
+        self._needed_bytes = cache(self._sum_needed_bytes)
+        self.operation_delay = cache(self._least_operation_delay)
+        self._tables = cache(self._table_cycles)
 
-    def of_traffic(self, task: NpuTask, routing: Routing, prefetched: int, prefetches: Moves) -> float:
+    def _of_prefetches(self, moves: Moves, spread: tuple[bool, ...]) -> PrefetchBound:
+        whole = [move for move, is_spread in zip(moves, spread, strict=True) if not is_spread]
+        queued = sum(self._dma_cycles(TransferBound(1, nbytes), False, route[0]) for route, nbytes in whole)
+        longest = max((self.loading_cycles(*move) for move in whole), default=0)
+        return PrefetchBound(moves, spread, _fetched(moves), queued if self._dma_engines == 1 else 0, longest)
+
+    def of_traffic(
+        self, task: NpuTask, routing: Routing, prefetched: int, prefetches: PrefetchBound
+    ) -> float:
         """A bandwidth bound for all candidates of a task that prefetches these weights for later ones."""
         read, written = self._needed_bytes(task, routing.external, prefetched)
+        cycles = max(self.bus_cycles(max(read + prefetches.fetched, written)), prefetches.longest)
+        if not self._has_several_on_chip:
+            return cycles
         sizes = {s: sum(self._needed_bytes(task, frozenset({s}), prefetched)) for s in routing.buffered}
-        on_chip = self._on_chip_cycles(_moves(routing, sizes) + prefetches)
-        return max(self._bus_cycles(max(read + _fetched(prefetches), written)), on_chip)
+        return max(cycles, self._on_chip_cycles(_moves(routing, sizes) + prefetches.moves))
 
     def _on_chip_cycles(self, moves: Moves) -> float:
         """The time for which these transfers occupy the busiest on-chip memory."""
-        if len(self._specs) <= 2:
-            return 0  # With only two memories, this seldom prunes enough to repay its time.
         busy: Counter[tuple[Memory, bool]] = Counter()
         for route, nbytes in moves:
             for source, destination in pairwise(route):
@@ -121,18 +169,18 @@ class StageBounds:
         control = self._target.npu.control
         start = control.operation_cycles + latency(routing.routes[0][-1], self._target)
         rounds = tiling.count // control.operations_in_flight
-        return max(rounds * start, self._tiles.least_for_task(tiling.task))
+        return max(rounds * start, self.tiles.least_for_task(tiling.task))
 
     def of_sampled_self_loading(
         self, tiling: Tiling, routing: Routing, buffer: ArrayBuffer, split: BankSplit
-    ) -> float:
+    ) -> Iterator[float]:
         """A tighter one, from sample tiles that each find their weights in the banks if those hold them."""
         total, runs_alone = 0, self._target.npu.control.operations_in_flight == 1
-        for tile, count in self._tiles.samples(tiling):
-            first, *streamed = self._tiles.computes(tile, routing.ends, routing.buffered - {WEIGHTS})
+        for tile, count in self.tiles.samples(tiling):
+            first, *streamed = self.tiles.computes(tile, routing.ends, routing.buffered - {WEIGHTS})
             cost = cost_model(self._target).of_chain([buffer.stated(first, first, split), *streamed])
             total += count * (cost.steady + runs_alone * (cost.fill + cost.drain))
-        return total
+        yield total
 
     def _hops_of(self, route: Route, writes: bool) -> list[_Hop]:
         """From the stream's home to its engine."""
@@ -147,56 +195,98 @@ class StageBounds:
         """The least time from a stream's home to its engine, or back. Each hop waits for the one before."""
         return sum(hop.delay for hop in self._hops(routing.routes[stream], stream == OUTPUT))
 
-    def _of_group(self, task: NpuTask, routing: Routing, prefetched: int, double: bool) -> float:
-        """A bound for every tiling that takes these routes."""
+    def loading_cycles(self, route: Route, nbytes: int) -> float:
+        """The least time for one transfer to take a route."""
+        hops = self._hops(route, False)
+        return sum(hop.delay + self._dma_cycles(TransferBound(1, nbytes), False, hop.outer) for hop in hops)
+
+    def _table_cycles(self, task: NpuTask) -> float:
+        """A lone operation waits for its table. In a chain, the first tile may stop short of its user."""
+        if task.streamed or not task.table_loads:
+            return 0
+        return self.tiles.copying(self._hierarchy.carried(task.table_loads[0]))
+
+    def _of_group(self, task: NpuTask, routing: Routing, prefetched: int, double: bool) -> GroupBound:
         buffered, fetched = routing.buffered, routing.buffered & routing.external
-        first = [s for s in buffered - {OUTPUT, WEIGHTS} if self._tiles.is_read_first(task, s)]
+        first = [s for s in buffered - {OUTPUT, WEIGHTS} if self.tiles.is_read_first(task, s)]
         first += [WEIGHTS] if WEIGHTS in buffered and not prefetched else []
-        before = max((self._delay(routing, stream) for stream in first), default=0)
-        after = self._delay(routing, OUTPUT)
-        computing = self._tiles.least_for_task(task)
-        loaded, _ = self._needed_bytes(task, fetched, prefetched)
-        cycles = max(before + computing, self._bus_cycles(loaded)) + after
+        before = max([self._tables(task), *[self._delay(routing, stream) for stream in first]])
+        after, delay = self._delay(routing, OUTPUT), self.operation_delay(task, routing.direct)
+        exposed, loaded = before + after, self._needed_bytes(task, fetched, prefetched)[0]
+        loading = {s: self._reading(task, routing, s, prefetched) for s in buffered - {OUTPUT}}
         if not double:
             # Single buffering overlaps no last hop with compute, except for weights after prefetched ones.
-            in_turn = frozenset(stream for stream in fetched if len(routing.routes[stream]) == 2)
-            nbytes = self._needed_bytes(task, in_turn - {WEIGHTS} if prefetched else in_turn, prefetched)
-            cycles = max(cycles, computing + self._bus_cycles(max(nbytes)))
-        return cycles + self._operation_delay(task, routing.direct)
+            in_turn = {
+                s for s in fetched if len(routing.routes[s]) == 2 and not (prefetched and s == WEIGHTS)
+            }
+            nbytes = self._needed_bytes(task, frozenset(in_turn), prefetched)
+            exposed = max([exposed, self.bus_cycles(max(nbytes)), *[loading.get(s, 0) for s in in_turn]])
+        reading = max(loading.values(), default=0)
+        least = max(exposed + self.tiles.least_for_task(task), max(self.bus_cycles(loaded), reading) + after)
+        return GroupBound(exposed, delay, least + delay, reading)
 
-    def _needed_bytes(self, task: NpuTask, streams: Streams, prefetched: int) -> tuple[int, int]:
+    def _reading(self, task: NpuTask, routing: Routing, stream: int, prefetched: int) -> float:
+        """The DMA needs a round trip for each fill of its buffer. Transfers of one stream never overlap."""
+        if not self._dma_buffer_bytes or task.streamed:
+            return 0
+        nbytes, _ = self._needed_bytes(task, frozenset({stream}), prefetched)
+        return nbytes / self._dma_buffer_bytes * latency(routing.routes[stream][0], self._target)
+
+    def _sum_needed_bytes(self, task: NpuTask, streams: Streams, prefetched: int) -> tuple[int, int]:
         """The bytes of these streams that the stage must read, and write."""
-        nbytes = {stream: self._tiles.needed_bytes(task, stream) for stream in streams}
+        nbytes = {stream: self.tiles.needed_bytes(task, stream) for stream in streams}
         if prefetched and task.weights and WEIGHTS in nbytes:
             nbytes[WEIGHTS] = max(nbytes[WEIGHTS] - task.weights.size(range(prefetched)), 0)
         written = nbytes.pop(OUTPUT, 0)
         return sum(nbytes.values()), written
 
+    def of_issuing(self, tiling: Tiling) -> float:
+        """An operation is read while the one before it runs, or else after that one has drained."""
+        delay = self.operation_delay(tiling.task, finishes=not tiling.terms)
+        return (tiling.count - 1) * min(self._operation_issue, delay)
+
     def of_scheme(
-        self, routing: Routing, head: Memory | None, prefetches: Moves, scheme: BufferingScheme, costed: bool
-    ) -> float:
-        """One scheme's bound. If `costed`, sample tiles go through the timing model: tighter, but slower.
+        self,
+        scheme: BufferingScheme,
+        routing: Routing,
+        head: Memory | None,
+        prefetches: PrefetchBound,
+        group: GroupBound,
+    ) -> Iterator[float]:
+        """Ever tighter and slower bounds. `head` has the weights of the prefetched channels."""
+        tiling = scheme.tiling
+        computing = self.tiles.with_ideal_memories(tiling)
+        yield group.given(computing)
+        bound = self._scheme(scheme, routing)
+        least = max(
+            bound.least, self.bus_cycles(bound.fetched + prefetches.fetched), bound.queued + prefetches.queued
+        )
 
-        `head` is the memory that has the weights of the tiling's prefetched channels.
-        """
-        cycles, fetched = self._scheme(scheme, routing, head, costed)
-        return max(cycles, self._bus_cycles(fetched + _fetched(prefetches))) if prefetches else cycles
+        def given(computing: ComputeBound, ends: float) -> float:
+            return max(
+                least,
+                bound.exposed + computing.total + ends,
+                bound.around_last + computing.last + bound.delay,
+                bound.serialised + computing.total / (1 + scheme.double),
+                computing.total - bound.lag * computing.longest + prefetches.longest,
+            )
 
-    def _of_scheme(
-        self, scheme: BufferingScheme, routing: Routing, head: Memory | None, costed: bool
-    ) -> tuple[float, float]:
-        """A scheme's bound without prefetches, and the bytes that it reads from external memory."""
+        if scheme.slots:
+            yield given(computing, bound.delay + computing.drain)
+        computing = self.tiles.with_memories(tiling, routing, head)
+        yield given(computing, max(bound.delay, computing.fill + computing.drain))
+
+    def _of_scheme(self, scheme: BufferingScheme, routing: Routing) -> _SchemeBound:
         tiling, control = scheme.tiling, self._target.npu.control
-        computing = self._computing(tiling, routing, head) if costed else self._computing(tiling)
         streams = {}
         for stream in routing.buffered:
             hops, bound = (
                 self._hops(routing.routes[stream], stream == OUTPUT),
-                self._tiles.transfers_of(tiling, stream),
+                self.tiles.transfers_of(tiling, stream),
             )
             streams[stream] = _Stream(bound, stream == OUTPUT, hops[0], hops[-1], len(hops) > 1)
         loads = [each for each in streams.values() if not each.writes]
-        operation = self._operation_delay(tiling.task, finishes=not tiling.terms)
+        operation = self.operation_delay(tiling.task, finishes=not tiling.terms)
 
         # A command is read while the one before it runs, unless the queues drained in between.
         transfers = sum(each.bound.transfers for each in streams.values())
@@ -204,41 +294,48 @@ class StageBounds:
         issuing = (tiling.count - 1) * min(self._operation_issue, gap)
         issuing += max(transfers - 1, 0) * min(self._dma_issue, gap)
 
-        cycles = max(
-            self._as_pipeline(loads, streams.get(OUTPUT), computing) + operation,
-            self._through_slots(scheme, streams, operation) + computing.total / (1 + scheme.double),
-            issuing,
-            self._on_chip_cycles(
-                _moves(routing, {at: int(each.bound.nbytes) for at, each in streams.items()})
-            ),
-        )
+        # The next tile's loads are issued after this one's have arrived, if its operation waits for them all.
+        is_each_awaited = not (tiling.terms and tiling.task.streamed)
+        rounds = max((each.bound.transfers for each in loads), default=0) if is_each_awaited else 0
+        before, arriving, after, moving, queued = self._as_pipeline(loads, streams.get(OUTPUT), rounds)
+        lag = control.operations_in_flight + 1
+        if is_each_awaited and any(each.bound.transfers == tiling.count for each in streams.values()):
+            lag = 1 + scheme.double
         fetched = _external_bytes(loads) + tiling.count * control.operation_bytes
-        return max(cycles, self._bus_cycles(fetched)), fetched
+        least = max(issuing, moving + operation)
+        if self._has_several_on_chip:
+            sizes = {at: int(each.bound.nbytes) for at, each in streams.items()}
+            least = max(least, self._on_chip_cycles(_moves(routing, sizes)))
+        exposed = max(before, self._tables(tiling.task)) + after
+        serialised = self._through_slots(scheme, streams, operation)
+        return _SchemeBound(exposed, arriving + after, serialised, operation, least, fetched, queued, lag)
 
-    def _as_pipeline(self, loads: list[_Stream], saves: _Stream | None, computing: _ComputeBound) -> float:
-        """However well transfers overlap operations, the first loads and the last save are exposed."""
-        before = after = arriving = saving = 0.0
+    def _as_pipeline(self, loads: list[_Stream], saves: _Stream | None, rounds: int) -> _TransferTimes:
+        """However well transfers overlap operations, the first loads and the last save are exposed.
+
+        The loads come in at least so many `rounds`, each after the one before has arrived.
+        """
+        before = after = arriving = saving = queued = 0.0
         fill = min((each.far.fill for each in loads), default=0)
         drain = min((each.far.drain for each in loads), default=0)
         if any(each.bound.first_bytes for each in loads):
             first = sum(each.bound.first_bytes for each in loads if each.far.outer is Memory.EXTERNAL)
-            before = max(fill, self._bus_cycles(first)) + drain
+            before = max(fill, self.bus_cycles(first)) + drain
         if saves:
             last = TransferBound(1, saves.bound.last_bytes)
             after = (
                 saves.far.delay + self._dma_cycles(last, True, saves.far.outer) + self._relaying(saves, last)
             )
             saving = self._dma_cycles(saves.bound, True, saves.far.outer)
-        if count := sum(each.bound.transfers for each in loads):
-            # The last tile is computed after all loads, and at most `in_flight` loads overlap.
-            in_flight = self._target.npu.control.dmas_in_flight * self._dma_engines
+        if any(each.bound.transfers for each in loads):
+            # The last tile is computed after all loads.
             own = [self._dma_cycles(each.bound, False, each.far.outer) for each in loads]
-            steady = sum(own) if self._dma_engines == 1 else max(own)
-            arriving = max(
-                steady + fill + drain,
-                steady / in_flight + ceil_div(count, in_flight) * (fill + drain),
-                self._bus_cycles(_external_bytes(loads)) + drain,
-            )
+            steady, later = sum(own) if self._dma_engines == 1 else max(own), max(rounds - 1, 0)
+            queued = fill + steady + later * (fill + drain)
+            arriving = max(queued, self.bus_cycles(_external_bytes(loads))) + drain
+            if saves and self._dma_engines == 1:
+                # A save may hide the fill of the loads behind it, but it has a fill of its own.
+                queued = max(queued, steady + saving + later * (min(fill, saves.near.fill) + drain))
         # No command is issued while a relayed stream's second hop waits for its first.
         blocked = (
             each.bound.transfers * hop.delay + self._dma_cycles(each.bound, each.writes, hop.outer)
@@ -246,7 +343,7 @@ class StageBounds:
             for hop in [each.near if each.writes else each.far]
             if each.is_relayed
         )
-        return max(max(before + computing.total, arriving + computing.last) + after, saving, *blocked)
+        return _TransferTimes(before, arriving, after, max([saving, *blocked]), queued)
 
     def _relaying(self, stream: _Stream, transfer: TransferBound) -> float:
         """The time of one transfer's hop at its engine, if that is not its only one."""
@@ -272,25 +369,10 @@ class StageBounds:
             if scheme.double or self._dma_engines > 1:
                 bounds.append((filling + own[at] + draining) / (1 + scheme.double))
             else:
-                on_bus = self._bus_cycles(each.nbytes) if hop.outer is Memory.EXTERNAL else 0
+                on_bus = self.bus_cycles(each.nbytes) if hop.outer is Memory.EXTERNAL else 0
                 bounds.append(max(filling + (saving if writes else loading), on_bus) + draining)
                 bounds.append(loading + saving + each.transfers * operation)
         return max(bounds)
-
-    def _compute_bound(
-        self, tiling: Tiling, routing: Routing | None = None, head: Memory | None = None
-    ) -> _ComputeBound:
-        total = steady = 0.0
-        for tile, count in self._tiles.samples(tiling):
-            if routing is None:
-                steady = self._tiles.least_steady(tile)
-            else:
-                ends = routing.ends
-                if head and tile.box[-1].start < tiling.prefetched:
-                    ends = frozenset((dict(ends) | {WEIGHTS: head}).items())
-                steady = self._tiles.cost(tile, ends, routing.buffered - {WEIGHTS}).steady
-            total += count * steady
-        return _ComputeBound(total, steady)
 
     def _steady_dma_cycles(self, stream: TransferBound, writes: bool, memory: Memory) -> float:
         """The steady-state cycles of a stream's DMAs. The cost is convex in size, so equal sizes bound it."""
@@ -322,67 +404,8 @@ class StageBounds:
         writing = least(OUTPUT in direct, writes=True) if finishes else 0
         return self._target.npu.control.operation_cycles + reading + writing
 
-    def _bus_cycles(self, nbytes: float) -> float:
+    def bus_cycles(self, nbytes: float) -> float:
         return nbytes / self._external_rate
-
-    def of_chain(self, finest: Cascade) -> float:
-        """A bound for every cascade of these tasks. `finest` has one-row stripes, so it skips most rows."""
-        computing, fetched, written = self._chain(finest)
-        return max(computing, self._bus_cycles(max(fetched, written)))
-
-    def _least_of_chain(self, finest: Cascade) -> tuple[float, int, int]:
-        """The cycles of the operations, and the bytes read from and written to external memory."""
-        computing, fetched, written = self._chain(finest.tail) if finest.tail else (0, 0, 0)
-        member, rows = finest.member, len(finest.stripes)
-        task, external = member.task, member.routing.external
-        computing += self._tiles.least_for_task(task) * rows / task.output.shape[ROW_AXIS]
-        computing += ceil_div(rows, max(STRIPE_ROWS)) * self._operation_delay(task, member.routing.direct)
-        fetched += self._tiles.needed_bytes(task, WEIGHTS) if WEIGHTS in external and rows else 0
-        return computing, fetched, written + (task.output.type.nbytes if OUTPUT in external else 0)
-
-    def _of_cascade(self, cascade: Cascade) -> float:
-        """Each stripe waits for the results of the one before, so their times add up."""
-        member, task = cascade.member, cascade.member.task
-        own = sum(
-            count * self._tiles.least_steady(tile) for tile, count in self._kinds(task, cascade.stripes)
-        )
-        own += len(cascade.stripes) * self._operation_delay(task, member.routing.direct)
-        return own + (self.of_cascade(cascade.tail) if cascade.tail else 0)
-
-    def of_costed_cascade(self, cascade: Cascade) -> float:
-        """A tighter but slower bound than `of_cascade`, from the timing model's cost of each stripe."""
-        total = longest = fetched = 0.0
-        in_flight = self._target.npu.control.operations_in_flight
-        for each in cascade:
-            own = self._costed(each)
-            # Weights are fetched just before their first use, hidden only by the stripes then in flight.
-            total += own.total + max(own.loading - in_flight * longest, 0)
-            longest = max(longest, own.longest)
-            if each.stripes and WEIGHTS in each.member.routing.external:
-                fetched += each.member.slot_sizes.get(WEIGHTS, 0)
-        return max(total, self._bus_cycles(fetched))
-
-    def _cycles_of_member(self, member: CascadeMember, stripes: tuple[range, ...]) -> _MemberBound:
-        total = longest = loading = 0.0
-        for tile, count in self._kinds(member.task, stripes):
-            cost = self._tiles.cost(tile, member.routing.ends, member.routing.buffered - {WEIGHTS})
-            total += count * (cost.refill + cost.steady + cost.drain)
-            longest = max(longest, cost.issue + cost.fill + cost.steady + cost.drain)
-        if stripes and (nbytes := member.slot_sizes.get(WEIGHTS, 0)):
-            hops = self._hops(member.routing.routes[WEIGHTS], False)
-            loading = sum(
-                hop.delay + self._dma_cycles(TransferBound(1, nbytes), False, hop.outer) for hop in hops
-            )
-        return _MemberBound(total, longest, loading)
-
-    def _kinds_of_stripes(self, task: NpuTask, stripes: tuple[range, ...]) -> list[tuple[TaskTile, int]]:
-        """Group stripes by their numbers of output and input rows. Returns a sample and a count for each."""
-        deps = task.dependences_along(ROW_AXIS)
-        kinds = [(len(rows), *[len(dep.under(rows)) for dep in deps]) for rows in stripes]
-        for kind, rows in zip(kinds, stripes, strict=True):
-            if (task, kind) not in self._stripes:
-                self._stripes[task, kind] = stripe(task, rows)
-        return [(self._stripes[task, kind], count) for kind, count in Counter(kinds).items()]
 
 
 def _moves(routing: Routing, sizes: dict[int, int]) -> Moves:

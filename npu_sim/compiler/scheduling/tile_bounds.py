@@ -1,20 +1,41 @@
 """Lower bounds on single tiles' cycles and on streams' transfers, which `stage_bounds` combines."""
 
 import math
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from itertools import groupby, product
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from npu_sim.compiler.buffers import extents, whole
+from npu_sim.compiler.buffers import ALIGNMENT, extents, whole
+from npu_sim.compiler.hierarchy import Routing
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams
-from npu_sim.compiler.tiling.tiles import REDUCTION_AXIS, TaskTile, Tiling, cut_axis
+from npu_sim.compiler.tiling.tiles import REDUCTION_AXIS, TaskTile, Tiling, blocked_work, cut_axis
+from npu_sim.ir import Shape
 from npu_sim.ir.access import AxisDependence
 from npu_sim.machine.memory import Memory, Region, View
-from npu_sim.machine.program import Compute
-from npu_sim.machine.timing.cost_cache import cost_model
+from npu_sim.machine.program import Compute, Dma
+from npu_sim.machine.timing.cost_cache import CostModel
+from npu_sim.machine.timing.engines import Share
 from npu_sim.machine.timing.mac_array import least_cycles, least_cycles_in_tiles
-from npu_sim.machine.timing.pipeline import Cost
+from npu_sim.machine.timing.pipeline import Cost, OperationShape, operation_cost
+from npu_sim.machine.timing.traffic import Layout
+from npu_sim.machine.work import Work
 from npu_sim.target.schema import Target
+
+_Result = TypeVar("_Result")
+_NOWHERE = Layout(Memory.STREAM, (), (), 1, False, ALIGNMENT)
+
+
+def _by_form(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Memoise a function of a task and further arguments, which is the same for all tasks of one form."""
+    known: dict[Hashable, _Result] = {}
+
+    def memoised(task: NpuTask, *arguments: Hashable) -> _Result:
+        if (key := (task.form, arguments)) not in known:
+            known[key] = function(task, *arguments)
+        return known[key]
+
+    return memoised
 
 
 @cache
@@ -34,6 +55,18 @@ class TransferBound(NamedTuple):
     last_bytes: float = 0
 
 
+class ComputeBound(NamedTuple):
+    """Lower bounds on the steady state of a tiling's operations, and on their pipeline's ends."""
+
+    total: float
+    last: float
+    """The steady state of the last operation alone."""
+    longest: float
+    """The most that any one operation adds to `total`."""
+    fill: float = 0
+    drain: float = 0
+
+
 class _LoopReads(NamedTuple):
     """The input spans that one loop reads, without repeats: their count, total size and first size."""
 
@@ -42,23 +75,67 @@ class _LoopReads(NamedTuple):
     first: int
 
 
+class CostsByCommand(CostModel):
+    """For a search that times the same commands in many sequences. It keeps them all alive."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.of_shapes, self._known = self._of_chain, dict[Compute | Dma, Cost]()
+
+    def of_chain(self, chain: Sequence[Compute]) -> Cost:
+        return self._known.get(chain[0]) or self._known.setdefault(chain[0], super().of_chain(chain))
+
+    def of_dma(self, dma: Dma) -> Cost:
+        return self._known.get(dma) or self._known.setdefault(dma, super().of_dma(dma))
+
+
 class TileBounds:
     def __init__(self, target: Target) -> None:
-        self._target, self._model = target, cost_model(target)
-        self.least_for_task = cache(self._least_for_task)
+        self._target, self.model = target, CostsByCommand(target)
+        npu = target.npu
+        self._is_plain = npu.count == 1 and not npu.waits_for_input and not target.engine
+        """Whether every operation takes one pipeline, whose fill and drain only grow with its traffic."""
+        self.least_for_task = _by_form(self._least_for_task)
         self.samples = cache(self._samples)
-        self.least_steady = cache(self._least_steady)
+        self.with_ideal_memories = cache(self._with_ideal_memories)
+        self.with_memories = cache(self._with_memories)
+        self.ideal_cost = cache(self._ideal_cost)
         self.cost = cache(self._cost)
         self.transfers_of = cache(self._transfers_of)
         self.needed_bytes = cache(_needed_bytes)
-        self.is_read_first = cache(_is_read_first)
-        self._tile = cache(TaskTile)
+        self.is_read_first = _by_form(_is_read_first)
+        self._layout = _by_form(lambda *where: Layout.of(_aligned_view(*where)))
+        self._ideal = cache(self._cost_without_memories)
         self._spans = cache(_sample_spans)
-        self._axis = cache(_input_axis)
+        self._axis = _by_form(_input_axis)
+
+    def copying(self, transfer: Dma) -> int:
+        cost = self.model.of_dma(transfer)
+        return cost.fill + cost.steady + cost.drain
 
     def _least_for_task(self, task: NpuTask) -> float:
         """A bound on the total steady-state cycles of a task's tiles, whatever the tiling."""
-        return least_cycles_in_tiles(TaskTile(task, whole(task.output.shape)).work(), self._target.npu)
+        return least_cycles_in_tiles(TaskTile.of(task, whole(task.output.shape)).work(), self._target.npu)
+
+    def _with_ideal_memories(self, tiling: Tiling) -> ComputeBound:
+        """A bound that serves every routing. Its drain is without the latency of the last write."""
+        total = steady = drain = longest = 0.0
+        for tile, count in self.samples(tiling):
+            steady, drain = self.ideal_cost(tile)
+            total, longest = total + count * steady, max(longest, steady)
+        return ComputeBound(total, steady, longest, drain=drain)
+
+    def _with_memories(self, tiling: Tiling, routing: Routing, head: Memory | None) -> ComputeBound:
+        """Sample tiles go through the timing model. `head` has the weights of the prefetched channels."""
+        costs, total = [], 0
+        for tile, count in self.samples(tiling):
+            ends = routing.ends
+            if head and tile.box[-1].start < tiling.prefetched:
+                ends = frozenset((dict(ends) | {WEIGHTS: head}).items())
+            costs.append(self.cost(tile, ends, routing.buffered - {WEIGHTS}))
+            total += count * costs[-1].steady
+        fill, drain = (costs[0].fill, costs[-1].drain) if self._is_plain else (0, 0)
+        return ComputeBound(total, costs[-1].steady, max(cost.steady for cost in costs), fill, drain)
 
     def _samples(self, tiling: Tiling) -> list[tuple[TaskTile, int]]:
         """For each shape of tile, the one with the least input and weights, and how many have that shape."""
@@ -71,30 +148,64 @@ class TileBounds:
             cuts = cut_axis(task.reduction_length, tiling.terms)
             parts = [(cuts[0], len(cuts) - 1), (cuts[-1], 1)]
         return [
-            (self._tile(task, tuple(span for span, _ in spans), part), trips * math.prod(n for _, n in spans))
+            (
+                TaskTile.of(task, tuple(span for span, _ in spans), part),
+                trips * math.prod(n for _, n in spans),
+            )
             for spans in product(*axes)
             for part, trips in parts
         ]
 
-    def _least_steady(self, tile: TaskTile) -> float:
-        """The steady-state cycles with the best block and ideal memories. This is quicker than `cost`."""
-        return least_cycles(tile.work(), self._target.npu, finishes=not tile.is_partial)
+    def _ideal_cost(self, tile: TaskTile) -> tuple[float, float]:
+        """The steady state and the drain, if every memory were instant. This is quicker than `cost`."""
+        task = tile.task
+        if not self._is_plain or task.streamed:
+            return least_cycles(tile.work(), self._target.npu, finishes=not tile.is_partial), 0
+        nbytes = 0
+        if task.weights and tile.part is None:
+            # Fewer bytes are never slower. With this cap, dense weights of any size share one cost.
+            nbytes = min(
+                task.weights.encoded_bytes(tile.box[-1]), task.weights.plain_bytes(tile.box[-1]) * 5 // 8
+            )
+        work = blocked_work(task, 0, *tile.shapes, 0, self._target)
+        return self._ideal(work, nbytes or bool(task.weights), tile.is_partial)
+
+    def _cost_without_memories(self, work: Work, weight_bytes: int, keeps: bool) -> tuple[float, float]:
+        weights = (Memory.STREAM, weight_bytes) if weight_bytes else None
+        shape = OperationShape(work, (), weights, None, _NOWHERE, keeps)
+        cost = operation_cost(self._target, (shape,), Share(work))
+        # The drain is rounded up here, and again once it has a latency added.
+        return cost.steady, max(cost.drain - 1, 0)
 
     def _cost(self, tile: TaskTile, ends: frozenset[tuple[int, Memory]], buffered: Streams) -> Cost:
-        return self._model.of_chain(self.computes(tile, ends, buffered))
+        task = tile.task
+        if not self._is_plain or task.streamed:
+            return self.model.of_chain(self.computes(tile, ends, buffered))
+        # This is what the timing model would make of the command, which takes much longer to build.
+        memories = dict(ends)
+        *inputs, output = [
+            self._layout(task, stream, extents(tile.box_of(stream)), memories[stream], stream in buffered)
+            for stream in task.streams
+        ]
+        chunk, work = tile.chunk, blocked_work(task, 0, *tile.shapes, 0, self._target)
+        weights = (memories[WEIGHTS], chunk.weight_bytes) if chunk else None
+        records = (memories[WEIGHTS], chunk.record_bytes) if chunk and chunk.records else None
+        return self.model.of_shapes(
+            (OperationShape(work, tuple(inputs), weights, records, output, tile.is_partial),)
+        )
 
     def computes(
         self, tile: TaskTile, ends: frozenset[tuple[int, Memory]], buffered: Streams
     ) -> list[Compute]:
         """Its commands with each stream in the given memory, the `buffered` ones in slots, all aligned."""
-        views, regions = {}, {stream: _anywhere_in(memory) for stream, memory in ends}
-        for stream, access in tile.task.streams.items():
-            region, shape = regions[stream], extents(tile.box if stream == OUTPUT else tile.sources[stream])
-            if stream in buffered:
-                views[stream] = access.tile_view(region, shape)
-            else:
-                views[stream] = View(region, 0, shape, access.dtype, access.strides, access.brick_stride)
-        return tile.computes(self._target, views, regions.get(WEIGHTS))
+        memories, task = dict(ends), tile.task
+        views = {
+            stream: _aligned_view(
+                task, stream, extents(tile.box_of(stream)), memories[stream], stream in buffered
+            )
+            for stream in task.streams
+        }
+        return tile.computes(self._target, views, _anywhere_in(memories[WEIGHTS]) if task.weights else None)
 
     def _transfers_of(self, tiling: Tiling, stream: int) -> TransferBound:
         task = tiling.task
@@ -133,6 +244,13 @@ class TileBounds:
             transfers, elements, first = transfers * axis.parts, elements * axis.total, first * axis.first
             changes = changes or axis.parts > 1
         return transfers, elements, first
+
+
+def _aligned_view(task: NpuTask, stream: int, shape: Shape, memory: Memory, is_buffered: bool) -> View:
+    access, region = task.streams[stream], _anywhere_in(memory)
+    if is_buffered:
+        return access.tile_view(region, shape)
+    return View(region, 0, shape, access.dtype, access.strides, access.brick_stride)
 
 
 def _needed_bytes(task: NpuTask, stream: int) -> int:

@@ -6,13 +6,13 @@ The set depends on neither a memory's size nor any speed, so more of either lose
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
 from npu_sim.compiler.hierarchy import Route, SlotMemories, fits
-from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
-from npu_sim.compiler.tiling.tiles import StreamUsage, Tiling
+from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, StreamUsage
+from npu_sim.compiler.tiling.tiles import Tiling
 from npu_sim.compiler.weights import GROUP_CHANNELS
 from npu_sim.ir import EngineKind, Shape
 from npu_sim.ir.sizes import ceil_div, round_up
@@ -28,6 +28,8 @@ _VERY_MANY_TILES = 512
 _SMALL_SCRATCH_BYTES = 1024
 """With double buffers, savings below this size do not count there. Single buffers decide what fits."""
 _MAX_TILES = 1 << 15
+_MAX_OPTIONAL_TILES = 256
+"""For feature maps that the engines could also use in place, where no tiling is needed to fit."""
 
 
 class Scratch(NamedTuple):
@@ -48,12 +50,20 @@ class BufferingScheme:
 
     @property
     def buffers(self) -> list[Scratch]:
-        usages = ((stream, route, self.tiling.usage(stream)) for stream, route in sorted(self.slots))
-        return [
-            Scratch(stream_name(self.tiling.task, stream), memory, usage.slot_bytes)
-            for stream, route, usage in usages
-            for memory in slot_memories(route, slot_count(usage, self.double))
-        ]
+        return [Scratch(stream_name(self.tiling.task, stream), *slot) for stream, slot in self._slots()]
+
+    @property
+    def slot_sizes(self) -> list[tuple[Memory, int]]:
+        return [slot for _, slot in self._slots()]
+
+    def for_twin(self, task: NpuTask) -> "BufferingScheme":
+        return self if task is self.tiling.task else replace(self, tiling=replace(self.tiling, task=task))
+
+    def _slots(self) -> Iterator[tuple[int, tuple[Memory, int]]]:
+        for stream, route in sorted(self.slots):
+            usage = self.tiling.usage(stream)
+            for memory in slot_memories(route, slot_count(usage, self.double)):
+                yield stream, (memory, usage.slot_bytes)
 
 
 class _Rival(NamedTuple):
@@ -88,8 +98,11 @@ class SchemeSearch:
         self._task, self._partial_sums, self._cuts_in_place = task, partial_sums, cuts_in_place
         self._tilings = cache(self._list_tilings)
 
-    def schemes(self, slots: SlotMemories, prefetched: int, double: bool) -> list[BufferingScheme]:
-        tilings = self._front(slots, prefetched, double)
+    def schemes(
+        self, slots: SlotMemories, prefetched: int, double: bool, is_optional: bool = False
+    ) -> list[BufferingScheme]:
+        """`is_optional` says that the engines could use the feature maps in place. Then fewer are tried."""
+        tilings = self._front(slots, prefetched, double, is_optional)
         if self._cuts_in_place and not double and all(stream == WEIGHTS for stream, _ in slots):
             tilings += self._in_areas(prefetched)
         return [BufferingScheme(tiling, slots, double) for tiling in tilings]
@@ -102,14 +115,14 @@ class SchemeSearch:
         )
         return [tiling for tiling in tilings if tiling.count <= _MANY_TILES]
 
-    def _front(self, slots: SlotMemories, prefetched: int, double: bool) -> list[Tiling]:
+    def _front(self, slots: SlotMemories, prefetched: int, double: bool, is_optional: bool) -> list[Tiling]:
         """The Pareto front of each memory's bytes and of traffic, for each octave of the tile count."""
         if not slots:
             uncut = Tiling(self._task, self._task.output.shape, prefetched=prefetched)
             return [] if double else [uncut]
         streams, memories = sorted(slots), sorted({memory for _, route in slots for memory in route})
         ranked: dict[int, list[_Rival]] = {}
-        for tiling in self._tilings(prefetched, splits_maps=any(stream != WEIGHTS for stream, _ in slots)):
+        for tiling in self._tilings(prefetched, any(stream != WEIGHTS for stream, _ in slots), is_optional):
             if tiling.count > 1 or not double:
                 scratch, traffic = dict.fromkeys(memories, 0), 0.0
                 for stream, route in streams:
@@ -131,10 +144,11 @@ class SchemeSearch:
             found += front
         return [rival.tiling for rival in found]
 
-    def _list_tilings(self, prefetched: int, splits_maps: bool) -> list[Tiling]:
-        return [each for each in self._generate(prefetched, splits_maps) if each.count <= _MAX_TILES]
+    def _list_tilings(self, prefetched: int, splits_maps: bool, is_optional: bool) -> list[Tiling]:
+        most = _MAX_OPTIONAL_TILES if is_optional else _MAX_TILES
+        return [each for each in self._generate(prefetched, splits_maps, is_optional) if each.count <= most]
 
-    def _generate(self, prefetched: int, splits_maps: bool) -> Iterator[Tiling]:
+    def _generate(self, prefetched: int, splits_maps: bool, is_optional: bool) -> Iterator[Tiling]:
         task = self._task
         if not task.output.shape:
             yield Tiling(task, ())
@@ -143,8 +157,15 @@ class SchemeSearch:
         group = GROUP_CHANNELS * task.granules[-1]
         least_depth = task.granules[-1] if splits_maps and not prefetched else group
         depths = _depths(max(task.output.shape[-1] - prefetched, 1), group, least_depth)
+        shapes = list(itertools.product(areas if splits_maps else areas[:1], depths))
+        if is_optional:
+            # Cuts along one axis are all tried. Of cuts both ways, steps of four in size will do.
+            both_ways = set(itertools.product(areas[::2], depths[::2]))
+            shapes = [
+                each for each in shapes if each[0] == areas[0] or each[1] == depths[0] or each in both_ways
+            ]
         reuses_inputs = task.operator.work.engine is EngineKind.MAC_ARRAY
-        for area, depth in itertools.product(areas if splits_maps else areas[:1], depths):
+        for area, depth in shapes:
             yield Tiling(task, (*area, depth), prefetched=prefetched)
             if reuses_inputs and area != areas[0] and depth < task.output.shape[-1]:
                 yield Tiling(task, (*area, depth), channels_first=False, prefetched=prefetched)

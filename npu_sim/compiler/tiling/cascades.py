@@ -7,7 +7,7 @@ needs at once, which is what lets a network's wide first layers fit a small SRAM
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -21,6 +21,7 @@ from npu_sim.machine.memory import Memory, Region, View, Wrap
 STRIPE_ROWS = (1, 2, 4, 8, 16)
 ROW_AXIS = 1
 """The axis along which a cascade moves."""
+Stripes = tuple[range, ...]
 
 
 def chained_inputs(workload: Workload) -> dict[int, int]:
@@ -49,7 +50,7 @@ def _reads_downwards(dep: AxisDependence) -> bool:
 
 def stripe(task: NpuTask, rows: range) -> TaskTile:
     box = whole(task.output.shape)
-    return TaskTile(task, (box[0], rows, *box[2:]))
+    return TaskTile.of(task, (box[0], rows, *box[2:]))
 
 
 def split_rows(wanted: Iterable[range], rows: int, made: int = 0) -> list[range]:
@@ -63,7 +64,7 @@ def split_rows(wanted: Iterable[range], rows: int, made: int = 0) -> list[range]
 
 
 @lru_cache(1 << 12)
-def _stripes_feeding(consumer: AxisDependence, stripes: tuple[range, ...], rows: int) -> tuple[range, ...]:
+def _stripes_feeding(consumer: AxisDependence, stripes: Stripes, rows: int) -> Stripes:
     return tuple(split_rows(map(consumer.under, stripes), rows))
 
 
@@ -138,22 +139,8 @@ class CascadeMember:
         )
 
 
-class Cascade:
-    """A linked list of members. Cascades that end alike share their tails, and so their cached bounds."""
-
-    def __init__(self, member: CascadeMember, tail: "Cascade | None") -> None:
-        self.member, self.tail = member, tail
-        self.stripes: tuple[range, ...]
-        """The output rows of each of the first member's stripes, in order."""
-        if tail and tail.member.chained is not None:
-            consumer = tail.member.task.access_pattern[tail.member.chained][ROW_AXIS]
-            self.stripes = _stripes_feeding(consumer, tail.stripes, member.rows)
-        else:
-            self.stripes = tuple(split_rows([range(member.task.output.shape[ROW_AXIS])], member.rows))
-
-    def __iter__(self) -> Iterator["Cascade"]:
-        """This and each of its tails."""
-        cascade: Cascade | None = self
-        while cascade:
-            yield cascade
-            cascade = cascade.tail
+def stripes_of(task: NpuTask, rows: int, consumer: AxisDependence | None, wanted: Stripes) -> Stripes:
+    """The output rows of each of a member's stripes, if the next reads them so for its `wanted` stripes."""
+    if consumer is None:
+        return tuple(split_rows([range(task.output.shape[ROW_AXIS])], rows))
+    return _stripes_feeding(consumer, wanted, rows)

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from npu_sim.compiler.buffers import aligned, extents
 from npu_sim.compiler.geometry import describe
-from npu_sim.compiler.tasks import OUTPUT, PASSED_ON, WEIGHTS, NpuTask
+from npu_sim.compiler.tasks import OUTPUT, PASSED_ON, WEIGHTS, NpuTask, StreamUsage
 from npu_sim.compiler.weights import WeightChunk
 from npu_sim.ir import Primitive, Shape
 from npu_sim.ir.access import Box
@@ -27,43 +27,75 @@ _FULL_OVERLAP = 3
 REDUCTION_AXIS = -1
 
 
-@dataclass(frozen=True, eq=False)
+class _TileOperation(NamedTuple):
+    """What a tile makes of one of its task's operations."""
+
+    operator: Primitive
+    steps: tuple[CommandStep, ...]
+    tile_of: TileOf
+
+
 class TaskTile:
-    task: NpuTask
-    box: Box
-    part: range | None = None
-    """The part of the reduction axis that this tile accumulates into partial sums, or None for all of it."""
+    """`part` is the part of the reduction axis that it adds to partial sums, or None for all of it."""
 
-    @cached_property
-    def sources(self) -> list[Box]:
+    def __init__(self, task: NpuTask, box: Box, part: range | None = None) -> None:
+        self.task, self.box, self.part = task, box, part
+        self.is_partial = part is not None and part.stop < task.reduction_length
+        sources = [[dep.span(box) for dep in deps] for deps in task.access_pattern]
+        if part is not None:
+            for position, axis in task.reduction_axes.items():
+                sources[position][axis] = part
+        self.sources: list[Box] = list(map(tuple, sources))
         """The box of each of the task's inputs, halo included."""
-        boxes = [[dep.span(self.box) for dep in deps] for deps in self.task.access_pattern]
-        if self.part is not None:
-            for position, axis in self.task.reduction_axes.items():
-                boxes[position][axis] = self.part
-        return [tuple(box) for box in boxes]
+        self.results = [box]
+        """The box that each operation computes. Before a pool, that includes the pool's halo."""
+        for each in reversed(task.streamed):
+            deps = each.access_pattern[each.sources.index(PASSED_ON)]
+            self.results.insert(0, tuple(dep.span(self.results[0]) for dep in deps))
+        self.shapes = extents(self.sources[0]), extents(self.results[0])
+        """Those of the first operation's first operand and of its result."""
+        self._views: dict[tuple[int, Region], View] = {}
+
+    @classmethod
+    def of(cls, task: NpuTask, box: Box, part: range | None = None) -> "TaskTile":
+        """The same object each time, so that what is known of the tile is worked out once."""
+        tile: TaskTile | None = task.tiles.get((box, part))
+        return tile or task.tiles.setdefault((box, part), cls(task, box, part))
 
     @cached_property
-    def results(self) -> list[Box]:
-        """The box that each operation computes. Before a pool, that includes the pool's halo."""
-        boxes = [self.box]
-        for each in reversed(self.task.streamed):
-            deps = each.access_pattern[each.sources.index(PASSED_ON)]
-            boxes.insert(0, tuple(dep.span(boxes[0]) for dep in deps))
-        return boxes
-
-    @property
-    def is_partial(self) -> bool:
-        return self.part is not None and self.part.stop < self.task.reduction_length
-
-    @property
     def chunk(self) -> WeightChunk | None:
         return self.task.weights.chunk(self.box[-1], self.part) if self.task.weights else None
 
-    def work(self, block_dependency: int = 0) -> Work:
-        """That of the first operation."""
-        task, data = self.task, extents(self.sources[0])
-        return describe(task, task.operations[0], data, extents(self.results[0]), block_dependency)
+    def box_of(self, stream: int) -> Box:
+        return self.box if stream == OUTPUT else self.sources[stream]
+
+    def view(self, stream: int, region: Region) -> View:
+        """Its part of a feature map whose buffer lies in `region`."""
+        if (view := self._views.get((stream, region))) is None:
+            view = self._views[stream, region] = self.task.streams[stream].view_in(
+                region, self.box_of(stream)
+            )
+        return view
+
+    @cached_property
+    def _operations(self) -> list[_TileOperation]:
+        return [
+            _TileOperation(
+                operation.operator.for_tile(box, self._source_of(index), operation.access_pattern[0]),
+                tuple([_for_channels(step, box) for step in operation.steps]),
+                TileOf(operation.name, operation.result.shape, tuple([span.start for span in box])),
+            )
+            for index, (operation, box) in enumerate(zip(self.task.operations, self.results, strict=True))
+        ]
+
+    def _source_of(self, index: int) -> Box:
+        """The box of an operation's first operand."""
+        first = self.task.operations[index].sources[0]
+        return self.results[index - 1] if first == PASSED_ON else self.sources[first]
+
+    def work(self) -> Work:
+        """That of the first operation, without a block."""
+        return describe(self.task, self.task.operations[0], *self.shapes)
 
     def computes(
         self,
@@ -78,37 +110,36 @@ class TaskTile:
         """
         task, chunk = self.task, self.chunk
         operations = task.operations[:1] if self.is_partial else task.operations
-        views, commands = dict(views), list[Compute]()
-        for index, (operation, box) in enumerate(zip(operations, self.results, strict=False)):
-            first = operation.sources[0]
-            source = self.results[index - 1] if first == PASSED_ON else self.sources[first]
-            overlap = _FULL_OVERLAP if follows_own_task else 0
-            work = describe(task, operation, extents(source), extents(box), overlap)
+        overlap, commands = _FULL_OVERLAP if follows_own_task else 0, list[Compute]()
+        for index, operation in enumerate(operations):
+            shapes = (extents(self._source_of(index)), extents(self.results[index])) if index else self.shapes
+            work = blocked_work(task, index, *shapes, overlap, target)
             if operation is not operations[-1]:
                 work = replace(work, chained=True)
-            operands = tuple(self._operand(at, views, operation.passed_steps) for at in operation.sources)
+            operands = tuple([self._operand(at, views, operation.passed_steps) for at in operation.sources])
             if operation is task.operations[-1]:
                 output = views[OUTPUT]
             else:
-                output = View.dense(operation.stream, 0, extents(box), operation.result.dtype)
-                views[PASSED_ON] = output
+                output = View.dense(operation.stream, 0, shapes[1], operation.result.dtype)
+                views = {**views, PASSED_ON: output}
             weights, records = (
                 chunk.read_from(weights_in or chunk.region) if chunk and not index else (None, None)
             )
+            operator, steps, tile_of = self._operations[index]
             commands.append(
                 Compute(
                     operation.layer,
-                    operation.operator.for_tile(box, source, operation.access_pattern[0]),
+                    operator,
                     operands,
                     operation.dtype,
-                    tuple(_for_channels(step, box) for step in operation.steps),
+                    steps,
                     output,
-                    with_best_block(work, target),
+                    work,
                     weights,
                     records,
                     resumes=not index and self.part is not None and self.part.start > 0,
                     keeps=self.is_partial,
-                    tile_of=TileOf(operation.name, operation.result.shape, tuple(span.start for span in box)),
+                    tile_of=tile_of,
                 )
             )
         return commands
@@ -120,20 +151,22 @@ class TaskTile:
         return Operand(source if isinstance(source, np.ndarray) else views[at], steps)
 
 
+def blocked_work(task: NpuTask, index: int, data: Shape, result: Shape, overlap: int, target: Target) -> Work:
+    """That of the task's operation at `index`, with its block, for this first operand and result."""
+    known, key = task.form.works, (index, data, result, overlap)
+    if key not in known:
+        if overlap:
+            known[key] = replace(blocked_work(task, index, data, result, 0, target), block_dependency=overlap)
+        else:
+            known[key] = with_best_block(describe(task, task.operations[index], data, result), target)
+    return known[key]
+
+
 def _for_channels(step: CommandStep, box: Box) -> CommandStep:
     if not isinstance(step.operator, Primitive):
         return step
     operator = step.operator.for_tile(box, box, ())
     return step if operator is step.operator else replace(step, operator=operator)
-
-
-class StreamUsage(NamedTuple):
-    """The slot size and the DMA traffic of one stream. `runs` counts contiguous runs of bytes."""
-
-    slot_bytes: int
-    transfers: int
-    total_bytes: float
-    runs: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +179,11 @@ class Tiling:
     """The tile size along the reduction axis, or None if that axis is not split."""
     prefetched: int = 0
     """The first tile has this many channels, whose weights were prefetched into SRAM."""
-    _usages: dict[int, StreamUsage] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def nest(self) -> tuple[Hashable, ...]:
+        """Equal for tilings that differ at most in their tasks' values and buffers."""
+        return self.task.form, self.shape, self.channels_first, self.terms, self.prefetched
 
     @property
     def first_spans(self) -> list[int]:
@@ -185,12 +222,15 @@ class Tiling:
         for spans in itertools.product(*(self.cuts[axis] for axis in axes)):
             box: Box = (*spans[1:], *spans[:1]) if self.channels_first else spans
             for part in parts:
-                yield TaskTile(self.task, box, part)
+                yield TaskTile.of(self.task, box, part)
 
     def usage(self, stream: int) -> StreamUsage:
-        if stream not in self._usages:
-            self._usages[stream] = self._weight_usage() if stream == WEIGHTS else self._map_usage(stream)
-        return self._usages[stream]
+        if stream == WEIGHTS:
+            return self._weight_usage
+        known = self.task.form.tilings.setdefault(self.nest[1:], {})
+        if stream not in known:
+            known[stream] = self._map_usage(stream)
+        return known[stream]
 
     def _map_usage(self, stream: int) -> StreamUsage:
         task, largest = self.task, self.largest
@@ -217,6 +257,7 @@ class Tiling:
             math.prod(box[:last_cut]) * whole_slots,
         )
 
+    @cached_property
     def _weight_usage(self) -> StreamUsage:
         weights, depth = self.task.weights, self.shape[-1]
         assert weights is not None
