@@ -151,7 +151,11 @@ class Emulator:
         first = [batch[0] for batch in batches if len(batch)]
         with self._reporting_miscompilation(first):
             state = {name: value for each in self._states for name, value in each.read().items()}
-            outputs = None if self.program_file else self._run_layers(batches, context, state)
+            outputs = (
+                None
+                if self.program_file
+                else self._lifted.run_on(self._batch_runner, batches, context, state)
+            )
             if outputs is None or self._host_would_differ(context):
                 context = Context(self.target.datapath)
                 outputs = self._run_in_order(batches, context)
@@ -248,19 +252,6 @@ class Emulator:
             least = refusal.needed_bytes
         sizes = np.geomspace(min(max(least, _LEAST_SRAM_ON_CURVE), most), most, _CURVE_POINTS)
         return sorted(set(np.rint(sizes).astype(int).tolist()))
-
-    def _run_layers(
-        self, batches: list[np.ndarray], context: Context, state: dict[str, np.ndarray]
-    ) -> list[np.ndarray] | None:
-        """None if a lifted stream broke a rule: only its own commands tell what then happens, and where."""
-        lifted_layers = self._lifted.layers
-        try:
-            outputs = self._batch_runner.run(batches, context, state)
-        except UnpredictableError:
-            if lifted_layers:
-                return None
-            raise
-        return None if any(hazard.layer in lifted_layers for hazard in context.hazards) else outputs
 
     def _run_in_order(self, batches: list[np.ndarray], context: Context) -> list[np.ndarray]:
         outputs = [np.empty((len(batches[0]), *each.shape), each.dtype) for each in self.model.outputs]

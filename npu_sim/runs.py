@@ -12,6 +12,7 @@ from npu_sim import files
 from npu_sim.compiler.compilation import compiled_for
 from npu_sim.emulator import Emulator
 from npu_sim.errors import InputError, UnsupportedError
+from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.formats.datasets import Dataset, Progress, Sample
 from npu_sim.formats.tensors.numpy_files import save_npy, writing_npy
 from npu_sim.formats.values import bind_inputs
@@ -126,15 +127,20 @@ def runtime_accuracies(
 
 def outputs_on_cpu(model: Model, dataset: Dataset, threads: int, sequence: bool) -> Iterator[Sample]:
     """Batches of outputs from the graph itself, with no target's datapath or memory limits."""
+    from npu_sim.ethosu.lifting.graph import lift
     from npu_sim.kernels.batch.runner import BatchRunner
 
     if model.graph.states:
         state: dict[str, np.ndarray] | None = {} if sequence else None
         yield from (_batch_of_one(evaluate(model, sample, state=state)) for sample in dataset)
         return
-    runner = BatchRunner(model.graph, threads=threads)
+    lifted, leftovers = lift(model.graph, Datapath()), dict[str, np.ndarray]()
+    runner = BatchRunner(lifted.graph, threads=threads)
     for batch in dataset.batches(_output_bytes(model)):
-        yield model.named_outputs(runner.run(bind_inputs(model.graph, batch, batched=True), Context()))
+        inputs = bind_inputs(model.graph, batch, batched=True)
+        if (outputs := lifted.run_on(runner, inputs, Context(), leftovers)) is None:
+            outputs = BatchRunner(model.graph).run(inputs, Context())
+        yield model.named_outputs(outputs)
 
 
 def _batch_of_one(sample: Sample) -> Sample:

@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import MutableMapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from npu_sim.errors import UnpredictableError
 from npu_sim.ethosu.lifting.dataflow import (
     Origins,
     Scratch,
@@ -20,7 +22,8 @@ from npu_sim.ethosu.lifting.terms import CannotLiftError, TermBuilder, require_l
 from npu_sim.ethosu.segment import EthosUSegment
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.rounding import Rounding
-from npu_sim.ir import Graph, Layer, Node, State, Tensor, ops
+from npu_sim.ir import Context, Graph, Layer, Node, State, Tensor, ops
+from npu_sim.kernels.batch.runner import BatchRunner
 from npu_sim.machine.storage import Storage
 
 
@@ -28,11 +31,27 @@ class LiftedGraph(NamedTuple):
     graph: Graph
     """For running only: it has types that the verifier refuses."""
     layers: frozenset[Layer] = frozenset()
-    """Those of the lifted nodes. After a hazard in one of them, only the program has the right bits."""
+    """Those of the lifted nodes."""
     leftovers: tuple[Leftover, ...] = ()
     """The states that the graph has gained."""
     obstacle: str | None = None
     """Why the segments stay as they were."""
+
+    def run_on(
+        self,
+        runner: BatchRunner,
+        inputs: Sequence[np.ndarray],
+        context: Context,
+        state: MutableMapping[str, np.ndarray],
+    ) -> list[np.ndarray] | None:
+        """None if a lifted stream broke a rule: only its own commands tell what then happens, and where."""
+        try:
+            outputs = runner.run(inputs, context, state)
+        except UnpredictableError:
+            if self.layers:
+                return None
+            raise
+        return None if any(hazard.layer in self.layers for hazard in context.hazards) else outputs
 
 
 def lift(graph: Graph, datapath: Datapath) -> LiftedGraph:

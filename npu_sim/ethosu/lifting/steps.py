@@ -13,6 +13,8 @@ from npu_sim.ir import DType, Primitive, TensorType, ops
 
 _ROUNDS_TWICE = (Rounding.DOUBLE, Rounding.DOUBLE_UP)
 _FIRST_ROUNDING_BITS = 31
+_EXACT_BITS = 54
+"""`fixedpoint.rounding.scale` is exact up to here. Wider values go to it unsimplified, for the same bits."""
 
 
 def lower_step(operator: Primitive, dtype: DType, value: Term, *others: Term) -> Term:
@@ -51,7 +53,8 @@ def _scale(scale: Scale, value: Term) -> Term:
         rounding, headroom = datapath.rounding_for(scale.rounding), scale.headroom
         longest = int(shifts.max()) + headroom
         # Headroom cancels, unless it brings in the first of two roundings or overflows the shift's field.
-        if headroom and longest > (_FIRST_ROUNDING_BITS if rounding in _ROUNDS_TWICE else 63):
+        cancels = longest <= (_FIRST_ROUNDING_BITS if rounding in _ROUNDS_TWICE else 63)
+        if headroom and (not cancels or value.magnitude << headroom >> _EXACT_BITS):
             value = _scaled(value, np.array([1 << headroom]), np.array([0]), rounding)
             shifts = np.minimum(shifts + headroom, 63)
         if scale.on_magnitude and value.low < 0:
@@ -77,12 +80,13 @@ def _scaled(
 ) -> Term:
     """With `dtype`, the zero point is added and the result saturated."""
     gains = np.ldexp(multipliers.astype(np.float64), -shifts)
-    if not (gains == 1).all():
+    is_wide = value.magnitude >> _EXACT_BITS
+    if is_wide or not (gains == 1).all():
         reach = int(value.magnitude * gains.max()) + 2
         is_long = not fits(DType.INT64, value.magnitude * int(multipliers.max()) + (1 << 30))
         # A RESCALE reports a hazard beyond int32, and the kernels take multipliers of 31 bits.
         is_plain = fits(DType.INT32, reach) and multipliers.max() < 1 << 31
-        if is_plain or is_long or rounding is Rounding.HALF_EVEN:
+        if is_plain or is_long or is_wide or rounding is Rounding.HALF_EVEN:
             rescale = ops.Rescale(
                 dtype=dtype or DType.INT32,
                 multiplier=tuple(multipliers.tolist()),
