@@ -8,7 +8,7 @@ import numpy as np
 LONG_TABLE = 80
 """A table of up to this many rows is shown whole."""
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 4, 500
-_FEWEST_SAVED = 12
+_FEWEST_FOLDED = 16
 
 Item = TypeVar("Item")
 Row = Sequence[object]
@@ -20,8 +20,8 @@ class _Run(NamedTuple):
     copies: int
 
     @property
-    def saved(self) -> int:
-        return (self.copies - 1) * (self.period - 1)
+    def folded(self) -> int:
+        return (self.copies - 1) * self.period
 
 
 def folded(
@@ -51,10 +51,10 @@ def _span(rows: Sequence[Row]) -> str:
 
 
 def _runs(keys: np.ndarray, offset: int) -> Iterator[_Run]:
-    """The run that saves most rows, and then those on either side of it, in order."""
+    """The run that folds most rows, and then those on either side of it, in order."""
     periods = range(_SHORTEST_BLOCK, min(len(keys) // 2, _LONGEST_BLOCK) + 1)
-    best = max((_longest_run(keys, period) for period in periods), key=lambda run: run.saved, default=None)
-    if best and best.saved >= _FEWEST_SAVED:
+    best = max((_longest_run(keys, period) for period in periods), key=lambda run: run.folded, default=None)
+    if best and best.folded >= _FEWEST_FOLDED:
         end = best.start + best.period * best.copies
         yield from _runs(keys[: best.start], offset)
         yield best._replace(start=offset + best.start)
