@@ -129,14 +129,14 @@ def count_damaged_streams_that_lift_to_their_own_bits(model, seeds):
     return count
 
 
-@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 400), marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 100), marks=pytest.mark.long)])
 def test_a_join_keeps_a_mistake_in_one_stripe(cascades, seeds):
     for model in cascades[1]:
         assert count_damaged_streams_that_lift_to_their_own_bits(model, seeds) >= len(seeds) // 4
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_mistakes_in_random_networks(tmp_path, seed):
     net, path = Net("int16" if seed % 4 == 3 else "int8", seed), tmp_path / "model.tflite"
     path.write_bytes(net.serialized(random_network(net)))

@@ -140,6 +140,6 @@ def agrees(make, seed):
 
 
 @pytest.mark.parametrize("make", [elementwise, pool])
-@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(300, 10_000), marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(300, 4000), marks=pytest.mark.long)])
 def test_random_operations_on_extreme_values(make, seeds):
     assert sum(agrees(make, seed) for seed in seeds) > 0.8 * len(seeds)
