@@ -36,6 +36,7 @@ class Placement:
     def __init__(self, target: Target, values: Mapping[Tensor, np.ndarray]) -> None:
         self._target, self._support, self._values = target, target.support, values
         self._engines = target.engines
+        self._downstream = {name: target.downstream(name) for name in self._engines}
         self._stages = {name: target.datapath.of_engine(name).stages for name in self._engines}
         self._roles = {
             name: {role for role in Role for memory in target.reach(name) if target.may_hold(memory, role)}
@@ -97,7 +98,7 @@ class Placement:
         source, sink = self.engine_of(first), self.engine_of(second)
         assert source is not None
         if source != sink:
-            return sink in self._target.downstream(source)
+            return sink in self._downstream[source]
         earlier, later = first.core.operator, second.core.operator
         if not (isinstance(earlier, ops.Staged) and isinstance(later, ops.StageOperator)):
             return False
@@ -105,7 +106,7 @@ class Placement:
 
     def writer_for(self, engine: str) -> str:
         """The engine itself or, if it cannot write memory, the first down its stream that can."""
-        path = self._target.downstream(engine)
+        path = self._downstream[engine]
         return next((name for name in path if Role.RESULTS in self._roles[name]), engine)
 
     def _position(self, operator: ops.Staged) -> int:
@@ -150,7 +151,7 @@ class Placement:
 
         An array of stripes has no output stage of its own, so among other engines it only makes sums.
         """
-        if any(self._stages[name] for name in self._target.downstream(MAIN_ENGINE)):
+        if any(self._stages[name] for name in self._downstream[MAIN_ENGINE]):
             return False
         is_bare = self._target.engine and self._target.npu.array.dataflow is Dataflow.STRIPES
         return kind is EngineKind.MAC_ARRAY or not is_bare
