@@ -300,3 +300,15 @@ def test_the_projection_is_within_1_db_of_the_reference_and_writes_vectors(schem
     assert not host_reasons(model, load_target(target).datapath)
     written = npu_sim.write_vectors(model, tmp_path / "vectors", {"x": codes}, target=target, formats=["npy"])
     assert len(written.layers) >= 3
+
+
+def test_an_error_is_judged_against_the_range_of_the_results_and_not_of_their_type():
+    """A ReLU is no floor of -50, though 50 is little of an int16."""
+    stages = (Stage("alu", "alu", functions=("min",)), Stage("relu", "relu"))
+    builder = GraphBuilder()
+    graph = builder.finish(
+        [builder.add(ops.Clamp(low=-50, high=50), builder.input("x", (1, 4), DType.INT16))]
+    )
+    mapped = Model(map_to_stages(graph, Datapath(stages=stages)).graph)
+    (result,) = npu_sim.evaluate(mapped, {"x": np.array([[-99, -7, 7, 99]], np.int16)}).values()
+    assert result.tolist() == [[-50, -7, 7, 50]]

@@ -1,15 +1,13 @@
 """Chooses the registers with which a list of stages comes closest to an affine function.
 
-A *recipe* is a sequence of roles, such as "add the bias, multiply each channel, convert". Each role takes the
-next stage that can play it. The recipes are tried from the shortest on, and each is judged by running the
-stages' own operators on probe values, so no list of stages can give a bad fit unnoticed.
+The recipes are tried from the shortest on, and each is judged by running the stages' own operators on probe
+values, so no list of stages can give a bad fit unnoticed.
 """
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +15,19 @@ import numpy as np
 from npu_sim.fixedpoint.accumulator import signed_range
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.fixedpoint.stages import Granularity, PipelineStage, StageKind, saturate
-from npu_sim.ir import DType, Tensor, ops
+from npu_sim.ir import Tensor, ops
 from npu_sim.ir.ops.staged import Conversion
+from npu_sim.ir.passes.mapping.recipes import (
+    FUNCTIONS,
+    Affine,
+    Operand,
+    Role,
+    Slot,
+    assign_roles,
+    recipes_for,
+    stream_ends,
+)
 from npu_sim.ir.stage_chain import operator_of
-
-Slot = tuple[str, PipelineStage]
-"""A stage, after the name of its engine."""
 
 _NEGLIGIBLE_NOISE = 3e-5
 """In squared LSBs. At this level about one output in two hundred rounds the other way."""
@@ -32,34 +37,6 @@ _MOST_FRACTION_BITS = 16
 _PROBES = 4096
 _LEAST_PROBES_PER_CHANNEL = 24
 _SMALLEST_LOSS_LSB = 0.001
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A second tensor. Its term is weight * (tensor - zero_point)."""
-
-    tensor: Tensor
-    weight: float = 1
-    zero_point: int = 0
-
-
-@dataclass(frozen=True)
-class Affine:
-    """clip(round((gain * x + offset) * factor + addend + zero_point), low, high), in LSBs of the result.
-
-    Each array has one value, or one for each channel.
-    """
-
-    gain: np.ndarray
-    offset: np.ndarray
-    reach: tuple[np.ndarray, np.ndarray]
-    """The least and the greatest x."""
-    dtype: DType
-    low: int
-    high: int
-    zero_point: int = 0
-    factor: Operand | None = None
-    addend: Operand | None = None
 
 
 class StageUse(NamedTuple):
@@ -73,6 +50,8 @@ class Fit:
     uses: tuple[StageUse, ...]
     noise: float
     """The mean squared error in LSBs, beyond that of rounding the exact result once."""
+    span: float
+    """From the least exact result to the greatest, in LSBs."""
     losses: dict[str, str] = field(default_factory=dict)
     """What each stage loses, in words, by the stage's name."""
 
@@ -82,33 +61,6 @@ class Fit:
         return (self.noise + _NEGLIGIBLE_NOISE) * _STAGE_PENALTY**working
 
 
-class _Role(Enum):
-    BIAS = auto()
-    GAIN = auto()
-    """Multiplies each channel, so that all have the same number of fraction bits."""
-    FACTOR = auto()
-    ADDEND = auto()
-    RELU = auto()
-    FLOOR = auto()
-    CEILING = auto()
-    ROUND = auto()
-    """Drops the fraction bits, where the last converter cannot."""
-    CONVERT = auto()
-
-
-_B, _G = _Role.BIAS, _Role.GAIN
-_OPENINGS = ((), (_B,), (_G,), (_B, _G), (_G, _B), (_B, _G, _B), (_B, _G, _G), (_B, _G, _B, _G), (_G, _G, _B))
-_FUNCTIONS = {
-    _Role.BIAS: "add",
-    _Role.ADDEND: "add",
-    _Role.FLOOR: "max",
-    _Role.CEILING: "min",
-    _Role.GAIN: "multiply",
-    _Role.FACTOR: "multiply",
-    _Role.ROUND: "multiply",
-}
-
-
 def fit_affine(affine: Affine, stream: Sequence[Slot], bits: int, size: int) -> Fit | None:
     """The best use of `stream` for an x of `bits` bits, or None if the stages lack a function that it needs.
 
@@ -116,10 +68,10 @@ def fit_affine(affine: Affine, stream: Sequence[Slot], bits: int, size: int) -> 
     """
     probes, best = _Probes(affine), None
     truncates = any(stage.rounding == Rounding.TRUNCATE for _, stage in stream)
-    for slots, recipe in itertools.product(_ends(stream, affine.dtype), _recipes(affine)):
-        if (places := _assign(recipe, slots, affine, size)) is None:
+    for slots, recipe in itertools.product(stream_ends(stream, affine.dtype), recipes_for(affine)):
+        if (places := assign_roles(recipe, slots, affine, size)) is None:
             continue
-        fractions = (_MOST_FRACTION_BITS, 6, 3, 0) if _Role.GAIN in recipe else (0,)
+        fractions = (_MOST_FRACTION_BITS, 6, 3, 0) if Role.GAIN in recipe else (0,)
         # Half an LSB in the bias turns a truncating stage into one that rounds.
         for fraction_bits, nudge in itertools.product(fractions, (0, 0.5) if truncates else (0,)):
             fit = _Walk(affine, probes, slots, places, bits, nudge).run(fraction_bits)
@@ -128,81 +80,6 @@ def fit_affine(affine: Affine, stream: Sequence[Slot], bits: int, size: int) -> 
             if best.noise <= _NEGLIGIBLE_NOISE:
                 return best
     return best
-
-
-def has_channel_gain(stream: Sequence[Slot]) -> bool:
-    return any(_plays(stage, _Role.GAIN) and Granularity.CHANNEL in stage.granularity for _, stage in stream)
-
-
-def _ends(stream: Sequence[Slot], dtype: DType) -> Iterator[list[Slot]]:
-    """The stream up to each converter that can write `dtype`. Without a last one, the write saturates."""
-    slots = list(itertools.takewhile(lambda slot: slot[1].kind != StageKind.POOL, stream))
-    for at, (_, stage) in enumerate(slots):
-        if stage.kind == StageKind.CONVERT and stage.bits >= dtype.bits:
-            yield slots[: at + 1]
-    if stream and not (slots and slots[-1][1].kind == StageKind.CONVERT):
-        write = PipelineStage("output", StageKind.CONVERT, max_shift=0, operand_bits=2, offset_bits=0)
-        yield [*slots, ((slots or stream)[-1][0], write)]
-
-
-def _recipes(affine: Affine) -> list[tuple[_Role, ...]]:
-    least, greatest = affine.dtype.range
-    floors = [(_Role.RELU,), (_Role.FLOOR,)] if affine.low > least else [()]
-    ceiling = (_Role.CEILING,) if affine.high < greatest else ()
-    clamps = dict.fromkeys(order for floor in floors for order in (floor + ceiling, ceiling + floor))
-    operands = (_Role.FACTOR,) * bool(affine.factor) + (_Role.ADDEND,) * bool(affine.addend)
-    middles = [operands, (*operands, _B)] if operands else [()]
-    roundings = ((), (_Role.ROUND,), (_Role.ROUND, _B))
-    recipes = dict.fromkeys(
-        (*opening, *middle, *ending, _Role.CONVERT)
-        for opening, middle, clamp, rounding in itertools.product(_OPENINGS, middles, clamps, roundings)
-        for ending in (clamp + rounding, rounding + clamp)
-        if _G in opening or np.ptp(affine.gain) == 0
-    )
-    return sorted(recipes, key=len)
-
-
-def _plays(stage: PipelineStage, role: _Role) -> bool:
-    if role is _Role.RELU:
-        return stage.kind == StageKind.RELU
-    if role is _Role.ROUND and stage.kind in (StageKind.SHIFT, StageKind.CONVERT):
-        return True
-    return stage.kind != StageKind.POOL and _FUNCTIONS[role] in stage.offered_functions
-
-
-def _assign(
-    recipe: Sequence[_Role], slots: Sequence[Slot], affine: Affine, size: int
-) -> dict[int, _Role] | None:
-    """The position of the stage that plays each role."""
-
-    def suits(stage: PipelineStage, role: _Role, is_first: bool) -> bool:
-        if not _plays(stage, role):
-            return False
-        if operand := {_Role.FACTOR: affine.factor, _Role.ADDEND: affine.addend}.get(role):
-            tensor = operand.tensor
-            is_row = tensor.type.size == tensor.shape[-1]
-            takes = (is_row and Granularity.CHANNEL in stage.granularity) or (
-                tensor.type.size == size and Granularity.ELEMENT in stage.granularity
-            )
-            converts = role is _Role.ADDEND or not operand.zero_point or _subtracts(stage, operand.zero_point)
-            return takes and converts and tensor.dtype.bits <= stage.operand_bits
-        varies = {_G: np.ptp(affine.gain), _B: np.ptp(affine.offset)}.get(role) and is_first
-        return Granularity.CHANNEL in stage.granularity or (
-            not varies and Granularity.LAYER in stage.granularity
-        )
-
-    places: dict[int, _Role] = {}
-    ahead = iter(range(len(slots) - 1))
-    for role in recipe[:-1]:
-        is_first = role not in places.values()
-        if (at := next((at for at in ahead if suits(slots[at][1], role, is_first)), None)) is None:
-            return None
-        places[at] = role
-    return places | {len(slots) - 1: _Role.CONVERT}
-
-
-def _subtracts(stage: PipelineStage, zero_point: int) -> bool:
-    return stage.operand_converter and abs(zero_point) < 2 ** (stage.offset_bits - 1)
 
 
 class _Probes:
@@ -247,7 +124,7 @@ class _Walk:
         affine: Affine,
         probes: _Probes,
         slots: Sequence[Slot],
-        places: dict[int, _Role],
+        places: dict[int, Role],
         bits: int,
         nudge: float,
     ) -> None:
@@ -276,22 +153,23 @@ class _Walk:
             match role := self._places.get(at):
                 case None:
                     self._pass_by(stage)
-                case _Role.BIAS:
+                case Role.BIAS:
                     self._add_bias(stage)
-                case _Role.GAIN:
+                case Role.GAIN:
                     self._apply_gain(stage, fraction_bits)
-                case _Role.FACTOR:
+                case Role.FACTOR:
                     self._multiply_by_factor(stage)
-                case _Role.ADDEND:
+                case Role.ADDEND:
                     self._add_addend(stage)
-                case _Role.RELU:
+                case Role.RELU:
                     self._use()
-                case _Role.FLOOR | _Role.CEILING:
+                case Role.FLOOR | Role.CEILING:
                     self._clamp(stage, role)
                 case _:
                     self._round(stage, role)
         results = saturate(self._values, self._affine.dtype.bits)
-        return Fit(tuple(self._uses), self._probes.noise_of(results), self._losses)
+        span = float(np.ptp(self._probes.wanted))
+        return Fit(tuple(self._uses), self._probes.noise_of(results), span, self._losses)
 
     def _pass_by(self, stage: PipelineStage) -> None:
         """An idle shifter keeps the sums within the stages up to the next multiplier."""
@@ -299,7 +177,7 @@ class _Walk:
         if stage.kind == StageKind.SHIFT:
             ends = self._values[:2]
             biased = ends + _ratio(self._pending - self._bias_base(), self._step) * (
-                _B in self._until_scaled()
+                Role.BIAS in self._until_scaled()
             )
             shift = _excess_bits(max(np.abs(ends).max(), np.abs(biased).max()), self._narrowest_ahead(0))
             shift = min(shift, stage.max_shift)
@@ -323,28 +201,28 @@ class _Walk:
     def _bias_base(self) -> float:
         """What a bias leaves for later stages to add: the zero point, or the level at which a ReLU cuts."""
         ahead = self._roles_ahead()
-        if _Role.FACTOR in ahead:
+        if Role.FACTOR in ahead:
             return 0
-        if _Role.RELU in ahead:
+        if Role.RELU in ahead:
             return self._affine.low
         has_offset = any(self._slots[at][1].kind == StageKind.CONVERT and self._slots[at][1].offset_bits
                          for at in self._places if at > self._at)  # fmt: skip
-        return self._affine.zero_point if has_offset or _B in ahead else 0
+        return self._affine.zero_point if has_offset or Role.BIAS in ahead else 0
 
     def _apply_gain(self, stage: PipelineStage, fraction_bits: int) -> None:
         ahead, addend = self._roles_ahead(), self._affine.addend
         # An addend is only shifted, so the step must be its weight over a power of two.
-        coarsest = addend.weight if addend and _Role.ADDEND in ahead and not self._affine.factor else 1.0
+        coarsest = addend.weight if addend and Role.ADDEND in ahead and not self._affine.factor else 1.0
         ends = self._values[:2] * self._step
         span = max(np.abs(ends).max(), np.abs(ends + self._pending).max()) + self._probes.addend_reach + 1
-        if _Role.FACTOR in ahead:
+        if Role.FACTOR in ahead:
             coarsest = 2.0 ** math.floor(math.log2(np.abs(ends).max() + 1e-9) - 7)
         bits = _operand_bits(stage, self._step)
         limits = [
             fraction_bits,
             -_excess_bits(span / abs(coarsest), self._narrowest_ahead(1), least=-64),
             -_excess_bits(np.abs(self._step / coarsest).max(), bits, least=-64),
-            *(_longest_left_shift(self._slots[at][1]) for at in self._places_of(_Role.ADDEND)),
+            *(_longest_left_shift(self._slots[at][1]) for at in self._places_of(Role.ADDEND)),
         ]
         step = coarsest / 2.0 ** max(min(limits), 0)
         ratios = self._step / step
@@ -352,16 +230,16 @@ class _Walk:
             ratios = np.full_like(ratios, np.median(ratios))
         operand, shift = _multipliers(ratios, bits, stage.max_shift)
         before = self._values[:2]
-        if _G in ahead:
+        if Role.GAIN in ahead:
             # The next multiplier corrects this one's error, so no channel may be lost here.
             operand = np.where(operand == 0, 1, operand)
             self._step = self._step * 2.0**shift / operand
         else:
             error = self._step - step * operand / 2.0**shift
-            self._pending = self._pending + before.mean(0) * error * (_B in ahead)
+            self._pending = self._pending + before.mean(0) * error * (Role.BIAS in ahead)
             self._step = np.full_like(self._step, step)
             kept = int(np.abs(operand).min()).bit_length()
-            lost = np.abs((before - before.mean(0) * (_B in ahead)) * error).max() + abs(step) / 2 * (
+            lost = np.abs((before - before.mean(0) * (Role.BIAS in ahead)) * error).max() + abs(step) / 2 * (
                 step != 1
             )
             self._note(stage, f"keeps {kept} bits of the smallest multiplier under a shift of {shift}", lost)
@@ -386,14 +264,14 @@ class _Walk:
         conversion = Conversion(0, 1 << (wanted - shift)) if wanted > shift else None
         self._use(addend.tensor, function="add", shift=shift, conversion=conversion)
 
-    def _clamp(self, stage: PipelineStage, role: _Role) -> None:
-        limit = self._affine.low if role is _Role.FLOOR else self._affine.high
+    def _clamp(self, stage: PipelineStage, role: Role) -> None:
+        limit = self._affine.low if role is Role.FLOOR else self._affine.high
         wanted = _ratio(np.array([limit - np.median(self._pending)]), np.array([self._common_step]))
         bits = _operand_bits(stage, wanted)
         shift = min(_excess_bits(abs(wanted[0]), bits), stage.max_shift)
-        self._use(_whole(wanted / 2.0**shift, bits), function=_FUNCTIONS[role], shift=shift)
+        self._use(_whole(wanted / 2.0**shift, bits), function=FUNCTIONS[role], shift=shift)
 
-    def _round(self, stage: PipelineStage, role: _Role) -> None:
+    def _round(self, stage: PipelineStage, role: Role) -> None:
         step = self._common_step
         operand, shift = _multipliers(np.array([step]), _operand_bits(stage, np.zeros(1)), stage.max_shift)
         if stage.kind == StageKind.SHIFT:
@@ -402,7 +280,7 @@ class _Walk:
         elif stage.kind == StageKind.MULTIPLY:
             self._use(operand, function="multiply", shift=shift)
         else:
-            is_last = role is _Role.CONVERT
+            is_last = role is Role.CONVERT
             base = 0 if is_last else self._bias_base()
             wanted = _ratio(np.array([base - np.median(self._pending)]), np.array([step]))
             offset = int(_whole(wanted, stage.offset_bits)[0]) if stage.offset_bits else 0
@@ -414,7 +292,7 @@ class _Walk:
             self._losses[stage.name] = f"rounds {stage.rounding}"
             self._note(stage, f"rounds {stage.rounding}, with a scale of {operand[0]:.0f} / 2^{shift}", error)
         self._step = np.ones_like(self._step)
-        if role is _Role.CONVERT and self._last_bias:
+        if role is Role.CONVERT and self._last_bias:
             self._note(*self._last_bias, np.abs(self._pending - self._nudge).max())
 
     def _use(
@@ -442,17 +320,17 @@ class _Walk:
     def _common_step(self) -> float:
         return float(np.median(self._step))
 
-    def _roles_ahead(self) -> list[_Role]:
+    def _roles_ahead(self) -> list[Role]:
         return [role for at, role in self._places.items() if at > self._at]
 
-    def _places_of(self, wanted: _Role) -> list[int]:
+    def _places_of(self, wanted: Role) -> list[int]:
         return [at for at, role in self._places.items() if at > self._at and role is wanted]
 
     def _next_scaling(self, *, gains: bool = True) -> int:
-        roles = (_Role.FACTOR, _Role.ROUND, _Role.CONVERT, *[_G] * gains)
+        roles = (Role.FACTOR, Role.ROUND, Role.CONVERT, *[Role.GAIN] * gains)
         return min(at for role in roles for at in self._places_of(role))
 
-    def _until_scaled(self) -> list[_Role]:
+    def _until_scaled(self) -> list[Role]:
         return [role for at, role in self._places.items() if self._at < at < self._next_scaling()]
 
     def _narrowest_ahead(self, passes_gains: int) -> int:

@@ -9,7 +9,8 @@ from npu_sim.fixedpoint.accumulator import signed_range
 from npu_sim.fixedpoint.interpolation import LookupTable
 from npu_sim.fixedpoint.stages import StageKind, saturate
 from npu_sim.ir import DType, ops
-from npu_sim.ir.passes.mapping.fitting import Affine, Fit, Slot, StageUse, fit_affine
+from npu_sim.ir.passes.mapping.fitting import Fit, StageUse, fit_affine
+from npu_sim.ir.passes.mapping.recipes import Affine, Slot
 
 
 def fit_lookup(wanted: np.ndarray, source: DType, dtype: DType, stream: Sequence[Slot]) -> Fit | None:
@@ -47,7 +48,7 @@ def fit_lookup(wanted: np.ndarray, source: DType, dtype: DType, stream: Sequence
         noise = float(np.mean(errors**2) - np.mean((np.rint(wanted) - wanted) ** 2))
         loss = f"interpolates between {count} entries (up to {np.abs(errors).max():.2g} LSB)"
         losses = {stage.name: loss} | tail.losses if noise > 0 else {}
-        fits.append(Fit((StageUse(lookup), *tail.uses), noise, losses))
+        fits.append(Fit((StageUse(lookup), *tail.uses), noise, float(np.ptp(wanted)), losses))
     return min(fits, key=lambda fit: fit.cost, default=None)
 
 

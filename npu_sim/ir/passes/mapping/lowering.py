@@ -11,8 +11,9 @@ from npu_sim.fixedpoint.datapath import MAIN_ENGINE, Datapath
 from npu_sim.fixedpoint.stages import Granularity, StageKind
 from npu_sim.ir import DType, EngineKind, Layer, Node, Primitive, Shape, Tensor, TensorType, ops
 from npu_sim.ir.ops.staged import operand_type
-from npu_sim.ir.passes.mapping.fitting import Affine, Fit, Operand, Slot, fit_affine, has_channel_gain
+from npu_sim.ir.passes.mapping.fitting import Fit, fit_affine
 from npu_sim.ir.passes.mapping.lookups import fit_lookup
+from npu_sim.ir.passes.mapping.recipes import Affine, Operand, Slot, has_channel_gain
 from npu_sim.ir.passes.mapping.reciprocals import fit_reciprocals
 from npu_sim.ir.passes.mapping.regions import (
     Constants,
@@ -25,7 +26,9 @@ from npu_sim.ir.passes.mapping.regions import (
 )
 
 _MOST_ERROR = 0.005
-"""The RMS error that a layer may have, as a share of its type's range. Beyond it the host computes it."""
+"""The RMS error that a layer may have, as a share of its results' range. Beyond it the host computes it."""
+_LEAST_SPAN = 256
+"""A range of fewer LSBs counts as this many, so that an error of about one LSB is always allowed."""
 _MOST_FUSED_NOISE = 1 / 24
 """In squared LSBs: half of what rounding a convolution's result to its type would add."""
 _MOST_DENSE_CHANNELS = 64
@@ -384,7 +387,7 @@ class Lowerer:
 def _accepted(fit: Fit | None, dtype: DType) -> Fit:
     if fit is None:
         raise UnmappableError(f"its stages lack a function that it needs, or cannot give {dtype}")
-    if (error := math.sqrt(max(fit.noise, 0))) > _MOST_ERROR * 2**dtype.bits:
+    if (error := math.sqrt(max(fit.noise, 0))) > _MOST_ERROR * max(fit.span, _LEAST_SPAN):
         raise UnmappableError(f"its stages would be off by {error:.3g} LSB (RMS)")
     return fit
 
