@@ -136,7 +136,7 @@ def test_the_documented_errors_and_runnable_modules_exist():
         assert (Path(npu_sim.__file__).parent / module).exists()
 
 
-@pytest.mark.parametrize("name", ["extends.toml", "full.toml", "full-u85.toml"])
+@pytest.mark.parametrize("name", ["full.toml", "full-u85.toml"])
 def test_a_stored_target_keeps_its_fields_its_cycles_and_its_validation(name):
     before, target = stored_json("targets-as-read.json")[name], npu_sim.load_target(STORED / name)
     # Loading migrates the fingerprint. The last assertion shows that it still matches the timing fields.
@@ -145,6 +145,30 @@ def test_a_stored_target_keeps_its_fields_its_cycles_and_its_validation(name):
     assert npu_sim.Emulator(model, target, "npu-sim").estimate().npu_cycles == before["npu_cycles"]
     validation = npu_sim.Emulator(model, target).estimate().validation
     assert validation.startswith("calibrated against the user's measurements on 2 networks")
+
+
+def test_a_stored_target_that_extends_a_refitted_one_keeps_its_own_fields_and_asks_for_a_new_comparison():
+    target, own = (
+        npu_sim.load_target(STORED / "extends.toml"),
+        {
+            "npu.control.operation_cycles": 7152,
+            "memory.external.bytes_per_cycle": 2.339,
+            "host.driver_overhead_us": 28.84,
+        },
+    )
+    expected = npu_sim.load_target("ethos-u55-128", own)
+    assert (target.npu, target.memory, target.host) == (expected.npu, expected.memory, expected.host)
+    validation = npu_sim.Emulator(npu_sim.load(MODELS / "fully_connected.tosa"), target).estimate().validation
+    assert validation.startswith(
+        "not validated: timing fields were changed after the comparison with the user's"
+    )
+
+
+def estimated_today(report):
+    """A stored report's estimates, which follow the built-in target's constants."""
+    model = npu_sim.load(ROOT / report["model"])
+    estimate = npu_sim.Emulator(model, report["target"], report["compiler"]).estimate()
+    return {"estimated_latency_ms": estimate.latency_ms, "estimated_npu_cycles": estimate.npu_cycles}
 
 
 def test_a_stored_quantised_model_keeps_its_scales_and_its_output():
@@ -176,15 +200,18 @@ def test_calibrate_reads_a_stored_board_report(name, figure, tmp_path, monkeypat
     (row,) = done.json["comparisons"]
     assert (row["model"], row["compiler"]) == (report["model"], report["compiler"])
     assert (row["figure"], row["measured"]) == (figure, report[figure])
-    assert row["before"] == pytest.approx(report[f"estimated_{figure}"])
+    assert row["before"] == pytest.approx(estimated_today(report)[f"estimated_{figure}"])
 
 
 def test_a_board_report_still_has_every_stored_field(monkeypatch):
     monkeypatch.chdir(ROOT)
     options = ("--target", "ethos-u55-128", "--compiler", "npu-sim", "--json")
     log = ("docs/examples/evaluation-kit.log", "--model", "models/fully_connected.tosa", "--platform", "fpga")
-    assert lost(stored_json("log-report.json"), cli("board", "import", *log, *options).json) == {}
+    of_log, of_board = (
+        each | estimated_today(each) for each in map(stored_json, ("log-report.json", "board-report.json"))
+    )
+    assert lost(of_log, cli("board", "import", *log, *options).json) == {}
     model = npu_sim.load("models/tiny_cnn_int8.tflite")
     with serving(StockFirmware(model, computing_as(model))) as port:
         now = cli("board", "check", model.path, "--port", port, "--samples", 2, *options).json
-    assert lost(stored_json("board-report.json"), now) == {}
+    assert lost(of_board, now) == {}
