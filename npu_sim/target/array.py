@@ -90,8 +90,8 @@ class Buffers(Section):
 class BlockSearch(Section):
     """How npu-sim's compiler chooses a block. No memory's speed enters, so a faster one never does harm."""
 
-    depths: tuple[Count, ...] = Field((16, 32, 48, 64, 128, 256), max_length=64)
-    widths: tuple[Count, ...] = Field((4, 8, 16, 32), max_length=64)
+    depths: tuple[Count, ...] = Field(default=(16, 32, 48, 64, 128, 256), max_length=64)
+    widths: tuple[Count, ...] = Field(default=(4, 8, 16, 32), max_length=64)
     """The candidates, beside the output's whole depth and width."""
     macs_per_byte: Duration = 24
     """A byte of traffic is taken to last as long as this many MACs."""
