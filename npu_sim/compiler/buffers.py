@@ -11,9 +11,7 @@ from dataclasses import dataclass, field
 from npu_sim.ir import DType, Shape, TensorType
 from npu_sim.ir.access import Box
 from npu_sim.ir.sizes import round_up
-from npu_sim.machine.memory import BRICK_CHANNELS, Memory, Region, View, Wrap, dense_strides
-
-ALIGNMENT = 16
+from npu_sim.machine.memory import ALIGNMENT, BRICK_CHANNELS, Memory, Region, View, Wrap, dense_strides
 
 
 def aligned(size: int) -> int:

@@ -12,6 +12,7 @@ from npu_sim.compiler.codegen.host_program import HostReason, hosted_program, le
 from npu_sim.compiler.hierarchy import Hierarchy, Usage
 from npu_sim.compiler.scheduling.candidates import CandidateGenerator
 from npu_sim.compiler.scheduling.plan_search import UNLIMITED, Need, PlanSearch
+from npu_sim.compiler.scheduling.planner import without_collection
 from npu_sim.compiler.task_builder import build_tasks
 from npu_sim.errors import DoesNotFitError, TargetError
 from npu_sim.ir import Graph
@@ -49,6 +50,7 @@ class Compilation:
         self._bodies = {body: Compilation(body, target, is_body=True) for body in bodies}
         self._searches: dict[int, list[PlanSearch]] = {}
 
+    @without_collection()
     def program(self, sram_bytes: int) -> Program:
         """The fastest program that fits. If none does, DoesNotFitError gives a size that would do."""
         target, sram = self._target, self._target.memory.sram

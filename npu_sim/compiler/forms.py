@@ -9,11 +9,12 @@ from collections import defaultdict
 from collections.abc import Hashable
 from functools import cache
 
-from npu_sim.compiler.buffers import ALIGNMENT, TensorAccess
+from npu_sim.compiler.buffers import TensorAccess
 from npu_sim.compiler.geometry import activation_of
 from npu_sim.compiler.tasks import EngineOperation, NpuTask, Task, TaskForm, Workload
 from npu_sim.ir import ops
 from npu_sim.ir.ops.staged import StageShift
+from npu_sim.machine.memory import ALIGNMENT
 
 
 def with_shared_forms(workload: Workload) -> Workload:

@@ -7,7 +7,7 @@ from npu_sim.machine.timing.queues import count_cycles
 def assert_bounds_hold(graph, target, rng, samples):
     """Follow random edges down to one candidate, and take every bound on the way.
 
-    The commands are those of the edge's own tasks, though the bounds may be those of their twins.
+    The commands are those of the edge's own tasks, though the bounds and the price may be their twins'.
     """
     for edge in rng.choices(graph.edges, k=samples):
         choices, bounds = edge.candidates.choices, []
@@ -18,7 +18,7 @@ def assert_bounds_hold(graph, target, rng, samples):
             if isinstance(choice, CandidateGroup):
                 choices = list(choice.members())
             else:
-                price = count_cycles(choice.write(edge.site), target)
+                price = count_cycles(choice.write(edge.site, False), target)
                 assert max(bounds) <= price + 1e-6
-                assert price == count_cycles(choice.write(edge.candidates.site), target)
+                assert price == count_cycles(choice.write(edge.candidates.site, True), target)
                 break

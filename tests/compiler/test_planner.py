@@ -121,7 +121,9 @@ def test_the_lazy_search_finds_what_pricing_every_option_finds(seed, name):
     )
     for edge in graph.edges:
         candidates = edge.candidates.list_all()
-        prices[edge] = [(each.scratch[0], count_cycles(each.write(edge.site), target)) for each in candidates]
+        prices[edge] = [
+            (each.scratch[0], count_cycles(each.write(edge.site, False), target)) for each in candidates
+        ]
     for budget in (4096, 512, 256, 128):
         least = {graph.start: 0}
         for edge in (edge for edge in graph.edges if edge.start in least):

@@ -2,11 +2,11 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
-from npu_sim.compiler.buffers import ALIGNMENT, Resident
+from npu_sim.compiler.buffers import Resident
 from npu_sim.compiler.hierarchy import Hierarchy, Route, Routing
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiling.buffering import BufferingScheme, slot_count, stream_name
@@ -14,7 +14,7 @@ from npu_sim.compiler.tiling.cascades import ROW_AXIS, CascadeMember, split_rows
 from npu_sim.compiler.tiling.tiles import TaskTile
 from npu_sim.ir import Layer
 from npu_sim.ir.sizes import ceil_div, round_up
-from npu_sim.machine.memory import Memory, Region, View
+from npu_sim.machine.memory import ALIGNMENT, Memory, Region, View
 from npu_sim.machine.program import Command, Compute, Dma, Queue, Wait
 
 _MIN_PIECE_BYTES = 2048
@@ -31,19 +31,19 @@ class Slots:
         name = stream_name(task, stream)
         self._relays = [Region(f"{name} in {memory}", memory, size) for memory in route[:-1]]
         self._regions = [Region(f"{name} {turn}", route[-1], size) for turn in "AB"[:count]]
-        self._turn = -1
+        self.turn = -1
         self._holding: Hashable = None
 
     @property
     def current(self) -> list[Region]:
         """The slots of the present content, from its home to its engine."""
-        return [*self._relays, self._regions[self._turn]]
+        return [*self._relays, self._regions[self.turn]]
 
     def take(self, content: Hashable) -> bool:
         """Make `current` the slots for `content`. Returns True if the content must be loaded."""
         if content == self._holding:
             return False
-        self._turn, self._holding = (self._turn + 1) % len(self._regions), content
+        self.turn, self._holding = (self.turn + 1) % len(self._regions), content
         return True
 
 
@@ -88,24 +88,27 @@ def tile_commands(
     homes: dict[int, View],
     routing: Routing,
     slots: dict[int, Slots],
+    missing: Container[int],
     weights_in: Region | None = None,
     follows_own_task: bool = False,
 ) -> TileCommands:
-    """`homes` has each feature map's view in its own tensor. Streams with `slots` are copied through them."""
+    """`homes` has each feature map's view in its own tensor.
+
+    Streams with `slots` are copied through them. The slots hold the tile's operands, besides the `missing`.
+    """
     layer, loads, stores, views = tile.task.layer, [], [], dict(homes)
     for stream, home in homes.items():
         if stream in slots:
-            is_new = slots[stream].take(tile.box_of(stream))
             copies = [tile.task.streams[stream].tile_view(slot, home.shape) for slot in slots[stream].current]
             views[stream] = copies[-1]
             if stream == OUTPUT:
                 stores = [] if tile.is_partial else _hops(layer, [*reversed(copies), home])
-            elif is_new and home.nbytes:
+            elif stream in missing and home.nbytes:
                 loads.append(_hops(layer, [home, *copies]))
     if weights_in is None and (chunk := tile.chunk):
         weights_in = stored = hierarchy.located(chunk.region, routing.routes[WEIGHTS][0])
         if WEIGHTS in slots:
-            if slots[WEIGHTS].take(chunk):
+            if WEIGHTS in missing:
                 loads.append(Prefetch(layer, (stored, *slots[WEIGHTS].current), is_spread=False).hops())
             weights_in = slots[WEIGHTS].current[-1]
     computes = tile.computes(hierarchy.target, views, weights_in, follows_own_task)
@@ -117,18 +120,42 @@ def homes_of(tile: TaskTile, resident: Resident) -> dict[int, View]:
 
 
 def write_tiles(
-    scheme: BufferingScheme, routing: Routing, resident: Resident, head: Region | None, hierarchy: Hierarchy
+    scheme: BufferingScheme,
+    routing: Routing,
+    resident: Resident,
+    head: Region | None,
+    hierarchy: Hierarchy,
+    repeats: bool = False,
 ) -> list[TileCommands]:
-    """`head` holds the weights of the tiling's `prefetched` channels."""
+    """`head` holds the weights of the tiling's `prefetched` channels.
+
+    With `repeats`, a tile's commands also stand for later tiles that differ only in their addresses. Such a
+    list takes the same cycles, and is much quicker to write.
+    """
     tiling, task, slots = scheme.tiling, scheme.tiling.task, {}
     for stream, route in scheme.slots:
         usage = tiling.usage(stream)
         slots[stream] = Slots(task, stream, route, usage.slot_bytes, slot_count(usage, scheme.double))
     written: list[TileCommands] = []
-    for tile in tiling.tiles():
-        weights_in = head if head and tile.box[-1].start < tiling.prefetched else None
-        homes = homes_of(tile, resident)
-        written.append(tile_commands(tile, hierarchy, homes, routing, slots, weights_in, bool(written)))
+    known: dict[Hashable, TileCommands] = {}
+    kinds = tiling.kinds() if repeats else itertools.count()
+    for (box, part), kind, *contents in zip(
+        tiling.boxes(), kinds, *map(tiling.contents, slots), strict=False
+    ):
+        weights_in = head if head and box[-1].start < tiling.prefetched else None
+        missing = [
+            stream
+            for stream, content in zip(slots, contents, strict=True)
+            if not (weights_in and stream == WEIGHTS) and slots[stream].take(content)
+        ]
+        key = kind, bool(written), *[each.turn for each in slots.values()], *missing
+        if key not in known:
+            tile = TaskTile.of(task, box, part)
+            homes = homes_of(tile, resident)
+            known[key] = tile_commands(
+                tile, hierarchy, homes, routing, slots, missing, weights_in, bool(written)
+            )
+        written.append(known[key])
     return written
 
 
@@ -161,8 +188,9 @@ class StageWriter:
         resident: Resident,
         head: Region | None,
         prefetches: Sequence[Prefetch],
+        only_to_time: bool,
     ) -> list[Command]:
-        tiles = self._tiles(scheme, routing, resident, head)
+        tiles = self._tiles(scheme, routing, resident, head, repeats=only_to_time and scheme.tiling.count > 2)
         return self.interleaved(scheme.tiling.task, tiles, scheme.double, prefetches)
 
     def interleaved(
@@ -175,7 +203,8 @@ class StageWriter:
             commands += tile.loads
             if prefetches:
                 pieces = [self._hops(each, index, len(tiles)) for each in prefetches if each.is_spread]
-                whole = [self._hops(each) for each in prefetches if not each.is_spread and tile is tiles[-1]]
+                is_last = index == len(tiles) - 1
+                whole = [self._hops(each) for each in prefetches if is_last and not each.is_spread]
                 # A second hop waits for the first, and that wait must not hold back the operation.
                 commands += [*(hops[0] for hops in whole), *tile.computes]
                 commands += _side_by_side([*pieces, *(hops[1:] for hops in whole)])
@@ -192,7 +221,7 @@ class StageWriter:
         homes = [tuple([each.buffer.region(resident) for each in m.task.streams.values()]) for m in members]
 
         def make(level: int, wanted: range) -> None:
-            """Compute the wanted rows that are still missing, after pulling their inputs from the producer."""
+            """Compute the wanted rows that are still missing, after pulling in their inputs."""
             member, before = members[level], latest[level]
             for rows in split_rows([wanted], member.rows, before.box[ROW_AXIS].stop if before else 0):
                 tile = stripe(member.task, rows)
@@ -218,9 +247,13 @@ class StageWriter:
             reader = follower if stream == OUTPUT else member if stream == member.chained else None
             rolling = reader and reader.rolling
             homes[stream] = rolling.view(tile.box_of(stream)) if rolling else tile.view(stream, region)
-        for stream, each in slots.items():
-            each.take(before and (before.chunk if stream == WEIGHTS else before.box_of(stream)))
-        return list(itertools.chain(*tile_commands(tile, self._hierarchy, homes, member.routing, slots)))
+        missing = [
+            stream
+            for stream in slots
+            if not before or (stream != WEIGHTS and before.box_of(stream) != tile.box_of(stream))
+        ]
+        commands = tile_commands(tile, self._hierarchy, homes, member.routing, slots, missing)
+        return list(itertools.chain(*commands))
 
     def with_waits(self, commands: Iterable[Dma | Compute], takes_turns: bool = False) -> list[Command]:
         """Give each transfer its engine, insert waits for data hazards, and drain every queue at the end.

@@ -35,13 +35,13 @@ class StageCandidate:
 
     scratch: Usage
     """Its own buffers, besides the resident tensors."""
-    write: Callable[[StageSite], list[Command]]
+    write: Callable[[StageSite, bool], list[Command]]
+    """Given True, the commands need only take the right number of cycles."""
     bounds: Iterator[float]
     """Ever costlier lower bounds. Each may rule the candidate out before it is emitted."""
     cycles: float = 0
-    """A lower bound, until `commands` is set and it is the timing model's figure."""
-    commands: list[Command] | None = None
-    """Those for the site of its set."""
+    """A lower bound, until it `is_priced` by the timing model."""
+    is_priced: bool = False
     reserved: tuple[Region, ...] = ()
     """The scratch that no command addresses."""
 
@@ -91,8 +91,7 @@ class CandidateSet:
         elif isinstance(choice, CandidateGroup):
             self._list(choice)
         else:
-            choice.commands = choice.write(self.site)
-            choice.cycles = price(choice.commands)
+            choice.cycles, choice.is_priced = price(choice.write(self.site, True)), True
         self._least = min(self.choices, key=_CYCLES, default=None)
 
     @property

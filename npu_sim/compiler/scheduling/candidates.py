@@ -112,12 +112,12 @@ class CandidateGenerator:
             # A synchronous call costs the same in every plan, so it counts as zero here.
             arenas = self._arenas(command)
             call = StageCandidate(
-                hierarchy.usage_of(arenas), lambda _: [command], NO_BOUNDS, 0, [command], arenas
+                hierarchy.usage_of(arenas), lambda *_: [command], NO_BOUNDS, 0, True, arenas
             )
             return CandidateSet(site, [call])
         if not hierarchy.can_copy(command.source.region.memory, command.destination.region.memory):
             return CandidateSet(site, [])
-        copy = StageCandidate(hierarchy.nothing, lambda _: self._writer.with_waits([command]), NO_BOUNDS)
+        copy = StageCandidate(hierarchy.nothing, lambda *_: self._writer.with_waits([command]), NO_BOUNDS)
         return CandidateSet(site, [copy])
 
     def _arenas(self, command: Command) -> tuple[Region, ...]:
@@ -171,9 +171,11 @@ class CandidateGenerator:
             for scheme in self._schemes(task, routing.slots, prefetched, double, routing.is_optional)
         ]
 
-    def _write(self, scheme: BufferingScheme, routing: Routing, site: StageSite) -> list[Command]:
+    def _write(
+        self, scheme: BufferingScheme, routing: Routing, site: StageSite, only_to_time: bool
+    ) -> list[Command]:
         own = self._for_twin(scheme, site.tasks[0])
-        return self._writer.task(own, routing, site.resident, site.head, site.prefetches)
+        return self._writer.task(own, routing, site.resident, site.head, site.prefetches, only_to_time)
 
     def _list_routings(self, task: NpuTask, homes: _Homes, has_all_weights: bool = False) -> list[Routing]:
         """Of the streams that an engine can also use in place, all are buffered, or the weights, or none."""
@@ -192,7 +194,7 @@ class CandidateGenerator:
         is_kept = kept is not None and kept.memory is hierarchy.array_buffer
         buffer = ArrayBuffer(task, hierarchy, room, is_kept)
 
-        def write(scheme: BufferingScheme, routing: Routing, split: BankSplit, _: StageSite) -> list[Command]:
+        def write(scheme: BufferingScheme, routing: Routing, split: BankSplit, *_: object) -> list[Command]:
             tiles, before = [], None
             written = write_tiles(scheme, routing, resident, None, hierarchy)
             for tile, commands in zip(scheme.tiling.tiles(), written, strict=True):

@@ -225,7 +225,7 @@ class CascadeGenerator:
         scratch = self._scratch(member)
         return _Cascade(member, striping, tail, plus(scratch, tail.scratch) if tail else scratch)
 
-    def _write(self, first: _Cascade, site: StageSite) -> list[Command]:
+    def _write(self, first: _Cascade, site: StageSite, _: bool) -> list[Command]:
         members = [
             self._member(task, each.member.rows, each.member.chained, each.member.routing)
             for task, each in zip(site.tasks, _from(first), strict=True)

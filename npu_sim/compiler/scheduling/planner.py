@@ -21,6 +21,8 @@ from npu_sim.compiler.scheduling.search_graph import Edge, SearchGraph, SearchSt
 from npu_sim.compiler.tasks import Workload
 
 _Path = list[tuple[Edge, StageCandidate]]
+_LONGEST_RETREAT = 16
+"""After this many steps, a descent settles the state that it has reached, as returning would cost more."""
 
 
 class StagePlan(NamedTuple):
@@ -94,8 +96,7 @@ class Planner:
 
 
 def _commands_of(edge: Edge, candidate: StageCandidate) -> StageCommands:
-    priced = candidate.commands if edge.site == edge.candidates.site else None
-    return StageCommands(priced or candidate.write(edge.site), edge.overwrites, candidate.reserved)
+    return StageCommands(candidate.write(edge.site, False), edge.overwrites, candidate.reserved)
 
 
 def _lowest_peak(graph: SearchGraph, weights: dict[Edge, float]) -> list[Edge] | None:
@@ -154,11 +155,13 @@ class _LazySearch:
                 for state in reached:
                     self._choose(state)
                 promising = min(reached, key=lambda state: before[state.number] + after[state.number])
-                self._settle(promising, below - 1 - before[promising.number])
+                if before[promising.number] + after[promising.number] >= below:
+                    continue
+                self._settle(promising)
                 for state in reached:
                     if state is not promising:
                         self._choose(state)
-        if graph.start not in self._settled:
+        if after[graph.start.number] >= below:
             return None
         path, state = [], graph.start
         while step := self._settled[state]:
@@ -179,9 +182,9 @@ class _LazySearch:
         after[state.number] = least
         return chosen, room, second
 
-    def _settle(self, first: SearchState, most: float) -> None:
-        """Settle a state, unless it turns out to need more than `most` cycles."""
-        after, settled, stack = self._after, self._settled, [(first, most)]
+    def _settle(self, first: SearchState) -> None:
+        """Settle a state, unless no path from it fits. A descent turns back once another promises more."""
+        after, settled, stack = self._after, self._settled, [(first, math.inf)]
         while stack:
             state, limit = stack[-1]
             edge, free, second = self._choose(state)
@@ -191,12 +194,13 @@ class _LazySearch:
             limit, rest, candidates = min(limit, second), after[edge.end.number], edge.candidates
             promised = after[state.number] - rest
             while (best := candidates.best(free)) and best.cycles + rest <= limit:
-                if not isinstance(best, StageCandidate) or best.commands is None:
+                if not isinstance(best, StageCandidate) or not best.is_priced:
                     candidates.refine(best, self._price)
                     continue
                 # After a rise, an earlier edge may tie with this one, so the choice is made again.
                 if edge.end not in settled:
-                    stack.append((edge.end, limit - best.cycles))
+                    may_turn_back = len(stack) % _LONGEST_RETREAT
+                    stack.append((edge.end, limit - best.cycles if may_turn_back else math.inf))
                 elif best.cycles == promised:
                     settled[state] = edge, best
                     stack.pop()

@@ -299,7 +299,13 @@ class StageBounds:
         rounds = max((each.bound.transfers for each in loads), default=0) if is_each_awaited else 0
         before, arriving, after, moving, queued = self._as_pipeline(loads, streams.get(OUTPUT), rounds)
         lag = control.operations_in_flight + 1
-        if is_each_awaited and any(each.bound.transfers == tiling.count for each in streams.values()):
+        # The last tile's transfer waits for a slot, if the tiles before it have used every one.
+        in_turn = (
+            each.bound.transfers == tiling.count - (at == WEIGHTS and tiling.prefetched > 0)
+            for at, each in streams.items()
+            if each.bound.transfers > 1 + scheme.double
+        )
+        if is_each_awaited and any(in_turn):
             lag = 1 + scheme.double
         fetched = _external_bytes(loads) + tiling.count * control.operation_bytes
         least = max(issuing, moving + operation)

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from itertools import groupby, product
 from typing import NamedTuple, TypeVar
 
-from npu_sim.compiler.buffers import ALIGNMENT, extents, whole
+from npu_sim.compiler.buffers import extents, whole
 from npu_sim.compiler.hierarchy import Routing
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams
 from npu_sim.compiler.tiling.tiles import REDUCTION_AXIS, TaskTile, Tiling, blocked_work, cut_axis
 from npu_sim.ir import Shape
 from npu_sim.ir.access import AxisDependence
-from npu_sim.machine.memory import Memory, Region, View
+from npu_sim.machine.memory import ALIGNMENT, Memory, Region, View
 from npu_sim.machine.program import Compute, Dma
 from npu_sim.machine.timing.cost_cache import CostModel
 from npu_sim.machine.timing.engines import Share
@@ -81,9 +82,16 @@ class CostsByCommand(CostModel):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.of_shapes, self._known = self._of_chain, dict[Compute | Dma, Cost]()
+        self._alone = cache(partial(replace, block_dependency=0))
 
     def of_chain(self, chain: Sequence[Compute]) -> Cost:
-        return self._known.get(chain[0]) or self._known.setdefault(chain[0], super().of_chain(chain))
+        if (cost := self._known.get(chain[0])) is None:
+            # How far a job may overlap the one before it is no part of its own cost.
+            first, *rest = map(OperationShape.of, chain)
+            if first.work.block_dependency:
+                first = OperationShape(self._alone(first.work), *first[1:])
+            cost = self._known[chain[0]] = self.of_shapes((first, *rest))
+        return cost
 
     def of_dma(self, dma: Dma) -> Cost:
         return self._known.get(dma) or self._known.setdefault(dma, super().of_dma(dma))

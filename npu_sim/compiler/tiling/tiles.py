@@ -2,10 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from npu_sim.compiler.weights import WeightChunk
 from npu_sim.ir import Primitive, Shape
 from npu_sim.ir.access import Box
 from npu_sim.ir.sizes import ceil_div
-from npu_sim.machine.memory import Region, View
+from npu_sim.machine.memory import ALIGNMENT, Region, View
 from npu_sim.machine.program import CommandStep, Compute, Operand, TileOf
 from npu_sim.machine.timing.block_config import with_best_block
 from npu_sim.machine.work import Work
@@ -25,6 +25,7 @@ from npu_sim.target.schema import Target
 # Tiles of one task do not read each other's results, so they may overlap as far as an NPU allows.
 _FULL_OVERLAP = 3
 REDUCTION_AXIS = -1
+_Value = TypeVar("_Value")
 
 
 class _TileOperation(NamedTuple):
@@ -217,12 +218,49 @@ class Tiling:
         return (*self.shape[:-1], max(self.shape[-1], self.prefetched)) if self.prefetched else self.shape
 
     def tiles(self) -> Iterator[TaskTile]:
-        axes = [axis for axis in self.loops if axis != REDUCTION_AXIS]
-        parts = cut_axis(self.task.reduction_length, self.terms) if self.terms else [None]
-        for spans in itertools.product(*(self.cuts[axis] for axis in axes)):
-            box: Box = (*spans[1:], *spans[:1]) if self.channels_first else spans
-            for part in parts:
-                yield TaskTile.of(self.task, box, part)
+        return (TaskTile.of(self.task, box, part) for box, part in self.boxes())
+
+    def boxes(self) -> Iterator[tuple[Box, range | None]]:
+        """Each tile's box of the output and part of the reduction axis, in the order in which they run."""
+        for spans in self._product(lambda axis, span: span):
+            box, part = (spans[:-1], spans[-1]) if self.terms else (spans, None)
+            yield (*box[1:], *box[:1]) if self.channels_first else box, part
+
+    def contents(self, stream: int) -> Iterator[Hashable]:
+        """For each tile, a value that is equal for those with the same part of a stream."""
+        task, channels = self.task, len(self.shape) - 1
+
+        def along(axis: int, span: range) -> Hashable:
+            if stream == OUTPUT:
+                return None if axis == REDUCTION_AXIS else span
+            if stream == WEIGHTS:
+                return span if axis in (channels, REDUCTION_AXIS) else None
+            return tuple([source for _, source in _sources_along(task, stream, axis, span)])
+
+        return self._product(along)
+
+    def kinds(self) -> Iterator[Hashable]:
+        """For each tile, a value that is equal for those with the same shapes, alignments and sizes."""
+        task, channels, numbers = self.task, len(self.shape) - 1, dict[Hashable, int]()
+
+        def along(axis: int, span: range) -> int:
+            kind: list[Hashable] = [len(span), span if task.has_fused_pool else None]
+            for stream, access in task.streams.items():
+                for at, source in _sources_along(task, stream, axis, span):
+                    kind += len(source), source.start * access.strides[at] % ALIGNMENT
+            if axis == REDUCTION_AXIS:
+                kind += span.start > 0, span.stop < task.reduction_length
+            elif axis == channels and task.weights:
+                kind += task.weights.encoded_bytes(span, self.terms), span.start < self.prefetched
+            return numbers.setdefault(tuple(kind), len(numbers))
+
+        return self._product(along)
+
+    def _product(self, along: Callable[[int, range], _Value]) -> Iterator[tuple[_Value, ...]]:
+        """For each tile, what `along` gives for its span in each loop, outermost first."""
+        parts = cut_axis(self.task.reduction_length, self.terms) if self.terms else []
+        cuts = ((axis, parts if axis == REDUCTION_AXIS else self.cuts[axis]) for axis in self.loops)
+        return itertools.product(*[[along(axis, span) for span in spans] for axis, spans in cuts])
 
     def usage(self, stream: int) -> StreamUsage:
         if stream == WEIGHTS:
@@ -277,6 +315,15 @@ class Tiling:
             if axis in follows and trips > 1:
                 transfers = trips_so_far
         return transfers
+
+
+def _sources_along(task: NpuTask, stream: int, axis: int, span: range) -> list[tuple[int, range]]:
+    """The axes of a feature map that follow one loop, each with its span for this span of the loop."""
+    if stream == OUTPUT:
+        return [] if axis == REDUCTION_AXIS else [(axis, span)]
+    if axis == REDUCTION_AXIS:
+        return [(task.reduction_axes[stream], span)] if stream in task.reduction_axes else []
+    return [(at, dep.under(span)) for at, dep in enumerate(task.access_pattern[stream]) if dep.axis == axis]
 
 
 def cut_axis(extent: int, step: int, first: int = 0) -> list[range]:
