@@ -8,7 +8,7 @@ VELA_3 := build/vela-3.9.0
 ZIGZAG := build/zigzag
 EXPORTER := build/published
 
-.PHONY: demo test test-long test-lowest test-accuracy lint models conformance firmware rtl live accuracy benchmark fuzz published
+.PHONY: demo test test-long test-lowest test-accuracy lint models conformance firmware rtl live accuracy benchmark fuzz published published-accuracy
 
 demo: $(VENV)/.base
 	$(BIN)/npu-sim run models/ds_cnn.tosa --target ethos-u55-128 --output-dir build/demo
@@ -71,6 +71,10 @@ benchmark: $(VENV)/.dev
 # Needs the network. It writes four published models and their samples to build/models.
 published: $(EXPORTER)/.ready
 	$(EXPORTER)/bin/python tools/published_models.py build/models $(ARGS)
+
+# Quantises the transformers that `make published` wrote, and checks them on held-out samples.
+published-accuracy: $(VENV)/.dev
+	$(BIN)/python tools/quantization_accuracy.py build/models $(ARGS)
 
 fuzz: $(VENV)/.dev
 	$(BIN)/pip install --quiet --editable ".[fuzz]"

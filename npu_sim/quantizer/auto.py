@@ -23,6 +23,8 @@ from npu_sim.quantizer.planning import Precision, QuantizationPlan
 DEFAULT_FLOOR_DB = 20.0
 _ENOUGH_DB = 2.0
 """A result this far above the floor on the calibration samples is kept. New samples do a little worse."""
+_STEADY_DB = 0.5
+"""Plain int8 without attention varies less from sample to sample, so this much is enough for it."""
 _AIM_DB = 5.0
 """Once int16 is needed, the search aims this far above the floor."""
 _WORTH_DB = 1.0
@@ -71,7 +73,8 @@ def choose_precision(
         return _Trial(assembly, {t: each for t, each in errors if t.dtype.is_float and each.signal})
 
     best = tried(dataclasses.replace(plain, weight_bits=8, feedback={}))
-    if best.sqnr_db < floor_db + _ENOUGH_DB and abilities.int16_tensors:
+    has_attention = any(isinstance(node.operator, ops.MatMul) for node in graph.nodes)
+    if best.sqnr_db < floor_db + (_ENOUGH_DB if has_attention else _STEADY_DB) and abilities.int16_tensors:
         glance, probes = len(probes), _first(graph, samples, _SEARCH_MACS, _MOST_PROBES)
         signals = {tensor: each.signal * len(probes) / glance for tensor, each in best.errors.items()}
         feedback = plain.feedback or feedback_for(graph, steps, samples)

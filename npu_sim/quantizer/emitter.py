@@ -13,6 +13,7 @@ from npu_sim.formats.kit.quantized_type import QuantizedType, scale_of, zero_poi
 from npu_sim.ir import DType, GraphBuilder, Quantization, Tensor, ops
 from npu_sim.quantizer.calibration import MASKED, Range
 from npu_sim.quantizer.equalization import Equalization
+from npu_sim.quantizer.evaluation import blocks
 from npu_sim.quantizer.planning import QuantizationPlan, params_covering
 
 RULE = Rule(Rounding.SINGLE)
@@ -66,9 +67,7 @@ class Emitter:
                 self.lowered[tensor] = self.builder.constant(tensor.data, tensor.dtype)
             return self.lowered[tensor]
         if tensor.data is not None:
-            values = np.nan_to_num(tensor.data, nan=0, neginf=MASKED, posinf=-MASKED)
-            range_ = Range(float(values.min(initial=0)), float(values.max(initial=0)), needs_headroom=False)
-            return self.read_as(tensor, params_covering(range_, dtype or DType.INT16))
+            return self.read_as(tensor, constant_params(tensor, dtype or DType.INT16))
         lowered = self.lowered[tensor]
         if lowered.dtype is dtype or (dtype is None and lowered.dtype is not DType.INT32):
             return lowered
@@ -83,7 +82,10 @@ class Emitter:
         return self._converted[tensor, params]
 
     def constant(self, values: np.ndarray, params: QuantizedType) -> Tensor:
-        data = quantize_values(values, params)
+        data = np.empty(values.shape, params.dtype.numpy)
+        # A whole embedding table in float64 would take most of the memory.
+        for block in blocks(values.shape) if values.size else ():
+            data[block] = quantize_values(values[block], params)
         return self.builder.constant(data, params.dtype, quantization=params.quantization)
 
     def requantize(self, values: Tensor, params: QuantizedType, gain: float = 1.0) -> Tensor:
@@ -106,6 +108,15 @@ class Emitter:
     def finish(self, values: Tensor, tensor: Tensor) -> Tensor:
         """Requantise an int32 result to the parameters of `tensor`, unless the plan keeps it in int32."""
         return values if tensor in self.plan.kept_int32 else self.requantize(values, self.plan.params(tensor))
+
+
+def constant_params(constant: Tensor, dtype: DType) -> QuantizedType:
+    assert constant.data is not None
+    values = constant.data
+    if not np.isfinite(values).all():
+        values = np.nan_to_num(values, nan=0, neginf=MASKED, posinf=-MASKED)
+    range_ = Range(float(values.min(initial=0)), float(values.max(initial=0)), needs_headroom=False)
+    return params_covering(range_, dtype)
 
 
 def quantize_values(values: np.ndarray | float, params: QuantizedType) -> np.ndarray:

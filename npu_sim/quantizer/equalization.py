@@ -78,7 +78,7 @@ def unreshaped(def_use: DefUse, tensor: Tensor) -> Tensor:
 
 def as_affine(def_use: DefUse, tensor: Tensor) -> Affine:
     """Looks back through a constant bias and gain for each channel, such as end a normalisation."""
-    channels = tensor.shape[-1]
+    channels = tensor.shape[-1] if tensor.shape else 1
     found = Affine(tensor, np.ones(channels), np.zeros(channels))
     for kind in (ops.Add, ops.Mul):
         step = def_use.producers.get(found.source)

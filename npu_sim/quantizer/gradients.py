@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_sim.ir import Context, Graph, Node, Tensor, ops
+from npu_sim.ir import Context, Graph, Node, Primitive, Tensor, ops
 from npu_sim.ir.ops.arithmetic import Extremum
 from npu_sim.quantizer.evaluation import compute
 
@@ -162,7 +162,7 @@ def _exactly(
             return gradient.reshape(x.shape)
         case ops.Transpose(perms=perms):
             return gradient.transpose(np.argsort(perms))
-        case ops.Movement():
+        case ops.Movement() | ops.Resize(bilinear=False):
             return _moved_back(operator, node, at, inputs, gradient)
         case ops.MatMul():
             return inputs[0].swapaxes(1, 2) @ gradient if at else gradient @ inputs[1].swapaxes(1, 2)
@@ -172,7 +172,7 @@ def _exactly(
 
 
 def _moved_back(
-    operator: ops.Movement, node: Node, at: int, inputs: Sequence[np.ndarray], gradient: np.ndarray
+    operator: Primitive, node: Node, at: int, inputs: Sequence[np.ndarray], gradient: np.ndarray
 ) -> np.ndarray:
     """Moves the elements' numbers in the place of their values, to see where each one goes."""
     numbers = [

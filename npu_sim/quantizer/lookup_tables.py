@@ -10,12 +10,14 @@ from npu_sim.formats.kit.quantized_type import QuantizedType, scale_of, zero_poi
 from npu_sim.ir import DType, Quantization, Tensor, ops
 from npu_sim.quantizer.calibration import Range
 from npu_sim.quantizer.chains import Chain, ClampedGain
-from npu_sim.quantizer.emitter import Emitter, quantize_values
+from npu_sim.quantizer.emitter import INT32_LIMIT, Emitter, quantize_values
 
 _SPACING = 1 << FRACTION_BITS
 _KNOTS = (np.arange(INT16_ENTRIES) - INT16_ENTRIES // 2) * _SPACING
 """The int16 inputs that fall exactly on an entry."""
 _KNOTS_PER_OCTAVE = 16
+_FEW_KNOTS = 16
+"""A function that bends within this many entries of 0 needs a finer table than its input's range gives."""
 
 
 def lower_chain(emitter: Emitter, chain: Chain) -> Tensor:
@@ -36,7 +38,11 @@ def lower_chain(emitter: Emitter, chain: Chain) -> Tensor:
     else:
         narrow = emitter.read(chain.root) if source.dtype is DType.INT32 else source
         index, knots = _linear_index(emitter, narrow, emitter.plan.ranges.get(chain.root))
-        result = _step_function(emitter, chain, index, knots) or _interpolated(emitter, chain, index, knots)
+        result = (
+            _step_function(emitter, chain, index, knots)
+            or _ramp_and_bend(emitter, chain, index, knots)
+            or _interpolated(emitter, chain, index, knots)
+        )
     return result if result.shape == chain.output.shape else emitter.reinterpret(result, chain.output.shape)
 
 
@@ -93,6 +99,33 @@ def _interpolated(emitter: Emitter, chain: Chain, index: Tensor, knots: np.ndarr
     most = 2.25 * emitter.plan.ranges[chain.output].peak or 1.0
     reals = np.clip(np.nan_to_num(chain(knots)), -most, most)
     return emitter.requantize(_looked_up(emitter, index, reals, _peak(reals) / 32766), output)
+
+
+def _ramp_and_bend(emitter: Emitter, chain: Chain, values: Tensor, knots: np.ndarray) -> Tensor | None:
+    """Lower a function like GELU as a ReLU plus a table of the difference, which covers only the bend.
+
+    A few huge inputs would otherwise spread the entries so far that the usual ones fall between two.
+    """
+    output, reals = emitter.plan.params(chain.output), chain(knots)
+    if chain.split_at_rounding() or not np.isfinite(reals).all():
+        return None
+    quarter = len(knots) // 4
+    slope = float((reals[-1] - reals[-quarter]) / (knots[-1] - knots[-quarter]))
+    rest = reals - slope * np.maximum(knots, 0)
+    is_bent = np.abs(rest - np.where(knots < 0, rest[0], rest[-1])) > np.abs(reals).max() / (1 << 18)
+    reach = int(np.abs(_KNOTS[is_bent]).max(initial=0)) // _SPACING + 1
+    if reach > _FEW_KNOTS or slope * knots[-1] < np.abs(reals).max() / 2:
+        return None
+    zoom = reach * _SPACING / -_KNOTS[0]
+    index = emitter.requantize(values, QuantizedType(DType.INT16, Quantization(scale_of(values) * zoom)))
+    rest = chain(knots * zoom) - slope * np.maximum(knots * zoom, 0)
+    # Both parts come out at one scale, at which the ramp's end fits int32.
+    unit = max(_peak(rest) / 32766, slope * knots[-1] * _SPACING / INT32_LIMIT)
+    bend, positive = _looked_up(emitter, index, rest, unit), emitter.expr(values).clamp(0).tensor
+    ramp = emitter.requantize(positive, QuantizedType(DType.INT32, bend.quantization), slope)
+    total = emitter.builder.add(ops.Add(), ramp, bend)
+    emitter.with_scale(total, scale_of(bend), emitter.bound(ramp) + emitter.bound(bend))
+    return emitter.requantize(total, output)
 
 
 def _step_function(emitter: Emitter, chain: Chain, index: Tensor, knots: np.ndarray) -> Tensor | None:

@@ -11,8 +11,9 @@ from npu_sim.formats.kit.quantized_type import QuantizedType, scale_of, zero_poi
 from npu_sim.ir import DType, Node, Primitive, Quantization, Tensor, ops
 from npu_sim.quantizer.calibration import MASKED
 from npu_sim.quantizer.emitter import INT32_LIMIT, Emitter, quantize_values
+from npu_sim.quantizer.equalization import as_affine
 from npu_sim.quantizer.planning import params_covering
-from npu_sim.quantizer.products import lower_matmul, lower_weighted, requantized_sums
+from npu_sim.quantizer.products import lower_matmul, lower_weighted, requantized_sums, scaled_and_shifted
 
 _FEW_LEVELS = 64
 """Terms with fewer levels than this are added at a finer scale, so that their mean keeps its fraction."""
@@ -104,9 +105,14 @@ def _aligned(emitter: Emitter, node: Node) -> list[Tensor]:
 
 
 def _binary(emitter: Emitter, operator: Primitive, node: Node) -> Tensor:
+    if emitter.plan.precision.is_mixed and isinstance(operator, ops.Add):
+        # The gain and the bias that end a normalisation need no rescale between them.
+        source, gain, bias, _ = as_affine(emitter.plan.def_use, node.output)
+        if source not in (node.output, *node.inputs) and node.output not in emitter.plan.masks.masked:
+            return emitter.finish(scaled_and_shifted(emitter, emitter.read(source), gain, bias), node.output)
     node = emitter.plan.masks.restated(node)
     operands = _aligned(emitter, node)
-    result = emitter.builder.add(node.operator, *operands)
+    (result,) = emitter.builder.add_node(node.operator, operands)
     if not node.output.dtype.is_float:
         return result
     return emitter.finish(emitter.with_scale(result, scale_of(operands[0]), INT32_LIMIT + 2), node.output)

@@ -160,7 +160,8 @@ class Masks:
         elif isinstance(step.operator, Extremum):
             results = list(map(max if isinstance(step.operator, ops.Maximum) else min, corners))
         elif only_selects(step):
-            results = [*itertools.chain(*ends), *results]
+            padding = [step.operator.value] if isinstance(step.operator, ops.Pad) else []
+            results = [*itertools.chain(*ends), *padding]
         return min(results), max(results)
 
     def _unmasked_low(self, tensor: Tensor) -> float:

@@ -20,7 +20,7 @@ from npu_sim.ir.ops.convolution import macs_of
 from npu_sim.quantizer.calibration import ActivationStatistics
 from npu_sim.quantizer.chains import Chain, Step
 from npu_sim.quantizer.def_use import DefUse, is_node, only_selects
-from npu_sim.quantizer.emitter import Emitter
+from npu_sim.quantizer.emitter import Emitter, constant_params
 from npu_sim.quantizer.equalization import Equalization, Equalizer, as_affine, can_equalize, unreshaped
 from npu_sim.quantizer.error_feedback import Feedback
 from npu_sim.quantizer.planning import Precision
@@ -97,6 +97,13 @@ class MixedPrecision:
             if tensor.dtype.is_float and lowered.dtype is DType.INT8 and not tensor.is_constant
         }
         rounded = {t: params for t, params in narrow.items() if not _inherits(self._def_use.producers.get(t))}
+        self._tables = {
+            node.output: node.inputs[0]
+            for node in graph.nodes
+            if is_node(node, ops.Gather) and node.inputs[0].is_constant and node.output.dtype.is_float
+            if node.output not in narrow
+        }
+        rounded |= {rows: constant_params(table, DType.INT8) for rows, table in self._tables.items()}
         self._noise = NoiseModel(graph, trial.plan, rounded, samples, signals)
         self._regions = self._find_regions(narrow)
         readers: dict[object, list[Node]] = defaultdict(list)
@@ -155,7 +162,13 @@ class MixedPrecision:
             if gain > traffic_price * _MACS_PER_ELEMENT * max(t.type.size for t in region.tensors)
         }
         noise, weight_noise = sum(region.noise for region in gains if region not in raised), 0.0
-        equalizations = {}
+        tables = frozenset(
+            rows
+            for rows, table in self._tables.items()
+            if self._noise.stored[rows] < traffic_price * _MACS_PER_ELEMENT * table.type.size
+        )
+        noise += sum(self._noise.stored[rows] for rows in self._tables if rows in tables)
+        equalizations: dict[Node, Equalization] = {}
         for group in self._groups:
             for each in group.operands:
                 is_direct = each.region and each.region not in raised
@@ -168,6 +181,7 @@ class MixedPrecision:
         precision = dataclasses.replace(
             self._plan.precision,
             wide_tensors=frozenset(tensor for region in raised for tensor in region.tensors),
+            narrow_tables=tables,
             wide_products=products,
             equalizations=equalizations,
             feedback=self._feedback,

@@ -46,12 +46,18 @@ class Precision:
     """Whether 4-bit weights may have the type int4. Otherwise int8 holds them."""
     wide_tensors: frozenset[Tensor] = frozenset()
     """These are int16 whatever `dtype` is."""
+    narrow_tables: frozenset[Tensor] = frozenset()
+    """These are gathered from a constant, such as an embedding, that is int8 whatever `between` is."""
     wide_products: frozenset[Node] = frozenset()
     """These multiply int16 operands whatever `dtype` is."""
     equalizations: Mapping[Node, Equalization] = field(default_factory=dict)
     """How a convolution's operand is made from an int16 tensor."""
     feedback: Mapping[Node, Feedback] = field(default_factory=dict)
     """The convolutions whose weights are not simply rounded to nearest."""
+
+    @property
+    def is_mixed(self) -> bool:
+        return bool(self.wide_tensors or self.equalizations)
 
 
 class QuantizationPlan:
@@ -64,9 +70,10 @@ class QuantizationPlan:
         self.ranges, self.means = dict(statistics.ranges), statistics.means
         self.kept_int32: set[Tensor] = set()
         """Sums and squares that are not requantised, because their small values matter, as in a variance."""
-        self._def_use = DefUse(graph, steps)
+        self.def_use = DefUse(graph, steps)
         self._narrow = {*graph.results, *graph.inputs, *(state.tensor for state in graph.states)}
         """The tensors that must have the scheme's type: the interface, and what reaches the MAC array."""
+        self._narrow |= precision.narrow_tables
         self._level_steps: dict[Tensor, float] = {}
         """For each tensor that takes only discrete values, the step between them."""
         for tensor in self.ranges.keys() & graph.inputs:
@@ -75,7 +82,7 @@ class QuantizationPlan:
             both = [self.ranges[tensor] for tensor in (state.tensor, state.update) if tensor in self.ranges]
             if both:
                 self.ranges[state.tensor] = Range(min(r.low for r in both), max(r.high for r in both))
-        self.masks = Masks(self._def_use, steps, self.ranges)
+        self.masks = Masks(self.def_use, steps, self.ranges)
         self._level_steps |= dict.fromkeys(self.masks.flags, 1.0)
         for step in reversed(steps):
             for tensor in self.ranges.keys() & step.outputs:
@@ -110,11 +117,11 @@ class QuantizationPlan:
         return QuantizedType(tensor.dtype, tensor.quantization)
 
     def _plan(self, producer: Step, tensor: Tensor) -> None:
-        consumers = self._def_use.consumers[tensor]
+        consumers = self.def_use.consumers[tensor]
         self.ranges[tensor] = self._useful_range(tensor)
         if any(map(self._needs_narrow, consumers)):
             self._narrow.add(tensor)
-        if tensor not in self._def_use.results and self._stays_int32(producer, consumers):
+        if tensor not in self.def_use.results and self._stays_int32(producer, consumers):
             self.kept_int32.add(tensor)
         if step := self._level_step(producer):
             self._level_steps[tensor] = step
@@ -137,7 +144,7 @@ class QuantizationPlan:
         )
 
     def _useful_range(self, tensor: Tensor) -> Range:
-        range_, consumer = self.ranges[tensor], self._def_use.sole_consumer(tensor)
+        range_, consumer = self.ranges[tensor], self.def_use.sole_consumer(tensor)
         if without_masks := self.masks.useful_range(tensor):
             return without_masks
         if isinstance(consumer, Chain):
