@@ -19,7 +19,7 @@ from npu_sim.kernels.rearrangement import Rearrange
 from npu_sim.machine.program import Compute
 from tests.ethosu import control_flow as flow
 from tests.ethosu.miscompiled import random_network
-from tests.ethosu.models import Net, write_model
+from tests.ethosu.models import VALID, Net, conv, write_model
 from tests.ethosu.support import assert_batch_equals_run, compiled_from_tosa, random_inputs, vela_many
 from tests.kernels.cases import FASTEST
 from tests.support import shared, shared_names
@@ -74,6 +74,17 @@ def test_depth_slices_become_the_layers_of_the_source(configuration):
     layers = convolutions(lift(emulator.graph, Datapath()).graph)
     assert layers == {(1, 1, 1, 128): 8, (1, 1, 1, 8): 1, (1, 1, 1, 640): 1}
     assert configuration == "u55-128" or len(commands_of(emulator.graph)) > layers.total()
+
+
+def test_the_positions_of_a_patch_embedding_become_one_convolution(tmp_path):
+    net, path = Net("int8"), tmp_path / "patches.tflite"
+    path.write_bytes(
+        net.serialized(conv(net, net.input(1, 28, 42, 3), 16, (14, 14), (14, 14), padding=VALID))
+    )
+    model = npu_sim.load(vela_many(path, tmp_path, [["u85-256"]])[0])
+    assert len(commands_of(model.graph)) >= 6
+    assert convolutions(lift(model.graph, Datapath()).graph).total() == 1
+    assert_batch_equals_run(npu_sim.Emulator(model), random_inputs(model))
 
 
 def with_a_wrong_register(graph, random):

@@ -8,16 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from npu_sim.errors import UnpredictableError
-from npu_sim.ethosu.lifting.dataflow import (
-    Origins,
-    Scratch,
-    SymbolicArray,
-    SymbolicMachine,
-    SymbolicOperation,
-)
+from npu_sim.ethosu.lifting.dataflow import Scratch, SymbolicMachine, SymbolicOperation
 from npu_sim.ethosu.lifting.gathering import Gatherer
 from npu_sim.ethosu.lifting.joining import Joined, join
 from npu_sim.ethosu.lifting.leftovers import Leftover
+from npu_sim.ethosu.lifting.origins import Origins, SymbolicArray
 from npu_sim.ethosu.lifting.terms import CannotLiftError, TermBuilder, require_liftable
 from npu_sim.ethosu.segment import EthosUSegment
 from npu_sim.fixedpoint.datapath import Datapath
@@ -60,8 +55,8 @@ def lift(graph: Graph, datapath: Datapath) -> LiftedGraph:
         return LiftedGraph(graph)
     try:
         return _Lifter(graph, datapath).lifted()
-    except CannotLiftError as obstacle:
-        return LiftedGraph(graph, obstacle=str(obstacle))
+    except (CannotLiftError, MemoryError) as obstacle:
+        return LiftedGraph(graph, obstacle=str(obstacle) or "there is too little memory")
 
 
 class _Lifter:
@@ -171,7 +166,7 @@ def _part_read(scratch: Scratch, reads: list[SymbolicArray]) -> Scratch:
     region, addresses, before, after = scratch
     is_read = np.zeros(len(addresses), bool)
     for array in reads:
-        offsets = array.origins - before.origins.flat[0]
+        offsets = array.origins - before.starts[0]
         is_read[offsets[(offsets >= 0) & (offsets < len(addresses))]] = True
-    before, after = (SymbolicArray(each.origins[is_read], each.dtype) for each in (before, after))
+    before, after = (SymbolicArray.of(each.origins[is_read], each.dtype) for each in (before, after))
     return Scratch(region, addresses[is_read], before, after)

@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from npu_sim.ethosu.arithmetic import PoolStage, Scale
-from npu_sim.ethosu.lifting.dataflow import SymbolicArray, SymbolicOperation
+from npu_sim.ethosu.lifting.dataflow import SymbolicOperation
 from npu_sim.ethosu.lifting.lowering import is_pointwise
+from npu_sim.ethosu.lifting.origins import SymbolicArray
 from npu_sim.ir import Primitive, ops
 from npu_sim.ir.fused import Pipeline
 from npu_sim.machine.memory import BRICK_CHANNELS, Memory, View
@@ -44,7 +45,25 @@ def join(operations: list[Joined]) -> list[Joined]:
     """Both lists are in an order in which they can run."""
     for axis in (_DEPTH, _HEIGHT, _WIDTH):
         operations = _join_along(axis, operations)
-    return operations
+    stackable = list(map(_stackable, operations))
+    return operations if stackable == operations else _join_along(_HEIGHT, stackable)
+
+
+def _stackable(joined: Joined) -> Joined:
+    """A window that never moves down may have any stride, such as one that makes it share no row.
+
+    Vela computes a layer with a long stride, such as a patch embedding, a row or a position at a time.
+    """
+    symbolic = joined.operation
+    core = symbolic.operation.core
+    if not isinstance(core.operator, ops.Convolution | PoolStage) or symbolic.result.shape[_HEIGHT] > 1:
+        return joined
+    height = symbolic.operands[0].shape[_HEIGHT]
+    if any(_pads(symbolic, _HEIGHT)) or core.operator.stride[0] == height:
+        return joined
+    operator = dataclasses.replace(core.operator, stride=(height, core.operator.stride[1]))
+    operation = dataclasses.replace(symbolic.operation, core=dataclasses.replace(core, operator=operator))
+    return joined._replace(operation=dataclasses.replace(symbolic, operation=operation))
 
 
 def _join_along(axis: int, operations: Sequence[Joined]) -> list[Joined]:
@@ -115,12 +134,12 @@ def _function(symbolic: SymbolicOperation, axis: int) -> Hashable:
 
 def _continues(earlier: SymbolicOperation, later: SymbolicOperation, axis: int) -> bool:
     """Whether `later`, which has the same function, can come straight after `earlier` on an axis."""
-    first, second = earlier.operands[0].origins, later.operands[0].origins
+    first, second = earlier.operands[0], later.operands[0]
     if axis == _DEPTH:
         is_chained = later.views[-1].region.memory is Memory.TABLE
         is_adjacent = any(map(_is_next_slice, earlier.views, later.views))
         if isinstance(later.operation.core.operator, ops.Conv2d):
-            return (is_adjacent or is_chained) and np.array_equal(first, second)
+            return (is_adjacent or is_chained) and first.has_bytes_of(second)
         return is_adjacent
     if is_pointwise(later.operation.core.operator):
         return True
@@ -134,9 +153,8 @@ def _continues(earlier: SymbolicOperation, later: SymbolicOperation, axis: int) 
     if not (next_end == end if after else next_end >= end):
         return False
     shared = max(end - next_start, 0)
-    return np.array_equal(
-        _rows(first, axis, first.shape[axis] - shared, None), _rows(second, axis, 0, shared)
-    )
+    last_rows = _rows(first.origins, axis, first.shape[axis] - shared, None)
+    return np.array_equal(last_rows, _rows(second.origins, axis, 0, shared))
 
 
 def _is_next_slice(earlier: View, later: View) -> bool:
@@ -156,10 +174,12 @@ def _merged(members: Sequence[Joined], axis: int) -> Joined:
         return members[0]
     parts = [each.operation for each in members]
     first, operator = parts[0], parts[0].operation.core.operator
-    result = SymbolicArray(np.concatenate([each.result.origins for each in parts], axis), first.result.dtype)
+    result = SymbolicArray.of(
+        np.concatenate([each.result.origins for each in parts], axis), first.result.dtype
+    )
     whole = dataclasses.replace(first, result=result)
     if axis != _DEPTH and not is_pointwise(operator):
-        data = SymbolicArray(np.concatenate(list(_new_rows(parts, axis)), axis), first.operands[0].dtype)
+        data = SymbolicArray.of(np.concatenate(list(_new_rows(parts, axis)), axis), first.operands[0].dtype)
         padded = _with_pads(operator, axis, (_pads(first, axis)[0], _pads(parts[-1], axis)[1]))
         core = dataclasses.replace(first.operation.core, operator=padded)
         whole = dataclasses.replace(
@@ -187,18 +207,15 @@ def _new_rows(parts: Sequence[SymbolicOperation], axis: int) -> Iterator[np.ndar
 
 def _side_by_side(parts: Sequence[SymbolicOperation], position: int, axis: int) -> SymbolicArray:
     """An operand that every part broadcasts along the axis stays as it is, if it is the same in all."""
-    first, arrays = parts[0].operands[position], [part.operands[position].origins for part in parts]
-    if (
-        first.shape[axis] == 1
-        and is_pointwise(parts[0].operation.core.operator)
-        and all(np.array_equal(each, first.origins) for each in arrays[1:])
-    ):
+    arrays = [part.operands[position] for part in parts]
+    first, may_broadcast = arrays[0], is_pointwise(parts[0].operation.core.operator)
+    if may_broadcast and first.shape[axis] == 1 and all(map(first.has_bytes_of, arrays)):
         return first
     full = [
-        each.repeat(part.result.shape[axis], axis) if each.shape[axis] == 1 else each
+        each.origins.repeat(part.result.shape[axis], axis) if each.shape[axis] == 1 else each.origins
         for each, part in zip(arrays, parts, strict=True)
     ]
-    return SymbolicArray(np.concatenate(full, axis), first.dtype)
+    return SymbolicArray.of(np.concatenate(full, axis), first.dtype)
 
 
 def _with_all_channels(whole: SymbolicOperation, parts: Sequence[SymbolicOperation]) -> SymbolicOperation:
