@@ -62,6 +62,7 @@ def vectors(
     samples: Annotated[
         int | None, typer.Option("--samples", metavar="N", min=1, help="Default: all given, or one seeded.")
     ] = None,
+    program_path: options.ProgramPath = None,
     seed: options.Seed = 0,
     as_json: options.AsJson = False,
 ) -> None:
@@ -76,6 +77,7 @@ def vectors(
         if constraints or earlier:
             raise npu_sim.InputError("--constrain and --steer-from need --random-layers, in place of a model")
         model = reading.open(model_path, inputs.files)
+        program = options.open_program(program_path)
         given = inputs.open(model, samples or 1, seed)
         dataset = given.first(samples or len(given))
         with progress_bar("Writing", len(dataset)) as advance:
@@ -88,8 +90,9 @@ def vectors(
                 stimulus=stimulus,
                 formats=chosen,
                 layers=layers or (),
-                target=target.open(model),
+                target=target.open(model, program),
                 compiler=target.compiler,
+                program=program,
                 progress=advance,
             )
     elif random_layers and not model_path:
@@ -97,7 +100,7 @@ def vectors(
             raise npu_sim.InputError(
                 "random layers take no option about a model, its inputs, samples or layers"
             )
-        if target.compiler not in (None, "npu-sim") or target.vela:
+        if target.compiler not in (None, "npu-sim") or target.vela or program_path:
             raise npu_sim.InputError("random layers are planned by npu-sim's own compiler, and no other")
         if output_dir.resolve() in [each.resolve() for each in earlier or ()]:
             raise npu_sim.OutputError(

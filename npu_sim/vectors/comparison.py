@@ -76,7 +76,7 @@ def _runs(
             emulator = spec.emulator(recipe.target, number)
             yield emulator, make_groups(emulator, recipe, [spec.inputs()], number)
     elif model:
-        emulator = emulator_of(model, recipe)
+        emulator = emulator_of(model, recipe, folder)
         yield emulator, make_groups(emulator, recipe, _saved_inputs(emulator.model, folder, manifest))
     else:
         raise InputError(f"the vectors in {folder} were made from {recipe.model}; give that model too")
@@ -194,7 +194,7 @@ class _DumpComparison:
             *sorted({Path(self._folder, g.folder).parent for g in self._manifest.groups}),
         ):
             strays = (path.relative_to(self._folder).as_posix() for path in _dump_files(place))
-            result.ignored += [name for name in strays if name != NAME]
+            result.ignored += [name for name in strays if name not in (NAME, self._manifest.recipe.program)]
         if result.dumped_files and result.dumped_files == self._unknown_files:
             raise InputError(
                 f"nothing was compared: every word of every dump in {self._folder} is x or z, as in "

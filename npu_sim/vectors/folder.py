@@ -22,13 +22,14 @@ def staging(folder: Path, sources: Sequence[Path]) -> Iterator[Path]:
         if folder.exists() and not folder.is_dir():
             raise OutputError(f"cannot write vectors to {folder}: it is not a folder")
         earlier = manifest.read_manifest(folder)
-        files.reserve_outputs([folder / path for path in earlier.paths] if earlier else [], sources)
+        replaced = [*earlier.paths, *filter(None, [earlier.recipe.program])] if earlier else []
+        files.reserve_outputs([folder / path for path in replaced], sources)
         stage = (folder if folder.exists() else folder.parent) / f".{uuid.uuid4().hex}.partial"
         stage.mkdir(parents=True)
         try:
             yield stage
             if stage.parent == folder:
-                _merge(stage, folder, [manifest.NAME, *earlier.paths] if earlier else [])
+                _merge(stage, folder, [manifest.NAME, *replaced] if earlier else [])
             else:
                 stage.rename(folder)
         finally:

@@ -26,6 +26,7 @@ from npu_sim.vectors.recording import Case
 from npu_sim.vectors.stimulus import Stimulus
 
 NAME = "manifest.json"
+PROGRAM = "program.json"
 FORMAT = "npu-sim vectors"
 VERSION = 1
 
@@ -69,6 +70,8 @@ class Recipe(BaseModel):
     layers: list[str]
     target: Target
     described: DescribedLayers | None = None
+    program: InnerPath | None = None
+    """The folder's copy of the program file that took the compiler's place."""
 
 
 class TensorEntry(BaseModel):

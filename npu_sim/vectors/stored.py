@@ -37,7 +37,7 @@ class ClippingDatapath(Datapath):
         return np.minimum(rounded, (1 << (bits - 1)) - 1), shifts - dropped
 
 
-def emulator_of(model: Model, recipe: Recipe) -> Emulator:
+def emulator_of(model: Model, recipe: Recipe, folder: Path) -> Emulator:
     """With the arithmetic, compiler and datapath that made the vectors, whatever the defaults are now."""
     target, arithmetic = recipe.target, recipe.arithmetic
     if recipe.parameters == "model":
@@ -49,6 +49,8 @@ def emulator_of(model: Model, recipe: Recipe) -> Emulator:
         target = target.model_copy(update={"datapath": datapath})
     if arithmetic and model.arithmetic not in (None, arithmetic) and model.options.arithmetic is None:
         model = model.with_arithmetic(arithmetic)
+    if recipe.program:
+        return Emulator(model, target, program=folder / recipe.program)
     return Emulator(model, target, None if compiled_for(model.graph) else recipe.compiler or "npu-sim")
 
 

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from numpy.typing import ArrayLike
 from pydantic import Field, SerializerFunctionWrapHandler, computed_field, model_serializer
@@ -27,6 +27,9 @@ from npu_sim.vectors.groups import Group, make_groups
 from npu_sim.vectors.hits import Hits, count_hits
 from npu_sim.vectors.manifest import GroupEntry, Manifest, Per, Recipe, TensorEntry
 from npu_sim.vectors.stimulus import Stimulus
+
+if TYPE_CHECKING:
+    from npu_sim.emulator import ProgramLike
 
 
 @dataclass(frozen=True)
@@ -88,15 +91,19 @@ def write_vectors(
     layers: Sequence[str | int] = (),
     target: TargetLike | None = None,
     compiler: str | None = None,
+    program: "ProgramLike | None" = None,
     progress: Progress | None = None,
 ) -> WrittenVectors:
     """Run `inputs`, or `samples` seeded ones, and write what each NPU operation takes and makes.
 
     `formats` are "hex", "npy" and "c". `layers` are names or numbers; by default all. A `stimulus` other
-    than "random" gives each operation inputs of its own, which aim at that corner.
+    than "random" gives each operation inputs of its own, which aim at that corner. A `program` file takes
+    the compiler's place, and the folder keeps a copy of it.
     """
     require_options(per, stimulus, formats, seed)
-    dataset, emulator = dataset_for(model.graph, inputs, samples, seed), Emulator(model, target, compiler)
+    dataset = dataset_for(model.graph, inputs, samples, seed)
+    emulator = Emulator(model, target, compiler, program=program)
+    given = emulator.program_file
     recipe = Recipe(
         model=model.name,
         arithmetic=model.arithmetic,
@@ -109,9 +116,10 @@ def write_vectors(
         samples=len(dataset),
         layers=list(map(str, layers)),
         target=emulator.target,
+        program=manifest.PROGRAM if given else None,
     )
     groups = ((emulator, group) for group in make_groups(emulator, recipe, dataset))
-    sources = [*model.sources, *dataset.sources]
+    sources = [*model.sources, *dataset.sources, *([given.path] if given else [])]
     return write_folder(Path(folder), recipe, groups, Collector(emulator.target), formats, sources, progress)
 
 
@@ -139,6 +147,8 @@ def write_folder(
             # `check` starts from the inputs' .npy files, so those are always written.
             wanted = [*formats, "npy"] if group.kind == "inputs" else formats
             entries.append(_write_group(stage, group, wanted, emulator.target.datapath))
+            if recipe.program and emulator.program_file and len(entries) == 1:
+                (stage / recipe.program).write_bytes(emulator.program_file.text.encode())
             if group.case:
                 collector.add(group.case)
             if group.kind == "memory":

@@ -254,3 +254,22 @@ def test_a_stored_program_of_version_1_runs():
     emulator, inputs = npu_sim.Emulator(model, program=STORED / "fully_connected.json"), inputs_for(model)
     assert_same(emulator.run(inputs), npu_sim.evaluate(model, inputs))
     assert "CONV2D" in format_program(emulator.program)
+
+
+def test_vectors_follow_a_given_program_and_are_checked_from_their_copy(tmp_path):
+    model, path, folder = npu_sim.load(CNN), tmp_path / "p.json", tmp_path / "v"
+    roomy = npu_sim.Emulator(model, "reference")
+    small = npu_sim.load_target("reference", {"memory.sram.size_bytes": roomy.program.sram_bytes // 2})
+    npu_sim.Emulator(model, small).save_program(path)
+    options = "--target", "reference", "--format", "hex", "--output-dir", folder
+    own = len(npu_sim.write_vectors(model, folder, target="reference", formats=["hex"]).manifest.groups)
+    assert cli("vectors", CNN, "--program", path, *options).code == 0
+    assert len(json.loads((folder / "manifest.json").read_text())["groups"]) > own
+    path.unlink()
+    for each in folder.glob("sample0/0*/output.hex"):
+        each.with_name("output.dut.hex").write_bytes(each.read_bytes())
+    result = npu_sim.check_dumps(model, folder)
+    assert (result.passed, result.stored_files, result.ignored) == (True, 0, [])
+    assert cli("vectors", CNN, "--program", folder / "program.json", *options).code == 2
+    assert cli("vectors", CNN, *options).code == 0
+    assert not (folder / "program.json").exists()
