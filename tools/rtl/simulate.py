@@ -22,29 +22,49 @@ Fields = dict[str, Any]
 _CONVOLUTIONS = ("CONV2D", "CONV3D", "DEPTHWISE_CONV2D")
 _OUTPUT_STAGE = re.compile(r"(RESCALE )?((?<=RESCALE )CLAMP )?(TABLE )?")
 _WIDEST_SUM = 48
+_CASES_AT_ONCE = 32
 _ROUNDINGS = ("single", "double", "double-up", "truncate", "half-away", "half-even")
 """In the order of the unit's codes."""
 _OTHER_RULES = ("headroom", "on_magnitude", "wraps", "input_unsigned", "output_unsigned")
 
 
-def simulate(folder: Path, planted_bug: bool = False, accumulator_bits: int | None = None) -> tuple[int, int]:
+def simulate(
+    folder: Path,
+    planted_bug: bool = False,
+    accumulator_bits: int | None = None,
+    sources: Sequence[Path] = SOURCES,
+) -> tuple[int, int]:
     """Returns how many cases ran, and how many need something that the unit does not have."""
+    cases = read_cases(folder, accumulator_bits)
+    runnable = [found for found in cases if found]
+    for first in range(0, len(runnable), _CASES_AT_ONCE):
+        run(folder, runnable[first : first + _CASES_AT_ONCE], sources, planted_bug)
+    return len(runnable), len(cases) - len(runnable)
+
+
+def read_cases(folder: Path, accumulator_bits: int | None = None) -> list[Fields | None]:
+    """The test bench's parameters for each case, or None if the unit cannot run it."""
     manifest = json.loads((folder / "manifest.json").read_text())
     datapath = manifest["recipe"]["target"]["datapath"]
-    cases = {group["folder"]: parameters(group) for group in manifest["groups"] if group["operation"]}
-    runnable = {name: found for name, found in cases.items() if found}
+    cases = [parameters(group) for group in manifest["groups"] if group["operation"]]
+    for found in filter(None, cases):
+        widest = min(found.get("SUM_BITS", _WIDEST_SUM), _WIDEST_SUM)
+        found["ACCUMULATOR_BITS"] = min(accumulator_bits or datapath["accumulator_bits"], widest)
+        found["SATURATES"] = int(datapath["overflow"] == "saturate")
+        found["MULTIPLIER_BITS"] = datapath["multiplier_bits"]
+    return cases
+
+
+def run(folder: Path, cases: Sequence[Fields], sources: Sequence[Path], planted_bug: bool = False) -> None:
+    """One simulation, with an instance of the test bench for each case."""
+    settings = (", ".join(f".{key}({json.dumps(value)})" for key, value in each.items()) for each in cases)
+    benches = "".join(f"testbench #({each}) case{at} ();\n" for at, each in enumerate(settings))
     with tempfile.TemporaryDirectory() as scratch:
-        program = Path(scratch, "testbench.vvp")
-        for name, found in runnable.items():
-            widest = min(found.get("SUM_BITS", _WIDEST_SUM), _WIDEST_SUM)
-            found["ACCUMULATOR_BITS"] = min(accumulator_bits or datapath["accumulator_bits"], widest)
-            found["SATURATES"] = int(datapath["overflow"] == "saturate")
-            found["MULTIPLIER_BITS"] = datapath["multiplier_bits"]
-            options = [f"-Ptestbench.{key}={json.dumps(value)}" for key, value in found.items()]
-            options += ["-DPLANT_ROUNDING_BUG"] * planted_bug
-            subprocess.run(["iverilog", "-g2005", "-o", program, *options, *SOURCES], check=True)
-            subprocess.run(["vvp", "-n", program], cwd=folder / name, check=True)
-    return len(runnable), len(cases) - len(runnable)
+        top, program = Path(scratch, "top.v"), Path(scratch, "top.vvp")
+        top.write_text(f"module top;\n{benches}endmodule\n")
+        options = ["-DPLANT_ROUNDING_BUG"] * planted_bug
+        subprocess.run(["iverilog", "-g2005", "-o", program, *options, top, *sources], check=True)
+        subprocess.run(["vvp", "-n", program], cwd=folder, check=True)
 
 
 def parameters(case: Fields) -> Fields | None:
@@ -61,6 +81,7 @@ def parameters(case: Fields) -> Fields | None:
         return None
     shape = tensors["output"]["shape"]
     found = stage | {
+        "FOLDER": f"{case['folder']}/",
         "SOURCE": f"{source}.hex",
         "INPUTS": math.prod(tensors[source]["shape"]),
         "INPUT_BITS": tensors[source]["bits"],

@@ -1,4 +1,4 @@
-// Runs one case of `npu-sim vectors` through the unit, in the case's folder, and dumps what comes out.
+// Runs one case of `npu-sim vectors` through the unit, and dumps what comes out into the case's folder.
 // simulate.py sets the parameters from the manifest. A layer without weights starts from its accumulators.
 
 module testbench;
@@ -10,7 +10,7 @@ module testbench;
     parameter ID = 1, IH = 1, IW = 1, IC = 1, OD = 1, OH = 1, OW = 1, OC = 1, KD = 1, KH = 1, KW = 1;
     parameter SD = 1, SH = 1, SW = 1, DD = 1, DH = 1, DW = 1, PD = 0, PH = 0, PW = 0;
     parameter signed [31:0] INPUT_ZP = 0, WEIGHT_ZP = 0, RESCALE_ZP = 0, OUTPUT_ZP = 0, LOW = 0, HIGH = 0;
-    parameter ROUNDING = 0, SOURCE = "input0.hex", TABLE = "step0_table.hex";
+    parameter ROUNDING = 0, FOLDER = "./", SOURCE = "input0.hex", TABLE = "step0_table.hex";
     localparam INTERPOLATES = TABLE_ENTRIES % 2;
     // A sum saturates once, when it is finished, so until then it needs guard bits.
     localparam MAC_BITS = SATURATES ? 64 : ACCUMULATOR_BITS;
@@ -82,24 +82,24 @@ module testbench;
     endtask
 
     initial begin
-        $readmemh(SOURCE, inputs);
+        $readmemh({FOLDER, SOURCE}, inputs);
         if (HAS_WEIGHTS) begin
-            $readmemh("weights.hex", weights);
-            $readmemh("bias.hex", biases);
-            sums_file = $fopen("accumulator.dut.hex");
+            $readmemh({FOLDER, "weights.hex"}, weights);
+            $readmemh({FOLDER, "bias.hex"}, biases);
+            sums_file = $fopen({FOLDER, "accumulator.dut.hex"}, "w");
         end
         if (HAS_RESCALE) begin
-            $readmemh("step0_multiplier.hex", multipliers);
-            $readmemh("step0_shift.hex", shifts);
+            $readmemh({FOLDER, "step0_multiplier.hex"}, multipliers);
+            $readmemh({FOLDER, "step0_shift.hex"}, shifts);
         end
-        if (TABLE_ENTRIES) $readmemh(TABLE, entries);
+        if (TABLE_ENTRIES) $readmemh({FOLDER, TABLE}, entries);
         write = 1;
         for (at = 0; at < TABLE_ENTRIES; at = at + 1) begin
             address = at; entry = entries[at]; tick;
         end
         write = 0;
 
-        outputs_file = $fopen("output.dut.hex");
+        outputs_file = $fopen({FOLDER, "output.dut.hex"}, "w");
         for (at = 0; at < OUTPUTS; at = at + 1) begin
             channel = at % OC;
             if (HAS_WEIGHTS) accumulate;
@@ -108,6 +108,7 @@ module testbench;
             shift = shifts[channel % SCALES];
             #1 $fdisplay(outputs_file, "%h", result[OUTPUT_BITS-1:0]);
         end
-        $finish;
+        $fclose(outputs_file);
+        if (HAS_WEIGHTS) $fclose(sums_file);
     end
 endmodule
