@@ -64,8 +64,10 @@ accuracy: $(VENV)/.dev
 	$(BIN)/python tools/fit_timing.py $(ARGS)
 	$(BIN)/python tools/fit_host.py $(filter --write,$(ARGS))
 
+# The transformer is timed once `make published` has fetched it.
+SUITES = graphs vela stateful float $(if $(wildcard build/models/minilm_test.npz),transformer)
 benchmark: $(VENV)/.dev
-	$(BIN)/python tools/benchmark.py $(ARGS)
+	$(BIN)/python tools/benchmark.py $(or $(ARGS),$(SUITES:%=--suite %))
 	$(BIN)/python tools/planning_benchmark.py
 
 # Needs the network. It writes four published models and their samples to build/models.
