@@ -1,8 +1,8 @@
 """Our compiler beside Vela: the CPU time to plan, and the least SRAM. Also times a 200-point sweep.
 
-python tools/planning_benchmark.py [PATH...] [--target NAME]... [--repeats N] [--only-times]
+python tools/planning_benchmark.py [MODEL...] [--target NAME]... [--repeats N] [--only-times]
 
-A path is a model, or a folder whose .tflite, .onnx and .tosa files are taken; default ../shared/corpus.
+By default it takes the networks of ../shared/corpus, on every Ethos-U.
 
 Both compile the same file for the same target, in turn, and each keeps the least of its repeats. Our time is
 to load, compile and estimate with empty caches. Vela's is that of the processes which npu-sim starts for it.
@@ -19,7 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import npu_sim
@@ -31,7 +31,7 @@ from npu_sim.target.loader import builtin_names
 from npu_sim.target.schema import Target
 
 CORPUS = Path("../shared/corpus")
-FOLDERS = ("tflite", "onnx", "tosa/networks")
+NETWORKS = ("tflite/*.tflite", "onnx/*.onnx", "tosa/networks/*/*.tosa")
 GOAL = 2
 TARGET = "ethos-u55-128"
 MOBILENET = "mobilenet_v2_1.0_224_INT8"
@@ -68,14 +68,6 @@ def by_vela(model: Path, target: Target) -> float:
     with tempfile.TemporaryDirectory() as empty:
         os.environ[CACHE_VARIABLE] = empty
         return child_seconds(lambda: npu_sim.Emulator(npu_sim.load(model), target, compiler="vela"))
-
-
-def sources(paths: list[Path]) -> Iterator[Path]:
-    """The models that are not compiled already."""
-    for path in paths:
-        for each in sorted(path.rglob("*")) if path.is_dir() else [path]:
-            if each.suffix in (".tflite", ".onnx", ".tosa") and not compiled_for(npu_sim.load(each).graph):
-                yield each
 
 
 def compare_times(models: list[Path], names: list[str], repeats: int) -> None:
@@ -140,13 +132,15 @@ def time_sweep(model: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("paths", nargs="*", type=Path, default=[CORPUS / each for each in FOLDERS])
+    parser.add_argument("models", nargs="*", type=Path)
     parser.add_argument("--target", action="append", help="default: every Ethos-U")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--only-times", action="store_true", help="leave out the least SRAM and the sweep")
     given = parser.parse_args()
     names = given.target or [name for name in builtin_names() if name.startswith("ethos-u")]
-    compare_times(list(sources(given.paths)), names, given.repeats)
+    models = given.models or [path for pattern in NETWORKS for path in sorted(CORPUS.glob(pattern))]
+    sources = [path for path in models if not compiled_for(npu_sim.load(path).graph)]
+    compare_times(sources, names, given.repeats)
     if not given.only_times:
         compare_least_sram(CORPUS / "tflite")
         time_sweep(CORPUS / "tflite" / "vww_96_int8.tflite")

@@ -140,3 +140,36 @@ def test_a_slow_output_stage_does_not_shrink_tiles_to_a_few_bytes():
     target = npu_sim.load_target("systolic-32x32", {"npu.output_cycles.other": 1024})
     tiles = [each for each in npu_sim.Emulator(model, target).program.commands if isinstance(each, Compute)]
     assert 0 < sum(tile.layer.name == "stem" for tile in tiles) <= 512
+
+
+def repeated_blocks(count):
+    network = RandomNetwork(0)
+    x = network.input((1, 12, 12, 16))
+    for _ in range(count):
+        x = network.add(x, network.builder.add(ops.Clamp(low=-100, high=100), x))
+    return network.model(x)
+
+
+def test_a_repeated_block_is_priced_once(monkeypatch):
+    priced, price = [], CandidateGenerator.price
+    monkeypatch.setattr(CandidateGenerator, "price", lambda *given: priced.append(1) or price(*given))
+    counts = []
+    for model in (repeated_blocks(30), repeated_blocks(60)):
+        priced.clear()
+        emulator = npu_sim.Emulator(model, target_with(4096, "ethos-u85-256"), compiler="npu-sim")
+        counts.append(len(priced))
+    assert 0 < counts[1] < 1.2 * counts[0]
+    assert_same(emulator.run(inputs_for(model)), npu_sim.evaluate(model, inputs_for(model)))
+
+
+@pytest.mark.parametrize("name", [*TARGETS, "ethos-u85-256"])
+@pytest.mark.parametrize("seed", seeds(1, 10))
+def test_a_plan_takes_the_cycles_at_which_it_was_priced(seed, name):
+    """Prices come from twins, and from one tile of each kind. The plan has every task's own commands."""
+    target = npu_sim.load_target(name)
+    workload = build_tasks(deep_network(seed, depth=8).graph, target, None)
+    planner = Planner(workload, CandidateGenerator(target))
+    plans = list(filter(None, (planner.fastest((size,)) for size in (1 << 20, 8192, 2048))))
+    assert plans
+    for plan in plans:
+        assert plan.cycles == sum(count_cycles(stage.commands, target) for stage in plan.stages)

@@ -161,6 +161,13 @@ class CandidateGenerator:
         prefetches: PrefetchBound,
         bound: GroupBound,
     ) -> list[StageCandidate]:
+        schemes = self._schemes(task, routing.slots, prefetched, double, routing.is_optional)
+        if routing.is_optional and (
+            prefetches.moves or (task.weights and 0 < prefetched < task.weights.channels)
+        ):
+            # Beside feature maps that are large enough to cut in area, a prefetch gains next to nothing.
+            area = task.output.shape[:-1]
+            schemes = [each for each in schemes if each.tiling.count <= 2 or each.tiling.shape[:-1] == area]
         return [
             StageCandidate(
                 self._scratch(scheme),
@@ -168,7 +175,7 @@ class CandidateGenerator:
                 self._bounds.of_scheme(scheme, routing, head, prefetches, bound),
                 self._bounds.of_issuing(scheme.tiling),
             )
-            for scheme in self._schemes(task, routing.slots, prefetched, double, routing.is_optional)
+            for scheme in schemes
         ]
 
     def _write(

@@ -286,7 +286,10 @@ class StageBounds:
             )
             streams[stream] = _Stream(bound, stream == OUTPUT, hops[0], hops[-1], len(hops) > 1)
         loads = [each for each in streams.values() if not each.writes]
-        operation = self.operation_delay(tiling.task, finishes=not tiling.terms)
+        # A chain whose tiles keep partial sums mostly stops short of its later operands.
+        is_each_awaited = not (tiling.terms and tiling.task.streamed)
+        direct = routing.direct if is_each_awaited else frozenset()
+        operation = self.operation_delay(tiling.task, direct, finishes=not tiling.terms)
 
         # A command is read while the one before it runs, unless the queues drained in between.
         transfers = sum(each.bound.transfers for each in streams.values())
@@ -295,7 +298,6 @@ class StageBounds:
         issuing += max(transfers - 1, 0) * min(self._dma_issue, gap)
 
         # The next tile's loads are issued after this one's have arrived, if its operation waits for them all.
-        is_each_awaited = not (tiling.terms and tiling.task.streamed)
         rounds = max((each.bound.transfers for each in loads), default=0) if is_each_awaited else 0
         before, arriving, after, moving, queued = self._as_pipeline(loads, streams.get(OUTPUT), rounds)
         lag = control.operations_in_flight + 1
@@ -378,6 +380,15 @@ class StageBounds:
                 on_bus = self.bus_cycles(each.nbytes) if hop.outer is Memory.EXTERNAL else 0
                 bounds.append(max(filling + (saving if writes else loading), on_bus) + draining)
                 bounds.append(loading + saving + each.transfers * operation)
+        saves, count = streams.get(OUTPUT), scheme.tiling.count
+        if saves and scheme.double and self._dma_engines == 1 and not scheme.tiling.terms:
+            # A tile's save is issued once it is computed, and all loads of the tile after next come behind.
+            loads = [each for each in streams.values() if not each.writes]
+            rounds = max((each.bound.transfers for each in loads), default=0)
+            fill = min((each.near.fill for each in loads), default=0)
+            drain = min((each.near.drain for each in loads), default=0)
+            waiting = max(saving + count * saves.near.fill, rounds * fill) + rounds * drain
+            bounds.append((loading + waiting + count * operation) / 2)
         return max(bounds)
 
     def _steady_dma_cycles(self, stream: TransferBound, writes: bool, memory: Memory) -> float:
