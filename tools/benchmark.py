@@ -349,7 +349,7 @@ def main() -> int:
     options = parser.parse_args()
     library.load(isa.choose())
     clock = cpu_seconds if options.cpu_time else time.perf_counter
-    results = []
+    results: list[Goal] = []
     for suite in options.suite or ["graphs"]:
         paths = options.models or [CORPUS / f"{name}.tflite" for name in MODELS.get(suite, ())]
         results += SUITES[suite](paths, options, clock)
