@@ -75,6 +75,8 @@ class _Finder:
         codes = {tensor: round((each.high - each.low) * gain) + 1 for tensor, each in bounds.items()}
         widest = max(codes, key=codes.__getitem__)
         for tensor, count in codes.items():
+            if _is_offset(tensor, widest, join):
+                continue
             if count <= FEW_CODES and min(bounds[tensor].levels, codes[widest]) >= _CONTRAST * count:
                 source, other = self._source(tensor, join.layer), self._source(widest, join.layer)
                 layer = self._makers[source].layer if source in self._makers else None
@@ -162,6 +164,12 @@ class _Finder:
 
 
 _ARITHMETIC = {ops.Add: lambda a, b: a + b, ops.Sub: lambda a, b: a - b, ops.Mul: lambda a, b: a * b}
+
+
+def _is_offset(narrow: Tensor, wide: Tensor, join: Node) -> bool:
+    """A small bias that is broadcast onto a wide signal is rounded no more coarsely than that signal."""
+    is_sum = isinstance(join.operator, ops.Add | ops.Sub)
+    return is_sum and narrow.type.size < wide.type.size == join.output.type.size
 
 
 def _ratios(rescale: ops.Rescale) -> np.ndarray:

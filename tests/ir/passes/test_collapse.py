@@ -10,8 +10,10 @@ from npu_sim.ir.passes.collapse import find_collapses
 from npu_sim.report import quantization
 from npu_sim.report.tables import as_text
 from tests.cli.running import cli
+from tests.formats.tflite.support import saved
 from tests.quantizer.support import gaussian, model_of
 from tests.support import MODELS
+from tools.examples.tflite_writer import Writer
 
 
 def head(folder, shared, join="Concat<axis=1>", dtype="int8"):
@@ -71,6 +73,16 @@ def test_a_tensor_that_is_constant_in_float_has_lost_nothing():
     assert (
         npu_sim.quantization_report(model, npu_sim.quantize(model, samples, "int8"), samples).collapses == []
     )
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrow", "count"), [([4, 8], [8], 0), ([8], [4, 8], 1)], ids=["bias", "mask"]
+)
+def test_a_small_bias_is_no_collapse_but_scores_under_a_broadcast_mask_are(wide, narrow, count, tmp_path):
+    writer = Writer()
+    operands = [writer.input(wide, "int16", 1e-2, 0), writer.input(narrow, "int16", 2e-7, 0)]
+    writer.operator("SUB", operands, [writer.output([4, 8], "int16", 1e-2, 0)], "Sub")
+    assert len(find_collapses(npu_sim.load(saved(writer, tmp_path)).graph)) == count
 
 
 def test_sound_models_have_none():
