@@ -40,8 +40,9 @@ def assemble(graph: Graph, steps: Sequence[Step], plan: QuantizationPlan) -> Ass
     emitter = Emitter(GraphBuilder(graph.name), plan)
     for tensor in graph.tensors():
         emitter.builder.constant(0, DType.INT8, tensor.name)  # Reserves the name.
-    for tensor in graph.inputs:
-        _declare_input(emitter, tensor)
+    free_index = max((layer.index for layer in graph.layers), default=-1) + 1
+    for index, tensor in enumerate(graph.inputs, free_index):
+        _declare_input(emitter, tensor, index)
     for state in graph.states:
         params = plan.interface_params(state.tensor)
         initial = quantize_values(state.initial, params) if state.tensor.dtype.is_float else state.initial
@@ -65,15 +66,16 @@ def assemble(graph: Graph, steps: Sequence[Step], plan: QuantizationPlan) -> Ass
     return Assembly(remove_dead_code(integers), emitter)
 
 
-def _declare_input(emitter: Emitter, tensor: Tensor) -> None:
-    """TOSA has no int64, so indices come in as int32."""
+def _declare_input(emitter: Emitter, tensor: Tensor, index: int) -> None:
+    """TOSA has no int64, so indices come in as int32. `index` numbers the layer that widens them."""
     is_int64 = tensor.dtype is DType.INT64
     params = QuantizedType(DType.INT32) if is_int64 else emitter.plan.interface_params(tensor)
     declared = emitter.builder.input("input", tensor.shape, params.dtype, params.quantization)
     emitter.bind(tensor, declared)
     if is_int64:
         name = f"{tensor.name}/int64"
-        emitter.lowered[tensor] = emitter.builder.add(ops.Cast(DType.INT64), declared, name=name)
+        with emitter.builder.layer(name, ops.Cast.name, index):
+            emitter.lowered[tensor] = emitter.builder.add(ops.Cast(DType.INT64), declared, name=name)
 
 
 def _lower(emitter: Emitter, step: Step) -> Sequence[Tensor]:

@@ -153,6 +153,18 @@ def test_a_value_that_is_needed_elsewhere_keeps_its_row():
     assert [layer.kind for layer in prepare(graph).layers] == ["Sigmoid", "Mul"]
 
 
+def test_the_cast_of_an_int64_input_takes_no_source_layers_number():
+    op = Exporter()
+    tokens = Expr(op.builder, op.builder.input("tokens", (4, WIDTH), DType.INT64))
+    gate = op("Tanh", lambda: op.x.map(ops.Tanh()))
+    shifted = op("Add", lambda: tokens + 1)
+    model = npu_sim.Model(op.builder.finish([gate.tensor, shifted.tensor]))
+    samples = {"x": np.ones((2, 4, WIDTH), np.float32), "tokens": np.ones((2, 4, WIDTH), np.int64)}
+    layers = npu_sim.quantize(model, samples, "int8").graph.layers
+    assert len({layer.index for layer in layers}) == len(layers) == 3
+    assert set(model.graph.layers) < set(layers)
+
+
 def test_a_table_is_named_after_its_activation_and_not_the_gain_behind_it():
     op = Exporter()
     tanh = op("Tanh", lambda: op.x.map(ops.Tanh()))
