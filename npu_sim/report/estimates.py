@@ -1,12 +1,12 @@
 """Estimates on the terminal."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from rich.console import RenderableType
 
 from npu_sim.explore.advice import Advice, Study, on_chip_bytes
 from npu_sim.machine.timing.estimate import Estimate, LayerEstimate
-from npu_sim.report.folding import LONG_TABLE, folded
+from npu_sim.report.folding import LONG_TABLE, Stretch, folded, stretches
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import format_bytes, format_mm2, format_ms, format_uj, program_of
 
@@ -151,6 +151,19 @@ def _curve(study: Study) -> RenderableType:
     return table(("SRAM bytes", "NPU cycles", "Latency"), rows)
 
 
+def _in_table_order(layers: Sequence[LayerEstimate]) -> Sequence[LayerEstimate]:
+    """A compiler interleaves neighbouring blocks, so a table that may be folded is in the model's order."""
+    return sorted(layers, key=lambda layer: layer.index) if len(layers) > LONG_TABLE else layers
+
+
+def _likeness(layer: LayerEstimate) -> Hashable:
+    return layer.kind, layer.macs, layer.runs_on
+
+
+def layer_stretches(estimate: Estimate) -> list[Stretch[LayerEstimate]]:
+    return stretches(_in_table_order(estimate.layers), _likeness)
+
+
 def _by_layer(estimate: Estimate) -> list[RenderableType]:
     has_energy = estimate.energy_uj is not None
 
@@ -168,12 +181,10 @@ def _by_layer(estimate: Estimate) -> list[RenderableType]:
             max(layers, key=lambda each: each.latency_ms).bound,
         )
 
-    # A compiler interleaves neighbouring blocks, so a table that may be folded is in the model's order.
-    is_long = len(estimate.layers) > LONG_TABLE
     rows, notes = folded(
-        sorted(estimate.layers, key=lambda layer: layer.index) if is_long else estimate.layers,
+        _in_table_order(estimate.layers),
         lambda layer: (layer.index, short_name(layer.name), layer.kind, *cells([layer])),
-        lambda layer: (layer.kind, layer.macs, layer.runs_on),
+        _likeness,
         cells,
     )
     energy = ["Energy"] if has_energy else []

@@ -1,7 +1,8 @@
 """Shortens a long table of layers: a block that repeats is shown once, and each repeat as one row."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,6 +25,27 @@ class _Run(NamedTuple):
         return (self.copies - 1) * self.period
 
 
+@dataclass(frozen=True)
+class Stretch(Generic[Item]):
+    """Consecutive rows of a table."""
+
+    items: Sequence[Item]
+    like: Sequence[Item] = ()
+    """The block that they repeat, if they are folded."""
+
+
+def stretches(items: Sequence[Item], likeness: Callable[[Item], Hashable]) -> list[Stretch[Item]]:
+    """Every item once, in order. Blocks of a long table repeat if their items have the same `likeness`."""
+    numbers: dict[Hashable, int] = {}
+    keys = np.array([numbers.setdefault(likeness(item), len(numbers)) for item in items])
+    found, done = list[Stretch[Item]](), 0
+    for start, period, count in _runs(keys, 0) if len(items) > LONG_TABLE else ():
+        found.append(Stretch(items[done : start + period]))
+        done, first = start + period * count, items[start : start + period]
+        found += [Stretch(items[at : at + period], first) for at in range(start + period, done, period)]
+    return [*found, Stretch(items[done:])]
+
+
 def folded(
     items: Sequence[Item],
     row: Callable[[Item], Row],
@@ -32,22 +54,20 @@ def folded(
 ) -> tuple[list[Row], list[str]]:
     """The rows, and a note if any were folded. A row starts with the layer's index, name and kind.
 
-    Blocks repeat if their items have the same `likeness`. `summary` gives the other cells of a repeat's row.
+    `summary` gives the other cells of a repeat's row.
     """
-    numbers: dict[Hashable, int] = {}
-    keys = np.array([numbers.setdefault(likeness(item), len(numbers)) for item in items])
-    whole, rows, done = [row(item) for item in items], list[Row](), 0
-    for start, period, count in _runs(keys, 0) if len(items) > LONG_TABLE else ():
-        rows += whole[done : start + period]
-        done, first = start + period * count, _span(whole[start : start + period])
-        for at in range(start + period, done, period):
-            block = slice(at, at + period)
-            rows.append((_span(whole[block]), f"like {first}", f"{period} layers", *summary(items[block])))
-    return rows + whole[done:], ["Repeated blocks are folded; --json lists every layer."] if done else []
 
+    def span(block: Sequence[Item]) -> str:
+        return f"{row(block[0])[0]}-{row(block[-1])[0]}"
 
-def _span(rows: Sequence[Row]) -> str:
-    return f"{rows[0][0]}-{rows[-1][0]}"
+    rows = list[Row]()
+    for each in stretches(items, likeness):
+        if each.like:
+            size = f"{len(each.items)} layers"
+            rows.append((span(each.items), f"like {span(each.like)}", size, *summary(each.items)))
+        else:
+            rows += map(row, each.items)
+    return rows, ["Repeated blocks are folded; --json lists every layer."] if len(rows) < len(items) else []
 
 
 def _runs(keys: np.ndarray, offset: int) -> Iterator[_Run]:

@@ -12,6 +12,8 @@ import npu_sim
 from npu_sim.ir import DType, ops
 from tests.cli.running import cli
 from tests.graphs import RandomNetwork
+from tests.quantizer.support import gaussian
+from tests.quantizer.test_source_layers import stack
 from tests.support import MODELS, package, program
 
 HOSTILE = "</script><img src=x onerror=console.error(1)><b>=1+1"
@@ -82,6 +84,21 @@ def test_each_page_draws_its_charts_and_shows_names_as_text(hostile_model, argum
     assert "<i>" not in shown
     assert "<i>odd.tosa" in html.unescape(shown)
     assert arguments[0] == "sweep" or HOSTILE[-30:] in html.unescape(shown)
+
+
+def test_a_page_folds_repeated_blocks_until_it_is_sorted(tmp_path):
+    model, page = stack(17), tmp_path / "page.html"
+    npu_sim.quantize(model, gaussian(model, 2, 0), "int8").save(tmp_path / "m.tosa")
+    estimate = cli("estimate", tmp_path / "m.tosa", "--html", page, "--json").json
+    rows = re.findall(r"<tr.*?</tr>", page.read_text("utf-8").rpartition("<tbody>")[2], re.DOTALL)
+    shown = [re.findall(r"<td.*?>(.*?)</td>", row) for row in rows if " hidden>" not in row]
+    assert len(shown) < len(estimate["layers"]) / 2
+    assert sum(int(cells[3].replace(",", "")) for cells in shown) == estimate["npu_cycles"]
+    click = 'document.querySelector("th button").click();\n'
+    head, end, foot = page.read_text("utf-8").rpartition("</script>")
+    page.write_text(head + click + end + foot, "utf-8")
+    body = rendered(page).rpartition("<tbody>")[2]
+    assert (body.count("<tr"), body.count(" hidden")) == (len(estimate["layers"]), 0)
 
 
 def test_energy_and_area_are_shown_with_their_basis_or_not_at_all(tmp_path):
