@@ -28,7 +28,7 @@ test-long: $(VENV)/.dev $(TFLITE_RUNTIME)/.ready $(OLD_VELA)/.ready $(VELA_3)/.r
 
 # The README's errors in cycles, from the kept constants. It compiles the measured networks but fits nothing.
 test-accuracy: $(VENV)/.dev $(OLD_VELA)/.ready
-	$(BIN)/pytest -m long -k sample tests/machine/timing/test_accuracy.py $(PYTEST_ARGS)
+	$(BIN)/pytest -m long -k sample tests/machine/timing/test_accuracy.py tests/machine/timing/test_silicon.py $(PYTEST_ARGS)
 
 # The lower bounds of pyproject.toml, installed together.
 test-lowest:
@@ -62,6 +62,7 @@ live: $(VENV)/.dev
 
 accuracy: $(VENV)/.dev
 	$(BIN)/python tools/fit_timing.py $(ARGS)
+	$(BIN)/python tools/fit_chips.py $(filter --write,$(ARGS))
 	$(BIN)/python tools/fit_host.py $(filter --write,$(ARGS))
 
 # The transformer is timed once `make published` has fetched it.

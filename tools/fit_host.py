@@ -191,21 +191,6 @@ def fit_operators() -> Rates:
     return rates
 
 
-def fit_quantize() -> Rates:
-    """What the RA8P1's programs with float inputs take beyond the rest of their estimate, for each float."""
-    spare = floats = 0.0
-    for row in read_rows("silicon.csv"):
-        if "quantises" in row["notes"] and row["grade"] == "A":
-            target = npu_sim.load_target(row["target"], {"host.kernels.quantize.per_element": 0})
-            emulator = npu_sim.Emulator(npu_sim.load(CYCLES / row["program"]), target)
-            spare += (
-                (float(row["latency_ms"]) - emulator.estimate().latency_ms) * target.host.clock_mhz * 1000
-            )
-            passes = kernel_work(emulator.program.commands).values()
-            floats += sum(work.elements for each in passes for work in each if work.kernel == "quantize")
-    return {"quantize.per_element": spare / floats}
-
-
 def fit_networks(rows: Sequence[Row], library: str, base: Rates) -> Rates:
     def rates_of(x: np.ndarray) -> Rates:
         groups = zip(_GROUPS, x[2:], strict=True)
@@ -269,7 +254,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--write", action="store_true", help="store the rates and errors in targets/hosts/")
     write = parser.parse_args().write
-    base = fit_operators() | fit_quantize()
+    base = fit_operators()
     # No network is measured on an M55, so its rates are tried unchanged on the same library's other CPU.
     errors = {row["id"]: error_of(row, BASE, base) for row in rows_of("cmsis-nn-m85")}
     results = [(BASE, base, _validation(errors, "a Cortex-M85 with the same kernels", stand_in=True))]

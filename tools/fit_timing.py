@@ -81,7 +81,6 @@ _U85 = {
     "npu.buffers.lead_slices": 1,
 }
 _WIDE_U85 = {"npu.buffers.input_pixel_cycles": 0.5}
-# A chip's fit reads its family's constants from targets/, so the families come first.
 GROUPS = (
     Group("ethos-u55", (FittedFile("families/ethos-u55.toml", "ethos-u[56]5", _EITHER_FAMILY | _U55),)),
     Group(
@@ -91,7 +90,6 @@ GROUPS = (
             FittedFile("families/ethos-u85-wide.toml", "ethos-u85-(1024|2048)", _WIDE_U85),
         ),
     ),
-    Group("renesas-ra8p1", (FittedFile("renesas-ra8p1.toml", "renesas", {"host.driver_overhead_us": 5}),)),
 )
 # Coarse rows, and the many rows that vary one model, count for less.
 WEIGHTS = {

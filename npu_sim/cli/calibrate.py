@@ -3,11 +3,20 @@ from typing import Annotated
 
 import typer
 
-from npu_sim.cli.options import AsJson, ModelOptions, Settings, TargetName, TargetOptions, VelaPath
+from npu_sim.cli.options import (
+    AsJson,
+    ModelOptions,
+    TargetChanges,
+    TargetName,
+    TargetOptions,
+    VelaPath,
+    grouped,
+)
 from npu_sim.cli.output import print_json, show
 from npu_sim.files import reserve_outputs
 
 
+@grouped
 def calibrate(
     files: Annotated[
         list[Path],
@@ -18,8 +27,8 @@ def calibrate(
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The target file to write.")],
+    changes: TargetChanges,
     target: TargetName = None,
-    settings: Settings = None,
     vela: VelaPath = None,
     fields: Annotated[
         list[str] | None,
@@ -36,7 +45,7 @@ def calibrate(
 
     reserve_outputs([output])
     measurements = [measurement for path in files for measurement in read_measurements(path)]
-    base = TargetOptions(target, settings).open(ModelOptions().open(Path(str(measurements[0].model))))
+    base = TargetOptions(target, changes.settings).open(ModelOptions().open(Path(str(measurements[0].model))))
     calibration = fit(measurements, base, fields or ())
     calibration.save(output)
     if as_json:

@@ -24,7 +24,7 @@ def compile_(
     ],
     inputs: options.InputOptions,
     reading: options.ModelOptions,
-    settings: options.Settings = None,
+    changes: options.TargetChanges,
     vela: options.VelaPath = None,
     array_name: Annotated[
         str, typer.Option("--array-name", metavar="NAME", help="The name of the C array.")
@@ -46,7 +46,7 @@ def compile_(
 
     reserve_files(outputs, array_name)
     model = reading.open(model_path, inputs.files)
-    chosen = options.TargetOptions(target, settings).open(model)
+    chosen = options.TargetOptions(target, changes.settings).open(model)
     given = inputs.open(model, samples or DEFAULT_SAMPLES, seed)
     made = npu_sim.compile_model(model, chosen, given.first(samples or len(given)), tolerance=tolerance)
     written = made.save(*outputs, array_name=array_name) if made.passed else []

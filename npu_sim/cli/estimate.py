@@ -13,10 +13,10 @@ from npu_sim.cli.output import print_json, print_note, show
 def estimate(
     model_path: options.ModelPath,
     reading: options.ModelOptions,
+    changes: options.TargetChanges,
     targets: Annotated[
         list[str] | None, typer.Option("--target", metavar="NAME|FILE", help="Several stand side by side.")
     ] = None,
-    settings: options.Settings = None,
     compiler: options.CompilerChoice = None,
     vela: options.VelaPath = None,
     program_path: options.ProgramPath = None,
@@ -37,7 +37,7 @@ def estimate(
     files.reserve_outputs([html, trace])
     model = reading.open(model_path)
     program = options.open_program(program_path)
-    chosen = [options.TargetOptions(name, settings).open(model, program) for name in targets or [""]]
+    chosen = [options.TargetOptions(name, changes.settings).open(model, program) for name in targets or [""]]
     try:
         emulators = [npu_sim.Emulator(model, target, compiler, program=program) for target in chosen]
     except npu_sim.DoesNotFitError as refusal:

@@ -38,6 +38,22 @@ Settings = Annotated[
         "--set", metavar="KEY=VALUE", help="Change a target field, as in memory.sram.size_bytes=65536."
     ),
 ]
+WeightsIn = Annotated[
+    str | None,
+    typer.Option(metavar="MEMORY", help="Where the weights lie, such as flash, mram, ospi or sram."),
+]
+ArenaIn = Annotated[
+    str | None, typer.Option(metavar="MEMORY", help="Where the arena lies, such as sram or hyperram.")
+]
+VelaConfig = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Compile with your SDK's own .ini file for Vela.")
+]
+SystemConfig = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The system in that file, if it has several.")
+]
+MemoryMode = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The memory mode in that file, if it has several.")
+]
 Shapes = Annotated[
     list[str] | None, typer.Option("--shape", metavar="NAME=1,2,3", help="The shape of a flexible input.")
 ]
@@ -160,9 +176,35 @@ def warn_of_collapses(model: "npu_sim.Model") -> None:
 
 
 @dataclass
-class TargetOptions:
-    name: TargetName = None
+class TargetChanges:
+    """Changes to a target. Each option but --set stands for one --set, and is added to `settings`."""
+
     settings: Settings = None
+    weights_in: WeightsIn = None
+    arena_in: ArenaIn = None
+    vela_config: VelaConfig = None
+    system_config: SystemConfig = None
+    memory_mode: MemoryMode = None
+
+    def __post_init__(self) -> None:
+        chosen = {
+            "weights_in": self.weights_in,
+            "arena_in": self.arena_in,
+            "vela.config": self.vela_config,
+            "vela.system_config": self.system_config,
+            "vela.memory_mode": self.memory_mode,
+        }
+        added = [f"{key}={value}" for key, value in chosen.items() if value is not None]
+        self.settings = [*(self.settings or ()), *added]
+
+
+@dataclass
+class _Named:
+    name: TargetName = None
+
+
+@dataclass
+class TargetOptions(TargetChanges, _Named):
     compiler: CompilerChoice = None
     vela: VelaPath = None
 
@@ -227,7 +269,8 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 def parse_pairs(option: str, texts: Sequence[str] | None) -> dict[str, str]:
     pairs = {}
     for text in texts or ():
-        key, equals, value = text.rpartition("=")
+        # A field's name has no equals sign, though its value may. With an input's name it is the reverse.
+        key, equals, value = text.partition("=") if option == "--set" else text.rpartition("=")
         if not (key.strip() and equals):
             raise npu_sim.InputError(f"{option} needs NAME=VALUE, not '{text}'")
         pairs[key.strip()] = value.strip()

@@ -32,6 +32,11 @@ def sweep(
         list[str] | None,
         typer.Option("--set", metavar="KEY=V1,V2", help="A target field, and the values to try."),
     ] = None,
+    vela_config: options.VelaConfig = None,
+    system_config: options.SystemConfig = None,
+    memory_mode: options.MemoryMode = None,
+    weights_in: options.WeightsIn = None,
+    arena_in: options.ArenaIn = None,
     links: Annotated[
         list[str] | None,
         typer.Option("--link", metavar="KEY,KEY", help="These --set fields take their values in step."),
@@ -98,9 +103,15 @@ def sweep(
     from npu_sim.report import sweeps
 
     grid: dict[str, list[str]] = {}
-    for setting in settings or ():
+    for setting in options.TargetChanges(settings, weights_in, arena_in).settings or ():
         ((field, values),) = options.parse_pairs("--set", [setting]).items()
         grid.setdefault(field, []).extend(value.strip() for value in _VALUE.findall(values))
+    own = options.TargetChanges(None, None, None, vela_config, system_config, memory_mode).settings
+    if "vela.config" in grid or (own and not targets):
+        raise npu_sim.InputError("a sweep takes one file of Vela's settings, with --vela-config and --target")
+    # The file is read here and once, so that every worker and a resumed sweep see the same settings.
+    changes = options.parse_pairs("--set", own)
+    bases = [npu_sim.load_target(each, changes) if own else each for each in targets or ()]
     if target_file and {max_latency_ms, max_energy_uj, max_area_mm2, max_accuracy_loss} == {None}:
         raise npu_sim.InputError("--write-target needs a budget to choose by, such as --max-latency-ms")
     linked = [[field.strip() for field in link.split(",")] for link in links or ()]
@@ -129,7 +140,7 @@ def sweep(
     with ExitStack() as stack:
         result = npu_sim.run_sweep(
             models,
-            targets or None,
+            bases or None,
             grid,
             linked=linked,
             max_latency_ms=max_latency_ms,

@@ -20,6 +20,7 @@ from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Program
 from npu_sim.machine.timing.estimate import estimate_program
 from npu_sim.target.loader import load_target
+from npu_sim.target.placement import holding
 from npu_sim.target.schema import Target
 
 _TENSORS_NAMED = 8
@@ -59,11 +60,14 @@ class Compilation:
             resized = load_target(target, {"memory.sram.size_bytes": sram_bytes})
             return Compilation(self._graph, resized).program(sram_bytes)
         program = self._required(sram_bytes)
-        external, needed = target.memory.external, program.bytes_in(Memory.EXTERNAL)
+        needed = program.bytes_in(Memory.EXTERNAL)
+        external = holding(target, needed).memory.external
         if external and needed > external.size_bytes:
+            roomy = [name for name, each in target.storage.items() if each.size_bytes >= needed]
             raise DoesNotFitError(
-                f"the model needs {needed:,} bytes of external memory, "
-                f"and {target.name} has {external.size_bytes:,}",
+                f"the model needs {needed:,} bytes of {external.name or 'external memory'}, "
+                f"and {target.name} has {external.size_bytes:,}"
+                + (f". If your board has it, give --weights-in {' or '.join(roomy)}" if roomy else ""),
                 needed,
                 {region.name: region.size for region in program.regions if region.memory is Memory.EXTERNAL},
             )
@@ -86,8 +90,9 @@ class Compilation:
             zip(memories, room, strict=True), key=lambda each: needs[each[0]].nbytes / max(each[1], 1)
         )
         banks = self._hierarchy.specs[memory].banks
+        label = (memory is Memory.SRAM and self._target.memory.sram.name) or _label(memory)
         available = f"{self._target.name} has {size:,}" + (f" in {banks} banks" if banks else "")
-        raise _does_not_fit(needs[memory], f"{needs[memory].nbytes:,} bytes of {_label(memory)}", available)
+        raise _does_not_fit(needs[memory], f"{needs[memory].nbytes:,} bytes of {label}", available)
 
     def _room(self, sram_bytes: int) -> Usage:
         return sram_bytes, *self._hierarchy.sizes[1:]

@@ -162,13 +162,27 @@ def _build_with_vela(model: Model, target: Target) -> ProgramBuild:
 
     _require_vela_target(target)
 
-    def planned_for(arena_bytes: int) -> ProgramBuild:
-        made = vela.compile_with_vela(model, load_target(target, {"memory.sram.size_bytes": arena_bytes}))
+    def planned_for(arena_bytes: int | None) -> ProgramBuild:
+        """Without a size, Vela's settings are taken as they are."""
+        limit = {"memory.sram.size_bytes": arena_bytes} if arena_bytes else {}
+        if arena_bytes and has_own_limit:
+            limit = {"vela.arena_cache_bytes": arena_bytes}
+        made = vela.compile_with_vela(model, load_target(target, limit))
         compilation = Compilation(made.graph, target, made.host_reason)
         built = _built(target, "vela", made.graph, compilation, vela_version())
-        return dataclasses.replace(built, notes=made.notes, vela_output=made.output)
+        notes = made.notes
+        if arena_bytes and has_own_limit:
+            notes += (
+                "With the given settings, Vela's program does not fit. This is its program with "
+                f"--arena-cache-size={arena_bytes}, which your build needs too.",
+            )
+        return dataclasses.replace(built, notes=notes, vela_output=made.output)
 
     size = target.memory.sram.size_bytes
+    has_own_limit = bool(target.vela.memory_mode or target.vela.arena_cache_bytes)
+    if has_own_limit:
+        with suppress(DoesNotFitError):
+            return planned_for(None)
     try:
         return planned_for(size)
     except DoesNotFitError as refusal:

@@ -17,6 +17,7 @@ from npu_sim.machine.timing.pipeline import Cause
 from npu_sim.model import Model
 from npu_sim.serialization import Serializable
 from npu_sim.target.loader import load_target
+from npu_sim.target.placement import holding
 from npu_sim.target.schema import Target
 from npu_sim.target.support import Support, TypeName
 
@@ -163,17 +164,17 @@ def _single_layer_model(node: Node, channels: int) -> Model:
 
 
 def _slow_memory(emulator: Emulator, estimate: Estimate, loop_count: int | None) -> Iterator[Advice]:
-    external = emulator.target.memory.external
-    if external is None:
+    placed = holding(emulator.target, estimate.external_bytes)
+    if (external := placed.memory.external) is None:
         return
     twice_as_fast = {
         "bytes_per_cycle": min(2 * external.bytes_per_cycle, 1e6),
         "read_latency_cycles": external.read_latency_cycles / 2,
         "write_latency_cycles": external.write_latency_cycles / 2,
     }
-    target = load_target(emulator.target, {"memory.external": twice_as_fast})
+    target = load_target(placed, {"memory.external": twice_as_fast})
     faster = estimate_program(emulator.program, target, loop_count=loop_count)
-    name = "DRAM" if external.writable else "flash"
+    name = "DRAM" if external.label == "dram" else external.label
     # A layer's gain can be another's loss, through contention, so none is promised more than the whole gains.
     whole = estimate.latency_ms - faster.latency_ms
     bound = []

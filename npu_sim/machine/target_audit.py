@@ -11,6 +11,7 @@ from npu_sim.machine.memory import Memory, View
 from npu_sim.machine.program import Allocation, Compute, Dma, Program, SynchronousCall
 from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.memory import Role
+from npu_sim.target.placement import holding
 from npu_sim.target.schema import Target
 
 _UNDECLARED = (Memory.TABLE, Memory.STREAM)
@@ -23,7 +24,7 @@ def audit_on_target(program: Program, target: Target) -> None:
 
 
 def audit_sizes(program: Program, target: Target) -> None:
-    for name, memory in target.memories.items():
+    for name, memory in holding(target, program.bytes_in(Memory.EXTERNAL)).memories.items():
         if (needed := program.bytes_in(Memory(name))) > memory.size_bytes:
             raise ProgramError(
                 f"the program takes {needed:,} bytes of {name}, which has {memory.size_bytes:,}"

@@ -55,12 +55,17 @@ class Kernels(Section):
     elementwise: Kernel
     resize: Kernel
     copying: Kernel
+    pad: Kernel | None = None
+    """Left out, padding costs what copying does."""
     transpose: Kernel
     quantize: Kernel
     vector_quantize: Kernel
     """ExecuTorch's Cortex-M backend converts floats in either direction with vector instructions."""
     dequantize: Kernel
     validation: Validation | None = None
+
+    def kernel(self, name: str) -> Kernel:
+        return getattr(self, name) or self.copying
 
 
 class Host(Section):

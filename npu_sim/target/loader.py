@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,11 @@ from pydantic import ValidationError
 
 from npu_sim import files, limits
 from npu_sim.errors import TargetError
+from npu_sim.target import placement, vela
 from npu_sim.target.applicability import require_effect, require_effect_in_full
 from npu_sim.target.energy import COEFFICIENT_TABLES
 from npu_sim.target.host import FORMULA_FIELDS
-from npu_sim.target.messages import describe, refusal, suggestion
+from npu_sim.target.messages import DIRECTIVES, describe, refusal, suggestion
 from npu_sim.target.schema import Target
 
 Fields = dict[str, Any]
@@ -25,6 +26,8 @@ BUILTIN_FOLDER = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] 
 LIBRARY_FOLDER = BUILTIN_FOLDER / "hosts"
 
 _TEXTS = ("name", "description")
+_VELA_CHOICES = ("vela.system_config", "vela.memory_mode")
+_CHOICES = (*DIRECTIVES, *_VELA_CHOICES)
 # Memory sizes follow JEDEC and the data sheets, in which KB and KiB both mean 1,024 bytes.
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _SIZE = re.compile(r"(\d{1,12}(?:\.\d+)?)\s*(?:([kmg])(?:i?b)?|b)", re.IGNORECASE)
@@ -48,16 +51,93 @@ def load_target(
         place, fields = f"target {name_or_path}", _read(locate(name_or_path), ())
     else:
         raise TargetError(f"a target is a name, a path or a Target, not {name_or_path!r}")
-    before = fields
-    for key, value in dotted(overrides or {}):
-        fields = _merged(fields, _nested(key, _typed(key, value)))
+    changes = list(dotted(overrides or {}))
+    choices = {key: value for key, value in changes if key in _CHOICES}
+    # The other changes apply to the memories as they are placed, and so come after the choices.
+    for key, value in changes:
+        if key.partition(".")[0] == "storage":
+            fields = _merged(fields, _nested(key, _typed(key, value)))
+    before = fields = _with_choices(fields, choices, Path(), place)
+    for key, value in changes:
+        if key not in choices and key.partition(".")[0] != "storage":
+            fields = _merged(fields, _nested(key, _typed(key, value)))
     require_effect(fields, before, place)
-    try:
+    with _reported(place, fields):
         return Target.model_validate(fields)
+
+
+@contextmanager
+def _reported(place: str, fields: Fields) -> Iterator[None]:
+    try:
+        yield
     except ValidationError as cause:
         raise refusal(place, describe(cause, fields)) from None
     except TargetError as cause:
         raise TargetError(f"{place}: {cause}") from None
+
+
+def _with_choices(
+    fields: Fields, choices: Fields, folder: Path, place: str, is_builtin: bool = False
+) -> Fields:
+    """Take up Vela's settings from a file in `folder`, and move the weights and the arena.
+
+    A built-in file states its own memories, so nothing is concluded from its settings.
+    """
+    for key, value in choices.items():
+        if not isinstance(value, str | os.PathLike | None) or value == "":
+            raise TargetError(f"{place}: {key} must be a name, not {value!r}")
+    choices = {key: os.fspath(value) for key, value in choices.items() if value is not None}
+    if not choices:
+        return fields
+    weights, arena, path = map(choices.get, DIRECTIVES)
+    named = {key.partition(".")[2]: choices[key] for key in _VELA_CHOICES if key in choices}
+    with _reported(place, fields):
+        target = before = Target.model_validate(fields)
+        if (path or named) and not target.npu.configuration:
+            raise TargetError("Vela's settings apply only to an Ethos-U")
+        if path:
+            ini = vela.read_ini(Path(path), folder)
+            for kind in (vela.SYSTEM, vela.MODE):
+                names = vela.names_in(ini, kind)
+                if len(names) > 1 and kind.lower() not in named:
+                    option = kind.lower().replace("_", "-")
+                    raise TargetError(f"{path} needs --{option} to choose among {', '.join(names)}")
+                named.setdefault(kind.lower(), names[0] if names else None)
+            named["ini"] = ini
+        if named:
+            target = Target.model_validate(_merged(fields, {"vela": named}))
+        if named and not is_builtin:
+            # Arm's stock targets stand for no chip, so the settings are all that is known of the user's.
+            if target.name == target.npu.configuration:
+                target = placement.on_system(target)
+            weights = weights or placement.weights_by_mode(target, before.vela)
+        if weights or arena:
+            target = placement.placed(target, weights, arena)
+            target = target if named else placement.with_mode_for(target, before)
+        external = target.memory.external
+        if arena and external and external.writable and target.vela.memory_of("arena") == "Sram":
+            raise TargetError(f"the mode {target.vela.memory_mode} keeps the arena in SRAM, not in {arena}")
+    return target.model_dump(mode="json")
+
+
+def _take_choices(own: Fields) -> Fields:
+    """Removes them from a file's own fields. Names beside a saved `vela.ini` are plain fields."""
+    table = own.get("vela")
+    choices = {key: own.pop(key) for key in DIRECTIVES if key in own}
+    if isinstance(table, dict) and "ini" not in table:
+        keys = ("config", "system_config", "memory_mode")
+        choices |= {f"vela.{key}": table.pop(key) for key in keys if key in table}
+    return choices
+
+
+def _counted_as_in(own: Fields, inherited: Fields) -> Fields:
+    """A file's rates count the NPU's cycles unless it names a clock, whatever a built-in memory counts."""
+    memories = dict(inherited["memory"]) if "memory" in inherited else {}
+    for name, table in own["memory"].items() if isinstance(own.get("memory"), dict) else ():
+        has_rates = isinstance(table, dict) and table.keys() & placement.CLOCKED and "clock_mhz" not in table
+        if has_rates and (memories.get(name) or {}).get("clock_mhz"):
+            memories[name] = placement.on_npu_clock(memories[name], inherited["npu"]["clock_mhz"])
+    return inherited | {"memory": memories} if memories else inherited
 
 
 def locate(name_or_path: str | os.PathLike[str], folder: Path = Path()) -> Path:
@@ -81,13 +161,13 @@ def _read(path: Path, extending: tuple[Path, ...]) -> Fields:
     if path.resolve() in extending or len(extending) > limits.NESTING_DEPTH:
         raise TargetError(f"{path} extends itself, or lies too deep in a chain of `extends`")
     own.setdefault("name", path.stem)
-    parent = own.pop("extends", None)
+    parent, choices = own.pop("extends", None), _take_choices(own)
     if parent is None:
         fields = _merged({}, own)
         if not _is_builtin(path):
             builtins = (_read(locate(name), ()) for name in builtin_names())
             require_effect_in_full(fields, builtins, f"target {path}")
-        return _with_overhead_recorded(fields, own)
+        return _with_overhead_recorded(_with_choices(fields, choices, path.parent, f"target {path}"), own)
     if not isinstance(parent, str):
         raise TargetError(f"{path}: extends must be a target's name or a path, not {parent!r}")
     parent_path = locate(parent, path.parent)
@@ -100,6 +180,11 @@ def _read(path: Path, extending: tuple[Path, ...]) -> Fields:
         elif table not in own and _is_builtin(parent_path):
             # A built-in target's process says nothing of another chip, so a file must ask for its figures.
             inherited.pop(table, None)
+    if "storage" in own:
+        inherited = _merged(inherited, {"storage": own.pop("storage")})
+    inherited = _with_choices(inherited, choices, path.parent, f"target {path}", _is_builtin(path))
+    if _is_builtin(parent_path):
+        inherited = _counted_as_in(own, inherited)
     fields = _merged(inherited, own)
     require_effect(fields, inherited, f"target {path}")
     return _with_overhead_recorded(fields, own)
@@ -194,7 +279,7 @@ def _nested(key: str, value: Any) -> Fields:
 
 
 def _typed(key: str, value: Any) -> Any:
-    if not isinstance(value, str) or key in _TEXTS:
+    if not isinstance(value, str) or key in (*_TEXTS, "vela.ini"):
         return value
     try:
         return tomllib.loads(f"value = {value}")["value"]

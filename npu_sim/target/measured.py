@@ -14,6 +14,7 @@ class Validation(Section):
     """A comparison with measurements. It holds only while the timing fields have this `fingerprint`."""
 
     fingerprint: str
+    """Spaces separate those of the placements of the weights that were measured."""
     against: str
     networks: Count | None = None
     layers: Count | None = None
@@ -25,10 +26,15 @@ class Validation(Section):
     worst_error_percent: Duration
     error_span_percent: tuple[_SignedError, _SignedError] | None = None
     """The least and the greatest of estimate / measured - 1. Left out, the worst error counts both ways."""
+    pooled_span_percent: tuple[_SignedError, _SignedError] | None = None
+    """The span on all chips together. It widens the range, since a few networks say little of the worst."""
     own_compiler_error_percent: Duration | None = None
     """Stored files may hold this. No result quotes it, since no board runs our compiler's programs."""
     unmeasured: tuple[str, ...] = ()
     """The kinds of work, such as "depthwise" or "int16", and the engines that no measurement covers."""
+
+    def covers(self, fingerprint: str) -> bool:
+        return fingerprint in self.fingerprint.split()
 
     @property
     def factors(self) -> tuple[float, float]:
@@ -40,6 +46,8 @@ class Validation(Section):
         span = None if self.stand_in else self.error_span_percent
         if span and abs(max(map(abs, span)) - worst) <= _ROUNDING_PERCENT:
             low, high = min(*span, 0), max(*span, 0)
+        if pooled := self.pooled_span_percent:
+            low, high = min(low, *pooled), max(high, *pooled)
         return 100 / (100 + high), 100 / (100 + low)
 
     @model_validator(mode="after")

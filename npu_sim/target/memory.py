@@ -34,6 +34,8 @@ class MemorySpec(Section):
     """Each port moves `bytes_per_cycle` and serves one engine at a time."""
     clock_mhz: Rate | None = None
     """The clock that this table's rates and latencies count. Left out, it is the NPU's."""
+    name: str = ""
+    """What the chip calls it, such as "mram"."""
 
 
 class OnChip(MemorySpec):
@@ -67,9 +69,22 @@ class OnChip(MemorySpec):
         return self
 
 
-class External(MemorySpec):
+class Storage(MemorySpec):
+    """A memory of the chip or its board that can hold the weights."""
+
+    volatile: bool = False
+    """It is RAM, and so can hold the arena too."""
+
+
+class External(Storage):
     writable: bool = True
     direct_access: bool = False
+    overflow: str | None = None
+    """The `[storage]` that takes the weights if they do not fit here."""
+
+    @property
+    def label(self) -> str:
+        return self.name or ("dram" if self.writable else "flash")
 
 
 class Memories(Section):

@@ -9,9 +9,11 @@ from pydantic import ValidationError
 from npu_sim.errors import TargetError
 from npu_sim.target.schema import Target
 
+DIRECTIVES = ("weights_in", "arena_in", "vela.config")
+"""The loader acts on these, and the target keeps only the result."""
 _UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument")
 _MOST_SHOWN = 12
-_NAMED_TABLES = ("engine", "memory")
+_NAMED_TABLES = ("engine", "memory", "storage")
 _ANY_NAME = "NAME"
 
 
@@ -39,7 +41,7 @@ def suggestion(wrong: str, names: Iterable[str]) -> str:
 def field_names() -> list[str]:
     """Every dotted name that a target file may hold, tables included. NAME is any engine's or memory's."""
     schema = Target.model_json_schema()
-    names = dict.fromkeys(["extends", *_names_in(schema, schema["$defs"], "", ())])
+    names = dict.fromkeys(["extends", *DIRECTIVES, *_names_in(schema, schema["$defs"], "", ())])
     return [name for name in names if "datapath.engines" not in name]
 
 

@@ -13,9 +13,10 @@ from npu_sim.target.engine import DEFAULT_DMA, MAIN_ENGINE, DatapathTable, Engin
 from npu_sim.target.fields import Section
 from npu_sim.target.host import Host
 from npu_sim.target.measured import Validation
-from npu_sim.target.memory import Memories, MemorySpec, Role
+from npu_sim.target.memory import Memories, MemorySpec, Role, Storage
 from npu_sim.target.support import Support
 from npu_sim.target.topology import faults_of
+from npu_sim.target.vela import Vela
 
 
 class Target(Section):
@@ -29,6 +30,9 @@ class Target(Section):
     npu: Npu
     engine: dict[str, Engine] = Field(default_factory=dict)
     memory: Memories
+    storage: dict[str, Storage] = Field(default_factory=dict)
+    """The memories that are not in use, but that the weights or the arena can be moved to."""
+    vela: Vela = Vela()
     host: Host
     energy: Energy | None = None
     area: Area | None = None
@@ -85,12 +89,17 @@ class Target(Section):
     def __hash__(self) -> int:
         return hash((self.name, self.datapath, self.support, self.npu, *self.memories.values()))
 
-    @field_validator("engine", "memory", mode="before")
+    @field_validator("engine", "memory", "storage", mode="before")
     @classmethod
     def _drop_removed_tables(cls, tables: Any, field: ValidationInfo) -> Any:
         if isinstance(tables, dict):
             return {name: table for name, table in tables.items() if table is not None}
-        return {} if tables is None and field.field_name == "engine" else tables
+        return {} if tables is None and field.field_name != "memory" else tables
+
+    @field_validator("vela", mode="before")
+    @classmethod
+    def _derive_removed_settings(cls, table: Any) -> Any:
+        return {} if table is None else table
 
     @model_validator(mode="after")
     def _is_connected(self) -> Self:
@@ -128,4 +137,11 @@ class Target(Section):
     def _vela_has_an_ethos_u(self) -> Self:
         if self.compiler == "vela" and self.npu.configuration is None:
             raise ValueError("compiler is 'vela', which needs an Ethos-U in npu.configuration")
+        return self
+
+    @model_validator(mode="after")
+    def _overflows_into_storage(self) -> Self:
+        overflow = self.memory.external and self.memory.external.overflow
+        if overflow and overflow not in self.storage:
+            raise ValueError(f"memory.external.overflow is '{overflow}', but there is no storage.{overflow}")
         return self

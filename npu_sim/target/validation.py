@@ -22,7 +22,7 @@ def fingerprint(target: Target) -> str:
     untimed: dict[str, Any] = {
         "npu": set() if any(each.clock_mhz for each in target.memories.values()) else {"clock_mhz"},
         "engine": {name: {"datapath"} for name in target.engine},
-        "memory": {name: {"size_bytes"} for name in target.memories},
+        "memory": {name: {"size_bytes", "name", "volatile", "overflow"} for name in target.memories},
     }
     fields = target.model_dump_json(include=set(untimed), exclude=untimed, exclude_defaults=True)
     return f"{zlib.crc32(fields.encode()):08x}:{target.host.driver_overhead_us:g}"
@@ -98,7 +98,7 @@ def _is_what_if(target: Target, compiler: str | None) -> bool:
 
 def _of_npu(target: Target, compiler: str) -> Validation | None:
     known = target.validation
-    holds = known and known.fingerprint == fingerprint(target) and not _is_what_if(target, compiler)
+    holds = known and known.covers(fingerprint(target)) and not _is_what_if(target, compiler)
     return known if holds else None
 
 
@@ -112,7 +112,7 @@ def _describe_target(target: Target) -> str:
     known = target.validation
     if known is None:
         return "not validated against measurements"
-    if known.fingerprint != fingerprint(target):
+    if not known.covers(fingerprint(target)):
         return f"not validated: timing fields were changed after the comparison with {known.against}"
     return _describe(known)
 

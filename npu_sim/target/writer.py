@@ -23,6 +23,13 @@ def save_target(target: Target, path: Path, base: str = "", fitted: Collection[s
         inherited = _settings(parent.model_copy(update=dict.fromkeys(COEFFICIENT_TABLES)))
         fields |= {f"engine.{name}": None for name in parent.engine if name not in target.engine}
         fields |= {f"memory.{name}": None for name in parent.memories if name not in target.memories}
+        fields |= {f"storage.{name}": None for name in parent.storage if name not in target.storage}
+        # Without these, the loader would read the rates in the NPU's cycles, and the names as a new choice.
+        for name, memory in target.memories.items():
+            if memory.clock_mhz:
+                inherited.pop(f"memory.{name}.clock_mhz", None)
+        if target.vela != parent.vela:
+            inherited.pop("vela.ini", None)
     for name, value in fields.items():
         if name in fitted or name not in inherited or value != inherited[name]:
             *tables, key = name.split(".")

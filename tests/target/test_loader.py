@@ -24,14 +24,15 @@ OTHERS = [
     "reference-fp16",
     "systolic-32x32",
     "multicore-example",
-    "nxp-imx93",
     "alif-ensemble-hp",
-    "alif-ensemble-he",
+    "himax-wiseeye2",
+    "infineon-psoc-edge",
 ]
+MEASURED_CHIPS = ["alif-ensemble-he", "nuvoton-m55m1", "nxp-imx93", "renesas-ra8p1"]
 
 
 def test_the_built_in_targets():
-    assert set(builtin_names()) == {*ETHOS_U, *OTHERS, *NVDLA, "renesas-ra8p1"}
+    assert set(builtin_names()) == {*ETHOS_U, *OTHERS, *NVDLA, *MEASURED_CHIPS}
     assert [npu_sim.load_target(name).name for name in builtin_names()] == builtin_names()
     for name in ETHOS_U:
         npu = npu_sim.load_target(name).npu
@@ -157,7 +158,8 @@ def test_each_target_says_how_far_it_was_validated():
         assert re.match(
             r"validated against Arm's FVP.* on 5 networks.*%", describe_validation(npu_sim.load_target(name))
         )
-    assert "silicon on 2 networks" in describe_validation(npu_sim.load_target("renesas-ra8p1"))
+    for name in MEASURED_CHIPS:
+        assert describe_validation(npu_sim.load_target(name)).startswith("validated against silicon")
     for name in OTHERS:
         assert describe_validation(npu_sim.load_target(name)) == "not validated against measurements"
 

@@ -1,7 +1,7 @@
 """Estimates a program's latency, traffic, memory and energy, in total and by layer."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated
 
@@ -15,11 +15,14 @@ from npu_sim.machine.program import Program
 from npu_sim.machine.timing.accounting import Interval, LayerTotals, Ledger, TimedAllocation
 from npu_sim.machine.work import WorkKind
 from npu_sim.serialization import Serializable
+from npu_sim.target.placement import holding
 from npu_sim.target.schema import Target
 from npu_sim.target.validation import HOST_PREFIX, describe_validation, latency_range
 
 FORMAT_VERSION = 1
 _NOT_IN_JSON = Field(exclude=True)
+_SAME_CLOCK = 0.1
+"""Vendors give Vela a round figure for the clock, which may be off by this share."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,7 @@ def estimate_program(
     densified: Collection[Layer] = (),
 ) -> Estimate:
     """`densified` are the depthwise layers that the program runs as dense convolutions."""
+    given, target = target, holding(target, program.bytes_in(Memory.EXTERNAL))
     ledger = Ledger(program, target, loop_count)
     for layer in ledger.by_layer.keys() & densified:
         ledger.by_layer[layer].work.add(WorkKind.DEPTHWISE)
@@ -170,7 +174,7 @@ def estimate_program(
         bytes_read=_by_memory(read, target),
         bytes_written=_by_memory(written, target),
         validation=describe_validation(target, compiler, host_ms / (latency_ms or 1), unmeasured),
-        notes=tuple(ledger.notes),
+        notes=(*_placement_notes(target, given), *ledger.notes),
         unbounded_loops=tuple(str(loop.layer) for loop in ledger.counts.unbounded),
         layers=layers,
         timeline=tuple(ledger.timeline),
@@ -179,6 +183,23 @@ def estimate_program(
         area_parts=area_parts(target),
     )
     return _with_energy(timed, ledger, target)
+
+
+def _placement_notes(target: Target, given: Target) -> Iterator[str]:
+    memory, first_choice = target.memory, given.memory.external
+    if target is not given and memory.external and first_choice:
+        yield (
+            f"The weights are timed in {memory.external.label}, since they exceed the "
+            f"{first_choice.size_bytes:,} bytes of {first_choice.label}."
+        )
+    if memory.sram.name not in ("", "sram"):
+        yield f"The arena is in {memory.sram.name}, so the figures for SRAM are that memory's."
+    clock_mhz = float(target.vela.system.get("core_clock", 0)) / 1e6
+    if abs(clock_mhz / target.npu.clock_mhz - 1) > _SAME_CLOCK and clock_mhz:
+        yield (
+            f"Vela's settings assume {clock_mhz:g} MHz, but the times are for {target.npu.clock_mhz:g} MHz. "
+            "Set npu.clock_mhz to that of your board."
+        )
 
 
 def _with_energy(timed: Estimate, ledger: Ledger, target: Target) -> Estimate:

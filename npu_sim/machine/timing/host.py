@@ -14,7 +14,7 @@ from npu_sim.ir import EngineKind, Layer, Node, Primitive, WorkClass, ops
 from npu_sim.ir.ops.convolution import macs_of
 from npu_sim.ir.ops.custom import Custom
 from npu_sim.machine.program import Command, Compute, HostCall
-from npu_sim.target.host import Kernel, Kernels
+from npu_sim.target.host import Kernels
 from npu_sim.target.schema import Target
 
 # A library has one kernel for each of these quantised layers, however many nodes they are lowered to.
@@ -27,6 +27,7 @@ _BY_LAYER = {
     **dict.fromkeys(("sub", "squareddifference"), "subtract"),
     **dict.fromkeys(("equal", "notequal", "less", "lessequal", "greater", "greaterequal"), "compare"),
     **dict.fromkeys(("resizebilinear", "resize"), "resize"),
+    **dict.fromkeys(("pad", "padv2"), "pad"),
     "add": "add",
     "mul": "multiply",
     "hardswish": "hard_swish",
@@ -83,7 +84,7 @@ def host_costs(commands: Sequence[Command], target: Target) -> dict[HostCall, Ho
         for work in passes:
             own = _on_npu_clock(kernel_cycles(work, library, target), target)
             cycles += own
-            if not getattr(library, work.kernel).measured:
+            if not library.kernel(work.kernel).measured:
                 unmeasured[work.kernel] += own
             elif work.is_int16:
                 unmeasured["int16"] += own
@@ -98,7 +99,7 @@ def dispatch_cycles(target: Target) -> int:
 
 def kernel_cycles(work: KernelWork, library: Kernels, target: Target) -> float:
     """In the CPU's own cycles. It reads weights as fast as the NPU could, but computes nothing meanwhile."""
-    rates: Kernel = getattr(library, work.kernel)
+    rates = library.kernel(work.kernel)
     memory = target.memory.external or target.memory.sram
     bytes_per_us = memory.bytes_per_cycle * (memory.clock_mhz or target.npu.clock_mhz)
     products = work.macs * rates.per_mac * (library.int16_factor if work.is_int16 else 1)
