@@ -208,7 +208,7 @@ class CandidateGenerator:
                 command, *streamed = commands.computes
                 if is_kept and tile.chunk:
                     # The buffer keeps the weights alone. Scale records belong to the output stage.
-                    weights, _ = tile.chunk.read_from(hierarchy.located(tile.chunk.region, Memory.SRAM))
+                    weights = tile.chunk.read_from(hierarchy.located(tile.chunk.region, Memory.SRAM))[0]
                     command = dataclasses.replace(command, weights=weights)
                 before = None if WEIGHTS in routing.buffered and commands.loads else before
                 before = buffer.stated(command, before, split)

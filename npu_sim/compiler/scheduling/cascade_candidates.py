@@ -210,7 +210,8 @@ class CascadeGenerator:
             cascade = self._cascade(chain.task, chain.chained, routing, cascade, rows)
             if chain.before is None or chain.chained is None:
                 return cascade
-            chain, result = chain.before, chain.homes[chain.chained]
+            result = chain.homes[chain.chained]
+            chain = chain.before
         return None
 
     def _route_member(self, chain: Chain, result: Memory, buffers_weights: bool) -> Routing | None:

@@ -171,7 +171,7 @@ class _LazySearch:
 
     def _choose(self, state: SearchState) -> tuple[Edge | None, Usage, float]:
         """Update the state's bound. Returns its first best edge with its room, and the runner-up's cycles."""
-        after, chosen, room = self._after, None, ()
+        after, chosen, room = self._after, None, tuple[int, ...]()
         least = second = math.inf
         for edge, free in self._exits[state.number]:
             if (rest := after[edge.end.number]) < second and (best := edge.candidates.best(free)):

@@ -97,14 +97,10 @@ class SearchGraph:
         self._operands = [self._regions(_unpinned((*task.reads, *task.writes))) for task in self._tasks]
         live = _live_buffers(workload)
         self._live = list(map(self._regions, live))
+        has_choice = len(self._levels) > 1
         self._spill_classes = [
-            [
-                [frozenset(each.region_in(home) for each in members) for home in hierarchy.homes]
-                for members in classes
-            ]
-            for classes in (
-                _spill_classes(buffers if len(self._levels) > 1 else [], workload) for buffers in live
-            )
+            [self._by_home(members) for members in _spill_classes(buffers, workload)] if has_choice else []
+            for buffers in live
         ]
         self._ample = self._first_ample_levels(room) if room else [len(self._levels)] * len(self._tasks)
         self._usage, self._results = cache(hierarchy.usage_of), cache(self._list_results)
@@ -126,6 +122,10 @@ class SearchGraph:
     def _regions(self, buffers: Iterable[TensorBuffer]) -> Resident:
         """Every region on chip in which these buffers could lie."""
         return frozenset(itertools.chain.from_iterable(map(self._in_homes, buffers)))
+
+    def _by_home(self, buffers: list[TensorBuffer]) -> list[Resident]:
+        """Their regions in each on-chip memory, nearest first."""
+        return list(map(frozenset, zip(*map(self._in_homes, buffers), strict=True)))
 
     def _state(self, position: int, resident: Resident, usage: Usage, heads: tuple[Head, ...]) -> SearchState:
         reached = self._reached[position]

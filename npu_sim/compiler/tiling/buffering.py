@@ -28,8 +28,6 @@ _VERY_MANY_TILES = 512
 _SMALL_SCRATCH_BYTES = 1024
 """With double buffers, savings below this size do not count there. Single buffers decide what fits."""
 _MAX_TILES = 1 << 15
-_MAX_OPTIONAL_TILES = 256
-"""For feature maps that the engines could also use in place, where no tiling is needed to fit."""
 
 
 class Scratch(NamedTuple):
@@ -145,8 +143,8 @@ class SchemeSearch:
         return [rival.tiling for rival in found]
 
     def _list_tilings(self, prefetched: int, splits_maps: bool, is_optional: bool) -> list[Tiling]:
-        most = _MAX_OPTIONAL_TILES if is_optional else _MAX_TILES
-        return [each for each in self._generate(prefetched, splits_maps, is_optional) if each.count <= most]
+        tilings = self._generate(prefetched, splits_maps, is_optional)
+        return [each for each in tilings if each.count <= _MAX_TILES]
 
     def _generate(self, prefetched: int, splits_maps: bool, is_optional: bool) -> Iterator[Tiling]:
         task = self._task
