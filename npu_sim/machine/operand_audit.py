@@ -5,11 +5,11 @@ Our compilers' programs have this by construction. A program from a file needs t
 
 import math
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from npu_sim.errors import ProgramError
-from npu_sim.ir import DType, Primitive, RuleError, TensorType, ops, require
+from npu_sim.ir import DType, Primitive, RuleError, Shape, TensorType, ops, require
 from npu_sim.ir.graph import outside_inputs
 from npu_sim.machine.memory import View
 from npu_sim.machine.program import (
@@ -26,7 +26,9 @@ from npu_sim.machine.program import (
     SynchronousCall,
     Wait,
 )
-from npu_sim.machine.work import WorkKind
+from npu_sim.machine.work import Work, WorkKind
+from npu_sim.target.array import Dataflow, Npu
+from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.schema import Target
 
 _MAY_BE_ZERO = ("block_dependency", "weight_buffer_bytes", "input_size")
@@ -41,6 +43,8 @@ def audit_operands(program: Program, target: Target, has_graph_operators: bool) 
             if not isinstance(command, SynchronousCall):
                 require(command.queue in queues, f"the queues are {', '.join(queues)}, not '{command.queue}'")
             _check(command, has_graph_operators)
+            if isinstance(command, Compute) and has_graph_operators:
+                _check_block(command.work, target.npu)
         except RuleError as broken:
             raise ProgramError(f"{command.layer}: command {position}: {broken}") from None
         for inner in command.programs if isinstance(command, SynchronousCall) else ():
@@ -57,6 +61,7 @@ def _check(command: Command, has_graph_operators: bool) -> None:
         _require_types("the destination", [command.destination], [command.source])
     elif isinstance(command, Compute):
         _check_work(command)
+        _check_tile(command)
         if has_graph_operators:
             _check_operator(command)
     elif isinstance(command, HostCall):
@@ -101,6 +106,29 @@ def _check_work(command: Compute) -> None:
     )
 
 
+def _check_block(work: Work, npu: Npu) -> None:
+    """A larger block than the accumulators hold would be timed as if its weights were read fewer times."""
+    if work.engine != MAIN_ENGINE or not work.macs or npu.array.dataflow is Dataflow.STRIPES:
+        return
+    sums = math.prod(map(min, work.block, work.output))
+    # The array holds the sums of one step by itself.
+    room = max(npu.buffers.accumulator_bytes * 8 // work.accumulator_bits, npu.macs_per_cycle)
+    require(sums <= room, f"work.block has {sums:,} sums, and the accumulators hold {room:,}")
+
+
+def _check_tile(command: Compute) -> None:
+    if not (whole := command.tile_of):
+        return
+    shape = command.output.shape
+    fits = len(whole.start) == len(whole.shape) == len(shape) and all(
+        0 <= start <= extent - size
+        for start, size, extent in zip(whole.start, shape, whole.shape, strict=True)
+    )
+    require(
+        fits, f"tile_of puts the output {list(shape)} at {list(whole.start)}, outside {list(whole.shape)}"
+    )
+
+
 def _check_operator(command: Compute) -> None:
     operator, types = command.operator, list[TensorType]()
     for operand in command.operands:
@@ -129,6 +157,8 @@ def _check_operator(command: Compute) -> None:
         )
     elif command.keeps and len(types) + 1 == operator.arity:
         types.append(TensorType((1,), command.dtype))
+    if isinstance(operator, ops.Resize) and types:
+        operator = _ending_with(operator, types[0].shape, command.output.shape)
     (result,) = operator.output_types(types)
     require(result.dtype is command.dtype, f"{operator.name} gives {result.dtype}, not {command.dtype}")
     if not command.keeps:
@@ -136,6 +166,13 @@ def _check_operator(command: Compute) -> None:
         require(result == command.output.type, f"it gives {result}, but its output is {command.output.type}")
     if isinstance(operator, ops.Convolution):
         _check_window(command, operator, types, result)
+
+
+def _ending_with(resize: ops.Resize, source: Shape, output: Shape) -> ops.Resize:
+    """A tile of a resize ends where its output does, whatever the whole layer's border is."""
+    axes = zip(source[1:3], output[1:3], resize.scale[::2], resize.scale[1::2], resize.offset, strict=False)
+    border = tuple((made - 1) * down + offset - (taken - 1) * up for taken, made, up, down, offset in axes)
+    return replace(resize, border=border)
 
 
 def _after(steps: Sequence[CommandStep], value: TensorType) -> TensorType:
