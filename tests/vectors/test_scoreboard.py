@@ -85,6 +85,12 @@ def test_nothing_passes_without_being_compared():
         (Transaction([1]), "needs weights, a multiplier"),
         (Transaction([1], multiplier=1, rounding="up"), "rounding must be one of"),
         (Transaction([1], [1], stages={"x": {}}), "lists no datapath.stages"),
+        (Transaction([1], [1], shift=5), "shift needs a multiplier"),
+        (Transaction([1], [1], output_zp=3), "output_zp needs a multiplier"),
+        (Transaction([1], multiplier=1, weight_zp=3), "weight_zp needs weights"),
+        (Transaction([1], clamp=(0, 9), input_zp=3), "input_zp needs weights or a multiplier"),
+        (Transaction([1], [1], multiplier=0.5), "multiplier must be a whole number"),
+        (Transaction([1], clamp=(5,)), "the least and the greatest"),
         (Transaction([1], table=[0, 1]), "needs 256 entries"),
     ],
 )

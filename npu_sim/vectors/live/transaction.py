@@ -72,23 +72,38 @@ class Transaction:
             raise InputError(
                 "the target lists no datapath.stages, so give multiplier, shift, clamp and table"
             )
+        self._require_effects()
         builder = GraphBuilder("transaction")
         value = source = builder.input("x", values.shape, dtype)
         with builder.layer("transaction", "TRANSACTION"):
             if self.weights is not None:
                 value = self._summed(builder, value, self.weights)
-            elif self.bias:
-                raise InputError("a bias needs weights")
             if self.multiplier is not None:
                 value = builder.add(self._rescale(self.multiplier), value)
             if self.clamp is not None:
+                if np.shape(self.clamp) != (2,):
+                    raise InputError("clamp must be the least and the greatest value")
                 low, high = _integers("clamp", self.clamp, value.dtype).tolist()
                 value = builder.add(ops.Clamp(low=low, high=high), value)
             if self.table is not None:
-                value = builder.add(ops.Table(tuple(map(operator.index, self.table))), value)
+                value = builder.add(
+                    ops.Table(tuple(_integers("table", self.table, DType.INT16).tolist())), value
+                )
         if value is source:
             raise InputError("a transaction needs weights, a multiplier, a clamp or a table")
         return Model(builder.finish([value]))
+
+    def _require_effects(self) -> None:
+        """A setting of a step that is left out would be lost from the expected value."""
+        sums, rescales = self.weights is not None, self.multiplier is not None
+        needs = {
+            "weights": (sums, ("bias", "weight_zp")),
+            "a multiplier": (rescales, ("shift", "output_zp", "output_dtype")),
+            "weights or a multiplier": (sums or rescales, ("input_zp",)),
+        }
+        for what, (is_given, names) in needs.items():
+            if not is_given and (lost := [name for name in names if getattr(self, name)]):
+                raise InputError(f"{lost[0]} needs {what}")
 
     def _summed(self, builder: GraphBuilder, value: Tensor, weights: Sequence[int]) -> Tensor:
         if value.dtype not in _SUMS:
@@ -102,8 +117,8 @@ class Transaction:
             raise InputError(f"rounding must be one of {', '.join(Rounding)}, not '{self.rounding}'")
         return ops.Rescale(
             dtype=_dtype("output_dtype", self.output_dtype or self.dtype),
-            multiplier=(operator.index(multiplier),),
-            shift=(operator.index(self.shift),),
+            multiplier=(_whole("multiplier", multiplier),),
+            shift=(_whole("shift", self.shift),),
             input_zp=self.input_zp if self.weights is None else 0,
             output_zp=self.output_zp,
             rounding=Rounding(self.rounding),
@@ -114,6 +129,13 @@ def _dtype(name: str, given: str) -> DType:
     if given not in _TYPES:
         raise InputError(f"{name} must be one of {', '.join(_TYPES)}, not '{given}'")
     return _TYPES[given]
+
+
+def _whole(name: str, given: int) -> int:
+    try:
+        return operator.index(given)
+    except TypeError:
+        raise InputError(f"{name} must be a whole number: the scale is multiplier / 2^shift") from None
 
 
 def _integers(name: str, given: Sequence[int], dtype: DType) -> np.ndarray:
