@@ -60,14 +60,15 @@ from .target.schema import Target as Target
 from .vectors.coverage.merging import read_coverage as read_coverage
 from .vectors.coverage.record import Coverage as Coverage
 from .vectors.dumps import check_dumps as check_dumps
-from .vectors.random_layers.constraints import LayerConstraints as LayerConstraints
-from .vectors.random_layers.spec import LayerSpec as LayerSpec
-from .vectors.random_layers.writer import write_layer_vectors as write_layer_vectors
-from .vectors.random_layers.writer import write_random_vectors as write_random_vectors
 from .vectors.live.dpi import write_dpi as write_dpi
 from .vectors.live.scoreboard import Scoreboard as Scoreboard
 from .vectors.live.scoreboard import ScoreboardError as ScoreboardError
 from .vectors.live.transaction import Transaction as Transaction
+from .vectors.random_layers.constraints import LayerConstraints as LayerConstraints
+from .vectors.random_layers.spec import LayerSpec as LayerSpec
+from .vectors.random_layers.writer import write_layer_vectors as write_layer_vectors
+from .vectors.random_layers.writer import write_random_vectors as write_random_vectors
+from .vectors.shrinking import shrink_case as shrink_case
 from .vectors.writer import write_vectors as write_vectors
 
 __version__: str

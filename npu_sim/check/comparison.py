@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npu_sim.check.compiled import StreamLayers, is_delegate_source, like_source, zero_point_of
-from npu_sim.check.layer_causes import DifferingStep, explain_layers, rule_of
+from npu_sim.check.layer_causes import explain_layers, rule_of
+from npu_sim.check.mismatch.layers import DifferingStep, evidence_of_layers
+from npu_sim.check.mismatch.reading import Diagnosis, read_mismatch
 from npu_sim.check.oracles.base import Oracle, OracleInfo
 from npu_sim.check.oracles.bundled import ADVICE, BundledOutputs
 from npu_sim.check.oracles.choice import choose_oracle
@@ -80,6 +82,8 @@ def check_model(
         raise UnavailableError(f"no oracle runs the compiled {model.name}; give {wanted} with --source")
     dataset = dataset_for(model.graph, inputs, samples, seed)
     emulator, original = Emulator(model, target, compiler), source or model
+    # A runtime has rules and known gaps, but not the faults of hardware.
+    may_be_hardware = isinstance(against, Oracle)
     with ExitStack() as stack:
         if not against:
             choice = choose_oracle(original, is_compiled=emulator.compiler == "vela")
@@ -126,6 +130,7 @@ def check_model(
         compiler=emulator.compiler,
         vela_version=emulator.vela_version,
         notes=[*notes, *comparison.hazards.values(), *map(str, comparison.departures())],
+        diagnosis=comparison.diagnosis() if may_be_hardware else None,
     )
 
 
@@ -270,6 +275,20 @@ class _OracleComparison:
         if self._stream:
             outputs_differ = any(row.total.differing for row in self.outputs.values())
             self._stream.attribute_errors(self.layers, outputs_differ)
+
+    def diagnosis(self) -> Diagnosis | None:
+        """Of the layers that pass, and those that fail for no reason yet known."""
+        keys = {
+            key
+            for key, row in self.layers.items()
+            if not row.own.differing or not (row.passed or row.explained_by)
+        }
+        if not any(self.layers[key].own.differing for key in keys):
+            return None
+        datapath = self._emulator.target.datapath
+        return read_mismatch(
+            evidence_of_layers(self._mapped.graph, datapath, keys, self._differing_steps), datapath
+        )
 
     def _step_size(self, tensor: Tensor) -> float:
         """The distance between the values of a float tensor that holds dequantised integers; otherwise 0."""

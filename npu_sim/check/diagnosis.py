@@ -1,7 +1,8 @@
 """Finds the arithmetic or datapath setting under which npu-sim reproduces values that differ from its own.
 
 A runtime, an RTL dump and a board share one list of candidates. Each supplies only the replay that says
-whether a candidate gives its values. To try another setting, add it to `_SETTINGS`.
+whether a candidate gives its values. To try another setting, add it to `_SETTINGS`. Faults that no setting
+can state are in `mismatch/`.
 """
 
 import contextlib
@@ -20,12 +21,11 @@ from npu_sim.model import Model
 
 _SETTINGS: tuple[dict[str, Any], ...] = (
     *({"rounding": rule} for rule in Rounding),
-    *({"multiplier_bits": bits} for bits in (8, 16, 24)),
     {"overflow": Overflow.SATURATE},
-    *({"accumulator_bits": bits, "overflow": rule} for bits in (16, 20, 24, 32, 40) for rule in Overflow),
     *({"table_entries": entries} for entries in (33, 65, 129, 257)),
     *({"float_ties": rule} for rule in Ties),
 )
+WIDEST_SUM = 48
 _STAGE_ROUNDINGS = (Rounding.SINGLE, Rounding.TRUNCATE, Rounding.HALF_AWAY, Rounding.HALF_EVEN)
 
 
@@ -91,7 +91,18 @@ def datapath_candidates(own: Datapath) -> list[Candidate]:
         for rule in _STAGE_ROUNDINGS
         if stage.kind != StageKind.RELU
     ]
-    named = {set_options(each).replace("--set ", ""): each for each in (*_SETTINGS, *stages, *resets)}
+    return _candidates(own, (*_SETTINGS, *stages, *resets))
+
+
+def width_candidates(own: Datapath, widest_sum: int) -> list[Candidate]:
+    """Every width of multiplier, and of accumulator up to `widest_sum`."""
+    widths = range(2, widest_sum + 1)
+    accumulators = ({"accumulator_bits": bits, "overflow": rule} for rule in Overflow for bits in widths)
+    return _candidates(own, (*({"multiplier_bits": bits} for bits in range(2, 32)), *accumulators))
+
+
+def _candidates(own: Datapath, changes: Sequence[dict[str, Any]]) -> list[Candidate]:
+    named = {set_options(each).replace("--set ", ""): each for each in changes}
     found = []
     for name, settings in named.items():
         # Some settings rule others out, as saturation at each addition does a wrapping accumulator.

@@ -2,28 +2,21 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from npu_sim.check import gaps
 from npu_sim.check.diagnosis import Candidate, arithmetic_candidates, datapath_candidates, diagnose
+from npu_sim.check.mismatch.causes import solve_widths
+from npu_sim.check.mismatch.layers import DifferingStep, evidence_of_layers
 from npu_sim.check.oracles.base import OracleInfo
 from npu_sim.check.results import Explanation, LayerCheck
-from npu_sim.check.stepping import FileValues, Key, Stepper
+from npu_sim.check.stepping import Key, Stepper
 from npu_sim.errors import UnpredictableError
 from npu_sim.fixedpoint.arithmetic import ARITHMETICS
 from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.ir import DType, Layer, ops
 from npu_sim.model import Model
-
-
-class DifferingStep(NamedTuple):
-    """A sample on which some layer differed, with the model's state before it and the oracle's tensors."""
-
-    sample: Mapping[str, np.ndarray]
-    state: Mapping[str, np.ndarray]
-    theirs: FileValues
 
 
 def rule_of(model: Model, arithmetic: str, layer: Layer) -> str:
@@ -79,10 +72,19 @@ def _try_candidates(
         return wrong
 
     def explanations(key: Key, layer: Layer) -> list[Explanation]:
-        found = diagnose(candidates, lambda candidate: key not in wrong_under(candidate))
+        def reproduces(candidate: Candidate) -> bool:
+            return key not in wrong_under(candidate)
+
+        found = diagnose(arithmetics, reproduces) or diagnose(settings(), reproduces)
         return [Explanation(c.name, _rule(model, c, layer), not wrong_under(c), c.option) for c in found]
 
-    candidates = [*arithmetic_candidates(model), *datapath_candidates(datapath)]
+    @functools.cache
+    def settings() -> list[Candidate]:
+        """Widths are solved for on single operations, so that few need a replay of the whole model."""
+        evidence = evidence_of_layers(model.graph, datapath, unexplained, steps)
+        return [*datapath_candidates(datapath), *solve_widths(evidence, datapath)]
+
+    arithmetics = arithmetic_candidates(model)
     for key, layer in unexplained.items():
         rows[key].explanations = explanations(key, layer)
 

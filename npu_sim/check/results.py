@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainSerializer, SerializerFunctionWrapHandler, computed_field, model_serializer
 
+from npu_sim.check.mismatch.reading import Diagnosis
 from npu_sim.check.oracles.base import OracleInfo
 from npu_sim.errors import InputError
 from npu_sim.ethosu.departures.departure import Departure
@@ -57,6 +58,8 @@ class ComparisonResult(Serializable):
     compiler: str
     vela_version: str | None
     notes: list[str] = field(default_factory=list)
+    diagnosis: Diagnosis | None = None
+    """The cause and pattern of a mismatch with dumps, saved tensors or a board."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property

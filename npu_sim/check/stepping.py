@@ -41,8 +41,12 @@ class Stepper:
         sample: Mapping[str, np.ndarray],
         state: MutableMapping[str, np.ndarray],
         replacements: FileValues | None = None,
+        values: dict[Tensor, np.ndarray] | None = None,
     ) -> FileValues:
-        """Each layer's result. With `replacements`, later layers read those values in its place."""
+        """Each layer's result. With `replacements`, later layers read those values in its place.
+
+        `values` is filled with every tensor of the graph, as later layers read it.
+        """
         seen: FileValues = {}
 
         def watch(node: Node, tensor: Tensor, value: np.ndarray) -> np.ndarray:
@@ -54,8 +58,14 @@ class Stepper:
                 return value
             return tensor.origin.from_file(forced, tensor.type) if tensor.origin else forced
 
-        context = _PlacedContext(self._datapath, self._on_host)
-        run_graph(self.graph, bind_inputs(self.graph, sample), context, state, watch)
+        def keep(node: Node, tensor: Tensor, value: np.ndarray) -> np.ndarray:
+            kept[tensor] = watch(node, tensor, value)
+            return kept[tensor]
+
+        context, inputs = _PlacedContext(self._datapath, self._on_host), bind_inputs(self.graph, sample)
+        kept = {} if values is None else values
+        kept.update(zip(self.graph.inputs, inputs, strict=True))
+        run_graph(self.graph, inputs, context, state, watch if values is None else keep)
         return seen
 
 

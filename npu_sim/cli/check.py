@@ -52,6 +52,19 @@ def check(
     python: Annotated[
         Path | None, typer.Option("--python", metavar="FILE", help="The interpreter that has tflite-runtime.")
     ] = None,
+    shrink: Annotated[
+        Path | None,
+        typer.Option("--shrink", metavar="DIR", help="Write the first failing case there, as a small layer."),
+    ] = None,
+    simulator: Annotated[
+        str | None,
+        typer.Option(
+            "--simulator",
+            metavar="COMMAND",
+            help="For --shrink: runs the folder of vectors that is put for {}, or else added as the last "
+            "argument, and dumps into it.",
+        ),
+    ] = None,
     labels: options.LabelsFile = None,
     sequence: options.IsSequence = None,
     seed: options.Seed = 0,
@@ -68,9 +81,14 @@ def check(
     from npu_sim.formats.labels import read_labels
     from npu_sim.report.comparison import on_terminal
     from npu_sim.vectors.manifest import read_manifest
+    from npu_sim.vectors.results import VectorCheck
 
     if sequence is False and not labels:
         raise npu_sim.InputError("without --labels, check takes the samples as one sequence")
+    if simulator is not None and not shrink:
+        raise npu_sim.InputError("--simulator needs --shrink DIR")
+    if shrink and not (against and against not in NAMES and read_manifest(Path(against))):
+        raise npu_sim.InputError("--shrink needs --against a folder of vectors")
     options.require_labelled_inputs(labels, bool(inputs.files))
     files.reserve_outputs([html])
     model = reading.open(model_path, inputs.files) if model_path else None
@@ -127,11 +145,19 @@ def check(
                 python=python,
                 progress=advance,
             )
+    refusal = None
+    if shrink and isinstance(result, VectorCheck) and not result.passed:
+        try:
+            result.shrunk = npu_sim.shrink_case(result, shrink, simulator)
+        except npu_sim.Error as error:  # The comparison is still reported.
+            refusal = error
     if html:
         npu_sim.write_check_page(result, html)
     if as_json:
         print_json(result.to_dict())
     else:
         show(*on_terminal(result))
+    if refusal:
+        raise refusal
     if not result.passed:
         raise typer.Exit(1)

@@ -74,8 +74,8 @@ class Difference(Serializable):
             return 0
         errors = _absolute_errors(ours, reference)
         errors = np.where((errors <= allowed) | unknown, 0, errors)
-        differs = (errors > 0) | unknown
-        count = int(np.count_nonzero(differs))
+        wrong = (errors > 0) | unknown
+        count = int(np.count_nonzero(wrong))
         if not count:
             return 0
         flat = errors.astype(np.float64).ravel()
@@ -84,7 +84,7 @@ class Difference(Serializable):
         self.differing += count
         self.largest_error = max(self.largest_error, errors.max().item())
         if self.first is None:
-            index = int(differs.argmax())
+            index = int(wrong.argmax())
             coordinate = tuple(map(int, np.unravel_index(index, ours.shape)))
             values = ours[coordinate].item(), reference[coordinate].item()
             self.first = Mismatch(self.elements // ours.size - 1, coordinate, index * ours.itemsize, *values)
@@ -98,6 +98,11 @@ class Difference(Serializable):
             return math.inf
         ratio = self.signal / self.noise
         return 10 * math.log10(ratio) if ratio > 0 else -math.inf
+
+
+def differs(ours: np.ndarray, reference: np.ndarray, allowed: ArrayLike = 0) -> np.ndarray:
+    """True at each element that a `Difference` counts."""
+    return np.asarray(_absolute_errors(ours, reference) > np.asarray(allowed))
 
 
 def _absolute_errors(ours: np.ndarray, reference: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from npu_sim.check.board.link import SerialPort
 from npu_sim.check.board.readings import TensorComparison
 from npu_sim.check.board.results import BoardReport
 from npu_sim.check.diagnosis import set_options
+from npu_sim.report import mismatch
 from npu_sim.report.differences import Sections, explained_by, verdict
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted, format_ms, program_of
@@ -78,7 +79,7 @@ def _findings(report: BoardReport) -> list[str]:
         options = list(map(set_options, report.matching_datapaths))
         suspects = "" if options else " Suspect the weights, the kernels or memory."
         lines.append(explained_by(options, "the board's outputs for every sample") + suspects)
-    return lines
+    return lines + mismatch.findings(report.diagnosis, "output")
 
 
 def _first(compared: TensorComparison) -> tuple[str, str, str, str]:

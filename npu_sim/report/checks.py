@@ -6,7 +6,7 @@ from rich.console import RenderableType
 
 from npu_sim.check.results import CheckResult, LayerCheck, TensorCheck
 from npu_sim.fixedpoint.difference import Difference
-from npu_sim.report import differences
+from npu_sim.report import differences, mismatch
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted, format_sqnr
 
@@ -34,6 +34,7 @@ def findings(result: CheckResult) -> list[str]:
         if first.rule:
             lines.append(f"  Our rule, from the arithmetic {result.arithmetic}: {first.rule}.")
         lines += [*_causes(first), *_later_errors(result, first)]
+    lines += mismatch.findings(result.diagnosis, "tensor")
     for output in result.outputs:
         agreement = f"; top-1 agreement {output.top1_agreement:.1%}" if output.rankings else ""
         lines.append(f"Output '{output.tensor}': {_extent(output, output.total)}{agreement}.")

@@ -18,6 +18,10 @@ _SECTIONS: dict[type, Callable[[Any], Sections]] = {
 }
 
 
+def sections(result: ComparisonResult) -> Sections:
+    return _SECTIONS[type(result)](result)
+
+
 def on_terminal(result: ComparisonResult) -> list[RenderableType]:
-    tables, findings, verdict = _SECTIONS[type(result)](result)
+    tables, findings, verdict = sections(result)
     return [*(part for table in tables for part in (table, "")), *findings, verdict]

@@ -2,13 +2,14 @@
 
 from rich.console import RenderableType
 
-from npu_sim.check.diagnosis import set_options
+from npu_sim.report import mismatch
 from npu_sim.report.coverage import headline
 from npu_sim.report.differences import Sections, explained_by, verdict
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted, program_of
 from npu_sim.vectors.hits import Hits
-from npu_sim.vectors.results import VectorCheck, WrongFile
+from npu_sim.vectors.random_layers.spec import SLIDING, WEIGHTED
+from npu_sim.vectors.results import ShrunkCase, VectorCheck, WrongFile
 from npu_sim.vectors.writer import LayerHits, WrittenVectors
 
 _ROWS_SHOWN = 12
@@ -74,6 +75,8 @@ def sections(result: VectorCheck) -> Sections:
         lines.append(f"... and {counted(len(result.wrong) - _ROWS_SHOWN, 'more file')}; --json lists all.")
     if first := result.first_difference:
         lines += [*_first_difference(first), *_causes(result)]
+    if result.shrunk:
+        lines += _shrunk(result.shrunk)
     if result.ignored:
         count = counted(len(result.ignored), "file")
         lines.append(f"Not compared: {count} named after no tensor, such as {result.ignored[0]}.")
@@ -101,13 +104,32 @@ def _first_difference(first: WrongFile) -> list[str]:
 
 
 def _causes(result: VectorCheck) -> list[str]:
-    best = [cause for cause in result.causes if cause.explained_files == result.causes[0].explained_files]
-    if not best and result.stored_files:
-        return []
-    if not best:
-        return ["  " + explained_by([], "that file's values", "other rounding rule or register width")]
-    share = f"{best[0].explained_files:,} of {counted(len(result.wrong), 'wrong file')}"
-    return ["  " + explained_by([set_options(each.settings) for each in best], f"the values of {share}")]
+    lines = mismatch.findings(result.diagnosis, "file")
+    if not result.diagnosis or result.diagnosis.causes:
+        return lines
+    return [
+        "  " + explained_by([], "the dumps' values", "rounding rule, register width or known fault"),
+        *lines,
+    ]
+
+
+def _shrunk(case: ShrunkCase) -> list[str]:
+    layer = case.layer
+    parts = [f"{layer.kind} on {layer.dtype}{list(layer.shape)}"]
+    parts += [f"kernel {list(layer.kernel)}", f"pad {list(layer.pad)}"] * (
+        layer.kind in (*WEIGHTED, *SLIDING)
+    )
+    parts += [getattr(step, "name", step.step) for step in layer.steps]
+    size = f"{counted(case.terms, 'term')} in place of {case.terms_before:,}"
+    what = (
+        f"the smallest layer found that still fails, after {counted(case.rounds, 'round')} of simulation"
+        if case.is_simulated
+        else "the smallest slice that holds its first wrong value. That was not simulated, and may pass alone"
+    )
+    return [
+        f"Shrunk {case.source} to {what}.",
+        f"  {case.folder} holds it: {', '.join(parts)}; {size}.",
+    ]
 
 
 def _coverage(result: VectorCheck) -> str:

@@ -2,24 +2,25 @@
 
 import itertools
 import re
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from npu_sim import files
 from npu_sim.check.computation import Computation, TypedArray
-from npu_sim.check.diagnosis import Candidate, datapath_candidates, diagnose
-from npu_sim.check.dump_files import DUMP_SUFFIXES, Dump, read_dump
+from npu_sim.check.dump_files import DUMP_SUFFIXES, read_dump
+from npu_sim.check.mismatch.evidence import Evidence, Observation, Trial
+from npu_sim.check.mismatch.reading import read_mismatch
 from npu_sim.check.results import Tolerance
 from npu_sim.emulator import Emulator
 from npu_sim.errors import InputError
 from npu_sim.fixedpoint.datapath import Datapath
-from npu_sim.fixedpoint.difference import Difference
+from npu_sim.fixedpoint.difference import Difference, differs
 from npu_sim.formats.datasets import Sample, open_dataset
-from npu_sim.ir import Context, Layer, ops
+from npu_sim.ir import Context, Layer, Shape, ops
 from npu_sim.model import Model
 from npu_sim.vectors.groups import Group, folder_of, make_groups
 from npu_sim.vectors.manifest import NAME, GroupEntry, Manifest, checksum, describe_tiles
@@ -30,12 +31,17 @@ from npu_sim.vectors.stored import emulator_of, is_untouched, stored_tensor
 _NAMES_SHOWN = 6
 
 
+class NothingComparedError(InputError):
+    """No dump holds a value."""
+
+
 def check_vectors(
     model: Model | None,
     folder: Path,
     manifest: Manifest,
     tolerance: Tolerance,
     datapath: Datapath | None = None,
+    diagnoses: bool = True,
 ) -> VectorCheck:
     """`datapath` replaces the manifest's in computing each operation's results from the same inputs.
 
@@ -61,18 +67,20 @@ def check_vectors(
                 is_replanned = True
     for entry in entries.values():
         comparison.add_stored(entry)
-    return comparison.finish()
+    return comparison.finish(diagnoses)
 
 
 def _runs(
     model: Model | None, folder: Path, manifest: Manifest
 ) -> Iterator[tuple[Emulator, Iterator[Group]]]:
-    """The model on all its samples, or else each layer that the manifest describes."""
+    """The model on all its samples, or else the first described layer and each other one that has a dump."""
     recipe = manifest.recipe
     if recipe.described:
         if model:
             raise InputError(f"the vectors in {folder} hold {recipe.model} of their own; leave out the model")
-        for number, spec in enumerate(recipe.described.layers):
+        dumped = {entry.sample for entry in manifest.groups if _has_dumps(folder, entry)}
+        for number in sorted(dumped.intersection(range(recipe.samples)) | {0}):
+            spec = recipe.described.layers[number]
             emulator = spec.emulator(recipe.target, number)
             yield emulator, make_groups(emulator, recipe, [spec.inputs()], number)
     elif model:
@@ -80,6 +88,13 @@ def _runs(
         yield emulator, make_groups(emulator, recipe, _saved_inputs(emulator.model, folder, manifest))
     else:
         raise InputError(f"the vectors in {folder} were made from {recipe.model}; give that model too")
+
+
+def _has_dumps(folder: Path, entry: GroupEntry) -> bool:
+    named = (
+        (path, _tensor_named_by(path.stem, entry.tensors)) for path in _dump_files(folder / entry.folder)
+    )
+    return any(name and not is_untouched(path, entry.tensors[name]) for path, name in named)
 
 
 def _has_same_layout(group: Group, entry: GroupEntry) -> bool:
@@ -150,8 +165,7 @@ class _DumpComparison:
         )
         self._unknown_files = 0
         self._clipped: Layer | None = None
-        self._diagnosed: WrongFile | None = None
-        self._explained: Counter[Candidate] = Counter()
+        self._evidence = Evidence()
 
     def add(self, emulator: Emulator, group: Group, entry: GroupEntry, is_replanned: bool) -> None:
         """Compare a regenerated group. If the plan has changed, only the manifest has its addresses."""
@@ -167,10 +181,14 @@ class _DumpComparison:
             self._clipped = group.case.layer
         by_manifest = group.case or is_replanned
         place = partial(locate, entry) if by_manifest else partial(locate_in_run, emulator, group)
+        trial = Trial(computation, self._datapath) if computation else None
         for name, path in self._dumps(entry, self._files(entry)):
-            dump = self._compare(entry, name, tensors[name], path, place)
-            if dump and computation:
-                self._diagnose(computation, name, dump)
+            seen = self._compare(entry, name, tensors[name], path, place)
+            if trial and entry.operation and entry.tensors[name].is_result:
+                seen.trial, seen.tiles = trial, _tile_numbers(entry.operation["tiles"], seen.wrong.shape)
+                seen.layer = entry.sample, entry.operation["layer"]["index"]
+                self._result.failure = self._result.failure or (seen if seen.count else None)
+            self._evidence.add(seen)
 
     def add_stored(self, entry: GroupEntry) -> None:
         """Compare a group that the compiler no longer makes, against the folder's own expected files."""
@@ -187,7 +205,7 @@ class _DumpComparison:
             self._compare(entry, name, tensor, path, partial(locate, entry))
             self._result.stored_files += 1
 
-    def finish(self) -> VectorCheck:
+    def finish(self, diagnoses: bool) -> VectorCheck:
         result = self._result
         for place in (
             self._folder,
@@ -196,7 +214,7 @@ class _DumpComparison:
             strays = (path.relative_to(self._folder).as_posix() for path in _dump_files(place))
             result.ignored += [name for name in strays if name not in (NAME, self._manifest.recipe.program)]
         if result.dumped_files and result.dumped_files == self._unknown_files:
-            raise InputError(
+            raise NothingComparedError(
                 f"nothing was compared: every word of every dump in {self._folder} is x or z, as in "
                 f"{result.wrong[0].file}; did the design leave reset, and find its input files?"
             )
@@ -206,8 +224,13 @@ class _DumpComparison:
         order = {entry.folder: at for at, entry in enumerate(self._manifest.groups)}
         result.wrong.sort(key=lambda each: order[each.file.rpartition("/")[0]])
         result.undumped.sort(key=order.__getitem__)
-        if result.first_difference is self._diagnosed:
-            result.causes = [DumpCause(dict(c.settings), files) for c, files in self._explained.most_common()]
+        if diagnoses and (diagnosis := read_mismatch(self._evidence, self._datapath)):
+            result.diagnosis = diagnosis
+            result.causes = [
+                DumpCause(each.settings, each.explained)
+                for each in diagnosis.causes
+                if each.settings and (each.is_certain or "rounding" in each.settings)
+            ]
         return result
 
     def _notes(self) -> Iterator[str]:
@@ -251,7 +274,7 @@ class _DumpComparison:
         entry = next(iter(cases or [each for each in self._manifest.groups if each.kind == "outputs"]))
         names = [f"{name}.dut.hex" for name, tensor in entry.tensors.items() if tensor.is_result]
         ignored = self._result.ignored
-        return InputError(
+        return NothingComparedError(
             f"nothing was compared: {self._folder} holds no result that a testbench dumped. Looked for "
             f"TENSOR.SUFFIX and TENSOR.LABEL.SUFFIX in each case's folder, such as {' or '.join(names)} in "
             f"{entry.folder}; a file that is still as `vectors` wrote it is no dump"
@@ -288,19 +311,21 @@ class _DumpComparison:
         tensor: TypedArray,
         path: Path,
         place: Callable[[str, int], Location],
-    ) -> Dump | None:
-        """Returns the dump if it is wrong."""
+    ) -> Observation:
         expected, is_result = tensor.values.ravel(), entry.tensors[name].is_result
         dump = read_dump(path, tensor.dtype, expected.size)
         allowed = self._allowed(tensor) if is_result else 0
         difference = Difference.between(expected, dump.values, allowed, dump.unknown)
+        file, wrong = f"{entry.folder}/{path.name}", differs(expected, dump.values, allowed) | dump.unknown
+        seen = Observation.of(file, name, tensor.dtype, tensor.values, dump.values, wrong, entry.folder)
+        seen.has_unknowns = bool(dump.unknown.any())
         if (first := difference.first) is None:
-            return None
+            return seen
         self._unknown_files += is_result and bool(dump.unknown.all())
         (index,) = first.coordinate
         self._result.wrong.append(
             WrongFile(
-                f"{entry.folder}/{path.name}",
+                file,
                 entry.sample,
                 name,
                 expected.size,
@@ -313,7 +338,7 @@ class _DumpComparison:
                 None if dump.unknown[index] else first.theirs,
             )
         )
-        return dump
+        return seen
 
     def _allowed(self, tensor: TypedArray) -> float:
         if not tensor.dtype.is_float:
@@ -321,22 +346,18 @@ class _DumpComparison:
         peak = np.abs(tensor.values[np.isfinite(tensor.values)]).max(initial=0)
         return (self._tolerance.float_share or 0) * float(peak)
 
-    def _diagnose(self, computation: Computation, name: str, dump: Dump) -> None:
-        """The first wrong file selects the candidates, and each later one counts for those that give it.
 
-        Named arithmetics are not tried, because the vectors give the design its multipliers and tables.
-        """
-
-        def reproduces(candidate: Candidate) -> bool:
-            datapath = candidate.applied_to(self._datapath)
-            made = computation.on(datapath).results(Context(datapath)).get(name)
-            return bool(made and np.array_equal(made.values.ravel(), dump.values, equal_nan=True))
-
-        candidates = list(self._explained)
-        if len(self._result.wrong) == 1:
-            self._diagnosed, candidates = self._result.wrong[0], datapath_candidates(self._datapath)
-        if not dump.unknown.any():
-            self._explained.update(diagnose(candidates, reproduces))
+def _tile_numbers(tiles: list[dict[str, Any]], shape: Shape) -> np.ndarray | int | None:
+    """For each value of a case's result, the last tile that works on it."""
+    if len(tiles) == 1:
+        return int(tiles[0]["number"])
+    if any(len(tile["start"]) != len(shape) for tile in tiles):
+        return None
+    numbers = np.zeros(shape, np.int32)
+    for tile in tiles:
+        spans = zip(tile["start"], tile["output"]["shape"], strict=True)
+        numbers[tuple(slice(start, start + extent) for start, extent in spans)] = tile["number"]
+    return numbers
 
 
 def _dump_files(folder: Path) -> list[Path]:

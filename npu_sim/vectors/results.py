@@ -1,11 +1,13 @@
 """What a comparison with a testbench's dumps found."""
 
 from dataclasses import dataclass, field
+from typing import Annotated, Any
 
-from pydantic import computed_field
+from pydantic import Field, computed_field
 
 from npu_sim.check.results import ComparisonResult, inline
 from npu_sim.vectors.places import Location
+from npu_sim.vectors.random_layers.spec import LayerSpec
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,26 @@ class WrongFile:
 
 @dataclass
 class DumpCause:
-    """A change to the datapath under which we make exactly the first wrong file."""
+    """A change to the datapath under which we make wrong files exactly. `diagnosis` has all causes."""
 
     settings: dict[str, object]
     explained_files: int = 0
+
+
+@dataclass(frozen=True)
+class ShrunkCase:
+    """A small layer in place of a failing case, which `folder` holds as vectors."""
+
+    folder: str
+    source: str
+    """The wrong file that it was made from."""
+    is_simulated: bool
+    """If so, it is the smallest layer found that still fails. If not, a slice that holds a wrong value."""
+    rounds: int
+    terms_before: int
+    terms: int
+    """The products, or other terms, of all its results."""
+    layer: LayerSpec
 
 
 @dataclass
@@ -57,6 +75,9 @@ class VectorCheck(ComparisonResult):
     causes: list[DumpCause] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     """Files that look like dumps, but are named after no tensor."""
+    shrunk: ShrunkCase | None = None
+    failure: Annotated[Any, Field(exclude=True)] = field(default=None, repr=False, compare=False)
+    """The `Observation` of the first wrong result of an operation, from which shrinking starts."""
 
     @property
     def status(self) -> str:

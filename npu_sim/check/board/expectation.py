@@ -8,12 +8,20 @@ import numpy as np
 
 from npu_sim.check.board import departures
 from npu_sim.check.board.readings import BoardReading, TensorComparison, Tensors
-from npu_sim.check.diagnosis import Candidate, arithmetic_candidates, datapath_candidates, diagnose
+from npu_sim.check.diagnosis import (
+    Candidate,
+    arithmetic_candidates,
+    datapath_candidates,
+    diagnose,
+    width_candidates,
+)
+from npu_sim.check.mismatch.causes import WIDTH_BITS
+from npu_sim.check.mismatch.evidence import Evidence, Observation, log2_choose
 from npu_sim.check.results import Tolerance
 from npu_sim.emulator import Emulator, TargetLike, compiler_for, default_target
 from npu_sim.errors import DoesNotFitError, HazardWarning
 from npu_sim.formats.values import bind_inputs
-from npu_sim.ir import Context, Layer, Node
+from npu_sim.ir import Context, DType, Layer, Node
 from npu_sim.ir.graph import outside_inputs
 from npu_sim.model import Model, evaluate_layers
 from npu_sim.target.loader import load_target
@@ -92,8 +100,37 @@ class Expectation:
         def reproduces(candidate: Candidate) -> bool:
             return all(self.agrees(readings, self._replay(inputs, candidate)) for inputs, readings in answers)
 
-        settings = datapath_candidates(self.target.datapath) if datapaths else []
+        own, types = self.target.datapath, {each.dtype for each in self.model.graph.tensors()}
+        widest = 48 if types & {DType.INT48, DType.INT64} or own.has_stages else 32
+        settings = datapath_candidates(own) if datapaths else []
+        if datapaths and self._surprise(answers) >= WIDTH_BITS:
+            settings += width_candidates(own, widest)
         return diagnose([*self.arithmetics, *settings], reproduces)
+
+    def _surprise(self, answers: Sequence[BoardAnswer]) -> float:
+        """A bound, in bits, on how hard the errors are to guess. Some width would give a stray one or two."""
+        compared = (
+            each for inputs, readings in answers for each in self.compare(readings, self.tensors(inputs))
+        )
+        return sum(
+            log2_choose(each.elements, each.differing) + each.differing for each in compared if each.elements
+        )
+
+    def evidence(self, answers: Sequence[BoardAnswer]) -> Evidence:
+        """The integer outputs that the board gave exactly."""
+        evidence = Evidence()
+        for number, (inputs, readings) in enumerate(answers):
+            exact = [
+                each for each in readings if each.kind == BoardReading.kind and each.values.dtype.kind in "iu"
+            ]
+            tensors = self.tensors(inputs) if exact else {}
+            for each in exact:
+                name, ours = each.tensor.name, each.expected(tensors)
+                source, dtype = f"sample {number}/{name}", DType.from_numpy(ours.dtype)
+                evidence.add(
+                    Observation.of(source, name, dtype, ours, each.values, ours != each.values, source)
+                )
+        return evidence
 
     def _replay(self, inputs: Tensors, candidate: Candidate) -> Tensors:
         """Another datapath runs the same program, so host layers and Vela's constants stay as flashed."""

@@ -10,6 +10,7 @@ from pydantic import SerializerFunctionWrapHandler, computed_field, model_serial
 from npu_sim.check.board.expectation import BoardAnswer, Expectation
 from npu_sim.check.board.readings import TensorComparison
 from npu_sim.check.board.serve import PROFILE
+from npu_sim.check.mismatch.reading import read_mismatch
 from npu_sim.check.results import ComparisonResult
 from npu_sim.errors import Error, InputError, LinkError
 
@@ -103,10 +104,17 @@ class BoardReport(ComparisonResult):
         if not self.mismatches:
             return
         found = expectation.diagnose(answers)
-        self.matching_datapaths = [dict(each.settings) for each in found if each.settings]
+        # A few outputs may not tell neighbouring widths apart. Whole nibbles are then the likelier.
+        usual = [
+            each for each in found if all(n % 4 == 0 for n in each.settings.values() if isinstance(n, int))
+        ]
+        self.matching_datapaths = [dict(each.settings) for each in usual or found if each.settings]
+        if usual and (others := [each.option for each in found if each not in usual]):
+            self.note(f"These less usual widths give the same outputs: {' or '.join(others)}.")
         if expectation.arithmetics:
             self.matching_arithmetics = [each.name for each in found if each.model]
         if not found:
+            self.diagnosis = read_mismatch(expectation.evidence(answers))
             # A board states its arithmetic only if it runs every layer on its CPU.
             for departure in expectation.known_departures(self.is_linux, "arithmetic" not in self.board):
                 self.note(departure)

@@ -12,6 +12,7 @@ from npu_sim.explore.sweep.results import Design, SweepResult
 from npu_sim.model import PathLike
 from npu_sim.report import checks, comparison, estimates, sweeps
 from npu_sim.report.html import estimate_charts, sweep_charts
+from npu_sim.report.html.error_maps import error_maps
 from npu_sim.report.html.page import Figure, figure, label, layer_axis, logarithmic, titled, write_page
 from npu_sim.report.html.roofline import rooflines
 from npu_sim.report.tables import as_text, short_name
@@ -66,8 +67,11 @@ def write_refusal_page(model_name: str, refusal: DoesNotFitError, path: PathLike
 
 def write_check_page(result: ComparisonResult, path: PathLike) -> None:
     if not isinstance(result, CheckResult):  # Only an oracle's result has layers to chart.
-        text = as_text(comparison.on_terminal(result))
-        write_page(path, "text.html", title=result.model, result=result, text=text)
+        tables, findings, verdict = comparison.sections(result)
+        facts = {"tables": as_text(list(tables)).strip("\n"), "findings": findings, "verdict": verdict}
+        write_page(
+            path, "dumps.html", title=result.model, result=result, maps=error_maps(result.diagnosis), **facts
+        )
         return
     write_page(
         path,
@@ -77,6 +81,7 @@ def write_check_page(result: ComparisonResult, path: PathLike) -> None:
         verdict=checks.verdict(result),
         findings=checks.findings(result),
         settings=checks.settings(result),
+        maps=error_maps(result.diagnosis),
         shares=_differing_shares(result),
         sqnr=_sqnr(result),
         infinity=math.inf,

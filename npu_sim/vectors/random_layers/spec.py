@@ -241,7 +241,7 @@ class LayerSpec(Description):
             elif self.kind == "add" and self.input_steps:
                 operands = list(map(through, self.input_steps, operands))
             require(self.kind != "steps" or self.steps, "a layer of steps needs a step")
-            value = operands[0] if self.kind == "steps" else builder.add(self._operator(), *operands)
+            value = operands[0] if self.kind == "steps" else builder.add(self.operator(), *operands)
             for step in self.steps:
                 assert isinstance(step, PlainStep)
                 value = through(step, value)
@@ -253,7 +253,7 @@ class LayerSpec(Description):
         weights = _typed(self.weights, shape, dtype_named(self.weight_dtype))
         return weights.transpose(1, 2, 3, 0).copy() if self.kind == "depthwise" else weights
 
-    def _operator(self) -> Primitive:
+    def operator(self) -> Primitive:
         zero_points: dict[str, Any] = {"input_zp": self.input_zp, "weight_zp": self.weight_zp}
         window: dict[str, Any] = {"stride": self.stride, "pad": self.pad}
         match self.kind:
