@@ -18,8 +18,8 @@ Fields = dict[str, Any]
 _DURATIONS = ("rate_window_cycles", "read_latency_cycles", "write_latency_cycles")
 CLOCKED = ("bytes_per_cycle", *_DURATIONS)
 """The fields of a memory that count cycles of its own clock."""
-_SAME_RATE = 0.15
-"""Arm's settings round the bandwidths of Arm's own systems by up to this share."""
+_SAME_RATE, _SAME_LATENCY = 0.15, 0.5
+"""Arm's settings differ from the systems that Arm's FVPs simulate by up to these shares."""
 
 
 def placed(target: Target, weights_in: str | None = None, arena_in: str | None = None) -> Target:
@@ -122,11 +122,12 @@ def on_system(target: Target) -> Target:
         if not (ours := memory[table]) or f"{kind}_clock_scale" not in system:
             continue
         width = (8 if is_u55 else 16) * max(int(system.get(f"{kind}_ports_used", 1)), 1)
-        rate, latency = width * float(system[f"{kind}_clock_scale"]), system.get(f"{kind}_read_latency")
+        rate = width * float(system[f"{kind}_clock_scale"])
+        latency = float(system.get(f"{kind}_read_latency", ours["read_latency_cycles"]))
         if table == "external" and kind != "dram":
             ours["writable"] = False
         is_as_fast = math.isclose(rate, ours["bytes_per_cycle"], rel_tol=_SAME_RATE)
-        if is_as_fast and latency in (None, f"{ours['read_latency_cycles']:g}"):
+        if is_as_fast and math.isclose(latency, ours["read_latency_cycles"], rel_tol=_SAME_LATENCY):
             continue
         ours |= {"bytes_per_cycle": rate, "rate_window_cycles": 0, "open_share": 1}
         for side in ("read", "write"):

@@ -41,8 +41,8 @@ class Vela(Section):
     def mode(self) -> dict[str, str]:
         return _flattened(self.ini, MODE, self.memory_mode) if self.ini and self.memory_mode else {}
 
-    def memory_of(self, area: Literal["const", "arena"]) -> str | None:
-        """Vela's name for the memory in which the chosen mode keeps the weights or the arena."""
+    def memory_of(self, area: str) -> str | None:
+        """Vela's name for the memory in which the chosen mode keeps "const", "arena" or "cache"."""
         port = self.mode.get(f"{area}_mem_area", "Axi0").lower()
         return self.system.get(f"{port}_port", "Sram") if self.memory_mode else None
 
@@ -52,6 +52,13 @@ class Vela(Section):
             raise ValueError("a system or a memory mode needs its file: give --vela-config, or vela.config")
         for key, value in (*self.system.items(), *self.mode.items()):
             _require_sound(key, value)
+        if self.memory_mode:
+            weights, arena, cache = (self.memory_of(area) for area in ("const", "arena", "cache"))
+            if cache != "Sram" or arena not in ("Sram", "Dram") or (weights == "Sram" and arena != "Sram"):
+                raise ValueError(
+                    f"on {self.system_config}, the mode {self.memory_mode} puts the weights in {weights}, "
+                    f"the arena in {arena} and the cache in {cache}, which Vela refuses"
+                )
         return self
 
 

@@ -10,6 +10,7 @@ from npu_sim.compiler.vela.settings import settings_for
 from npu_sim.ethosu.segment import segments_of
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.timing.bus import memory_spec
+from npu_sim.target.validation import describe_validation
 from npu_sim.target.writer import save_target
 from tests.cli.running import cli
 from tests.support import MODELS, shared
@@ -204,6 +205,7 @@ def test_settings_as_users_save_them(tmp_path, content):
         ("inherit=System_Config.Base", "inherit=System_Config.Slow", "leads back"),
         ("axi1_port=OffChipFlash", "axi1_port=Mram", "not one of Sram"),
         ("Config.Slow]", "Config.Fast]", "one of: Base, Fast"),
+        ("Axi1\narena_mem_area=Axi0", "Axi1\narena_mem_area=Axi1", "arena in OffChipFlash"),
         ("[System_Config.Base]", "", "not a valid .ini"),
         ("[System_Config.", "[tool.", "not a file of Vela's settings"),
     ],
@@ -211,6 +213,26 @@ def test_settings_as_users_save_them(tmp_path, content):
 def test_faulty_settings_are_named(tmp_path, old, new, message):
     with pytest.raises(npu_sim.TargetError, match=message):
         with_sdk(tmp_path, content=SDK.replace(old, new).encode())
+
+
+def test_settings_that_vela_refuses_do_not_send_the_model_to_the_cpu(tmp_path):
+    (tmp_path / "flash.ini").write_text(SDK.partition("[System_Config.Slow]")[0], encoding="utf-8")
+    with pytest.raises(npu_sim.TargetError, match="Vela refuses"):
+        estimate(TINY_CNN, "nxp-imx93", **{"vela.config": tmp_path / "flash.ini"})
+
+
+@pytest.mark.parametrize(
+    ("name", "system", "mode"),
+    [
+        ("ethos-u55-128", "Ethos_U55_High_End_Embedded", "Shared_Sram"),
+        ("ethos-u65-256", "Ethos_U65_High_End", "Dedicated_Sram"),
+        ("ethos-u85-256", "Ethos_U85_SYS_DRAM_Low", "Dedicated_Sram"),
+        ("ethos-u85-2048", "Ethos_U85_SYS_DRAM_High_2048", "Dedicated_Sram"),
+    ],
+)
+def test_arms_own_settings_leave_arms_targets_as_they_were_measured(tmp_path, name, system, mode):
+    target = with_sdk(tmp_path, name, system, mode, shared("cycles/evaluation-kit.ini").read_bytes())
+    assert describe_validation(target).startswith("validated")
 
 
 def test_a_stock_npu_takes_its_clock_and_memories_from_the_settings_and_a_chip_keeps_its_own(tmp_path):

@@ -20,7 +20,7 @@ from npu_sim.compiler.vela import probe
 from npu_sim.compiler.vela.cache import Entry, cached
 from npu_sim.compiler.vela.installation import current_vela, vela_version
 from npu_sim.compiler.vela.settings import SETTINGS_FILE, VelaSettings
-from npu_sim.errors import ModelError, ProgramError, UnavailableError, UnsupportedError
+from npu_sim.errors import ModelError, ProgramError, TargetError, UnavailableError, UnsupportedError
 from npu_sim.formats.detect import read_graph
 from npu_sim.formats.options import LoadOptions
 from npu_sim.ir import Graph, Layer
@@ -114,6 +114,9 @@ def compile_file(
             return made | {"log": done.stdout.encode()}
 
     entry = cached([*_key(settings, arguments), content], compile_afresh)
+    if b"ConfigOptionError" in entry.get("refusal", b""):
+        # This says nothing about the model, so no layer may fall back to the CPU for it.
+        raise TargetError(f"Vela refuses the target's settings: {entry['refusal'].decode()}")
     if "refusal" in entry:
         raise VelaRefusalError(entry["refusal"].decode())
     database, log = entry[_DEBUG_DATABASE].decode(), entry["log"].decode()

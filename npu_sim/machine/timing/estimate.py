@@ -194,6 +194,8 @@ def _placement_notes(target: Target, given: Target) -> Iterator[str]:
         )
     if memory.sram.name not in ("", "sram"):
         yield f"The arena is in {memory.sram.name}, so the figures for SRAM are that memory's."
+    if target.vela.memory_of("arena") == "Dram" and not (memory.external and memory.external.writable):
+        yield "Vela's memory mode has the arena in Dram, but it is counted and timed in the target's SRAM."
     clock_mhz = float(target.vela.system.get("core_clock", 0)) / 1e6
     if abs(clock_mhz / target.npu.clock_mhz - 1) > _SAME_CLOCK and clock_mhz:
         yield (
