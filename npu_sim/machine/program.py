@@ -223,7 +223,7 @@ class Allocation:
 
 ARENA_REGION, RUNTIME_REGION = "arena", "runtime"
 """In a program that a runtime drives: the tensors and state, and the rest of what that runtime needs."""
-_NOT_THE_FIRMWARES = (Memory.HOST, Memory.TABLE)
+_NOT_THE_FIRMWARES = (Memory.HOST, Memory.TABLE, Memory.STREAM)
 
 
 @dataclass(frozen=True, eq=False)

@@ -139,3 +139,11 @@ def test_our_own_compiler_has_no_runtime():
     model = npu_sim.load(MODELS / "tiny_cnn_int8.tflite")
     estimate = npu_sim.Emulator(model, "ethos-u55-128", "npu-sim").estimate()
     assert estimate.arena_parts == {"tensors": estimate.sram_bytes}
+
+
+@pytest.mark.parametrize("target", ["nvdla-small", "multicore-example"])
+def test_values_that_engines_stream_to_one_another_take_no_arena(target):
+    emulator = npu_sim.Emulator(npu_sim.load(MODELS / "tiny_cnn_int8.tflite"), target)
+    estimate = emulator.estimate()
+    constants = sum(region.size for region in emulator.program.regions if not region.writable)
+    assert estimate.arena_bytes == sum(estimate.memory_bytes.values()) - constants
