@@ -114,7 +114,7 @@ def vectors(
                     target.name or "reference", options.parse_pairs("--set", target.settings)
                 ),
                 seed=seed,
-                constraints=options.parse_pairs("--constrain", constraints),
+                constraints=_parse_constraints(constraints or []),
                 earlier=npu_sim.read_coverage(*earlier) if earlier else None,
                 per=per,
                 stimulus=stimulus,
@@ -127,3 +127,13 @@ def vectors(
         print_json(result.to_dict())
     else:
         show(*written(result))
+
+
+def _parse_constraints(texts: list[str]) -> dict[str, str]:
+    """A repeated key could mean both values or the last, so neither is guessed."""
+    found: dict[str, str] = {}
+    for text in texts:
+        for key, value in options.parse_pairs("--constrain", [text]).items():
+            if found.setdefault(key, value) != value:
+                raise npu_sim.InputError(f"--constrain has '{key}' twice; give it once, a list with commas")
+    return found

@@ -156,6 +156,7 @@ def test_the_example_rtl_agrees_with_random_layers(tmp_path):
         (["--random-layers", 2, "--layer", 1], "no option about a model"),
         (["--random-layers", 2, "--compiler", "vela"], "own compiler"),
         (["--random-layers", 2, "--constrain", "colour=red"], "no constraint 'colour', only: kinds"),
+        (["--random-layers", 2, "--constrain", "kinds=conv", "--constrain", "kinds=add"], "'kinds' twice"),
         (["--random-layers", 2, "--constrain", "max_kernel=0"], "constraint 'max_kernel' cannot be '0'"),
         (["--random-layers", 2, "--target", "nvdla-small", "--constrain", "types=int16"], "has only: int8"),
     ],
