@@ -18,7 +18,7 @@ from npu_sim.check.oracles.bundled import ADVICE, BundledOutputs
 from npu_sim.check.oracles.choice import choose_oracle
 from npu_sim.check.oracles.registry import open_oracle
 from npu_sim.check.results import CheckResult, LayerCheck, OutputCheck, TensorCheck, Tolerance
-from npu_sim.check.stepping import FileValues, Stepper, key_of
+from npu_sim.check.stepping import FileValues, Key, Stepper, key_of
 from npu_sim.compiler.compilation import compiled_for
 from npu_sim.emulator import Emulator, TargetLike
 from npu_sim.errors import HazardWarning, InputError, UnavailableError, UnpredictableError
@@ -298,13 +298,26 @@ class _OracleComparison:
         return producer.operator.scale if producer and isinstance(producer.operator, ops.Dequantize) else 0
 
     def compared_layers(self) -> list[LayerCheck]:
-        """A result that a command stream does not store is listed only if an error starts there."""
-        listed = self._stream.read if self._stream and self._is_plain else self.layers
+        """What lies inside a layer, or a stream does not store, is listed only if an error starts there."""
+        stored = self._stream.read if self._stream and self._is_plain else self.layers
+        compared = {key: row for key, row in self.layers.items() if row.total.elements}
+        listed = {key: row for key, row in compared.items() if key in stored}
+        inner = self._inside_layers(listed) if self._original.format == "tosa" else set()
         return [
-            row
-            for key, row in self.layers.items()
-            if row.total.elements and (key in listed or row.own.differing)
+            row for key, row in compared.items() if (key in listed and key not in inner) or row.own.differing
         ]
+
+    def _inside_layers(self, rows: Mapping[Key, LayerCheck]) -> set[Key]:
+        """A saved model has a tensor for each operator of a source layer. Each layer keeps its last row."""
+        graph = self._mapped.graph
+        readers, last = graph.consumers(), {row.layer: key for key, row in rows.items()}
+        return {
+            key
+            for key, row in rows.items()
+            if key != last[row.layer]
+            and self._tensors[key] not in graph.outputs
+            and all(node.layer == row.layer for node in readers.get(self._tensors[key], ()))
+        }
 
     def departures(self) -> list[Departure]:
         return list(self._stream.locator.departures.values()) if self._stream else []

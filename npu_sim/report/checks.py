@@ -1,12 +1,13 @@
 """A comparison with an oracle, in words and on the terminal."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 from rich.console import RenderableType
 
 from npu_sim.check.results import CheckResult, LayerCheck, TensorCheck
 from npu_sim.fixedpoint.difference import Difference
 from npu_sim.report import differences, mismatch
+from npu_sim.report.folding import Stretch, folded, stretches
 from npu_sim.report.tables import short_name, table
 from npu_sim.report.text import counted, format_sqnr
 
@@ -51,22 +52,38 @@ def settings(result: CheckResult) -> str:
 
 
 def sections(result: CheckResult) -> differences.Sections:
-    rows = [
-        (
-            row.layer.index if row.layer else "",
-            short_name(row.tensor),
-            row.layer.kind if row.layer else "",
-            *_figures(row.total),
-            *_figures(row.own)[:2],
-            row.explained_by,
-        )
-        for row in result.layers
-    ]
+    rows, notes = folded(result.layers, _row, _likeness, block_cells)
     figures = ("Differ", "Largest", "SQNR", "Own: differ", "Own: largest")
     headers = ("#", "Tensor", "Kind", *figures, "Explained by")
     tables: list[RenderableType] = [table(headers, rows, ("Tensor", "Kind", "Explained by"))] if rows else []
+    tables += notes
     tables += [accuracy_table(result.accuracy)] if result.accuracy else []
     return differences.Sections(tables, [settings(result), *findings(result)], verdict(result))
+
+
+def layer_stretches(result: CheckResult) -> list[Stretch[LayerCheck]]:
+    return stretches(result.layers, _likeness)
+
+
+def block_cells(rows: Sequence[LayerCheck]) -> tuple[str, ...]:
+    """The differing values of a folded block in all, its largest error and its worst SQNR."""
+    totals = [row.total for row in rows]
+    return (
+        f"{sum(each.differing for each in totals):,}",
+        f"{max(each.largest_error for each in totals):.4g}",
+        format_sqnr(min(each.sqnr_db for each in totals)),
+        *_figures(Difference())[:2],
+    )
+
+
+def _likeness(row: LayerCheck) -> Hashable:
+    """A row in which an error starts is like no other, so it is never folded."""
+    return row.layer and row.layer.kind, row.total.elements, row.tensor if row.own.differing else None
+
+
+def _row(row: LayerCheck) -> tuple[object, ...]:
+    index, kind = (row.layer.index, row.layer.kind) if row.layer else ("", "")
+    return index, short_name(row.tensor), kind, *_figures(row.total), *_figures(row.own)[:2], row.explained_by
 
 
 def accuracy_table(accuracy: Mapping[str, float]) -> RenderableType:

@@ -85,6 +85,7 @@ def write_check_page(result: ComparisonResult, path: PathLike) -> None:
         shares=_differing_shares(result),
         sqnr=_sqnr(result),
         infinity=math.inf,
+        wording=checks,
     )
 
 
