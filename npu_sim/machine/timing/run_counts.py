@@ -1,4 +1,7 @@
-"""How often each sub-program counts in an estimate, where data decides a loop's trip count or a branch."""
+"""How often each sub-program counts in an estimate, where data decides a loop's trip count or a branch.
+
+A loop's trip count comes from executing the backward slice of its condition on constants.
+"""
 
 import functools
 from collections import Counter
