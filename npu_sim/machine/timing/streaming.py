@@ -2,6 +2,8 @@
 
 Engines that stream into one another run at the pace of the slowest, and their latencies add up. A job that
 begins on a vector, pooling or table engine is costed here, and `buffered_array` adds the MAC array.
+
+A reader with N reads in flight takes a round trip for every N.
 """
 
 import itertools

@@ -2,6 +2,8 @@
 
 Each of `columns` dot-product units takes one kernel, and `rows` input channels at a time. A *group* is the
 kernels that the array holds at once. A *pass* takes a stripe through one tap and one block of channels.
+
+For each pass, a stripe costs its pixels or the target's `min_stripe_cycles`, whichever is more.
 """
 
 import math

@@ -1,4 +1,10 @@
-"""The bus traffic of an operation or a DMA: its bytes and requests, from the tensors' layouts."""
+"""The bus traffic of an operation or a DMA: its bytes and requests, from the tensors' layouts.
+
+Neighbouring blocks read their common border again. Each block of output channels reads the input again, but
+for slices that are still in the buffer. Weights and scale records are read for each block of pixels.
+Records that only pad the last micro-block delay nothing but the next operation's records. An unaligned run
+of bytes takes an extra beat.
+"""
 
 import math
 from typing import NamedTuple
