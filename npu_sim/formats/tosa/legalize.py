@@ -1,4 +1,13 @@
-"""Turns a graph into one that is legal TOSA 1.0 and gives the same bits, or says which layers cannot be."""
+"""Turns a graph into one that is legal TOSA 1.0 and gives the same bits, or says which layers cannot be.
+
+- Unsigned tensors become signed ones with the same bits, and an int64 output that holds int32 values int32.
+- A rescale with zero points or types that RESCALE forbids is done in int32, with separate zero points and
+  clamp.
+- A reshape of int48 is done after the next RESCALE, or left to the side file.
+- Dequantising 8 or 16 bits to fp32 becomes CAST and MUL.
+- Quantising to 8 or 16 bits divides. It becomes a MUL, corrected by a table of the least float that reaches
+  each integer.
+"""
 
 import dataclasses
 

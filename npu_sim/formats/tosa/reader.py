@@ -1,4 +1,8 @@
-"""Reads a TOSA file of any supported version into a graph of TOSA 1.0's operators."""
+"""Reads a TOSA file of any supported version into a graph of TOSA 1.0's operators.
+
+Drafts of 1.0 and 1.1 from before May 2025 number their types differently. They are recognised by blocks
+without a `shapes` field, and refused.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

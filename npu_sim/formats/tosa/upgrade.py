@@ -1,4 +1,12 @@
-"""Translates each operator of TOSA 0.30 to 0.80 into operators of 1.0."""
+"""Translates each operator of TOSA 0.30 to 0.80 into operators of 1.0.
+
+- FULLY_CONNECTED becomes a 1x1 CONV2D between reshapes.
+- The `out_pad` of 0.30's TRANSPOSE_CONV2D crops, and is negated. If the file states no version, the
+  declared shape decides.
+- RESIZE of 0.30 becomes the equal fraction.
+- A logical shift of int8 or int16 by up to 31 is done in int32.
+- fp16 operands with an fp32 result are cast first.
+"""
 
 from collections.abc import Callable, Sequence
 from fractions import Fraction
