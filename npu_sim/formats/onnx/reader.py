@@ -1,4 +1,8 @@
-"""Reads an ONNX model: binds its input shapes, lowers its nodes in turn, and tidies the graph."""
+"""Reads an ONNX model: binds its input shapes, lowers its nodes in turn, and tidies the graph.
+
+Inside the graph, data is channels-last and uint8 is held as int8. The transposes around convolutions
+cancel, so a CNN keeps at most one at each end, plus any that really move data, such as a channel shuffle.
+"""
 
 import dataclasses
 import itertools
