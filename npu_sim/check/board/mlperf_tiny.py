@@ -1,4 +1,13 @@
-"""The MLPerf Tiny protocol, as stock firmware speaks it."""
+"""The MLPerf Tiny protocol, as stock firmware speaks it.
+
+- Connect: `name%` and `profile%` are asked until two replies agree. Stock firmware answers the probe `npu
+  info` with an error.
+- Load: `db load N%`, then `db HEX%` for each 31 bytes. `m-load-done` must come with the last chunk and no
+  other; any fault starts again at `db load`.
+- Read back: `db print%` is sent only once an answer has differed, since it takes twice as long as the load.
+- Run: `infer 1 0%` and `results%` must give the same results. Only a first run is sure to see the input.
+- Time: the slope from `infer 1 0%` to `infer N 0%`, modulo 2^32, cancels the time to print a stamp.
+"""
 
 import dataclasses
 import math

@@ -1,4 +1,9 @@
-"""Logs of Arm's ML Embedded Evaluation Kit."""
+"""Logs of Arm's ML Embedded Evaluation Kit.
+
+`Profile for NAME:` has a current, an older and a full-statistics form. The dumps `input tensors populated`
+and `output tensors post inference` are replayed and compared; a missing dump or a wrong total is damage.
+Versions, the arena's size, operators and top results are kept under the report's `board`.
+"""
 
 import re
 import statistics

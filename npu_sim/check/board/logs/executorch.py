@@ -1,4 +1,10 @@
-"""Logs of ExecuTorch's Arm executor runner."""
+"""Logs of ExecuTorch's Arm executor runner.
+
+Counters are divided by `NPU Inferences`. Older builds, which print no `NPU delegations`, count command
+streams there, so it is first divided by the model's NPU segments. The `Ethos-U PMU Events` line names each
+`ethosu_pmu_cntrN`. Among the outputs, a gap, a wrong count or a lost decimal is damage. Memory sizes are
+kept under the report's `board`, and text from `#[RUN THIS]` to `#[END]` is skipped.
+"""
 
 import math
 import re
