@@ -1,4 +1,9 @@
-"""Uses one file in a process of its own, under the cap on memory and time."""
+"""Uses one file in a process of its own, under the cap on memory and time.
+
+The caps are 5 s of CPU time and 2 GiB of address space; an undamaged MobileNetV2 needs about the whole 5 s.
+A model is loaded, compiled, estimated and, up to 100 million float products, run. A small one is also
+batched, run on an Ethos-U55 and saved.
+"""
 
 import multiprocessing
 import resource
