@@ -1,4 +1,8 @@
-"""The rules by which `value * multiplier / 2**shift` becomes an integer."""
+"""The rules by which `value * multiplier / 2**shift` becomes an integer.
+
+Rounding twice can overshoot: 7984 with multiplier 1583594044 and shift 31 + 9 is 11.4991, which is 11 by
+`single` and 12 by `double`.
+"""
 
 from enum import StrEnum
 
