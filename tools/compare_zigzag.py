@@ -5,6 +5,14 @@
 
 ZigZag is given each tile that our compiler made, with its loop order and the memory that holds each loop.
 We are given the coefficients of ZigZag's example `meta_prototype`. Each figure is ours against ZigZag's.
+
+On ResNet-8, over all layers and for the worst one:
+
+- Input-buffer writes, +10.3% and +288%: we fetch whole beats, and the pixels that a strided 1x1 kernel
+  skips; ZigZag fetches some padding.
+- SRAM reads, +10.9% and +215%: likewise, and scale records for each block.
+- SRAM writes, +2.2% and +11%, and DRAM reads, +4.5% and +69%: scale records.
+- Accumulator reads, -1.3% and -11%: ZigZag reads each result once more.
 """
 
 import argparse
