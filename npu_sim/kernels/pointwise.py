@@ -15,6 +15,7 @@ from npu_sim.ir import Context, DType, Layer, Shape, TensorType, ops
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.kernels import scaling
 from npu_sim.kernels.builder import (
+    SPILL_BYTES,
     HazardCounter,
     NoKernelError,
     RoutineBuilder,
@@ -69,7 +70,9 @@ def operate(
 
     def stream(value: Value, zero_point: int) -> IntegerArray:
         if value.is_constant:
-            return IntegerArray(one_period(value.constant).astype(np.int64), 8, zero_point, repeats=True)
+            return IntegerArray(
+                _with_spill(one_period(value.constant).astype(np.int64)), 8, zero_point, repeats=True
+            )
         held = broadcast(builder, value, result.shape).held
         return IntegerArray(held, value.itemsize, bias_of(value.dtype) + zero_point)
 
@@ -77,7 +80,7 @@ def operate(
     first, second, third = streams + [IntegerArray()] * (3 - len(streams))
     low, high = (bound - zero_points[1] for bound in bounds)
     if factors:
-        table = np.stack([one_period(row) for row in factors])
+        table = _with_spill(np.stack([one_period(row) for row in factors]))
     builder.calls.append(
         ElementwiseCall(
             operation,
@@ -95,6 +98,11 @@ def operate(
         )
     )
     return output
+
+
+def _with_spill(values: np.ndarray) -> np.ndarray:
+    """The kernel reads whole vectors."""
+    return np.append(values, np.zeros(SPILL_BYTES // values.itemsize, values.dtype))
 
 
 def _varying_axes(shape: Shape) -> int:

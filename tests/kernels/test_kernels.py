@@ -10,7 +10,9 @@ from npu_sim.fixedpoint.datapath import Datapath
 from npu_sim.fixedpoint.floats import Ties
 from npu_sim.fixedpoint.rounding import Rounding
 from npu_sim.ir import Context, DType, GraphBuilder, ops
+from npu_sim.kernels import pointwise
 from npu_sim.kernels.batch.runner import BatchRunner
+from npu_sim.kernels.builder import require_supported
 from npu_sim.kernels.calls import BilinearCall
 from npu_sim.kernels.routine import Routine
 from tests.kernels.cases import Case, agree, check_layers, every_instruction_set
@@ -238,6 +240,14 @@ def test_random_layers(name, instruction_set):
 @pytest.mark.parametrize("name", LAYERS)
 def test_many_random_layers(name, instruction_set):
     check_layers(LAYERS[name], instruction_set, range(100, 700))
+
+
+@every_instruction_set
+@pytest.mark.parametrize("name", ["elementwise", "shift", "rescale", "quantised_sum"])
+def test_the_int64_kernel_on_what_chains_would_take(name, instruction_set, monkeypatch):
+    """Lifted command streams use its operations on types that the verifier refuses in a graph."""
+    monkeypatch.setattr(pointwise, "Link", lambda builder, result: require_supported(False))
+    check_layers(LAYERS[name], instruction_set, range(100 if name == "elementwise" else 20))
 
 
 @every_instruction_set

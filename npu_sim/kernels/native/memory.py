@@ -12,7 +12,6 @@ Pointer = Any
 """What `pointer` gives: it is indexed like an array, with no bounds."""
 
 OPTIONS = {"error_model": "numpy", "_nrt": False}
-helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 inlined = numba.njit(inline="always", **OPTIONS)
 
 
@@ -51,16 +50,6 @@ def pointer(typing: Any, address: Any, element: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(result))
 
     return result(types.int64, element), emit
-
-
-@intrinsic(prefer_literal=True)
-def stack_int64(typing: Any, count: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        space = cgutils.alloca_once(builder, ir.IntType(64), size=count.literal_value)
-        space.align = 64
-        return space
-
-    return types.CPointer(types.int64)(count), emit
 
 
 @intrinsic(prefer_literal=True)
