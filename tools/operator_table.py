@@ -8,12 +8,12 @@ import importlib
 import sys
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
 
 from npu_sim.compiler.placement import has_operator
 from npu_sim.formats.tosa import legacy_schema, reader, schema
-from npu_sim.ir import DType, Primitive, WorkClass, ops
+from npu_sim.ir import DType, Operator, Primitive, WorkClass, ops
 from npu_sim.target.loader import builtin_names, load_target
 from npu_sim.target.schema import Target
 
@@ -64,9 +64,13 @@ def on_host(target: Target, primitives: Iterable[type[Primitive]]) -> str:
     return " ".join(name for name in computed if not has_operator(target.support, name)) or "none"
 
 
-def by_target() -> str:
+def operator_classes() -> list[type[Operator]]:
     classes = [kind for name in ops.__all__ if "name" in vars(kind := getattr(ops, name))]
-    classes = [kind for kind in classes if not issubclass(kind, ops.Staged)]  # No model's file holds these.
+    return [kind for kind in classes if not issubclass(kind, ops.Staged)]  # No model's file holds these.
+
+
+def by_target() -> str:
+    classes = operator_classes()
     primitives = sorted((kind for kind in classes if issubclass(kind, Primitive)), key=lambda kind: kind.name)
     targets = [
         (
@@ -92,18 +96,28 @@ def by_target() -> str:
     )
 
 
+def quoted(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in sorted(names))
+
+
+def relative(names: Set[str], base: Set[str], base_title: str) -> str:
+    return f"Those of {base_title}, without {quoted(base - names)}; and also {quoted(names - base)}."
+
+
 def by_format() -> str:
-    old = set(legacy_schema.OP.names) - {"UNKNOWN", "RESERVED"}
-    formats = {
-        "TOSA 1.0": schema.ATTRIBUTES.keys() - reader.REFUSED.keys(),
-        "TOSA 0.30 to 0.80": old - reader.REFUSED.keys(),
-    }
+    current = schema.ATTRIBUTES.keys() - reader.REFUSED.keys()
+    old = set(legacy_schema.OP.names) - {"UNKNOWN", "RESERVED"} - reader.REFUSED.keys()
+    in_table = {kind.name for kind in operator_classes()}
+    sections = [
+        ("TOSA 1.0", current, relative(current, in_table, "the table above")),
+        ("TOSA 0.30 to 0.80", old, relative(old, current, "1.0")),
+    ]
     for title, module in OTHER_FORMATS.items():
-        formats[title] = importlib.import_module(f"npu_sim.formats.{module}").LOWERINGS.supported()
+        names = importlib.import_module(f"npu_sim.formats.{module}").LOWERINGS.supported()
+        sections.append((title, names, quoted(names)))
     text = "## By format\n\nAny other operator is refused by name.\n"
-    for title, names in formats.items():
-        quoted = ", ".join(f"`{name}`" for name in sorted(names))
-        text += f"\n### {title} ({len(names)})\n\n{textwrap.fill(quoted, 120, break_on_hyphens=False)}\n"
+    for title, names, body in sections:
+        text += f"\n### {title} ({len(names)})\n\n{textwrap.fill(body, 120, break_on_hyphens=False)}\n"
     return text
 
 
