@@ -1,4 +1,8 @@
-"""A compiled model's commands with their fields named, in the words of Vela's own listing."""
+"""A compiled model's commands with their fields named, in the words of Vela's own listing.
+
+Vela's own listing, `--verbose-register-command-stream`, has the same offsets. It misprints a negative
+OP_SCALAR.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
