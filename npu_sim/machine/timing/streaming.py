@@ -4,6 +4,8 @@ Engines that stream into one another run at the pace of the slowest, and their l
 begins on a vector, pooling or table engine is costed here, and `buffered_array` adds the MAC array.
 
 A reader with N reads in flight takes a round trip for every N.
+
+tests/machine/timing/test_engines_by_hand.py has worked examples.
 """
 
 import itertools
