@@ -1,4 +1,9 @@
-"""The TFLite runtimes as oracles: tflite-micro, LiteRT and tflite-runtime."""
+"""The TFLite runtimes as oracles: tflite-micro, LiteRT and tflite-runtime.
+
+Each runs in its own process, which may abort. LiteRT shows inner tensors through a copy of the file that
+lists them as outputs. With XNNPACK the unchanged file runs too, and if the two disagree, only its outputs
+are shown for that step.
+"""
 
 import contextlib
 import json
