@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from npu_sim.errors import AccuracyWarning
@@ -21,12 +21,8 @@ from npu_sim.quantizer.output_errors import output_errors
 from npu_sim.quantizer.planning import Precision, QuantizationPlan
 
 DEFAULT_FLOOR_DB = 20.0
-_ENOUGH_DB = 2.0
-"""A result this far above the floor on the calibration samples is kept. New samples do a little worse."""
 _STEADY_DB = 0.5
-"""Plain int8 without attention varies less from sample to sample, so this much is enough for it."""
-_AIM_DB = 5.0
-"""Once int16 is needed, the search aims this far above the floor."""
+"""Plain int8 without attention varies little between samples, so this margin over the floor will do."""
 _WORTH_DB = 1.0
 """A costlier result must gain this much."""
 _PROBE_MACS, _SEARCH_MACS, _MOST_PROBES = 4e9, 1.5e10, 32
@@ -74,17 +70,22 @@ def choose_precision(
 
     best = tried(dataclasses.replace(plain, weight_bits=8, feedback={}))
     has_attention = any(isinstance(node.operator, ops.MatMul) for node in graph.nodes)
-    if best.sqnr_db < floor_db + (_ENOUGH_DB if has_attention else _STEADY_DB) and abilities.int16_tensors:
+    margin = _margin_db(probes) if has_attention else _STEADY_DB
+    if best.sqnr_db < floor_db + margin and abilities.int16_tensors:
         glance, probes = len(probes), _first(graph, samples, _SEARCH_MACS, _MOST_PROBES)
         signals = {tensor: each.signal * len(probes) / glance for tensor, each in best.errors.items()}
         feedback = plain.feedback or feedback_for(graph, steps, samples)
         search = MixedPrecision(
             graph, steps, statistics, best.assembly.emitter, feedback, probes, signals, abilities.may_widen
         )
-        for precision in _ever_wider(search, floor_db):
-            if (trial := tried(precision)).sqnr_db > best.sqnr_db + _WORTH_DB:
-                best = trial
-            if best.sqnr_db >= floor_db + _ENOUGH_DB:
+        margin, last = _margin_db(probes), None
+        # If a prediction was too hopeful, the aim rises. More than half of the MACs are the last resort.
+        for aim, share, enough in ((2, 1 / 3, margin), (4, 1 / 2, _WORTH_DB), (4, 1, 0)):
+            choice = search.cheapest(10 ** (-(floor_db + aim * margin) / 10), share * search.macs)
+            if choice.noise != last:
+                trial, last = tried(search.trimmed(choice.precision)), choice.noise
+                best = trial if trial.sqnr_db > best.sqnr_db + _WORTH_DB else best
+            if best.sqnr_db >= floor_db + enough:
                 break
     chosen = best.assembly.emitter.plan.precision
     if chosen.weight_bits != plain.weight_bits:
@@ -114,11 +115,6 @@ def _first(graph: Graph, samples: Dataset, macs: float, most: int) -> Dataset:
     return samples.first(int(min(max(fitting, 1), most)))
 
 
-def _ever_wider(search: MixedPrecision, floor_db: float) -> Iterator[Precision]:
-    """In case a prediction is too hopeful, the aim rises. More than half of the MACs are the last resort."""
-    last = None
-    for above_db, share in ((_AIM_DB, 0.5), (_AIM_DB + 10, 0.5), (_AIM_DB + 10, 1.0)):
-        choice = search.cheapest(10 ** (-(floor_db + above_db) / 10), share * search.macs)
-        if choice.noise != last:
-            yield search.trimmed(choice.precision)
-        last = choice.noise
+def _margin_db(probes: Dataset) -> float:
+    """How far above the floor to be on these samples. Others do worse, more so if these are few."""
+    return 2 + 3 / math.sqrt(len(probes))

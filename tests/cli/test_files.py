@@ -45,7 +45,7 @@ def contents():
 
 def refusal(command, monkeypatch):
     before = contents()
-    for work in ("npu_sim.emulator.Emulator.__init__", "npu_sim.quantizer.quantize.quantize"):
+    for work in ("npu_sim.emulator.Emulator.__init__", "npu_sim.quantization.quantize_model"):
         monkeypatch.setattr(work, lambda *given, **named: pytest.fail("the work was begun"))
     done = cli(*command.split())
     assert (done.code, contents()) == (2, before)
