@@ -34,3 +34,9 @@ def test_a_block_must_fit_the_accumulators_of_the_target_that_it_is_timed_on(tmp
     (own := npu_sim.Emulator(model, small)).save_program(tmp_path / "own.json")
     again = npu_sim.Emulator(model, program=tmp_path / "own.json")
     assert again.estimate().npu_cycles == own.estimate().npu_cycles
+
+
+def test_a_version_in_quotes_is_shown_in_quotes(tmp_path):
+    model, path = npu_sim.load(CNN), tmp_path / "p.json"
+    with pytest.raises(npu_sim.Error, match="has version '1'; this npu-sim reads version 1"):
+        opened(model, path, document_of(model, path) | {"version": "1"})

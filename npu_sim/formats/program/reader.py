@@ -78,7 +78,7 @@ def _document(text: str) -> schema.Document:
         raise ProgramError(f'it is not a program file, whose "format" is "{schema.FORMAT}"')
     if head.get("version") != schema.VERSION:
         raise ProgramError(
-            f"it has version {head.get('version')}; this npu-sim reads version {schema.VERSION}"
+            f"it has version {head.get('version')!r}; this npu-sim reads version {schema.VERSION}"
         )
     try:
         return schema.Document.model_validate_json(text)

@@ -91,7 +91,7 @@ def read_coverage_file(path: Path) -> Coverage:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError(f"{path} is not a coverage file")
     if (version := document.get("version")) != VERSION:
-        raise InputError(f"{path} has version {version}; this npu-sim reads version {VERSION}")
+        raise InputError(f"{path} has version {version!r}; this npu-sim reads version {VERSION}")
     try:
         return Coverage.model_validate(document)
     except ValidationError as cause:
