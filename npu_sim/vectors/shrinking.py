@@ -134,10 +134,12 @@ def _point(layer: _Layer) -> Box:
 
 
 def _holding_wrong_value(layer: _Layer, target: Target) -> _Layer:
-    """One value if that can be cut out, and otherwise one channel or the whole case."""
+    """One value if that can be cut out, and otherwise a part of one channel, or the whole case."""
     point, whole = _point(layer), tuple(map(range, layer.shape))
     expected = layer.output.reshape(layer.shape)
-    for box in (point, (*whole[:3], point[3])):
+    # A layer cannot read padding alone, so such a value needs its row or column.
+    for kept in ((), (2,), (1,), (1, 2)):
+        box = tuple(whole[axis] if axis in kept else point[axis] for axis in range(4))
         if (part := _cut(layer, box, target)) and np.array_equal(
             part.output.ravel(), expected[np.ix_(*box)].ravel()
         ):

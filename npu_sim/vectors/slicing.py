@@ -80,7 +80,8 @@ def _step(step: Step[Primitive]) -> PlainStep | None:
     match step.operator:
         case ops.Rescale() as rescale:
             names = "multiplier", "shift", "input_zp", "output_zp", "rounding"
-            return RescaleStep(dtype=str(rescale.dtype), **{name: getattr(rescale, name) for name in names})
+            fields = {name: getattr(rescale, name) for name in names} | {"dtype": str(rescale.dtype)}
+            return RescaleStep(**fields)
         case ops.Clamp() as clamp if step.dtype.is_integer:
             return ClampStep(low=int(clamp.low), high=int(clamp.high))
         case ops.Table() as table:
@@ -103,8 +104,10 @@ def sliced(spec: LayerSpec, result: Shape, box: Box) -> LayerSpec | None:
     """The layer that gives this box of the result, both on four axes. It may give more channels of a
     depthwise layer.
 
-    None if the box reads nothing but padding.
+    None if the box reads nothing but padding, or a stage pools the result.
     """
+    if any(isinstance(step, StageStep) and "kernel" in step.settings for step in spec.steps):
+        return None
     data, weights, fields = array_of(spec.input, spec.shape), weights_of(spec), dict[str, Any]()
     source, channels = list(box), box[3]
     if spec.kind == "matmul":

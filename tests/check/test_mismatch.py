@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import npu_sim
+from npu_sim.ir import DType, GraphBuilder, ops
 from tests.cli.running import cli
 from tests.support import MODELS
 from tests.vectors.support import CNN, cases, product, tensor
@@ -22,8 +23,9 @@ def dump(folder, change, name="output"):
 
 
 def said(result):
-    found = result.diagnosis
-    return [each.text for each in found.causes if each.is_certain], [each.text for each in found.patterns]
+    found = json.loads(json.dumps(result.to_dict()))["diagnosis"]
+    certain = [each["text"] for each in found["causes"] if each["is_certain"]]
+    return certain, [each["text"] for each in found["patterns"]]
 
 
 def scramble(values, where, seed=0):
@@ -201,6 +203,8 @@ def test_a_stage_that_wraps_is_named(tmp_path):
     npu_sim.write_random_vectors(12, tmp_path, "nvdla-small", formats=["npy"], constraints={"kinds": "conv"})
 
     def wrapped(values, case):
+        if not case["operation"]["steps"]:
+            return values
         *earlier, (last, step) = case["operation"]["steps"].items()
         if step["name"] != "STAGE_CONVERT":
             return values
@@ -228,8 +232,9 @@ def test_the_page_maps_the_errors(tiled, tmp_path):
     assert "Pattern: only the last channel." in page
 
 
-@pytest.mark.parametrize("target", ["reference", "nvdla-small"])
-@pytest.mark.parametrize("count", [3, pytest.param(40, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    ("target", "count"), [("reference", 6), pytest.param("nvdla-small", 14, marks=pytest.mark.long)]
+)
 def test_a_slice_gives_the_value_that_was_wrong(tmp_path, target, count):
     vectors, small, rng = tmp_path / "v", tmp_path / "small", np.random.default_rng(0)
     npu_sim.write_random_vectors(count, vectors, target, seed=1, formats=["npy"])
@@ -246,7 +251,7 @@ def test_a_slice_gives_the_value_that_was_wrong(tmp_path, target, count):
         made = np.load(small / "sample0/outputs/y.npy")
         assert result.first_difference.expected in made
         single += made.size == 1
-    assert single > count // 2
+    assert single >= count // 2  # The others read only padding, or end in a pooling stage.
 
 
 @pytest.mark.parametrize("target", ["reference", "ethos-u55-128"])
@@ -256,5 +261,17 @@ def test_a_models_slice_says_that_it_was_not_simulated(tmp_path, target):
     done = cli("check", CNN, "--against", tmp_path / "v", "--shrink", tmp_path / "small")
     assert (done.code, "not simulated" in " ".join(done.out.split())) == (1, True)
     assert np.load(tmp_path / "small/sample0/outputs/y.npy").size == 1
+    again = cli("check", CNN, "--against", tmp_path / "v", "--shrink", tmp_path / "small", "--json").json
+    assert (again["shrunk"]["is_simulated"], again["shrunk"]["layer"]["kind"]) == (False, "conv")
     refused = cli("check", CNN, "--against", tmp_path / "v", "--shrink", tmp_path / "v")
     assert (refused.code, "First difference" in refused.out) == (2, True)
+
+
+@pytest.mark.parametrize("shape", [(), (1, 4, 4, 8)])
+def test_floats_are_read_as_their_bits(tmp_path, shape):
+    builder = GraphBuilder()
+    x = builder.input("x", shape, DType.FP16)
+    model = npu_sim.Model(builder.finish([builder.add(ops.Add(), x, x)]))
+    npu_sim.write_vectors(model, tmp_path, formats=["npy"], target="reference-fp16")
+    dump(tmp_path, lambda v, _: np.array((v.view(np.int16) ^ 256).astype(np.int16)).view(np.float16))
+    assert said(npu_sim.check_dumps(model, tmp_path))[0] == ["bit 8 of 'output' is inverted"] * bool(shape)

@@ -112,7 +112,7 @@ def test_a_failure_shrinks_to_a_layer_that_fails_by_the_bug_alone(folder, tmp_pa
 def test_a_models_case_shrinks_with_a_command(tmp_path):
     program("iverilog")
     vectors, small = tmp_path / "v", tmp_path / "a small one"
-    sources = BUGS["padding with zero"].planted_in(tmp_path)
+    sources = BUGS["last input channel"].planted_in(tmp_path)
     command = shlex.join([sys.executable, shutil.copy(ROOT / "tools/rtl/simulate.py", tmp_path)])
     cli("vectors", CNN, "--target", "reference", "--format", "hex", "--output-dir", vectors)
     run(vectors, list(filter(None, read_cases(vectors)))[:1], sources)

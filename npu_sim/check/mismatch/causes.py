@@ -107,7 +107,7 @@ def _surprise(fault: Fault, given: Sequence[Observation]) -> float:
         values = sorted(each.distinct_surprise())
         total += sum(values[: -fault.fitted or None])
         total += 0 if fault.fitted else log2_choose(each.expected.size, each.count)
-    return total
+    return float(total)
 
 
 def _widths(own: Datapath, wrong: Sequence[Observation]) -> list[Candidate]:

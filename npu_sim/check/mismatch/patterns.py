@@ -27,7 +27,7 @@ class Pattern:
 
 def find_patterns(evidence: Evidence) -> list[Pattern]:
     found = [*_in_regions(evidence), *_best(_of_values(evidence)), *_best(_of_layers(evidence))]
-    return [replace(each, log10_chance=round(each.log10_chance, 1)) for each in found]
+    return [replace(each, log10_chance=round(float(each.log10_chance), 1)) for each in found]
 
 
 def _best(scored: Iterator[tuple[str, float]]) -> list[Pattern]:

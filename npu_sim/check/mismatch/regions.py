@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu_sim.check.computation import Computation, unbound
+from npu_sim.check.computation import BoundStage, Computation, unbound
 from npu_sim.check.mismatch.evidence import Observation, Trial
 from npu_sim.check.mismatch.step_faults import Rescaler
 from npu_sim.check.mismatch.sum_faults import INPUT, WEIGHTS, multiplies, zero_point_of
@@ -74,7 +74,7 @@ def tile_regions(wrong: Sequence[Observation], layers: Sequence[Sequence[Observa
 
 def _along(axis: int, rule: Callable[[np.ndarray, int], Mask], seen: Observation) -> Mask:
     """`rule` takes the positions on an axis, which is counted from the last, and their number."""
-    if seen.wrong.ndim < -axis:
+    if seen.wrong.ndim < max(-axis, 2):  # A memory image has no channels.
         return False
     extent = seen.wrong.shape[axis]
     return rule(np.arange(extent).reshape(-1, *[1] * (-1 - axis)), extent)
@@ -181,8 +181,8 @@ def _ties(has_sign: Callable[[np.ndarray], Mask], seen: Observation) -> Mask:
 
 
 def _with_rounding(operator: Any, rule: Rounding) -> Any:
-    if (inner := unbound(operator)) is not operator:
-        return replace(operator, operator=_with_rounding(inner, rule))
+    if isinstance(operator, BoundStage):
+        return replace(operator, operator=_with_rounding(operator.operator, rule))
     return (
         operator
         if isinstance(operator, ops.StageRelu)

@@ -31,7 +31,7 @@ def error_maps(diagnosis: Diagnosis | None) -> dict[str, list[Figure]]:
 
 
 def _heatmap(cells: Any, **trace: Any) -> dict[str, Any]:
-    bar = {"title": {"text": "Wrong"}, "tickformat": ".0%", "thickness": 10}
+    bar = {"title": {"text": "Wrong"}, "tickformat": ".0%", "thickness": 10, "len": 0.55, "y": 0.25}
     return {
         "type": "heatmap",
         "z": cells,

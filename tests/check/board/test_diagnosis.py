@@ -56,3 +56,17 @@ def test_a_log_of_a_vela_program_is_diagnosed(tmp_path):
     (tmp_path / "log").write_text(kit_log(model, inputs, board.run(inputs)))
     report = npu_sim.import_log(tmp_path / "log", model, target="ethos-u55-128")
     assert (report.compiler, report.matching_datapaths) == ("vela", [NARROW])
+
+
+def test_a_stuck_bit_in_a_boards_outputs_is_named():
+    model = npu_sim.load(MODELS / "fully_connected.tosa")
+
+    def stuck(inputs):
+        return {name: values | 4 for name, values in npu_sim.evaluate(model, inputs).items()}
+
+    with serving(StockFirmware(model, stuck, digits=6)) as port:
+        report = npu_sim.check_board(model, port, samples=3)
+    assert report.matching_datapaths == []
+    assert [each.text for each in report.diagnosis.causes if each.is_certain] == [
+        "bit 2 of 'logits' is stuck at 1"
+    ]
