@@ -17,6 +17,7 @@ from npu_sim.machine.timing.queues import count_cycles
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.target.array import Dataflow
 from npu_sim.target.loader import builtin_names
+from npu_sim.target.placement import holding
 from tests.machine.timing.programs import DRAIN, program, random_commands
 
 SEEDS = range(12)
@@ -44,8 +45,8 @@ def test_cycles_add_up_across_empty_queues(target, samples):
 
 def test_a_faster_memory_never_adds_cycles(target, samples):
     before = [count_cycles(commands, target) for commands in samples]
-    for memory, (field, factors) in itertools.product(("sram", "external"), FASTER.items()):
-        slower, value = before, getattr(getattr(target.memory, memory), field)
+    for memory, (field, factors) in itertools.product(target.memories, FASTER.items()):
+        slower, value = before, getattr(target.memories[memory], field)
         for factor in factors:
             changed = npu_sim.load_target(target, {f"memory.{memory}.{field}": value * factor})
             faster = [count_cycles(commands, changed) for commands in samples]
@@ -83,7 +84,8 @@ def test_no_estimate_beats_the_array_or_a_memory(target, samples):
 def test_every_cycle_has_one_layer_and_one_cause(target, samples):
     for commands in samples:
         estimate = estimate_program(program(commands), target)
-        assert estimate.npu_cycles == count_cycles(commands, target) + job_start_cycles(target)
+        placed = holding(target, estimate.external_bytes)
+        assert estimate.npu_cycles == count_cycles(commands, placed) + job_start_cycles(placed)
         assert all(row.cycles == sum(row.causes.values()) for row in estimate.layers)
         assert max(interval.end for interval in estimate.timeline) == estimate.npu_cycles
         for engine in ("compute", "dma"):
