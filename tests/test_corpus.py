@@ -45,6 +45,9 @@ def test_each_case_gives_the_expected_arrays(case):
 @pytest.mark.long
 @pytest.mark.parametrize("target", builtin_names())
 def test_the_mission_graphs_give_the_expected_arrays_on_every_target(target):
+    if target == "renesas-ra8p1":
+        # One graph's constants exceed this chip's 1 MiB of MRAM.
+        target = npu_sim.load_target(target, {"weights_in": "ospi"})
     for case in MISSION:
         emulator = npu_sim.Emulator(npu_sim.load(shared(case)), target)
         for inputs, expected in stored_runs(shared(case)):
