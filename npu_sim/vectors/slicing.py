@@ -81,7 +81,7 @@ def _step(step: Step[Primitive]) -> PlainStep | None:
         case ops.Rescale() as rescale:
             names = "multiplier", "shift", "input_zp", "output_zp", "rounding"
             fields = {name: getattr(rescale, name) for name in names} | {"dtype": str(rescale.dtype)}
-            return RescaleStep(**fields)
+            return RescaleStep.model_validate(fields)
         case ops.Clamp() as clamp if step.dtype.is_integer:
             return ClampStep(low=int(clamp.low), high=int(clamp.high))
         case ops.Table() as table:
