@@ -132,7 +132,7 @@ def _clips(split: str, sentences: Sequence[str]) -> list[np.ndarray]:
 
 
 def _resnet18() -> object:
-    """ResNet-18 under timm's names. timm itself imports torchvision, whose PyPI build needs CUDA's torch."""
+    """ResNet-18 under timm's names. timm itself imports torchvision, which needs CUDA's torch."""
     from torch import Tensor, nn
 
     class Block(nn.Module):

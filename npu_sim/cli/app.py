@@ -38,7 +38,7 @@ _OUTCOMES: dict[type, tuple[str, int]] = {
 }
 
 app = typer.Typer(
-    help="A bit-exact, cycle-approximate NPU emulator for TOSA, TFLite, ONNX and Core ML models.",
+    help="A bit-exact, cycle-approximate NPU emulator for TOSA, TFLite, ExecuTorch, ONNX and Core ML models.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
