@@ -47,7 +47,8 @@ def own_seconds(work: Callable[[], object]) -> float:
     for name, module in list(sys.modules.items()):
         if name.startswith(("npu_sim.compiler", "npu_sim.machine")) and ".vela" not in name:
             for value in list(vars(module).values()):
-                getattr(value, "cache_clear", tuple)()
+                if not isinstance(value, type):
+                    getattr(value, "cache_clear", tuple)()
     gc.collect()
     start = time.process_time()
     work()

@@ -9,10 +9,10 @@ from functools import cached_property, partial
 
 from npu_sim.compiler.allocation.footprint import segments_of
 from npu_sim.compiler.codegen.host_program import HostReason, hosted_program, left_by_compiler
+from npu_sim.compiler.collection import without_collection
 from npu_sim.compiler.hierarchy import Hierarchy, Usage
 from npu_sim.compiler.scheduling.candidates import CandidateGenerator
 from npu_sim.compiler.scheduling.plan_search import UNLIMITED, Need, PlanSearch
-from npu_sim.compiler.scheduling.planner import without_collection
 from npu_sim.compiler.task_builder import build_tasks
 from npu_sim.errors import DoesNotFitError, TargetError
 from npu_sim.ir import Graph

@@ -25,6 +25,7 @@ SlotMemories = frozenset[tuple[int, Route]]
 """Each buffered stream, with the memories after its home. It needs a slot in each."""
 Usage = tuple[int, ...]
 """Bytes in each on-chip memory, in the order of `Hierarchy.on_chip`. The first is `sram`."""
+_ROLES = {OUTPUT: Role.RESULTS, WEIGHTS: Role.WEIGHTS}
 
 
 def fits(usage: Usage, room: Usage) -> bool:
@@ -236,7 +237,7 @@ class Hierarchy:
 
 
 def _role_of(stream: int) -> Role:
-    return {OUTPUT: Role.RESULTS, WEIGHTS: Role.WEIGHTS}.get(stream, Role.INPUTS)
+    return _ROLES.get(stream) or Role.INPUTS
 
 
 def _located(constants: Region, memory: Memory) -> Region:

@@ -56,9 +56,12 @@ class AxisDependence:
         low, high = outputs[0] * self.step, outputs[-1] * self.step
         if high < low:
             low, high = high, low
-        start = min(max((low + self.first) // self.divisor, 0), self.extent - self.repeats_edge)
-        stop = min((high + self.last) // self.divisor + 1, self.extent)
-        return range(start, max(stop, start + self.repeats_edge))
+        # The planner spends much time here, and comparisons are quicker than `min` and `max`.
+        start, stop = (low + self.first) // self.divisor, (high + self.last) // self.divisor + 1
+        if 0 <= start < stop <= self.extent:
+            return range(start, stop)
+        start = min(max(start, 0), self.extent - self.repeats_edge)
+        return range(start, max(min(stop, self.extent), start + self.repeats_edge))
 
     def widest(self, tile: Shape) -> int:
         """The longest span that a tile of this shape reads, wherever it lies."""

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from npu_sim.ir import DType, Shape, TensorType
+from npu_sim.machine.caching import cached_property
 
 BRICK_CHANNELS = 16
 ALIGNMENT = 16

@@ -7,13 +7,14 @@ result to the next `Compute` through a region of `Memory.STREAM`, and needs no w
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 
 from npu_sim.ir import DType, Layer, Node, Primitive, Shape
 from npu_sim.ir.fused import Step
 from npu_sim.ir.ops import Rescale
+from npu_sim.machine.caching import cached_property
 from npu_sim.machine.encodings import Encoded, Records
 from npu_sim.machine.memory import Memory, OpenName, Region, View
 from npu_sim.machine.work import Work

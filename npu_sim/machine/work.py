@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 from npu_sim.ir import EngineKind, WorkClass
 
@@ -116,6 +117,13 @@ class Work:
     """The room for weights in the buffer of an array that waits for its input. None is no limit."""
     reuses_weights: bool = False
     """The weights are still in that buffer from the operation before, and are not read again."""
+
+    def but(self, **changes: Any) -> "Work":
+        """As `dataclasses.replace`, which is ten times slower with this many fields."""
+        assert changes.keys() <= vars(self).keys()
+        changed = object.__new__(Work)
+        vars(changed).update(vars(self), **changes)
+        return changed
 
     @property
     def macs(self) -> int:

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from operator import attrgetter, le
+from operator import attrgetter
 from typing import NamedTuple
 
 from npu_sim.compiler.buffers import Resident
 from npu_sim.compiler.codegen.npu_commands import Prefetch
-from npu_sim.compiler.hierarchy import Usage
+from npu_sim.compiler.hierarchy import Usage, fits
 from npu_sim.compiler.tasks import NpuTask
 from npu_sim.machine.memory import Region
 from npu_sim.machine.program import Command
@@ -16,6 +16,8 @@ from npu_sim.machine.program import Command
 NO_BOUNDS: Iterator[float] = iter(())
 _CYCLES = attrgetter("cycles")
 _ROUNDING = 1e-6
+PRICED = 1 << 30
+"""The `effort` of a candidate whose cycles are exact."""
 
 
 class StageSite(NamedTuple):
@@ -40,8 +42,9 @@ class StageCandidate:
     bounds: Iterator[float]
     """Ever costlier lower bounds. Each may rule the candidate out before it is emitted."""
     cycles: float = 0
-    """A lower bound, until it `is_priced` by the timing model."""
-    is_priced: bool = False
+    """A lower bound, until the timing model has priced it."""
+    effort: int = 1
+    """Ranks the time that its next refinement takes. It rises with each, and ends at `PRICED`."""
     reserved: tuple[Region, ...] = ()
     """The scratch that no command addresses."""
 
@@ -55,6 +58,7 @@ class CandidateGroup:
     bounds: Iterator[float] = NO_BOUNDS
     scratch: Usage = ()
     """None is known, so a group fits any room."""
+    effort: int = 0
 
 
 Choice = CandidateGroup | StageCandidate
@@ -63,36 +67,46 @@ Choice = CandidateGroup | StageCandidate
 class CandidateSet:
     """All the candidates for one stage, at `site` or at that of any twin. Of equals, the first counts."""
 
-    __slots__ = ("_least", "choices", "site")
+    __slots__ = ("_first", "_fitting", "choices", "least", "site")
 
     def __init__(self, site: StageSite, choices: list[Choice]) -> None:
         self.site, self.choices = site, choices
         for each in choices:
             each.cycles = _whole(each.cycles)
-        self._least = min(choices, key=_CYCLES, default=None)
+        self._rank()
+
+    def _rank(self) -> None:
+        self._first = first = min(self.choices, key=_CYCLES, default=None)
+        self.least = first.cycles if first else math.inf
+        """A lower bound on the cycles, whatever the room."""
+        self._fitting: dict[Usage, Choice | None] = {}
 
     def best(self, free: Usage) -> Choice | None:
         """The one that promises the fewest cycles, with this much room for scratch."""
-        best = self._least
-        if best is None or all(map(le, best.scratch, free)):
+        best = self._first
+        if best is None or (best.scratch <= free if len(free) == 1 else fits(best.scratch, free)):
             return best
-        best, least = None, math.inf
-        for each in self.choices:
-            if each.cycles < least and all(map(le, each.scratch, free)):
-                best, least = each, each.cycles
-        return best
+        if free not in self._fitting:
+            best, least = None, math.inf
+            for each in self.choices:
+                # The order of tuples rules out most that do not fit, and quickly.
+                if each.cycles < least and each.scratch <= free and fits(each.scratch, free):
+                    best, least = each, each.cycles
+            self._fitting[free] = best
+        return self._fitting[free]
 
     def refine(self, choice: Choice, price: Callable[[list[Command]], int]) -> None:
         """Apply its next bound. If it has none left, list a group or price a candidate."""
         if (bound := next(choice.bounds, None)) is not None:
+            choice.effort += isinstance(choice, StageCandidate)
             if bound <= choice.cycles:
                 return
             choice.cycles = _whole(bound)
         elif isinstance(choice, CandidateGroup):
             self._list(choice)
         else:
-            choice.cycles, choice.is_priced = price(choice.write(self.site, True)), True
-        self._least = min(self.choices, key=_CYCLES, default=None)
+            choice.cycles, choice.effort = price(choice.write(self.site, True)), PRICED
+        self._rank()
 
     @property
     def is_listed(self) -> bool:
@@ -102,7 +116,7 @@ class CandidateSet:
         while groups := [each for each in self.choices if isinstance(each, CandidateGroup)]:
             for group in groups:
                 self._list(group)
-        self._least = min(self.choices, key=_CYCLES, default=None)
+        self._rank()
         return [each for each in self.choices if isinstance(each, StageCandidate)]
 
     def min_scratch_bytes(self, index: int, free: Usage) -> float:
@@ -110,7 +124,7 @@ class CandidateSet:
         if not self.is_listed:
             return 0
         usages = (each.scratch for each in self.choices)
-        return min((usage[index] for usage in usages if all(map(le, usage, free))), default=math.inf)
+        return min((usage[index] for usage in usages if fits(usage, free)), default=math.inf)
 
     def _list(self, group: CandidateGroup) -> None:
         members, at = list(group.members()), self.choices.index(group)

@@ -11,6 +11,7 @@ from npu_sim.compiler.forms import Twins
 from npu_sim.compiler.hierarchy import Hierarchy, Routing, Usage
 from npu_sim.compiler.scheduling.candidate_set import (
     NO_BOUNDS,
+    PRICED,
     CandidateGroup,
     CandidateSet,
     Choice,
@@ -112,7 +113,7 @@ class CandidateGenerator:
             # A synchronous call costs the same in every plan, so it counts as zero here.
             arenas = self._arenas(command)
             call = StageCandidate(
-                hierarchy.usage_of(arenas), lambda *_: [command], NO_BOUNDS, 0, True, arenas
+                hierarchy.usage_of(arenas), lambda *_: [command], NO_BOUNDS, 0, PRICED, arenas
             )
             return CandidateSet(site, [call])
         if not hierarchy.can_copy(command.source.region.memory, command.destination.region.memory):

@@ -24,6 +24,9 @@ from npu_sim.ir.sizes import ceil_div
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Command
 
+_TIMED_EFFORT = 3
+"""A cascade's one bound takes the timing model, as a task's third does."""
+
 
 @dataclass(eq=False, slots=True)
 class Chain:
@@ -200,7 +203,10 @@ class CascadeGenerator:
         direct, buffered = (self._cascade_of(last, result, rows, each) for each in (False, True))
         for cascade in dict.fromkeys([direct, buffered]) if direct and buffered else ():
             yield StageCandidate(
-                cascade.scratch, partial(self._write, cascade), map(self._with_memories, [cascade])
+                cascade.scratch,
+                partial(self._write, cascade),
+                map(self._with_memories, [cascade]),
+                effort=_TIMED_EFFORT,
             )
 
     def _cascade_of(self, last: Chain, result: Memory, rows: int, buffers_weights: bool) -> _Cascade | None:

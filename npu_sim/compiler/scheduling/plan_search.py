@@ -8,10 +8,11 @@ from typing import NamedTuple
 from npu_sim.compiler.allocation.allocator import LiveRange, peak_usage
 from npu_sim.compiler.allocation.linker import link
 from npu_sim.compiler.buffers import Resident, views_of
+from npu_sim.compiler.collection import without_collection
 from npu_sim.compiler.hierarchy import Usage, fits, minus, plus
 from npu_sim.compiler.scheduling.candidates import CandidateGenerator
 from npu_sim.compiler.scheduling.kept_weights import KeptWeights, choices_to_keep, relaxed
-from npu_sim.compiler.scheduling.planner import Planner, StagePlan, without_collection
+from npu_sim.compiler.scheduling.planner import Planner, StagePlan
 from npu_sim.compiler.tasks import Workload
 from npu_sim.compiler.tiling.buffering import Scratch
 from npu_sim.machine.memory import Memory

@@ -4,17 +4,15 @@ Evaluation is lazy. An edge starts with a lower bound on its cycles. Edges on th
 bounds and finally their exact cycles from the timing model, until every edge on that path is exact.
 """
 
-import contextlib
-import gc
 import math
-from collections.abc import Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
 from npu_sim.compiler.allocation.linker import StageCommands
 from npu_sim.compiler.buffers import Resident
+from npu_sim.compiler.collection import without_collection
 from npu_sim.compiler.hierarchy import Usage, fits, minus, plus
-from npu_sim.compiler.scheduling.candidate_set import StageCandidate
+from npu_sim.compiler.scheduling.candidate_set import PRICED, StageCandidate
 from npu_sim.compiler.scheduling.candidates import CandidateGenerator
 from npu_sim.compiler.scheduling.kept_weights import KeptWeights
 from npu_sim.compiler.scheduling.search_graph import Edge, SearchGraph, SearchState
@@ -33,18 +31,6 @@ class StagePlan(NamedTuple):
     """The least budget that admits this plan. Gaps between buffers are not counted."""
     cycles: float
     """Without synchronous calls."""
-
-
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """Pause the garbage collector, which would keep rescanning the many long-lived objects of a search."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Planner:
@@ -131,6 +117,8 @@ class _LazySearch:
         self._before = before = [0.0] + [math.inf] * (count - 1)
         """A lower bound on the cycles up to each state."""
         self._after = [math.inf] * count
+        self._effort = [0] * count
+        """The least effort of any choice on the best path from each state, when a descent last left it."""
         self._settled: dict[SearchState, tuple[Edge, StageCandidate] | None] = dict.fromkeys(graph.ends)
         """For each settled state, its first step."""
         self._exits: list[list[tuple[Edge, Usage]]] = [[] for _ in range(count)]
@@ -143,7 +131,7 @@ class _LazySearch:
                 self._exits[start].append((edge, free))
                 before[end.number] = min(before[end.number], before[start] + best.cycles)
         for end in graph.ends:
-            self._after[end.number] = 0
+            self._after[end.number], self._effort[end.number] = 0, PRICED
 
     def shortest(self, below: float) -> _Path | None:
         """None if no path takes fewer cycles than `below`."""
@@ -174,7 +162,8 @@ class _LazySearch:
         after, chosen, room = self._after, None, tuple[int, ...]()
         least = second = math.inf
         for edge, free in self._exits[state.number]:
-            if (rest := after[edge.end.number]) < second and (best := edge.candidates.best(free)):
+            rest, candidates = after[edge.end.number], edge.candidates
+            if rest + candidates.least < second and (best := candidates.best(free)):
                 if (cycles := best.cycles + rest) < least:
                     chosen, room, least, second = edge, free, cycles, least
                 elif cycles < second:
@@ -183,26 +172,37 @@ class _LazySearch:
         return chosen, room, second
 
     def _settle(self, first: SearchState) -> None:
-        """Settle a state, unless no path from it fits. A descent turns back once another promises more."""
-        after, settled, stack = self._after, self._settled, [(first, math.inf)]
+        """Settle a state, unless no path from it fits. A descent turns back once another promises more.
+
+        Along the best path the quickest refinement comes first, since it may spare the slower ones. So a
+        descent also turns back once a refinement behind it is quicker than any ahead.
+        """
+        after, efforts, stack = self._after, self._effort, [(first, math.inf, PRICED)]
         while stack:
-            state, limit = stack[-1]
+            state, limit, behind = stack[-1]
             edge, free, second = self._choose(state)
             if edge is None or after[state.number] > limit:
+                efforts[state.number] = 0
                 stack.pop()
                 continue
-            limit, rest, candidates = min(limit, second), after[edge.end.number], edge.candidates
+            limit, candidates = min(limit, second), edge.candidates
+            rest, ahead = after[edge.end.number], efforts[edge.end.number]
             promised = after[state.number] - rest
             while (best := candidates.best(free)) and best.cycles + rest <= limit:
-                if not isinstance(best, StageCandidate) or not best.is_priced:
+                if best.effort < ahead and best.effort <= behind:
                     candidates.refine(best, self._price)
                     continue
-                # After a rise, an earlier edge may tie with this one, so the choice is made again.
-                if edge.end not in settled:
+                if (effort := min(best.effort, ahead)) > behind and effort < PRICED:
+                    after[state.number], efforts[state.number] = best.cycles + rest, effort
+                    stack.pop()
+                elif ahead < PRICED:
                     may_turn_back = len(stack) % _LONGEST_RETREAT
-                    stack.append((edge.end, limit - best.cycles if may_turn_back else math.inf))
+                    allowed = limit - best.cycles if may_turn_back else math.inf
+                    stack.append((edge.end, allowed, min(best.effort, behind)))
                 elif best.cycles == promised:
-                    settled[state] = edge, best
+                    # After a rise, an earlier edge may tie with this one, so the choice is made again.
+                    assert isinstance(best, StageCandidate)
+                    self._settled[state], efforts[state.number] = (edge, best), PRICED
                     stack.pop()
                 break
 

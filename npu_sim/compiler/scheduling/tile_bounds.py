@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby, product
 from typing import NamedTuple, TypeVar
@@ -82,7 +81,7 @@ class CostsByCommand(CostModel):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.of_shapes, self._known = self._of_chain, dict[Compute | Dma, Cost]()
-        self._alone = cache(partial(replace, block_dependency=0))
+        self._alone = cache(partial(Work.but, block_dependency=0))
 
     def of_chain(self, chain: Sequence[Compute]) -> Cost:
         if (cost := self._known.get(chain[0])) is None:

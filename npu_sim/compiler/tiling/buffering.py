@@ -5,9 +5,11 @@ The set depends on neither a memory's size nor any speed, so more of either lose
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from operator import itemgetter
 from typing import NamedTuple
 
 from npu_sim.compiler.hierarchy import Route, SlotMemories, fits
@@ -77,7 +79,7 @@ def slot_memories(route: Route, count: int) -> Route:
 
 
 def slot_count(usage: StreamUsage, double: bool) -> int:
-    return min(usage.transfers, 2 if double else 1)
+    return 2 if double and usage.transfers > 1 else 1 if usage.transfers else 0
 
 
 def stream_name(task: NpuTask, stream: int) -> str:
@@ -118,26 +120,37 @@ class SchemeSearch:
         if not slots:
             uncut = Tiling(self._task, self._task.output.shape, prefetched=prefetched)
             return [] if double else [uncut]
-        streams, memories = sorted(slots), sorted({memory for _, route in slots for memory in route})
-        ranked: dict[int, list[_Rival]] = {}
+        memories = sorted({memory for _, route in slots for memory in route})
+        streams = [
+            (at, list(map(memories.index, route[:-1])), memories.index(route[-1]))
+            for at, route in sorted(slots)
+        ]
+        ranked: dict[int, list[_Rival]] = defaultdict(list)
         for tiling in self._tilings(prefetched, any(stream != WEIGHTS for stream, _ in slots), is_optional):
             if tiling.count > 1 or not double:
-                scratch, traffic = dict.fromkeys(memories, 0), 0.0
-                for stream, route in streams:
+                scratch, traffic = [0] * len(memories), 0.0
+                for stream, relays, last in streams:
                     usage = tiling.usage(stream)
                     traffic += usage.total_bytes + _RUN_PENALTY_BYTES * usage.runs
-                    for memory in slot_memories(route, slot_count(usage, double)):
-                        scratch[memory] += usage.slot_bytes
-                rival = _Rival(tuple(scratch.values()), traffic, tiling)
-                ranked.setdefault(tiling.count.bit_length(), []).append(rival)
+                    if usage.transfers:
+                        scratch[last] += usage.slot_bytes * slot_count(usage, double)
+                        for relay in relays:
+                            scratch[relay] += usage.slot_bytes
+                ranked[tiling.count.bit_length()].append(_Rival(tuple(scratch), traffic, tiling))
         found: list[_Rival] = []
         for _, rivals in sorted(ranked.items()):
             front: list[_Rival] = []
-            for rival in sorted(rivals, key=lambda rival: rival[:2]):
-                beaten = any(
-                    each.traffic <= rival.traffic and fits(each.scratch, rival.scratch) for each in front
+            least_traffic = math.inf
+            for rival in sorted(rivals, key=itemgetter(0, 1)):
+                # With one memory, this order puts every rival that needs no more of it first.
+                beaten = least_traffic <= rival.traffic and (
+                    len(memories) == 1
+                    or any(
+                        each.traffic <= rival.traffic and fits(each.scratch, rival.scratch) for each in front
+                    )
                 )
                 if not (beaten or _is_dominated(rival, found, double)):
+                    least_traffic = min(least_traffic, rival.traffic)
                     front.append(rival)
             found += front
         return [rival.tiling for rival in found]
@@ -177,14 +190,15 @@ class SchemeSearch:
 
 def _is_dominated(rival: _Rival, coarser: list[_Rival], double: bool) -> bool:
     """A finer tiling that saves no memory or traffic only shortens fill and drain, which gains little."""
-    count = rival.tiling.count
+    if (count := rival.tiling.count) <= _MANY_TILES:
+        return False
     with_floor = tuple(max(size, _SMALL_SCRATCH_BYTES if double else 0) for size in rival.scratch)
     if count > _VERY_MANY_TILES and any(
         fits(other.scratch, with_floor) and 4 * other.tiling.count < count for other in coarser
     ):
         return True
     with_margin = tuple(int(_MARGIN * size) for size in rival.scratch)
-    return count > _MANY_TILES and any(
+    return any(
         other.traffic <= _MARGIN * rival.traffic and fits(other.scratch, with_margin) for other in coarser
     )
 

@@ -9,13 +9,14 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from npu_sim.compiler.buffers import TensorAccess, aligned, whole
 from npu_sim.compiler.hierarchy import Routing
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Workload
 from npu_sim.compiler.tiling.tiles import TaskTile
 from npu_sim.ir.access import AxisDependence, Box
+from npu_sim.machine.caching import cached_property
 from npu_sim.machine.memory import Memory, Region, View, Wrap
 
 STRIPE_ROWS = (1, 2, 4, 8, 16)

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -16,6 +15,7 @@ from npu_sim.compiler.weights import WeightChunk
 from npu_sim.ir import Primitive, Shape
 from npu_sim.ir.access import Box
 from npu_sim.ir.sizes import ceil_div
+from npu_sim.machine.caching import cached_property
 from npu_sim.machine.memory import ALIGNMENT, Region, View
 from npu_sim.machine.program import CommandStep, Compute, Operand, TileOf
 from npu_sim.machine.timing.block_config import with_best_block
@@ -116,7 +116,7 @@ class TaskTile:
             shapes = (extents(self._source_of(index)), extents(self.results[index])) if index else self.shapes
             work = blocked_work(task, index, *shapes, overlap, target)
             if operation is not operations[-1]:
-                work = replace(work, chained=True)
+                work = work.but(chained=True)
             operands = tuple([self._operand(at, views, operation.passed_steps) for at in operation.sources])
             if operation is task.operations[-1]:
                 output = views[OUTPUT]
@@ -157,7 +157,7 @@ def blocked_work(task: NpuTask, index: int, data: Shape, result: Shape, overlap:
     known, key = task.form.works, (index, data, result, overlap)
     if key not in known:
         if overlap:
-            known[key] = replace(blocked_work(task, index, data, result, 0, target), block_dependency=overlap)
+            known[key] = blocked_work(task, index, data, result, 0, target).but(block_dependency=overlap)
         else:
             known[key] = with_best_block(describe(task, task.operations[index], data, result), target)
     return known[key]
@@ -265,10 +265,14 @@ class Tiling:
     def usage(self, stream: int) -> StreamUsage:
         if stream == WEIGHTS:
             return self._weight_usage
-        known = self.task.form.tilings.setdefault(self.nest[1:], {})
+        known = self._map_usages
         if stream not in known:
             known[stream] = self._map_usage(stream)
         return known[stream]
+
+    @cached_property
+    def _map_usages(self) -> dict[int, StreamUsage]:
+        return self.task.form.tilings.setdefault(self.nest[1:], {})
 
     def _map_usage(self, stream: int) -> StreamUsage:
         task, largest = self.task, self.largest

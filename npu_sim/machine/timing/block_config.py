@@ -4,12 +4,12 @@ The choice depends on the NPU alone. If it depended on a memory's speed, a faste
 choice.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
 
 from npu_sim.ir.sizes import ceil_div, round_up
+from npu_sim.machine.caching import IdentityCache
 from npu_sim.machine.timing import block_geometry, stripes, systolic
 from npu_sim.machine.timing.block_geometry import input_extent
 from npu_sim.machine.timing.mac_array import (
@@ -30,11 +30,11 @@ def with_best_block(work: Work, target: Target) -> Work:
     """`work` with the block and the order of weights that promise the fewest cycles."""
     array, (height, width, depth) = target.npu.array, (max(extent, 1) for extent in work.output)
     if work.engine != MAIN_ENGINE:
-        return dataclasses.replace(work, block=(height, width, depth))
+        return work.but(block=(height, width, depth))
     if array.dataflow is Dataflow.STRIPES:
         rows = min(ceil_div(array.stripe_pixels, width), height)
         block = rows, min(array.stripe_pixels, width), min(stripes.group_kernels(work, array), depth)
-        return dataclasses.replace(work, block=block)
+        return work.but(block=block)
     return _search_for(target.npu)(work)
 
 
@@ -44,7 +44,7 @@ def nominal_cycles(part: Work, nbytes: float, npu: Npu) -> float:
     return max(sum(array_time(part, npu)), output_cycles(part, npu)) + npu.block_search.traffic_share * moving
 
 
-@functools.lru_cache(16)
+@IdentityCache
 def _search_for(npu: Npu) -> Callable[[Work], Work]:
     return functools.lru_cache(1 << 16)(lambda work: _BlockSearch(work, npu).best())
 
@@ -66,7 +66,7 @@ class _BlockSearch:
     def best(self) -> Work:
         """If no candidate fits the buffers, the block is one micro-block."""
         block = min(self._candidates(), key=self._cost, default=self._micro)
-        return dataclasses.replace(self._work, block=block)
+        return self._work.but(block=block)
 
     def _choose_order(self) -> None:
         choices = [

@@ -1,9 +1,9 @@
 """The cycles of memory traffic, limited by bandwidth, outstanding requests and the reader's buffer size."""
 
-import functools
 from collections import defaultdict
 from typing import NamedTuple
 
+from npu_sim.machine.caching import IdentityCache
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.timing.traffic import Traffic
 from npu_sim.target.memory import MemorySpec
@@ -22,18 +22,45 @@ class BusResource(NamedTuple):
     """Bandwidth is capped per window, and a command may use half a window's allowance at once."""
 
 
+class Port:
+    """A memory as the NPU sees it. Each pair has the value for reads, then that for writes."""
+
+    __slots__ = ("latency", "outstanding", "pending", "rate", "spec", "waiting")
+
+    def __init__(self, memory: Memory, target: Target) -> None:
+        memories, bus = target.memory, target.npu.bus
+        spec: MemorySpec = memories.on_chip.get(memory, memories.sram)
+        if memory is Memory.EXTERNAL:
+            spec = memories.external or spec
+        if spec.clock_mhz is not None or spec.ports != 1:
+            spec = _on_npu_clock(spec, target.npu.clock_mhz)
+        self.spec, credit = spec, round(spec.rate_window_cycles / 2)
+        # A port that is open for only part of the time stretches the latency by its duty cycle.
+        own = [cycles / spec.open_share for cycles in (spec.read_latency_cycles, spec.write_latency_cycles)]
+        self.latency = [0 if memory in INTERNAL else cycles + bus.latency_cycles for cycles in own]
+        self.waiting = [cycles + bus.turnaround_cycles for cycles in own]
+        self.outstanding = spec.pending_reads, spec.pending_writes
+        rates = "rate", "write rate" if spec.duplex else "rate"
+        self.rate = [BusResource(memory, name, credit) for name in rates]
+        self.pending = [BusResource(memory, name) for name in ("pending reads", "pending writes")]
+
+
+class Ports(dict[Memory, Port]):
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def __missing__(self, memory: Memory) -> Port:
+        return self.setdefault(memory, Port(memory, self._target))
+
+
+ports_of = IdentityCache(Ports)
+
+
 def memory_spec(memory: Memory, target: Target) -> MemorySpec:
     """A memory in cycles of the NPU's clock, with `bytes_per_cycle` for all of its ports together."""
-    memories = target.memory
-    spec: MemorySpec = memories.sram
-    if memory is Memory.EXTERNAL:
-        spec = memories.external or spec
-    elif memory is not Memory.SRAM:
-        spec = memories.on_chip.get(memory, spec)
-    return spec if spec.clock_mhz is None and spec.ports == 1 else _on_npu_clock(spec, target.npu.clock_mhz)
+    return ports_of(target)[memory].spec
 
 
-@functools.lru_cache(64)
 def _on_npu_clock(spec: MemorySpec, npu_mhz: float) -> MemorySpec:
     period = npu_mhz / (spec.clock_mhz or npu_mhz)
     durations = ("rate_window_cycles", "read_latency_cycles", "write_latency_cycles")
@@ -43,14 +70,7 @@ def _on_npu_clock(spec: MemorySpec, npu_mhz: float) -> MemorySpec:
 
 def latency(memory: Memory, target: Target, writes: bool = False) -> float:
     """The cycles from a request until its first beat is in use."""
-    if memory in INTERNAL:
-        return 0
-    return _own_latency(memory_spec(memory, target), writes) + target.npu.bus.latency_cycles
-
-
-def _own_latency(spec: MemorySpec, writes: bool) -> float:
-    """A port that is open for only part of the time stretches the latency by its duty cycle."""
-    return (spec.write_latency_cycles if writes else spec.read_latency_cycles) / spec.open_share
+    return ports_of(target)[memory].latency[writes]
 
 
 class MemoryDemand:
@@ -63,31 +83,29 @@ class MemoryDemand:
         self.busy: dict[BusResource, float] = defaultdict(float)
         self.read: dict[Memory, float] = defaultdict(float)
         self.written: dict[Memory, float] = defaultdict(float)
-        self._target, self._cores = target, cores
+        self.ports, self._cores = ports_of(target), cores
 
     def add(
         self, memory: Memory, traffic: Traffic, writes: bool = False, buffer_bytes: float | None = None
     ) -> float:
         """Returns the cycles that the traffic would take alone, after the first request's latency."""
-        if memory in INTERNAL or not traffic.nbytes:
+        nbytes, requests = traffic
+        if memory in INTERNAL or not nbytes:
             return 0
-        spec = memory_spec(memory, self._target)
-        (self.written if writes else self.read)[memory] += traffic.nbytes
-        name = "write rate" if writes and spec.duplex else "rate"
-        rate = BusResource(memory, name, burst_credit=round(spec.rate_window_cycles / 2))
-        cycles = self._hold(rate, traffic.nbytes / spec.bytes_per_cycle)
+        port = self.ports[memory]
+        spec, rate = port.spec, port.rate[writes]
+        (self.written if writes else self.read)[memory] += nbytes
+        held, credit = nbytes / spec.bytes_per_cycle, rate.burst_credit
+        self.busy[rate] += held
+        cycles = held - credit
         if spec.ports > self._cores:
-            cycles = (cycles + rate.burst_credit) * spec.ports / self._cores - rate.burst_credit
-        beats = traffic.nbytes / spec.beat_bytes / spec.open_share
-        if outstanding := spec.pending_writes if writes else spec.pending_reads:
-            waiting = _own_latency(spec, writes) + self._target.npu.bus.turnaround_cycles
-            pending = BusResource(memory, "pending writes" if writes else "pending reads")
-            cycles = max(cycles, self._hold(pending, (traffic.requests * waiting + beats) / outstanding))
+            cycles = (cycles + credit) * spec.ports / self._cores - credit
+        beats = nbytes / spec.beat_bytes / spec.open_share
+        if outstanding := port.outstanding[writes]:
+            held = (requests * port.waiting[writes] + beats) / outstanding
+            self.busy[port.pending[writes]] += held
+            cycles = max(cycles, held)
         if buffer_bytes:
-            round_trip = latency(memory, self._target) + beats / traffic.requests
-            cycles = max(cycles, (traffic.nbytes / (buffer_bytes * self._cores) - 1) * round_trip)
-        return max(cycles, 0)
-
-    def _hold(self, resource: BusResource, cycles: float) -> float:
-        self.busy[resource] += cycles
-        return cycles - resource.burst_credit
+            round_trip = port.latency[False] + beats / requests
+            cycles = max(cycles, (nbytes / (buffer_bytes * self._cores) - 1) * round_trip)
+        return cycles if cycles >= 0 else 0

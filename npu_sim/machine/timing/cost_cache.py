@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 
 from npu_sim.ir import EngineKind
+from npu_sim.machine.caching import IdentityCache
 from npu_sim.machine.program import Compute, Dma, IndexedDma
 from npu_sim.machine.timing import bus
 from npu_sim.machine.timing.block_config import nominal_cycles, with_best_block
@@ -75,7 +76,7 @@ def _gathered_rows(table: Layout, moved: tuple[int, ...]) -> Layout:
     return table._replace(shape=(planes * rows, length), strides=(3 * table.strides[1], 1))
 
 
-cost_model = functools.lru_cache(16)(CostModel)
+cost_model = IdentityCache(CostModel)
 
 
 def job_start_cycles(target: Target) -> int:

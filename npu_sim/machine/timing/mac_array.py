@@ -1,6 +1,5 @@
 """The cycles of the MAC array, of its weight decoder and feed, and of the output stage."""
 
-import dataclasses
 import itertools
 import math
 from typing import NamedTuple
@@ -30,7 +29,7 @@ def array_time(work: Work, npu: Npu, weight_bytes: int = 0) -> ArrayTime:
     if npu.array.dataflow is not Dataflow.BLOCKS:
         # Skipped zeros and packed int4 weights shorten each sum.
         depth = ceil_div(work.input_depth, stripes.weights_per_multiplier(work, npu.array))
-        packed = dataclasses.replace(work, input_depth=depth)
+        packed = work.but(input_depth=depth)
         cycles = sum(count * systolic.block_cycles(packed, block, npu.array) for block, count in blocks)
         return ArrayTime(cycles * _passes(work), 0)
     choices = (_time_with(micro, work, blocks, npu, weight_bytes) for micro in micro_blocks(work, npu.array))
@@ -94,7 +93,7 @@ def least_cycles_in_tiles(work: Work, npu: Npu) -> float:
         return 0
     array, active, packing = npu.array, 0.0, stripes.weights_per_multiplier(work, npu.array)
     if work.kind not in BYPASSES_ARRAY and array.dataflow is Dataflow.BLOCKS:
-        one_row = dataclasses.replace(work, output=(1, 2, work.output[2]))
+        one_row = work.but(output=(1, 2, work.output[2]))
         for_each = []
         for micro in {*micro_blocks(work, array), *micro_blocks(one_row, array)}:
             lanes = _lanes(micro, npu) * packing
@@ -112,7 +111,7 @@ def least_cycles_in_tiles(work: Work, npu: Npu) -> float:
 def weight_orders(work: Work, array: Array) -> list[Work]:
     """`work` with each order in which the array can take its weights."""
     if work.kind is WorkKind.CONVOLUTION and array.step_cycles > 1:
-        return [work, dataclasses.replace(work, part_kernel=not work.part_kernel)]
+        return [work, work.but(part_kernel=not work.part_kernel)]
     return [work]
 
 

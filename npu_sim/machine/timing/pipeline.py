@@ -3,25 +3,29 @@
 The stages fetch a slice of input, run the MAC array over it, and finish and write a block.
 """
 
-import dataclasses
+import functools
 import math
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple, TypeGuard
 
 from npu_sim.ir.ops.staged import StageOperator, StageShift
 from npu_sim.ir.sizes import round_up
+from npu_sim.machine.caching import IdentityCache
 from npu_sim.machine.encodings import Encoded
 from npu_sim.machine.memory import Memory, OpenName
 from npu_sim.machine.program import Compute
 from npu_sim.machine.timing import block_geometry, traffic
 from npu_sim.machine.timing.bus import INTERNAL, BusResource, MemoryDemand, latency, memory_spec
 from npu_sim.machine.timing.engines import Share, engine_times
-from npu_sim.machine.timing.mac_array import array_time, output_cycles
+from npu_sim.machine.timing.mac_array import ArrayTime, array_time, output_cycles
 from npu_sim.machine.timing.traffic import Layout, Traffic
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.target.array import Npu
 from npu_sim.target.engine import MAIN_ENGINE
+from npu_sim.target.fields import Box
+from npu_sim.target.memory import MemorySpec
 from npu_sim.target.schema import Target
 
 
@@ -42,6 +46,7 @@ class Cause(OpenName):
     DRAIN = "drain"
 
     @classmethod
+    @functools.cache
     def of_memory(cls, memory: Memory) -> "Cause":
         return cls.SRAM if memory is Memory.SRAM else cls(f"{memory} memory")
 
@@ -99,9 +104,9 @@ class OperationShape(NamedTuple):
         work = command.work
         operators = command.operator, *(step.operator for step in command.steps)
         if stages := tuple(each.stage.name for each in operators if _uses_its_stage(each)):
-            work = dataclasses.replace(work, stages=stages)
+            work = work.but(stages=stages)
         if work.kind is WorkKind.POOL and work.engine != MAIN_ENGINE and inputs and len(inputs[0].shape) == 4:
-            work = dataclasses.replace(work, input_size=(inputs[0].shape[1], inputs[0].shape[2]))
+            work = work.but(input_size=(inputs[0].shape[1], inputs[0].shape[2]))
         return cls(work, inputs, weights, records, output, command.keeps)
 
 
@@ -129,6 +134,14 @@ def issue_cycles(target: Target, nbytes: float) -> float:
     )
 
 
+@IdentityCache
+def _command_fetches(target: Target) -> Callable[[float], tuple[Memory, Traffic, int]]:
+    """For a command of some bytes: the memory that it comes from, its traffic there, and its cycles."""
+    memory = command_memory(target)
+    burst = memory_spec(memory, target).burst_bytes
+    return functools.cache(lambda n: (memory, Traffic(n, n / burst), math.ceil(issue_cycles(target, n))))
+
+
 def copy_cost(target: Target, source: Layout, destination: Layout, engine: str) -> Cost:
     control, own = target.npu.control, target.engine.get(engine)
     transfers = _Transfers(target, own.count if own else 1)
@@ -144,48 +157,76 @@ def copy_cost(target: Target, source: Layout, destination: Layout, engine: str) 
     return transfers.cost([{Cause.DMA: 1}], control.dma_bytes, fill, fill, transfers.write_latency)
 
 
+class _Blocks:
+    """What follows from a work and its block, whichever memories it uses. Many commands share each."""
+
+    def __init__(self, target: Target, work: Work) -> None:
+        npu = target.npu
+        self.counts = block_geometry.block_counts(work)
+        self.total = max(math.prod(self.counts) * work.repeats, 1)
+        self.slices = self.total * block_geometry.slices_per_block(work, npu.buffers)
+        self.loading = traffic.input_buffer_cycles(work, npu.buffers)
+        self.is_streamed = (
+            work.kind in block_geometry.BYPASSES_ARRAY and npu.bus.stream_buffer_bytes is not None
+        )
+        """The inputs go straight to the output stage, not through the input buffer."""
+        self._work, self._npu = work, npu
+        self._array_times: dict[int, ArrayTime] = {}
+        self._windowed: dict[Layout, Traffic] = {}
+
+    def array_time(self, weight_bytes: int) -> ArrayTime:
+        if weight_bytes not in self._array_times:
+            self._array_times[weight_bytes] = array_time(self._work, self._npu, weight_bytes)
+        return self._array_times[weight_bytes]
+
+    def windowed(self, layout: Layout, spec: MemorySpec) -> Traffic:
+        if layout not in self._windowed:
+            self._windowed[layout] = traffic.windowed(layout, spec, self._work, self._npu.buffers)
+        return self._windowed[layout]
+
+
+@IdentityCache
+def _blocks_on(target: Target) -> Callable[[Work], _Blocks]:
+    return functools.lru_cache(1 << 12)(functools.partial(_Blocks, target))
+
+
 def operation_cost(target: Target, chain: tuple[OperationShape, ...], share: Share) -> Cost:
     """An operation on an array that fetches its input slice by slice, with any that it streams into."""
     npu, work, weights = target.npu, share.work, chain[0].weights
-    blocks = max(math.prod(block_geometry.block_counts(work)) * work.repeats, 1)
-    slices = blocks * block_geometry.slices_per_block(work, npu.buffers)
-    transfers = _Transfers(target, share.cores)
+    blocks_of, transfers = _blocks_on(target), _Transfers(target, share.cores)
+    blocks = blocks_of(work)
+    slices = blocks.slices
     for position, operation in enumerate(chain):
         own_share = Share(operation.work) if position else share
-        transfers.read_inputs(operation, slices, own_share)
-        transfers.read_constants(operation, own_share)
-        transfers.write_output(operation)
-    active, stalled = array_time(work, npu, weights[1] if weights else 0)
+        whole = blocks if operation.work is work else blocks_of(operation.work)
+        part = whole if position else blocks
+        transfers.read_inputs(operation, slices, own_share, whole, part)
+        transfers.read_constants(operation, own_share, part.counts)
+        transfers.write_output(operation, whole.counts[1])
+    active, stalled = blocks.array_time(weights[1] if weights else 0)
     changes = slices * npu.control.slice_cycles if active else 0
     finished = [each.work for each in chain if not each.keeps]
     output = sum(output_cycles(each, npu) for each in finished if each.engine == MAIN_ENGINE) / share.cores
     engines = engine_times(finished, target) if finished else {}
 
     # The slowest stage runs throughout. A faster one adds only its first slices, or its last block.
-    loading = traffic.input_buffer_cycles(work, npu.buffers)
-    fetching = max(transfers.fetching, loading)
+    fetching = max(transfers.fetching, blocks.loading)
     computing = active + stalled + changes
     finishing = max(output, transfers.writing, *(time.cycles for time in engines.values()))
-    lead = 0 if _is_streamed(work, target) else min(npu.buffers.lead_slices, slices)
+    lead = 0 if blocks.is_streamed else min(npu.buffers.lead_slices, slices)
     first_slices = min(fetching, max(computing, finishing)) * lead / slices
-    last_block = min(max(fetching, computing), finishing) / blocks if active else 0
+    last_block = min(max(fetching, computing), finishing) / blocks.total if active else 0
     refill = npu.control.operation_cycles + transfers.input_latency + first_slices
     fill = max(refill, npu.control.operation_cycles + transfers.constant_latency)
     stages = [
         {Cause.MAC: active, Cause.WEIGHT_FEED: stalled, Cause.SLICE_CHANGES: changes},
         {Cause.OUTPUT_STAGE: max(output, 1)},
-        {Cause.INPUT_BUFFER: loading},
+        {Cause.INPUT_BUFFER: blocks.loading},
         *({Cause.of_engine(name): time.cycles} for name, time in engines.items()),
     ]
     command_bytes, drain = npu.control.operation_bytes * len(chain), last_block + transfers.write_latency
     drain += sum(time.latency for time in engines.values())
-    cost = transfers.cost(stages, command_bytes, fill, refill, drain)
-    return cost._replace(slices=slices, array=math.ceil(computing), output=math.ceil(output))
-
-
-def _is_streamed(work: Work, target: Target) -> bool:
-    """Whether the inputs go straight to the output stage, not through the input buffer."""
-    return work.kind in block_geometry.BYPASSES_ARRAY and target.npu.bus.stream_buffer_bytes is not None
+    return transfers.cost(stages, command_bytes, fill, refill, drain, slices, computing, output)
 
 
 def _padding_share(work: Work, npu: Npu) -> float:
@@ -199,6 +240,10 @@ def _padding_share(work: Work, npu: Npu) -> float:
     return max(1 - used / stored, 0)
 
 
+_FIRST_MEMORIES = {Memory.SRAM: 0.0, Memory.EXTERNAL: 0.0}
+"""Of memories that are equally slow, these are named as the cause."""
+
+
 class _Transfers:
     """One command's reads and writes. Each has a channel of its own, so the slowest counts."""
 
@@ -207,19 +252,21 @@ class _Transfers:
         self._records = self._record_padding = 0.0
         self._target, self._bus = target, target.npu.bus
         self._demand = MemoryDemand(target, cores)
-        self._slowest: dict[Memory, float] = defaultdict(float, {Memory.SRAM: 0, Memory.EXTERNAL: 0})
+        self._ports = self._demand.ports
+        self._slowest: dict[Memory, float] = defaultdict(float, _FIRST_MEMORIES)
 
-    def read_inputs(self, operation: OperationShape, slices: int, share: Share) -> None:
+    def read_inputs(
+        self, operation: OperationShape, slices: int, share: Share, whole: _Blocks, part: _Blocks
+    ) -> None:
+        """`whole` has the blocks of the operation, and `part` those of one core's share."""
         bus = self._bus
-        own = (
-            bus.stream_buffer_bytes if _is_streamed(operation.work, self._target) else bus.input_buffer_bytes
-        )
+        own = bus.stream_buffer_bytes if whole.is_streamed else bus.input_buffer_bytes
         for position, layout in enumerate(operation.inputs):
             if layout.memory is Memory.STREAM:
                 continue
-            wanted = self._input_traffic(operation.work, position, layout, share)
+            wanted = self._input_traffic(operation.work, position, layout, share, whole, part)
             own = self._window_bytes(operation.work, position, layout.memory) or own
-            delay = latency(layout.memory, self._target)
+            delay = self._ports[layout.memory].latency[False]
             # Without a buffer of its own, a reader asks for a slice only when the one before has arrived.
             pauses = 0 if own else (slices - 1) * (delay + bus.slice_fetch_cycles)
             self.fetching = max(self.fetching, self.read(layout.memory, wanted, own, pauses))
@@ -231,12 +278,11 @@ class _Transfers:
         if engine := self._target.engine.get(work.engine):
             reads = engine.operand_reads_in_flight if position else engine.reads_in_flight
             reads = reads or sys.maxsize
-        return reads and reads * memory_spec(memory, self._target).burst_bytes
+        return reads and reads * self._ports[memory].spec.burst_bytes
 
-    def read_constants(self, operation: OperationShape, share: Share) -> None:
+    def read_constants(self, operation: OperationShape, share: Share, counts: Box) -> None:
         """Weights and scale records are read again for each block of pixels."""
         bus, work = self._bus, share.work
-        counts = block_geometry.block_counts(work)
         passes = math.prod(counts[:2]) * math.prod(operation.output.shape[:-3])
         passes *= share.pixel_cores
         of_weights = 0.0
@@ -262,17 +308,18 @@ class _Transfers:
         self, memory: Memory, nbytes: int, passes: int, per_core: int | None
     ) -> tuple[Memory, Traffic, int | None]:
         """Notes the stream's latency, and returns its memory, its traffic and its buffer's size."""
-        self.constant_latency = max(self.constant_latency, latency(memory, self._target))
-        wanted = traffic.runs(passes, nbytes, memory_spec(memory, self._target))
+        port = self._ports[memory]
+        self.constant_latency = max(self.constant_latency, port.latency[False])
+        wanted = traffic.runs(passes, nbytes, port.spec)
         return memory, wanted, per_core and per_core * self._target.npu.array.cores
 
-    def write_output(self, operation: OperationShape) -> None:
+    def write_output(self, operation: OperationShape, across: int) -> None:
         if operation.keeps:
             return
         work, run = operation.work, self._bus.output_run_channels
         layout = operation.output.in_memory_order() if work.reorders else operation.output
         channels = min(work.block[2], run * self._target.npu.array.cores) if run else work.block[2]
-        spec, across = memory_spec(layout.memory, self._target), block_geometry.block_counts(work)[1]
+        spec = self._ports[layout.memory].spec
         self.write(layout.memory, traffic.in_blocks(layout, spec, across, channels))
 
     def read(self, memory: Memory, wanted: Traffic, buffer_bytes: int | None, pauses: float = 0) -> float:
@@ -284,45 +331,63 @@ class _Transfers:
         cycles = self._demand.add(memory, given, writes=True)
         self._slowest[memory] = max(self._slowest[memory], cycles)
         self.writing = max(self.writing, cycles)
-        self.write_latency = max(self.write_latency, latency(memory, self._target, writes=True))
+        self.write_latency = max(self.write_latency, self._ports[memory].latency[True])
 
     def cost(
-        self, stages: list[dict[Cause, float]], command_bytes: float, fill: float, refill: float, drain: float
+        self,
+        stages: list[dict[Cause, float]],
+        command_bytes: float,
+        fill: float,
+        refill: float,
+        drain: float,
+        slices: int = 1,
+        array: float = 0,
+        output: float = 0,
     ) -> Cost:
         """`stages` are those besides the memories, each with its cycles by cause."""
-        demand, slowest, commands_in = self._demand, self._slowest, command_memory(self._target)
-        requests = command_bytes / memory_spec(commands_in, self._target).burst_bytes
-        demand.add(commands_in, Traffic(command_bytes, requests))
+        demand, slowest = self._demand, self._slowest
+        commands_in, commands, issue = _command_fetches(self._target)(command_bytes)
+        demand.add(commands_in, commands)
         for resource, cycles in demand.busy.items():
             slowest[resource.memory] = max(slowest[resource.memory], cycles - resource.burst_credit)
-        memories = (
-            {Cause.of_memory(each): cycles} for each, cycles in slowest.items() if each not in INTERNAL
-        )
-        stages = [*stages, *memories]
-        whole = [{cause: math.ceil(cycles) for cause, cycles in stage.items() if cycles} for stage in stages]
-        causes = max(whole, key=lambda stage: sum(stage.values()))
+        steady, causes = -1, dict[Cause, int]()
+        for stage in stages:
+            if (total := sum(map(math.ceil, stage.values()))) > steady:
+                steady, causes = (
+                    total,
+                    {cause: math.ceil(cycles) for cause, cycles in stage.items() if cycles},
+                )
+        for memory, cycles in slowest.items():
+            if cycles > steady and memory not in INTERNAL:
+                steady = math.ceil(cycles)
+                causes = {Cause.of_memory(memory): steady}
         return Cost(
-            issue=math.ceil(issue_cycles(self._target, command_bytes)),
+            issue=issue,
             fill=math.ceil(fill),
             refill=math.ceil(refill),
-            steady=sum(causes.values()),
+            steady=steady,
             causes=causes,
             drain=math.ceil(drain),
-            busy=tuple((resource, math.ceil(cycles)) for resource, cycles in demand.busy.items()),
+            busy=tuple([(resource, math.ceil(cycles)) for resource, cycles in demand.busy.items()]),
             read={memory: round(nbytes) for memory, nbytes in demand.read.items()},
             written={memory: round(nbytes) for memory, nbytes in demand.written.items()},
+            slices=slices,
+            array=math.ceil(array),
+            output=math.ceil(output),
             records=math.ceil(self._records),
             record_padding=math.ceil(self._records + self._record_padding) - math.ceil(self._records),
         )
 
-    def _input_traffic(self, work: Work, position: int, layout: Layout, share: Share) -> Traffic:
-        spec, (down, across, _) = memory_spec(layout.memory, self._target), block_geometry.block_counts(work)
+    def _input_traffic(
+        self, work: Work, position: int, layout: Layout, share: Share, whole: _Blocks, part: _Blocks
+    ) -> Traffic:
+        spec, (down, across, _) = self._ports[layout.memory].spec, whole.counts
         if work.kind in block_geometry.BYPASSES_ARRAY:
-            run = self._bus.output_run_channels if _is_streamed(work, self._target) else None
+            run = self._bus.output_run_channels if whole.is_streamed else None
             return traffic.in_blocks(layout, spec, across, run or work.block[2])
         if position == 0:
             if work.kind is WorkKind.CONVOLUTION and share.channel_cores > 1:
-                return traffic.windowed(layout, spec, share.work, self._target.npu.buffers).times(share.cores)
-            return traffic.windowed(layout, spec, work, self._target.npu.buffers)
+                return part.windowed(layout, spec).times(share.cores)
+            return whole.windowed(layout, spec)
         # Weights that are computed at run time are read as often as any others.
         return traffic.copied(layout, spec).times(down * across if work.kind is WorkKind.CONVOLUTION else 1)

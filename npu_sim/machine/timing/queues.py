@@ -6,6 +6,7 @@ is why a cheaper command never makes a program slower, and why cycles add up acr
 
 from collections import deque
 from collections.abc import Sequence
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from npu_sim.machine.program import (
@@ -37,18 +38,28 @@ class CommandTiming(NamedTuple):
     """None for a wait, a synchronous call, and all of a chain but its first operation."""
 
 
+_Timing = tuple[Command, int, int, int, int, Cost | None]
+"""The fields of a `CommandTiming`. A plain tuple is much quicker to make."""
+_END = itemgetter(CommandTiming._fields.index("end"))
+_ENDS = attrgetter("ends")
+
+
 def count_cycles(commands: Sequence[Command], target: Target, model: CostModel | None = None) -> int:
     """The NPU's cycles from empty queues until both drain. Host operators take none of them.
 
     A loop counts as one iteration here, which is enough to compare plans. An estimate counts all of them.
     """
-    return max((timing.end for timing in simulate_queues(commands, target, model)), default=0)
+    return max(map(_END, _simulate(commands, target, model)), default=0)
 
 
 def simulate_queues(
     commands: Sequence[Command], target: Target, model: CostModel | None = None
 ) -> list[CommandTiming]:
     """The timing of each command, in order. `model` is the target's, with another cache."""
+    return list(map(CommandTiming._make, _simulate(commands, target, model)))
+
+
+def _simulate(commands: Sequence[Command], target: Target, model: CostModel | None) -> list[_Timing]:
     simulator = _QueueSimulator(target, model or cost_model(target))
     chain: list[Compute] = []
     for command in commands:
@@ -101,7 +112,7 @@ class _Queue:
 
 class _QueueSimulator:
     def __init__(self, target: Target, model: CostModel) -> None:
-        self.timings: list[CommandTiming] = []
+        self.timings: list[_Timing] = []
         self._target, self._model = target, model
         self._queues: dict[Queue, _Queue] = {}
         self._now = self._last_idle = 0
@@ -113,16 +124,16 @@ class _QueueSimulator:
     def wait(self, command: Wait) -> None:
         queue = self._queues.get(command.queue)
         self._now = now = max(self._now, queue.drain_to(command.outstanding) if queue else 0)
-        if not any(each.ends for each in self._queues.values()):
+        if not any(map(_ENDS, self._queues.values())):
             self._become_idle(now)
-        self.timings.append(CommandTiming(command, now, now, now, now))
+        self.timings.append((command, now, now, now, now, None))
 
     def call(self, command: SynchronousCall) -> None:
         start = max([self._now, *(queue.drain_to(0) for queue in self._queues.values())])
         cycles = [count_cycles(program.commands, self._target) for program in command.programs]
         end = start + (max(cycles) if isinstance(command, Branch) else sum(cycles))
         self._become_idle(end)
-        self.timings.append(CommandTiming(command, start, start, end, end))
+        self.timings.append((command, start, start, end, end, None))
 
     def copy(self, command: Dma) -> None:
         cost, queue = self._model.of_dma(command), self._queue_of(command)
@@ -130,7 +141,7 @@ class _QueueSimulator:
         queue.steady_until = done = max(start + cost.steady, self._share_memories(cost, start))
         end = max([done + cost.drain, *queue.ends[-1:]])
         queue.ends.append(end)
-        self.timings.append(CommandTiming(command, self._now, start, done, end, cost))
+        self.timings.append((command, self._now, start, done, end, cost))
 
     def compute(self, chain: list[Compute]) -> None:
         cost, members = self._model.of_chain(chain), [self._queue_of(command) for command in chain]
@@ -154,9 +165,7 @@ class _QueueSimulator:
         for position, (command, queue) in enumerate(zip(chain, members, strict=True)):
             queue.steady_until, queue.last_result = done, end
             queue.ends.append(end)
-            self.timings.append(
-                CommandTiming(command, self._now, start, done, end, None if position else cost)
-            )
+            self.timings.append((command, self._now, start, done, end, None if position else cost))
         if self._target.npu.control.blocking_issue:
             self._now = max(self._now, idle)
 
@@ -179,9 +188,13 @@ class _QueueSimulator:
 
     def _share_memories(self, cost: Cost, start: int) -> int:
         """Memories serve commands in the program's order. Returns when they have served this one."""
-        done = 0
+        done, free, idle = 0, self._free, self._last_idle
+        # This is the planner's innermost loop, where comparisons are much quicker than `max`.
         for resource, cycles in cost.busy:
-            turn = max(self._free.get(resource, 0), self._last_idle, start - resource.burst_credit)
-            self._free[resource] = turn + cycles
-            done = max(done, turn + cycles)
+            turn, earliest = free.get(resource, 0), start - resource.burst_credit
+            if turn < earliest:
+                turn = earliest
+            free[resource] = end = (turn if turn > idle else idle) + cycles
+            if end > done:
+                done = end
         return done
