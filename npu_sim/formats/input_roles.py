@@ -1,10 +1,13 @@
 """What a graph does with an input, so that seeded values can suit it: indices and attention masks."""
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from npu_sim.ir import Context, DType, Graph, Node, Tensor, TensorType, ops
+from npu_sim.machine.program import IndexedDma, Program, Wait
+from npu_sim.machine.segment import Segment
 
 BLOCKING = -1e4
 """A score with this much added, or more, gets no attention."""
@@ -24,6 +27,8 @@ def rows_indexed(graph: Graph) -> dict[Tensor, int]:
         if isinstance(node.operator, ops.Gather | ops.Scatter):
             bounds = [(node.inputs[1], node.inputs[0].shape[1])]
             bounds += [(node.inputs[0], rows.get(node.output, 0))]
+        elif isinstance(node.operator, Segment):
+            bounds = list(_indexed_by_dma(node.operator.program, node.inputs))
         elif isinstance(node.operator, _CARRYING) and node.output in rows:
             sources = node.inputs[1:] if isinstance(node.operator, ops.Select) else node.inputs
             bounds = [(tensor, rows[node.output]) for tensor in sources]
@@ -35,6 +40,18 @@ def rows_indexed(graph: Graph) -> dict[Tensor, int]:
             if count > 0 and tensor.dtype.is_integer:
                 rows[tensor] = min(count, rows.get(tensor, tensor.dtype.range[1] + 1))
     return rows
+
+
+def _indexed_by_dma(program: Program, inputs: Sequence[Tensor]) -> Iterator[tuple[Tensor, int]]:
+    """The inputs of a compiled segment that a DMA takes as its indices, each with its table's rows."""
+    given = {(view.region, view.base): tensor for view, tensor in zip(program.inputs, inputs, strict=True)}
+    for command in program.commands:
+        if isinstance(command, IndexedDma):
+            table = command.destination if command.scatters else command.source
+            if tensor := given.get((command.indices.region, command.indices.base)):
+                yield tensor, table.shape[1]
+        for view in () if isinstance(command, Wait) else command.writes:
+            given.pop((view.region, view.base), None)
 
 
 def mask_values(graph: Graph, tensor: Tensor) -> MaskValues | None:

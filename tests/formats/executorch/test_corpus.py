@@ -97,3 +97,7 @@ def test_the_last_vector_is_the_delegates_output(tmp_path):
 def test_inspect_disassembles_every_delegate():
     listing = cli("inspect", shared("corpus/executorch/fallback_u55/model.pte")).out
     assert listing.count("NPU_OP_STOP") == 2
+
+
+def test_seeded_tokens_keep_to_the_table_of_a_compiled_embedding(tmp_path):
+    assert cli("run", shared("corpus/executorch/embedding_u85/model.pte"), "--output-dir", tmp_path).code == 0
