@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npu_sim.ethosu.lifting.origins import Origins, SymbolicArray
+from npu_sim.ethosu.lifting.origins import Origins, SymbolicArray, constant_values
 from npu_sim.ethosu.lifting.terms import Term, TermBuilder
 from npu_sim.ir import DType
 
@@ -48,9 +48,9 @@ class Gatherer:
         """The constants among the elements become one more source."""
         is_constant, dtype = choice < 0, sources[0].dtype
         if is_constant.any():
-            values = SymbolicArray.of(origins[is_constant], dtype).values
-            choice = choice.copy()
-            choice[is_constant] = sum(each.tensor.type.size for each in sources) + np.arange(len(values))
+            values = constant_values(origins[is_constant], dtype)
+            choice, first = choice.copy(), sum(each.tensor.type.size for each in sources)
+            choice[is_constant] = np.arange(first, first + len(values), dtype=choice.dtype)
             sources = [*sources, self._builder.constant(values, dtype)]
         return self._builder.rearranged(sources, choice)
 

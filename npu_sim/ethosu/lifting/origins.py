@@ -15,6 +15,12 @@ from npu_sim.ir import DType, Shape, TensorType
 CONSTANTS = 256
 
 
+def constant_values(origins: np.ndarray, dtype: DType) -> np.ndarray:
+    """A constant byte's origin is its value."""
+    held = origins.astype(np.uint8)
+    return packing.join_bytes(held) if dtype is DType.INT48 else held.view(dtype.numpy)[..., 0]
+
+
 @dataclass(frozen=True, eq=False)
 class SymbolicArray:
     """Held as runs of consecutive origins, since a large network's feature maps would take gigabytes."""
@@ -65,8 +71,7 @@ class SymbolicArray:
     @property
     def values(self) -> np.ndarray:
         """Of a constant."""
-        held = self.origins.astype(np.uint8)
-        return packing.join_bytes(held) if self.dtype is DType.INT48 else held.view(self.dtype.numpy)[..., 0]
+        return constant_values(self.origins, self.dtype)
 
     def has_bytes_of(self, other: "SymbolicArray") -> bool:
         """In the same order, whatever the types are."""
