@@ -26,6 +26,8 @@ _SETTINGS: tuple[dict[str, Any], ...] = (
     *({"float_ties": rule} for rule in Ties),
 )
 WIDEST_SUM = 48
+USUAL_WIDTH_STEP = 4
+"""Most registers are whole nibbles wide."""
 _STAGE_ROUNDINGS = (Rounding.SINGLE, Rounding.TRUNCATE, Rounding.HALF_AWAY, Rounding.HALF_EVEN)
 
 
@@ -94,11 +96,11 @@ def datapath_candidates(own: Datapath) -> list[Candidate]:
     return _candidates(own, (*_SETTINGS, *stages, *resets))
 
 
-def width_candidates(own: Datapath, widest_sum: int) -> list[Candidate]:
-    """Every width of multiplier, and of accumulator up to `widest_sum`."""
-    widths = range(2, widest_sum + 1)
+def width_candidates(own: Datapath, widest_sum: int, step: int = 1) -> list[Candidate]:
+    """Every width of multiplier, and of accumulator up to `widest_sum`, that is a multiple of `step`."""
+    widths, factors = (range(max(step, 2), most + 1, step) for most in (widest_sum, 31))
     accumulators = ({"accumulator_bits": bits, "overflow": rule} for rule in Overflow for bits in widths)
-    return _candidates(own, (*({"multiplier_bits": bits} for bits in range(2, 32)), *accumulators))
+    return _candidates(own, (*({"multiplier_bits": bits} for bits in factors), *accumulators))
 
 
 def _candidates(own: Datapath, changes: Sequence[dict[str, Any]]) -> list[Candidate]:

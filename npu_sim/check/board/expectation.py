@@ -9,6 +9,7 @@ import numpy as np
 from npu_sim.check.board import departures
 from npu_sim.check.board.readings import BoardReading, TensorComparison, Tensors
 from npu_sim.check.diagnosis import (
+    USUAL_WIDTH_STEP,
     Candidate,
     arithmetic_candidates,
     datapath_candidates,
@@ -103,12 +104,14 @@ class Expectation:
         own, types = self.target.datapath, {each.dtype for each in self.model.graph.tensors()}
         widest = 48 if types & {DType.INT48, DType.INT64} or own.has_stages else 32
         settings = datapath_candidates(own) if datapaths else []
-        if datapaths and self._surprise(answers) >= WIDTH_BITS:
-            settings += width_candidates(own, widest)
+        if datapaths:
+            # Among all widths, one could give a few small errors by chance. Then only the usual ones count.
+            step = 1 if self._surprise(answers) >= WIDTH_BITS else USUAL_WIDTH_STEP
+            settings += width_candidates(own, widest, step)
         return diagnose([*self.arithmetics, *settings], reproduces)
 
     def _surprise(self, answers: Sequence[BoardAnswer]) -> float:
-        """A bound, in bits, on how hard the errors are to guess. Some width would give a stray one or two."""
+        """A bound, in bits, on how hard the errors are to guess."""
         compared = (
             each for inputs, readings in answers for each in self.compare(readings, self.tensors(inputs))
         )

@@ -10,6 +10,7 @@ from pydantic import SerializerFunctionWrapHandler, computed_field, model_serial
 from npu_sim.check.board.expectation import BoardAnswer, Expectation
 from npu_sim.check.board.readings import TensorComparison
 from npu_sim.check.board.serve import PROFILE
+from npu_sim.check.diagnosis import USUAL_WIDTH_STEP
 from npu_sim.check.mismatch.reading import read_mismatch
 from npu_sim.check.results import ComparisonResult
 from npu_sim.errors import Error, InputError, LinkError
@@ -106,7 +107,9 @@ class BoardReport(ComparisonResult):
         found = expectation.diagnose(answers)
         # A few outputs may not tell neighbouring widths apart. Whole nibbles are then the likelier.
         usual = [
-            each for each in found if all(n % 4 == 0 for n in each.settings.values() if isinstance(n, int))
+            each
+            for each in found
+            if all(n % USUAL_WIDTH_STEP == 0 for n in each.settings.values() if isinstance(n, int))
         ]
         self.matching_datapaths = [dict(each.settings) for each in usual or found if each.settings]
         if usual and (others := [each.option for each in found if each not in usual]):
