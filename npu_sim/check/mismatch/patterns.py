@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from npu_sim.check.mismatch.evidence import Evidence, Observation, log2_choose, mask_of
-from npu_sim.check.mismatch.regions import Region, regions, tile_regions, traits_of
+from npu_sim.check.mismatch.regions import Locus, regions, tile_regions, traits_of
 
 _SIGNIFICANT_BITS = 18
 """Some 2**8 patterns are tried, so one with a chance of 2**-18 is false once in 1,000."""
@@ -51,7 +51,7 @@ def _in_regions(evidence: Evidence) -> Iterator[Pattern]:
         (each, tiled) for each in tile_regions(wrong, tiled)
     ]
     holding = {region.text: (region, groups) for region, groups in tried if all(map(region.holds, wrong))}
-    chosen: list[Region] = []
+    chosen: list[Locus] = []
     while len(chosen) < _MOST_REGIONS:
         scored = ((text, _surprise(region, groups, chosen)) for text, (region, groups) in holding.items())
         if not (best := _best(scored)):
@@ -60,7 +60,7 @@ def _in_regions(evidence: Evidence) -> Iterator[Pattern]:
         yield replace(best[0], text=f"only {best[0].text}")
 
 
-def _surprise(region: Region, groups: Sequence[Sequence[Observation]], known: Sequence[Region]) -> float:
+def _surprise(region: Locus, groups: Sequence[Sequence[Observation]], known: Sequence[Locus]) -> float:
     bits = 0.0
     for group in groups:
         places = inside = 0

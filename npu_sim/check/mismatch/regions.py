@@ -24,7 +24,9 @@ _GROUPS = (2, 4, 8, 16, 32, 64)
 _NEAREST = ("single", "double", "double-up", "half-down")
 
 
-class Region(NamedTuple):
+class Locus(NamedTuple):
+    """A part of a tensor to which errors could be confined, such as its last channel."""
+
     text: str
     mask: Callable[[Observation], Mask]
     """It broadcasts to the tensor's shape."""
@@ -36,40 +38,40 @@ class Region(NamedTuple):
         return bool(self.of(seen)[seen.wrong].all())
 
 
-def regions(wrong: Sequence[Observation]) -> Iterator[Region]:
+def regions(wrong: Sequence[Observation]) -> Iterator[Locus]:
     """Of two that tell as much, the earlier is named."""
     yield from _by_channel(wrong)
-    yield Region("borders that read padding", partial(_reads_padding, range(6)))
+    yield Locus("borders that read padding", partial(_reads_padding, range(6)))
     for edge, side in enumerate(("right", "left", "bottom", "top")):
-        yield Region(f"borders that read padding, on the {side}", partial(_reads_padding, [edge]))
-    yield Region("ties of the rounding", partial(_ties, lambda values: True))
-    yield Region("negative ties", partial(_ties, lambda values: values < 0))
-    yield Region("positive ties", partial(_ties, lambda values: values > 0))
-    yield Region("values that should saturate", partial(_saturated, True, True))
-    yield Region("values that should saturate at the lower limit", partial(_saturated, True, False))
-    yield Region("values that should saturate at the upper limit", partial(_saturated, False, True))
-    yield Region("sums with a weight of -128", partial(_has_least, WEIGHTS))
-    yield Region("sums with the least value of the input's type", partial(_has_least, INPUT))
-    yield Region("negative sums", partial(_of_sums, lambda sums: sums < 0))
-    yield Region("sums that are not negative", partial(_of_sums, lambda sums: sums >= 0))
+        yield Locus(f"borders that read padding, on the {side}", partial(_reads_padding, [edge]))
+    yield Locus("ties of the rounding", partial(_ties, lambda values: True))
+    yield Locus("negative ties", partial(_ties, lambda values: values < 0))
+    yield Locus("positive ties", partial(_ties, lambda values: values > 0))
+    yield Locus("values that should saturate", partial(_saturated, True, True))
+    yield Locus("values that should saturate at the lower limit", partial(_saturated, True, False))
+    yield Locus("values that should saturate at the upper limit", partial(_saturated, False, True))
+    yield Locus("sums with a weight of -128", partial(_has_least, WEIGHTS))
+    yield Locus("sums with the least value of the input's type", partial(_has_least, INPUT))
+    yield Locus("negative sums", partial(_of_sums, lambda sums: sums < 0))
+    yield Locus("sums that are not negative", partial(_of_sums, lambda sums: sums >= 0))
     if all(each.trial and _has_sums(each) for each in wrong):
         sums = np.concatenate([widen(each.trial.sums)[each.wrong] for each in wrong if each.trial])
         if bits := bits_needed(0, int(np.where(sums < 0, ~sums, sums).min())) - 1:
-            yield Region(f"sums of more than {bits} bits", partial(_of_sums, lambda s: wrap(s, bits) != s))
-    yield Region("values that should be negative", lambda seen: seen.expected < 0)
+            yield Locus(f"sums of more than {bits} bits", partial(_of_sums, lambda s: wrap(s, bits) != s))
+    yield Locus("values that should be negative", lambda seen: seen.expected < 0)
     yield from _by_place(wrong)
 
 
-def tile_regions(wrong: Sequence[Observation], layers: Sequence[Sequence[Observation]]) -> Iterator[Region]:
+def tile_regions(wrong: Sequence[Observation], layers: Sequence[Sequence[Observation]]) -> Iterator[Locus]:
     if any(each.tiles is None for layer in layers for each in layer):
         return
     ends = [max(int(np.asarray(each.tiles).max()) for each in layer) for layer in layers]
     last = {each: end for layer, end in zip(layers, ends, strict=True) for each in layer}
     tile = int(np.broadcast_to(np.asarray(wrong[0].tiles), wrong[0].wrong.shape)[wrong[0].wrong][0])
-    yield Region(f"one tile, number {tile}", lambda seen: np.asarray(seen.tiles) == tile)
-    yield Region("a layer's last tile", lambda seen: np.asarray(seen.tiles) == last.get(seen, -1))
-    yield Region("tiles after a layer's first", lambda seen: np.asarray(seen.tiles) > 0)
-    yield Region("tiles with odd numbers", lambda seen: np.asarray(seen.tiles) % 2 == 1)
+    yield Locus(f"one tile, number {tile}", lambda seen: np.asarray(seen.tiles) == tile)
+    yield Locus("a layer's last tile", lambda seen: np.asarray(seen.tiles) == last.get(seen, -1))
+    yield Locus("tiles after a layer's first", lambda seen: np.asarray(seen.tiles) > 0)
+    yield Locus("tiles with odd numbers", lambda seen: np.asarray(seen.tiles) % 2 == 1)
 
 
 def _along(axis: int, rule: Callable[[np.ndarray, int], Mask], seen: Observation) -> Mask:
@@ -80,9 +82,9 @@ def _along(axis: int, rule: Callable[[np.ndarray, int], Mask], seen: Observation
     return rule(np.arange(extent).reshape(-1, *[1] * (-1 - axis)), extent)
 
 
-def _by_channel(wrong: Sequence[Observation]) -> Iterator[Region]:
-    def region(text: str, rule: Callable[..., Mask], *given: int) -> Region:
-        return Region(text, partial(_along, -1, partial(rule, *given)))
+def _by_channel(wrong: Sequence[Observation]) -> Iterator[Locus]:
+    def region(text: str, rule: Callable[..., Mask], *given: int) -> Locus:
+        return Locus(text, partial(_along, -1, partial(rule, *given)))
 
     first = int(np.nonzero(wrong[0].wrong)[-1][0])
     yield region("the last channel", lambda at, count: at == count - 1)
@@ -96,7 +98,7 @@ def _by_channel(wrong: Sequence[Observation]) -> Iterator[Region]:
         yield region(f"channels from {size} on", lambda n, at, _: at >= n, size)
 
 
-def _by_place(wrong: Sequence[Observation]) -> Iterator[Region]:
+def _by_place(wrong: Sequence[Observation]) -> Iterator[Locus]:
     def flat(rule: Callable[..., np.ndarray], *given: int) -> Callable[[Observation], Mask]:
         return lambda seen: rule(*given, np.arange(seen.wrong.size).reshape(seen.wrong.shape))
 
@@ -107,18 +109,18 @@ def _by_place(wrong: Sequence[Observation]) -> Iterator[Region]:
         return rows | columns
 
     for name, axis in (("column", -2), ("row", -3)):
-        yield Region(f"the first {name}", partial(_along, axis, lambda at, _: at == 0))
-        yield Region(f"the last {name}", partial(_along, axis, lambda at, count: at == count - 1))
-    yield Region("the border: the first and last rows and columns", on_border)
-    yield Region("batches after the first", partial(_along, -4, lambda at, _: at > 0))
-    yield Region("the first value of a dump", flat(lambda at: at == 0))
-    yield Region("the last value of a dump", flat(lambda at: at == at.size - 1))
+        yield Locus(f"the first {name}", partial(_along, axis, lambda at, _: at == 0))
+        yield Locus(f"the last {name}", partial(_along, axis, lambda at, count: at == count - 1))
+    yield Locus("the border: the first and last rows and columns", on_border)
+    yield Locus("batches after the first", partial(_along, -4, lambda at, _: at > 0))
+    yield Locus("the first value of a dump", flat(lambda at: at == 0))
+    yield Locus("the last value of a dump", flat(lambda at: at == at.size - 1))
     first = int(wrong[0].wrong.argmax())
     for size in _GROUPS:
-        yield Region(
+        yield Locus(
             f"values {first % size} modulo {size} of a dump", flat(lambda n, at: at % n == first % n, size)
         )
-        yield Region(
+        yield Locus(
             f"values after a dump's last whole group of {size}",
             flat(lambda n, at: at >= at.size // n * n, size),
         )

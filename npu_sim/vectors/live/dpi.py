@@ -9,7 +9,7 @@ from npu_sim import files
 from npu_sim.errors import TargetError
 from npu_sim.target.loader import load_target
 from npu_sim.target.schema import Target
-from npu_sim.vectors.live.functions import ENUMERATIONS, Function, constant, functions_of
+from npu_sim.vectors.live.functions import ENUMERATIONS, CFunction, constant, functions_of
 
 STEM = "npu_datapath"
 
@@ -39,7 +39,7 @@ def _identifier(name: str) -> str:
     return re.sub(r"\W", "_", name, flags=re.ASCII)
 
 
-def _prototype(function: Function) -> str:
+def _prototype(function: CFunction) -> str:
     parameters = (
         f"{'const ' * bool(length)}{'long long' if is_wide else 'int'} {name}{f'[{length}]' * bool(length)}"
         for name, is_wide, length in function.parameters
@@ -47,7 +47,7 @@ def _prototype(function: Function) -> str:
     return f"long long {function.name}({', '.join(parameters)})"
 
 
-def _header(functions: Sequence[Function]) -> Iterator[str]:
+def _header(functions: Sequence[CFunction]) -> Iterator[str]:
     yield f'#ifndef {STEM.upper()}_H\n#define {STEM.upper()}_H\n#ifdef __cplusplus\nextern "C" {{\n#endif\n'
     for summary, names in ENUMERATIONS.items():
         yield f"/* {summary} */\nenum {{ {', '.join(map(constant, names))} }};\n"
@@ -56,14 +56,14 @@ def _header(functions: Sequence[Function]) -> Iterator[str]:
     yield "#ifdef __cplusplus\n}\n#endif\n#endif"
 
 
-def _source(functions: Sequence[Function]) -> Iterator[str]:
+def _source(functions: Sequence[CFunction]) -> Iterator[str]:
     yield f'#include "{STEM}.h"\n'
     yield Path(__file__).with_name("arithmetic.c").read_text()
     for each in functions:
         yield f"{_prototype(each)}\n{{\n    return {each.result};\n}}\n"
 
 
-def _package(functions: Sequence[Function]) -> Iterator[str]:
+def _package(functions: Sequence[CFunction]) -> Iterator[str]:
     yield f"package {STEM}_pkg;"
     for summary, names in ENUMERATIONS.items():
         numbered = ", ".join(f"{constant(name)} = {number}" for number, name in enumerate(names))

@@ -27,7 +27,7 @@ class Parameter(NamedTuple):
     length: int | None = None
 
 
-class Function(NamedTuple):
+class CFunction(NamedTuple):
     """It returns 64 bits."""
 
     name: str
@@ -48,7 +48,7 @@ def _narrow(*names: str) -> list[Parameter]:
     return [Parameter(name) for name in names]
 
 
-def functions_of(datapath: Datapath) -> Iterator[Function]:
+def functions_of(datapath: Datapath) -> Iterator[CFunction]:
     """An engine other than the main array has its name in those of its functions."""
     for engine in [each.name for each in datapath.engines] or [MAIN_ENGINE]:
         own, prefix = datapath.of_engine(engine), "" if engine == MAIN_ENGINE else f"{engine}_"
@@ -59,9 +59,9 @@ def functions_of(datapath: Datapath) -> Iterator[Function]:
         yield from (each._replace(name=prefix + each.name) for each in found)
 
 
-def _sums(datapath: Datapath) -> Iterator[Function]:
+def _sums(datapath: Datapath) -> Iterator[CFunction]:
     bits, each_time = datapath.accumulator_bits, datapath.saturates_each_addition
-    yield Function(
+    yield CFunction(
         "accumulate",
         f"Adds the products of {datapath.addition_channels} input channels at one tap, and saturates."
         if each_time
@@ -70,7 +70,7 @@ def _sums(datapath: Datapath) -> Iterator[Function]:
         f"saturate(sum + addend, {bits})" if each_time else "sum + addend",
     )
     narrowing = "wrap" if datapath.overflow == Overflow.WRAP else "saturate"
-    yield Function(
+    yield CFunction(
         "finish_sum",
         f"The finished sum, in {bits} bits or in those of its type: 32 for TOSA's int8 layers, or else 48.",
         [*_wide("sum"), *_narrow("type_bits")],
@@ -78,22 +78,22 @@ def _sums(datapath: Datapath) -> Iterator[Function]:
     )
 
 
-def _tosa_pipeline(datapath: Datapath) -> Iterator[Function]:
+def _tosa_pipeline(datapath: Datapath) -> Iterator[CFunction]:
     rule = "rounding" if datapath.rounding == "model" else constant(datapath.rounding)
     scaled = f"rescale(value, multiplier, shift, rounding, {rule}, {datapath.multiplier_bits})"
-    yield Function(
+    yield CFunction(
         "rescale",
         "value * multiplier / 2**shift, rounded, plus the zero point, held between low and high.",
         [*_wide("value", "multiplier"), *_narrow("shift", "rounding", "zero_point", "low", "high")],
         f"clamp({scaled} + zero_point, low, high)",
     )
-    yield Function(
+    yield CFunction(
         "table8",
         "The entry for an int8 value.",
         [*_wide("value"), Parameter("entries", length=INT8_ENTRIES)],
         "entries[value + 128]",
     )
-    yield Function(
+    yield CFunction(
         "table16",
         f"Interpolates an int16 value in {datapath.table_entries} of the entries, with 7 fraction bits.",
         [*_wide("value"), Parameter("entries", length=INT16_ENTRIES)],
@@ -101,9 +101,9 @@ def _tosa_pipeline(datapath: Datapath) -> Iterator[Function]:
     )
 
 
-def _stage(stage: PipelineStage) -> Iterator[Function]:
-    def function(suffix: str, summary: str, parameters: list[Parameter], exact: str) -> Function:
-        return Function(stage.name + suffix, summary, [*_wide("value"), *parameters], exact)
+def _stage(stage: PipelineStage) -> Iterator[CFunction]:
+    def function(suffix: str, summary: str, parameters: list[Parameter], exact: str) -> CFunction:
+        return CFunction(stage.name + suffix, summary, [*_wide("value"), *parameters], exact)
 
     def held(exact: str, bits: object = stage.bits) -> str:
         return f"saturate({exact}, {bits})"
