@@ -1,16 +1,17 @@
 """A first-fit allocator: buffers whose live ranges overlap get disjoint addresses."""
 
+import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from operator import add
 from typing import NamedTuple
 
-import numpy as np
-
-_ATTEMPTS = 200
-_Conflicts = Callable[[int], list[int]]
-"""Lists the buffers that are live at the same time as a given one."""
+_PATIENCE = 200
+"""Hill climbing ends after this many attempts in a row that gain nothing."""
+_MANY_CONFLICTS = 4096
+"""Beyond this many in all, each attempt takes long, so there are fewer in proportion."""
 
 
 class LiveRange(NamedTuple):
@@ -30,49 +31,84 @@ def peak_usage(ranges: Sequence[LiveRange]) -> tuple[int, int]:
 def allocate(ranges: Sequence[LiveRange], search: bool) -> list[int]:
     """An address for each live range.
 
-    Each goes at the lowest free address, largest first. With `search`, hill climbing then perturbs that order
-    until the allocation needs no more than the peak usage, or the attempts run out.
+    Each goes at the lowest free address, largest first. With `search`, other orders are then tried, and hill
+    climbing perturbs the best, until the allocation needs no more than the peak usage or stops improving.
     """
-    sizes, goal = [live.size for live in ranges], peak_usage(ranges)[0]
-    starts, stops = np.array([(live.lifetime.start, live.lifetime.stop) for live in ranges]).reshape(-1, 2).T
+    sizes, lifetimes = [live.size for live in ranges], [live.lifetime for live in ranges]
+    first_fit, everything = partial(_first_fit, sizes, conflicts := _conflicts(lifetimes)), range(len(sizes))
+    order = sorted(everything, key=lambda index: -sizes[index])
+    addresses = first_fit(order, [0] * len(sizes), set(order), math.inf) or []
+    if not search:
+        return addresses
+    top, goal = max(map(add, addresses, sizes), default=0), peak_usage(ranges)[0]
 
-    def conflicts(index: int) -> list[int]:
-        return (np.maximum(starts, starts[index]) < np.minimum(stops, stops[index])).nonzero()[0].tolist()
+    def attempt(trial: list[int], stale: set[int]) -> bool:
+        """Adopt an order unless it needs more. Returns True if it needs less."""
+        nonlocal order, addresses, top
+        before = top
+        if placed := first_fit(trial, list(addresses), stale, top):
+            order, addresses, top = trial, placed, max(map(add, placed, sizes))
+        return top < before
 
-    order = sorted(range(len(sizes)), key=lambda index: -sizes[index])
-    addresses = _first_fit(sizes, conflicts, order, [0] * len(sizes), stale=set(order))
-    top, rng = max(map(add, addresses, sizes), default=0), random.Random(0)
-    for _ in range(_ATTEMPTS if search else 0):
-        if top <= goal:
-            break
+    for rank in (lambda i: -len(lifetimes[i]) * sizes[i], lambda i: -len(lifetimes[i])):
+        if top > goal:
+            attempt(sorted(order, key=rank), set(order))
+    rng, failures = random.Random(0), 0
+    patience = _PATIENCE * _MANY_CONFLICTS / max(sum(map(len, conflicts)), _MANY_CONFLICTS)
+    while top > goal and failures < patience:
         # Pick a buffer that ends too high, and move two of its neighbours in time earlier in the order.
-        high = rng.choice([i for i in order if addresses[i] + sizes[i] > goal])
-        is_near = (starts <= stops[high]) & (starts[high] <= stops)
+        high = lifetimes[rng.choice([i for i in order if addresses[i] + sizes[i] > goal])]
+        near = [i for i in order if lifetimes[i].start <= high.stop and high.start <= lifetimes[i].stop]
         trial, stale = list(order), set[int]()
-        for index in rng.choices([i for i in order if is_near[i]], k=2):
+        for index in rng.choices(near, k=2):
             position = trial.index(index)
             trial.insert(rng.randint(0, position), trial.pop(position))
-            stale.update([index], conflicts(index))
-        placed = _first_fit(sizes, conflicts, trial, list(addresses), stale)
-        if (trial_top := max(map(add, placed, sizes))) <= top:
-            order, addresses, top = trial, placed, trial_top
+            stale.update([index], conflicts[index])
+        failures = 0 if attempt(trial, stale) else failures + 1
     return addresses
 
 
+def _conflicts(lifetimes: list[range]) -> list[list[int]]:
+    """For each buffer, the others that are live at the same time."""
+    conflicts: list[list[int]] = [[] for _ in lifetimes]
+    alive: list[int] = []
+    for index in sorted(
+        filter(lifetimes.__getitem__, range(len(lifetimes))), key=lambda i: lifetimes[i].start
+    ):
+        alive = [other for other in alive if lifetimes[other].stop > lifetimes[index].start]
+        conflicts[index] += alive
+        for other in alive:
+            conflicts[other].append(index)
+        alive.append(index)
+    return conflicts
+
+
 def _first_fit(
-    sizes: list[int], conflicts: _Conflicts, order: list[int], addresses: list[int], stale: set[int]
-) -> list[int]:
-    """Update `addresses` for `order`. Only a `stale` buffer can move, which makes its conflicts stale too."""
+    sizes: list[int],
+    conflicts: list[list[int]],
+    order: list[int],
+    addresses: list[int],
+    stale: set[int],
+    limit: float,
+) -> list[int] | None:
+    """Update `addresses` for `order`, or give None once a buffer ends above `limit`.
+
+    Only a `stale` buffer can move, which makes its conflicts stale too.
+    """
     spans: dict[int, tuple[int, int]] = {}
     for index in order:
+        size = sizes[index]
         if index in stale:
-            address, others = 0, conflicts(index)
-            for start, stop in sorted(filter(None, map(spans.get, others))):
-                if address + sizes[index] <= start:
+            address = 0
+            for start, stop in sorted(filter(None, map(spans.get, conflicts[index]))):
+                if address + size <= start:
                     break
-                address = max(address, stop)
+                if stop > address:
+                    address = stop
+            if address + size > limit:
+                return None
             if address != addresses[index]:
                 addresses[index] = address
-                stale.update(others)
-        spans[index] = addresses[index], addresses[index] + sizes[index]
+                stale.update(conflicts[index])
+        spans[index] = addresses[index], addresses[index] + size
     return addresses
