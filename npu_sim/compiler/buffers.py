@@ -37,6 +37,13 @@ def extents(box: Box) -> Shape:
     return tuple(map(len, box))
 
 
+def cut_axis(extent: int, step: int, first: int = 0) -> list[range]:
+    """Spans of `step` positions, after a span of `first` positions if that is not zero."""
+    return [range(first)] * bool(first) + [
+        range(i, min(i + step, extent)) for i in range(first, extent, step)
+    ]
+
+
 @dataclass(eq=False)
 class TensorBuffer:
     """The bytes of a tensor. Unless `pinned` to a memory, the planner keeps them on chip or spills them."""

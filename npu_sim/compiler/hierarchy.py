@@ -169,6 +169,9 @@ class Hierarchy:
         copied = [options[s][-1] for s, route in routes if s != WEIGHTS and len(route) > 1]
         return self._routing(routes, bool(copied) and all(len(route) == 1 for route in copied))
 
+    def is_usable_in_place(self, task: NpuTask, stream: int, home: Memory) -> bool:
+        return (home,) in self.options(home, task.engine_of(stream), _role_of(stream))
+
     def require_routes(self, task: NpuTask, homes: Mapping[int, Memory]) -> None:
         for stream, home in homes.items():
             if not self.options(home, engine := task.engine_of(stream), role := _role_of(stream)):

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from npu_sim.compiler.buffers import aligned
+from npu_sim.compiler.buffers import aligned, cut_axis
 from npu_sim.ir import DType, Shape, WorkClass, ops
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.machine.encodings import Encoded, Encoding, PackedRecords, PackedWeights, Records, deflate
@@ -87,6 +87,13 @@ class ConstantWeights:
     def compressed_sizes(self) -> tuple[int, ...]:
         """The bytes of each group, if they depend on its values."""
         return tuple(map(len, self._groups)) if self._compress else ()
+
+    @cached_property
+    def least_density(self) -> int:
+        """The fewest bytes for each channel, in any chunk of whole sums."""
+        groups = cut_axis(self.channels, self.group)
+        plain = self.encoded_bytes(groups[0], self.shape[-1]) // len(groups[0])
+        return min([plain, *(n // len(each) for n, each in zip(self.compressed_sizes, groups, strict=False))])
 
     @cached_property
     def prefetched(self) -> range:

@@ -67,7 +67,7 @@ Choice = CandidateGroup | StageCandidate
 class CandidateSet:
     """All the candidates for one stage, at `site` or at that of any twin. Of equals, the first counts."""
 
-    __slots__ = ("_first", "_fitting", "choices", "least", "site")
+    __slots__ = ("_first", "_fitting", "choices", "least", "scratch_of_least", "site")
 
     def __init__(self, site: StageSite, choices: list[Choice]) -> None:
         self.site, self.choices = site, choices
@@ -79,6 +79,8 @@ class CandidateSet:
         self._first = first = min(self.choices, key=_CYCLES, default=None)
         self.least = first.cycles if first else math.inf
         """A lower bound on the cycles, whatever the room."""
+        self.scratch_of_least = sum(first.scratch) if first else 0
+        """With this much room in every memory, `best` promises `least`."""
         self._fitting: dict[Usage, Choice | None] = {}
 
     def best(self, free: Usage) -> Choice | None:

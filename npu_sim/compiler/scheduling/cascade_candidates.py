@@ -189,7 +189,8 @@ class CascadeGenerator:
             in_order = tail.starts_in_order and bool(tail.stripes and consumer.under(tail.stripes[0]))
         else:
             stripes, in_order = stripes_of(task, rows, None, ()), True
-        least = self._tiles.least_for_task(task) * sum(map(len, stripes)) / task.output.shape[ROW_AXIS]
+        makes_all_rows = sum(map(len, stripes)) == task.output.shape[ROW_AXIS]
+        least = self._tiles.least_for_task(task) if makes_all_rows else 0
         least += len(stripes) * self._bounds.operation_delay(task)
         return _Striping(task, chained, stripes, tail, least + (tail.least if tail else 0), in_order)
 

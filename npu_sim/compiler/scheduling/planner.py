@@ -4,6 +4,7 @@ Evaluation is lazy. An edge starts with a lower bound on its cycles. Edges on th
 bounds and finally their exact cycles from the timing model, until every edge on that path is exact.
 """
 
+import heapq
 import math
 from functools import cache, partial
 from typing import NamedTuple
@@ -12,14 +13,16 @@ from npu_sim.compiler.allocation.linker import StageCommands
 from npu_sim.compiler.buffers import Resident
 from npu_sim.compiler.collection import without_collection
 from npu_sim.compiler.hierarchy import Usage, fits, minus, plus
-from npu_sim.compiler.scheduling.candidate_set import PRICED, StageCandidate
+from npu_sim.compiler.scheduling.candidate_set import PRICED, CandidateSet, StageCandidate
 from npu_sim.compiler.scheduling.candidates import CandidateGenerator
 from npu_sim.compiler.scheduling.kept_weights import KeptWeights
 from npu_sim.compiler.scheduling.search_graph import Edge, SearchGraph, SearchState
 from npu_sim.compiler.tasks import Workload
 
 _Path = list[tuple[Edge, StageCandidate]]
-_LONGEST_RETREAT = 16
+_Exit = tuple[int, CandidateSet, Usage, int, Edge]
+"""An edge that fits, after its end, its candidates, its room for scratch and the least of that room."""
+_LONGEST_RETREAT = 8
 """After this many steps, a descent settles the state that it has reached, as returning would cost more."""
 
 
@@ -104,9 +107,9 @@ def _lowest_peak(graph: SearchGraph, weights: dict[Edge, float]) -> list[Edge] |
 class _LazySearch:
     """Recursive best-first search, with a lower bound on the cycles that remain after each state.
 
-    A state is settled once that figure is exact. Positions are taken from the last to the first, and the most
-    promising state of each is settled. So a descent soon meets a settled state, and a bound that rises
-    disturbs only its neighbourhood.
+    A state is settled once that figure is exact. Positions are taken from the last to the first, and each is
+    searched until its most promising state is settled. So a descent soon meets a settled state, and a bound
+    that rises disturbs only its neighbourhood.
     """
 
     def __init__(
@@ -115,94 +118,104 @@ class _LazySearch:
         self._graph, self._price = graph, generator.price
         count, free_beside = len(graph.states), cache(partial(_free_beside, budget))
         self._before = before = [0.0] + [math.inf] * (count - 1)
-        """A lower bound on the cycles up to each state."""
+        """A lower bound on the cycles up to each state. States go by their numbers here."""
         self._after = [math.inf] * count
         self._effort = [0] * count
         """The least effort of any choice on the best path from each state, when a descent last left it."""
-        self._settled: dict[SearchState, tuple[Edge, StageCandidate] | None] = dict.fromkeys(graph.ends)
+        self._settled: dict[int, tuple[Edge, StageCandidate] | None] = {}
         """For each settled state, its first step."""
-        self._exits: list[list[tuple[Edge, Usage]]] = [[] for _ in range(count)]
-        """The edges that fit, each with its room for scratch."""
+        self._exits: list[list[_Exit]] = [[] for _ in range(count)]
         for edge in graph.edges:
             start, end = edge.start.number, edge.end
             if before[start] == math.inf or (spill_all and (end.resident or end.prefetched)):
                 continue
             if (free := free_beside(edge.held)) and (best := edge.candidates.best(free)):
-                self._exits[start].append((edge, free))
+                self._exits[start].append((end.number, edge.candidates, free, min(free), edge))
                 before[end.number] = min(before[end.number], before[start] + best.cycles)
         for end in graph.ends:
-            self._after[end.number], self._effort[end.number] = 0, PRICED
+            self._after[end.number], self._effort[end.number], self._settled[end.number] = 0, PRICED, None
 
     def shortest(self, below: float) -> _Path | None:
         """None if no path takes fewer cycles than `below`."""
-        graph, before, after = self._graph, self._before, self._after
-        if min((before[end.number] for end in graph.ends), default=math.inf) >= below:
+        graph = self._graph
+        if min((self._before[end.number] for end in graph.ends), default=math.inf) >= below:
             return None
         for states in reversed(graph.by_position[:-1]):
-            if reached := [state for state in states if self._exits[state.number]]:
-                for state in reached:
-                    self._choose(state)
-                promising = min(reached, key=lambda state: before[state.number] + after[state.number])
-                if before[promising.number] + after[promising.number] >= below:
-                    continue
-                self._settle(promising)
-                for state in reached:
-                    if state is not promising:
-                        self._choose(state)
-        if after[graph.start.number] >= below:
+            if reached := [state.number for state in states if self._exits[state.number]]:
+                self._search_from(reached, below)
+        if self._after[graph.start.number] >= below:
             return None
         path, state = [], graph.start
-        while step := self._settled[state]:
+        while step := self._settled[state.number]:
             path.append(step)
             state = step[0].end
         return path
 
-    def _choose(self, state: SearchState) -> tuple[Edge | None, Usage, float]:
-        """Update the state's bound. Returns its first best edge with its room, and the runner-up's cycles."""
-        after, chosen, room = self._after, None, tuple[int, ...]()
+    def _search_from(self, states: list[int], below: float) -> None:
+        """Search from whichever promises most, until that one is settled or cannot beat `below`."""
+        before, after = self._before, self._after
+        for state in states:
+            self._choose(state)
+        queue = sorted([(before[state] + after[state], state) for state in states])
+        while queue[0][0] < below and queue[0][1] not in self._settled:
+            _, state = heapq.heappop(queue)
+            self._descend(state, queue[0][0] - before[state] if queue else math.inf)
+            heapq.heappush(queue, (before[state] + after[state], state))
+        for state in states:
+            self._choose(state)
+
+    def _choose(self, state: int) -> tuple[_Exit | None, float]:
+        """Update the state's bound. Returns its first best exit, and the runner-up's cycles."""
+        after, chosen = self._after, None
         least = second = math.inf
-        for edge, free in self._exits[state.number]:
-            rest, candidates = after[edge.end.number], edge.candidates
-            if rest + candidates.least < second and (best := candidates.best(free)):
-                if (cycles := best.cycles + rest) < least:
-                    chosen, room, least, second = edge, free, cycles, least
+        for each in self._exits[state]:
+            end, candidates, free, sure_room, _ = each
+            if (cycles := after[end] + candidates.least) < second:
+                if candidates.scratch_of_least > sure_room:
+                    cycles = after[end] + best.cycles if (best := candidates.best(free)) else math.inf
+                if cycles < least:
+                    chosen, least, second = each, cycles, least
                 elif cycles < second:
                     second = cycles
-        after[state.number] = least
-        return chosen, room, second
+        after[state] = least
+        return chosen, second
 
-    def _settle(self, first: SearchState) -> None:
-        """Settle a state, unless no path from it fits. A descent turns back once another promises more.
+    def _descend(self, first: int, most: float) -> None:
+        """Settle a state, unless its bound passes `most`. A descent turns back once another promises more.
 
         Along the best path the quickest refinement comes first, since it may spare the slower ones. So a
         descent also turns back once a refinement behind it is quicker than any ahead.
         """
-        after, efforts, stack = self._after, self._effort, [(first, math.inf, PRICED)]
+        after, efforts, stack = self._after, self._effort, [(first, most, PRICED)]
         while stack:
             state, limit, behind = stack[-1]
-            edge, free, second = self._choose(state)
-            if edge is None or after[state.number] > limit:
-                efforts[state.number] = 0
+            chosen, second = self._choose(state)
+            if chosen is None or after[state] > limit:
+                efforts[state] = 0
                 stack.pop()
                 continue
-            limit, candidates = min(limit, second), edge.candidates
-            rest, ahead = after[edge.end.number], efforts[edge.end.number]
-            promised = after[state.number] - rest
+            if second < limit:
+                limit = second
+            end, candidates, free, _, edge = chosen
+            rest, ahead = after[end], efforts[end]
+            promised = after[state] - rest
             while (best := candidates.best(free)) and best.cycles + rest <= limit:
-                if best.effort < ahead and best.effort <= behind:
+                effort = best.effort
+                if effort >= ahead:
+                    effort = ahead
+                elif effort <= behind:
                     candidates.refine(best, self._price)
                     continue
-                if (effort := min(best.effort, ahead)) > behind and effort < PRICED:
-                    after[state.number], efforts[state.number] = best.cycles + rest, effort
+                if behind < effort < PRICED:
+                    after[state], efforts[state] = best.cycles + rest, effort
                     stack.pop()
                 elif ahead < PRICED:
-                    may_turn_back = len(stack) % _LONGEST_RETREAT
-                    allowed = limit - best.cycles if may_turn_back else math.inf
-                    stack.append((edge.end, allowed, min(best.effort, behind)))
+                    allowed = limit - best.cycles if len(stack) % _LONGEST_RETREAT else math.inf
+                    stack.append((end, allowed, best.effort if best.effort < behind else behind))
                 elif best.cycles == promised:
                     # After a rise, an earlier edge may tie with this one, so the choice is made again.
                     assert isinstance(best, StageCandidate)
-                    self._settled[state], efforts[state.number] = (edge, best), PRICED
+                    self._settled[state], efforts[state] = (edge, best), PRICED
                     stack.pop()
                 break
 

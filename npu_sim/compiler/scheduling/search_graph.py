@@ -27,6 +27,8 @@ from npu_sim.machine.memory import Memory, Region
 _MAX_CASCADE_LENGTH = 12
 _FREELY_PLACED = 3
 """At each point, this many of the largest live tensors may lie in any combination of memories."""
+_LEAST_SPILL = 0.25
+"""Tensors that together take less than this share of a resident one stay with it, as they free little."""
 _SMALL_TENSOR_BYTES = 512
 """A tensor below this size frees too little room to be worth those combinations."""
 _SMALL_TENSOR_OCTAVES = 4
@@ -90,12 +92,14 @@ class SearchGraph:
         self._workload, self._generator, self._hierarchy = workload, generator, generator.hierarchy
         hierarchy = self._hierarchy
         self._tasks, self._kept = workload.tasks, kept or KeptWeights({}, hierarchy.nothing)
+        self._depth = max(spec.prefetch_layers for spec in hierarchy.specs.values())
+        """How many tasks ahead weights may be prefetched."""
         self._positions = {task: position for position, task in enumerate(self._tasks)}
         self._chained = {at: s for at, s in chained_inputs(workload).items() if self._can_cascade(at, s)}
         self._levels = [*hierarchy.homes, *([Memory.EXTERNAL] if workload.can_spill else [])]
         self._in_homes = cache(lambda buffer: [buffer.region_in(memory) for memory in hierarchy.homes])
         self._operands = [self._regions(_unpinned((*task.reads, *task.writes))) for task in self._tasks]
-        live = _live_buffers(workload)
+        self._live_buffers = live = _live_buffers(workload)
         self._live = list(map(self._regions, live))
         has_choice = len(self._levels) > 1
         self._spill_classes = [
@@ -137,7 +141,6 @@ class SearchGraph:
     def _first_ample_levels(self, room: Usage) -> list[int]:
         """For each task, the nearest level with room for live tensors, operands and coming weights."""
         hierarchy = self._hierarchy
-        depth = max(spec.prefetch_layers for spec in hierarchy.specs.values())
         in_use = [{each.buffer for each in (*task.reads, *task.writes)} for task in self._tasks]
         for buffer, lifetime in self._workload.lifetimes.items():
             for buffers in in_use[lifetime.start : lifetime.stop]:
@@ -145,7 +148,7 @@ class SearchGraph:
 
         def is_ample(memory: Memory, position: int) -> bool:
             sizes = [buffer.size for buffer in in_use[position]]
-            for task in self._tasks[position : position + depth + 1]:
+            for task in self._tasks[position : position + self._depth + 1]:
                 if isinstance(task, NpuTask) and task.weights and hierarchy.passes_weights(memory):
                     sizes.append(task.weights.size(range(task.weights.channels)))
             return fits(hierarchy.usage((memory, size) for size in sizes), room)
@@ -213,12 +216,25 @@ class SearchGraph:
         placements, live, classes = [], self._live[last + 1], self._spill_classes[last + 1]
         for memory, made in self._results(last):
             during = before | made
-            if _spills_in_order(after := during & live, classes):
+            if _spills_in_order(after := during & live, classes) and self._frees_enough(after, last + 1):
                 held = plus(usage, self._usage(made - before))
                 placements.append(
                     _Placement(memory, during, held, after, minus(held, self._usage(during - live)))
                 )
         return placements
+
+    def _frees_enough(self, resident: Resident, position: int) -> bool:
+        """Whether the spilled tensors that are smaller than the largest resident one count beside it."""
+        if len(self._hierarchy.homes) > 1:
+            # There a tensor with ample room is never spilled, so it could pin the others on chip.
+            return True
+        largest = spilled = 0
+        for buffer in self._live_buffers[position]:
+            if not resident.isdisjoint(self._in_homes(buffer)):
+                largest = largest or buffer.nbytes
+            elif largest:
+                spilled += buffer.nbytes
+        return not 0 < spilled < _LEAST_SPILL * largest
 
     def _list_runs(self, position: int, used: Resident, prefetched: tuple[Head, ...]) -> list[_TaskRun]:
         """`used` are the task's own tensors that are on chip."""
@@ -235,13 +251,26 @@ class SearchGraph:
             candidates = generator.for_self_loading_task(task, used, self._kept.by_task.get(task), room)
             return [_TaskRun(candidates.site, candidates, overwrites, held, waiting)]
         head, runs = prefetched[0] if waiting != prefetched else self._kept_head(task), []
-        for heads in self._prefetches(position, waiting[-1].task if waiting else task):
+        choices = self._prefetches(position, waiting[-1].task if waiting else task)
+        if self._depth == 1 and self._can_use_spilled(task, used):
+            # Its room for prefetched weights is better spent on its feature maps.
+            choices = [] if prefetched else [()]
+        for heads in choices:
             transfers = tuple([each.prefetch for each in heads if each.prefetch])
             slots = self._usage(frozenset([region for each in transfers for region in each.regions[1:]]))
             site = StageSite((task,), used, head.region if head else None, transfers)
             candidates = generator.for_task(site, self._weights_home(task), head.channels if head else 0)
             runs.append(_TaskRun(site, candidates, overwrites, plus(held, slots), waiting + heads))
         return runs
+
+    def _can_use_spilled(self, task: NpuTask, used: Resident) -> bool:
+        """Whether one of a task's feature maps is spilled, and its engine can use that in place."""
+        return any(
+            access.buffer.memory(used) is Memory.EXTERNAL
+            and not access.buffer.pinned
+            and self._hierarchy.is_usable_in_place(task, stream, Memory.EXTERNAL)
+            for stream, access in task.streams.items()
+        )
 
     def _list_prefetches(self, position: int, served: Task) -> list[tuple[Head, ...]]:
         """What a stage may prefetch, when `served` is the last task that has its weights already.
@@ -253,11 +282,10 @@ class SearchGraph:
         choices: list[tuple[Head, ...]] = [()]
         if first == position + 1 and (head := self._prefetchable(first, whole=False)):
             choices.append((head,))
-        depth = max(spec.prefetch_layers for spec in specs.values())
         ahead = tuple(
             head
-            for at in range(first, position + depth + 1)
-            if depth > 1 and (head := self._prefetchable(at, whole=True))
+            for at in range(first, position + self._depth + 1)
+            if self._depth > 1 and (head := self._prefetchable(at, whole=True))
             if specs[head.region.memory].prefetch_layers >= max(at - position, 2)
         )
         return list(dict.fromkeys([*choices, ahead[:1], ahead]))

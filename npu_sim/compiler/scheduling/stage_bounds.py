@@ -255,8 +255,6 @@ class StageBounds:
     ) -> Iterator[float]:
         """Ever tighter and slower bounds. `head` has the weights of the prefetched channels."""
         tiling = scheme.tiling
-        computing = self.tiles.with_ideal_memories(tiling)
-        yield group.given(computing)
         bound = self._scheme(scheme, routing)
         least = max(
             bound.least, self.bus_cycles(bound.fetched + prefetches.fetched), bound.queued + prefetches.queued
@@ -272,7 +270,10 @@ class StageBounds:
             )
 
         if scheme.slots:
-            yield given(computing, bound.delay + computing.drain)
+            any_tiles = self.tiles.least_for_task(tiling.task)
+            yield given(ComputeBound(any_tiles, 0, any_tiles), bound.delay)
+        computing = self.tiles.with_ideal_memories(tiling)
+        yield max(group.given(computing), given(computing, bound.delay + computing.drain))
         computing = self.tiles.with_memories(tiling, routing, head)
         yield given(computing, max(bound.delay, computing.fill + computing.drain))
 

@@ -6,17 +6,17 @@ from functools import cache, partial
 from itertools import groupby, product
 from typing import NamedTuple, TypeVar
 
-from npu_sim.compiler.buffers import extents, whole
+from npu_sim.compiler.buffers import cut_axis, extents, whole
 from npu_sim.compiler.hierarchy import Routing
+from npu_sim.compiler.scheduling.work_bounds import least_cycles, least_cycles_in_tiles
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams
-from npu_sim.compiler.tiling.tiles import REDUCTION_AXIS, TaskTile, Tiling, blocked_work, cut_axis
+from npu_sim.compiler.tiling.tiles import REDUCTION_AXIS, TaskTile, Tiling, blocked_work
 from npu_sim.ir import Shape
 from npu_sim.ir.access import AxisDependence
 from npu_sim.machine.memory import ALIGNMENT, Memory, Region, View
 from npu_sim.machine.program import Compute, Dma
 from npu_sim.machine.timing.cost_cache import CostModel
 from npu_sim.machine.timing.engines import Share
-from npu_sim.machine.timing.mac_array import least_cycles, least_cycles_in_tiles
 from npu_sim.machine.timing.pipeline import Cost, OperationShape, operation_cost
 from npu_sim.machine.timing.traffic import Layout
 from npu_sim.machine.work import Work
@@ -102,7 +102,8 @@ class TileBounds:
         npu = target.npu
         self._is_plain = npu.count == 1 and not npu.waits_for_input and not target.engine
         """Whether every operation takes one pipeline, whose fill and drain only grow with its traffic."""
-        self.least_for_task = _by_form(self._least_for_task)
+        self.least_for_task = cache(self._least_for_task)
+        self._least_for_form = _by_form(self._least_at_density)
         self.samples = cache(self._samples)
         self.with_ideal_memories = cache(self._with_ideal_memories)
         self.with_memories = cache(self._with_memories)
@@ -122,7 +123,12 @@ class TileBounds:
 
     def _least_for_task(self, task: NpuTask) -> float:
         """A bound on the total steady-state cycles of a task's tiles, whatever the tiling."""
-        return least_cycles_in_tiles(TaskTile.of(task, whole(task.output.shape)).work(), self._target.npu)
+        return self._least_for_form(task, task.weights.least_density if task.weights else 0)
+
+    def _least_at_density(self, task: NpuTask, density: float) -> float:
+        work, target = TaskTile.of(task, whole(task.output.shape)).work(), self._target
+        splits_sums = bool(target.support.kept_sums and task.reduction_axes)
+        return least_cycles_in_tiles(work, target.npu, splits_sums, density)
 
     def _with_ideal_memories(self, tiling: Tiling) -> ComputeBound:
         """A bound that serves every routing. Its drain is without the latency of the last write."""

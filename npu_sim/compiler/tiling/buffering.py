@@ -22,6 +22,9 @@ from npu_sim.machine.memory import Memory
 
 # A short run wastes about this much of a burst. It only ranks tilings; the timing model gives their cycles.
 _RUN_PENALTY_BYTES = 32
+_FEW_TILES = 16
+_SHORT_COPY_BYTES = 1024
+"""Beyond `_FEW_TILES`, copies shorter than this are mostly latency. Using a map in place is then as good."""
 _MANY_TILES = 32
 _MARGIN = 1.25
 """Beyond `_MANY_TILES`, a tiling must need this much less memory or traffic than every coarser one."""
@@ -127,15 +130,16 @@ class SchemeSearch:
         ]
         ranked: dict[int, list[_Rival]] = defaultdict(list)
         for tiling in self._tilings(prefetched, any(stream != WEIGHTS for stream, _ in slots), is_optional):
-            if tiling.count > 1 or not double:
-                scratch, traffic = [0] * len(memories), 0.0
-                for stream, relays, last in streams:
-                    usage = tiling.usage(stream)
-                    traffic += usage.total_bytes + _RUN_PENALTY_BYTES * usage.runs
-                    if usage.transfers:
-                        scratch[last] += usage.slot_bytes * slot_count(usage, double)
-                        for relay in relays:
-                            scratch[relay] += usage.slot_bytes
+            scratch, traffic, alternates = [0] * len(memories), 0.0, False
+            for stream, relays, last in streams:
+                usage = tiling.usage(stream)
+                traffic += usage.total_bytes + _RUN_PENALTY_BYTES * usage.runs
+                alternates = alternates or usage.transfers > 1
+                if usage.transfers:
+                    scratch[last] += usage.slot_bytes * slot_count(usage, double)
+                    for relay in relays:
+                        scratch[relay] += usage.slot_bytes
+            if alternates or not double:
                 ranked[tiling.count.bit_length()].append(_Rival(tuple(scratch), traffic, tiling))
         found: list[_Rival] = []
         for _, rivals in sorted(ranked.items()):
@@ -172,8 +176,14 @@ class SchemeSearch:
         if is_optional:
             # Cuts along one axis are all tried. Of cuts both ways, steps of four in size will do.
             both_ways = set(itertools.product(areas[::2], depths[::2]))
+            most_tiles = max(
+                *(each.type.nbytes / _SHORT_COPY_BYTES for each in task.streams.values()), _FEW_TILES
+            )
             shapes = [
-                each for each in shapes if each[0] == areas[0] or each[1] == depths[0] or each in both_ways
+                (area, depth)
+                for area, depth in shapes
+                if area == areas[0] or depth == depths[0] or (area, depth) in both_ways
+                if math.prod(task.output.shape) <= most_tiles * math.prod(area) * depth
             ]
         reuses_inputs = task.operator.work.engine is EngineKind.MAC_ARRAY
         for area, depth in shapes:

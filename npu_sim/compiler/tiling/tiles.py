@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from npu_sim.compiler.buffers import aligned, extents
+from npu_sim.compiler.buffers import aligned, cut_axis, extents
 from npu_sim.compiler.geometry import describe
 from npu_sim.compiler.tasks import OUTPUT, PASSED_ON, WEIGHTS, NpuTask, StreamUsage
 from npu_sim.compiler.weights import WeightChunk
@@ -328,10 +328,3 @@ def _sources_along(task: NpuTask, stream: int, axis: int, span: range) -> list[t
     if axis == REDUCTION_AXIS:
         return [(task.reduction_axes[stream], span)] if stream in task.reduction_axes else []
     return [(at, dep.under(span)) for at, dep in enumerate(task.access_pattern[stream]) if dep.axis == axis]
-
-
-def cut_axis(extent: int, step: int, first: int = 0) -> list[range]:
-    """Spans of `step` positions, after a span of `first` positions if that is not zero."""
-    return [range(first)] * bool(first) + [
-        range(i, min(i + step, extent)) for i in range(first, extent, step)
-    ]

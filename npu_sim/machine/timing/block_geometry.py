@@ -79,5 +79,9 @@ def pixel_load_cycles(work: Work, buffers: Buffers) -> float:
         return 0
     depth = work.input_depth if work.kind in SUMS_CHANNELS else work.output[2]
     slices = parts(depth, slice_channels(work, buffers))
-    turns = sum(count * ceil_div(size * work.input_bits, 8 * BRICK_CHANNELS) for size, count in slices)
-    return turns * buffers.input_pixel_cycles
+    return sum([count * brick_turns(size, work) for size, count in slices]) * buffers.input_pixel_cycles
+
+
+def brick_turns(channels: int, work: Work) -> int:
+    """The input buffer takes 16 bytes of a pixel at a time."""
+    return ceil_div(channels * work.input_bits, 8 * BRICK_CHANNELS)

@@ -9,7 +9,6 @@ from npu_sim.machine.timing import stripes, systolic
 from npu_sim.machine.timing.block_geometry import BYPASSES_ARRAY, SUMS_CHANNELS, parts, sub_kernels
 from npu_sim.machine.work import Activation, Work, WorkKind
 from npu_sim.target.array import Array, Dataflow, Npu
-from npu_sim.target.engine import MAIN_ENGINE
 from npu_sim.target.fields import Box
 
 
@@ -67,45 +66,6 @@ def output_cycles(work: Work, npu: Npu) -> float:
     height, width, depth = work.output
     channels = round_up(depth, rates.channel_multiple)
     return rate * (rates.reorder_factor if work.reorders else 1) * work.repeats * height * width * channels
-
-
-def least_cycles(work: Work, npu: Npu, finishes: bool = True) -> float:
-    """A lower bound on an operation's steady-state cycles, whatever its block, weight order and memories."""
-    if work.engine != MAIN_ENGINE:
-        return 0
-    active, packing = 0.0, stripes.weights_per_multiplier(work, npu.array)
-    if work.kind not in BYPASSES_ARRAY and npu.array.dataflow is Dataflow.STRIPES:
-        active = stripes.array_cycles(work, npu.array)[0]
-    elif work.kind not in BYPASSES_ARRAY and npu.array.dataflow is Dataflow.BLOCKS:
-        active = work.repeats * min(
-            _micro_block_cycles(ordered, _lanes(micro, npu) * packing, npu)
-            * math.prod(map(ceil_div, work.output, micro))
-            for ordered in weight_orders(work, npu.array)
-            for micro in micro_blocks(work, npu.array)
-        )
-    finishing = output_cycles(work, npu) if finishes else 0
-    return max(active, work.macs / (npu.macs_per_cycle * packing), finishing) / npu.count
-
-
-def least_cycles_in_tiles(work: Work, npu: Npu) -> float:
-    """Like `least_cycles`, for any tiling of the operation. Each tile may choose its own micro-block."""
-    if work.engine != MAIN_ENGINE:
-        return 0
-    array, active, packing = npu.array, 0.0, stripes.weights_per_multiplier(work, npu.array)
-    if work.kind not in BYPASSES_ARRAY and array.dataflow is Dataflow.BLOCKS:
-        one_row = work.but(output=(1, 2, work.output[2]))
-        for_each = []
-        for micro in {*micro_blocks(work, array), *micro_blocks(one_row, array)}:
-            lanes = _lanes(micro, npu) * packing
-            if work.kind in SUMS_CHANNELS:
-                cycles: float = math.prod(work.kernel) * ceil_div(work.input_depth * _passes(work), lanes)
-            else:
-                cycles = _micro_block_cycles(work, lanes, npu)
-            for_each.append(
-                cycles * math.prod(max(n / edge, 1) for n, edge in zip(work.output, micro, strict=True))
-            )
-        active = work.repeats * min(for_each)
-    return max(active, work.macs / (npu.macs_per_cycle * packing), output_cycles(work, npu)) / npu.count
 
 
 def weight_orders(work: Work, array: Array) -> list[Work]:
