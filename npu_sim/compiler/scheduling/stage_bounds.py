@@ -18,7 +18,7 @@ from npu_sim.compiler.tiling.buffering import BufferingScheme
 from npu_sim.compiler.tiling.tiles import Tiling
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.timing.bus import MemoryDemand, latency, memory_spec
-from npu_sim.machine.timing.cost_cache import cost_model
+from npu_sim.machine.timing.cost_cache import CostModel
 from npu_sim.machine.timing.pipeline import issue_cycles
 from npu_sim.machine.timing.traffic import Traffic
 from npu_sim.target.engine import MAIN_ENGINE
@@ -178,7 +178,7 @@ class StageBounds:
         total, runs_alone = 0, self._target.npu.control.operations_in_flight == 1
         for tile, count in self.tiles.samples(tiling):
             first, *streamed = self.tiles.computes(tile, routing.ends, routing.buffered - {WEIGHTS})
-            cost = cost_model(self._target).of_chain([buffer.stated(first, first, split), *streamed])
+            cost = CostModel(self._target).of_chain([buffer.stated(first, first, split), *streamed])
             total += count * (cost.steady + runs_alone * (cost.fill + cost.drain))
         yield total
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import groupby, product
 from typing import NamedTuple, TypeVar
 
@@ -13,17 +13,14 @@ from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams
 from npu_sim.compiler.tiling.tiles import REDUCTION_AXIS, TaskTile, Tiling, blocked_work
 from npu_sim.ir import Shape
 from npu_sim.ir.access import AxisDependence
-from npu_sim.machine.memory import ALIGNMENT, Memory, Region, View
+from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Compute, Dma
 from npu_sim.machine.timing.cost_cache import CostModel
-from npu_sim.machine.timing.engines import Share
-from npu_sim.machine.timing.pipeline import Cost, OperationShape, operation_cost
+from npu_sim.machine.timing.pipeline import Cost, OperationShape, ideal_cycles
 from npu_sim.machine.timing.traffic import Layout
-from npu_sim.machine.work import Work
 from npu_sim.target.schema import Target
 
 _Result = TypeVar("_Result")
-_NOWHERE = Layout(Memory.STREAM, (), (), 1, False, ALIGNMENT)
 
 
 def _by_form(function: Callable[..., _Result]) -> Callable[..., _Result]:
@@ -80,17 +77,10 @@ class CostsByCommand(CostModel):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self.of_shapes, self._known = self._of_chain, dict[Compute | Dma, Cost]()
-        self._alone = cache(partial(Work.but, block_dependency=0))
+        self._known: dict[Compute | Dma, Cost] = {}
 
     def of_chain(self, chain: Sequence[Compute]) -> Cost:
-        if (cost := self._known.get(chain[0])) is None:
-            # How far a job may overlap the one before it is no part of its own cost.
-            first, *rest = map(OperationShape.of, chain)
-            if first.work.block_dependency:
-                first = OperationShape(self._alone(first.work), *first[1:])
-            cost = self._known[chain[0]] = self.of_shapes((first, *rest))
-        return cost
+        return self._known.get(chain[0]) or self._known.setdefault(chain[0], super().of_chain(chain))
 
     def of_dma(self, dma: Dma) -> Cost:
         return self._known.get(dma) or self._known.setdefault(dma, super().of_dma(dma))
@@ -113,7 +103,6 @@ class TileBounds:
         self.needed_bytes = cache(_needed_bytes)
         self.is_read_first = _by_form(_is_read_first)
         self._layout = _by_form(lambda *where: Layout.of(_aligned_view(*where)))
-        self._ideal = cache(self._cost_without_memories)
         self._spans = cache(_sample_spans)
         self._axis = _by_form(_input_axis)
 
@@ -181,14 +170,7 @@ class TileBounds:
                 task.weights.encoded_bytes(tile.box[-1]), task.weights.plain_bytes(tile.box[-1]) * 5 // 8
             )
         work = blocked_work(task, 0, *tile.shapes, 0, self._target)
-        return self._ideal(work, nbytes or bool(task.weights), tile.is_partial)
-
-    def _cost_without_memories(self, work: Work, weight_bytes: int, keeps: bool) -> tuple[float, float]:
-        weights = (Memory.STREAM, weight_bytes) if weight_bytes else None
-        shape = OperationShape(work, (), weights, None, _NOWHERE, keeps)
-        cost = operation_cost(self._target, (shape,), Share(work))
-        # The drain is rounded up here, and again once it has a latency added.
-        return cost.steady, max(cost.drain - 1, 0)
+        return ideal_cycles(self._target, work, nbytes or bool(task.weights), tile.is_partial)
 
     def _cost(self, tile: TaskTile, ends: frozenset[tuple[int, Memory]], buffered: Streams) -> Cost:
         task = tile.task

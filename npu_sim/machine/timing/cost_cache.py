@@ -6,7 +6,7 @@ The cost of starting a job, which belongs to no command, is here too.
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from npu_sim.ir import EngineKind
 from npu_sim.machine.caching import IdentityCache
@@ -26,13 +26,14 @@ _CACHE_SIZE = 1 << 16
 
 
 class CostModel:
+    """All models of a target share their costs, so an estimate finds those that the planner worked out."""
+
     def __init__(self, target: Target) -> None:
-        self._of_chain = functools.lru_cache(_CACHE_SIZE)(functools.partial(chain_cost, target))
-        self._of_copy = functools.lru_cache(_CACHE_SIZE)(functools.partial(copy_cost, target))
+        self.of_shapes, self._of_copy = _chain_costs(target), _copy_costs(target)
 
     def of_chain(self, chain: Sequence[Compute]) -> Cost:
         """One operation, or several that pass their results on inside the NPU."""
-        return self._of_chain(tuple(map(OperationShape.of, chain)))
+        return self.of_shapes(tuple(map(OperationShape.of, chain)))
 
     def of_dma(self, dma: Dma) -> Cost:
         source, destination = Layout.of(dma.source), Layout.of(dma.destination)
@@ -76,7 +77,12 @@ def _gathered_rows(table: Layout, moved: tuple[int, ...]) -> Layout:
     return table._replace(shape=(planes * rows, length), strides=(3 * table.strides[1], 1))
 
 
-cost_model = IdentityCache(CostModel)
+def _memoised(cost: Callable[..., Cost], target: Target) -> Callable[..., Cost]:
+    return functools.lru_cache(_CACHE_SIZE)(functools.partial(cost, target))
+
+
+_chain_costs = IdentityCache(functools.partial(_memoised, chain_cost))
+_copy_costs = IdentityCache(functools.partial(_memoised, copy_cost))
 
 
 def job_start_cycles(target: Target) -> int:

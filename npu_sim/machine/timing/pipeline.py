@@ -19,7 +19,7 @@ from npu_sim.machine.program import Compute
 from npu_sim.machine.timing import block_geometry, traffic
 from npu_sim.machine.timing.bus import INTERNAL, BusResource, MemoryDemand, latency, memory_spec
 from npu_sim.machine.timing.engines import Share, engine_times
-from npu_sim.machine.timing.mac_array import ArrayTime, array_time, output_cycles
+from npu_sim.machine.timing.mac_array import array_time, output_cycles
 from npu_sim.machine.timing.traffic import Layout, Traffic
 from npu_sim.machine.work import Work, WorkKind
 from npu_sim.target.array import Npu
@@ -101,9 +101,10 @@ class OperationShape(NamedTuple):
     def of(cls, command: Compute) -> "OperationShape":
         inputs, output = tuple(map(Layout.of, command.feature_maps)), Layout.of(command.output)
         weights, records = _location(command.weights), _location(command.records)
-        work = command.work
-        operators = command.operator, *(step.operator for step in command.steps)
-        if stages := tuple(each.stage.name for each in operators if _uses_its_stage(each)):
+        # How far a job may overlap the one before it is no part of its own cost.
+        work = command.work.but(block_dependency=0) if command.work.block_dependency else command.work
+        operators = [command.operator, *[step.operator for step in command.steps]]
+        if stages := tuple([each.stage.name for each in operators if _uses_its_stage(each)]):
             work = work.but(stages=stages)
         if work.kind is WorkKind.POOL and work.engine != MAIN_ENGINE and inputs and len(inputs[0].shape) == 4:
             work = work.but(input_size=(inputs[0].shape[1], inputs[0].shape[2]))
@@ -112,8 +113,9 @@ class OperationShape(NamedTuple):
 
 def _uses_its_stage(operator: object) -> TypeGuard[StageOperator]:
     """A shift by nothing stands for a stage that is bypassed."""
-    is_bypassed = isinstance(operator, StageShift) and not operator.shift
-    return isinstance(operator, StageOperator) and not is_bypassed
+    if not isinstance(operator, StageOperator):
+        return False
+    return not isinstance(operator, StageShift) or bool(operator.shift)
 
 
 def _location(encoded: Encoded | None) -> tuple[Memory, int] | None:
@@ -170,14 +172,22 @@ class _Blocks:
             work.kind in block_geometry.BYPASSES_ARRAY and npu.bus.stream_buffer_bytes is not None
         )
         """The inputs go straight to the output stage, not through the input buffer."""
+        self.output = output_cycles(work, npu) if work.engine == MAIN_ENGINE else 0
         self._work, self._npu = work, npu
-        self._array_times: dict[int, ArrayTime] = {}
+        self._array_times: dict[int, tuple[float, float, float]] = {}
         self._windowed: dict[Layout, Traffic] = {}
 
-    def array_time(self, weight_bytes: int) -> ArrayTime:
+    def array_time(self, weight_bytes: int) -> tuple[float, float, float]:
+        """The cycles in which the array is active, waits for weights, and changes slices."""
         if weight_bytes not in self._array_times:
-            self._array_times[weight_bytes] = array_time(self._work, self._npu, weight_bytes)
+            active, stalled = array_time(self._work, self._npu, weight_bytes)
+            changes = self.slices * self._npu.control.slice_cycles if active else 0
+            self._array_times[weight_bytes] = active, stalled, changes
         return self._array_times[weight_bytes]
+
+    def last_block(self, working: float, finishing: float) -> float:
+        """The time to finish the last block, when the earlier stages are done."""
+        return min(working, finishing) / self.total
 
     def windowed(self, layout: Layout, spec: MemorySpec) -> Traffic:
         if layout not in self._windowed:
@@ -190,12 +200,20 @@ def _blocks_on(target: Target) -> Callable[[Work], _Blocks]:
     return functools.lru_cache(1 << 12)(functools.partial(_Blocks, target))
 
 
+def ideal_cycles(target: Target, work: Work, weight_bytes: int, keeps: bool) -> tuple[float, float]:
+    """The steady state and the drain of one operation on one core, if every memory were instant."""
+    blocks = _blocks_on(target)(work)
+    active, stalled, changes = blocks.array_time(weight_bytes)
+    working, finishing = max(active + stalled + changes, blocks.loading), 0 if keeps else blocks.output
+    return max(working, finishing), blocks.last_block(working, finishing) if active else 0
+
+
 def operation_cost(target: Target, chain: tuple[OperationShape, ...], share: Share) -> Cost:
     """An operation on an array that fetches its input slice by slice, with any that it streams into."""
     npu, work, weights = target.npu, share.work, chain[0].weights
     blocks_of, transfers = _blocks_on(target), _Transfers(target, share.cores)
     blocks = blocks_of(work)
-    slices = blocks.slices
+    slices, output = blocks.slices, 0.0
     for position, operation in enumerate(chain):
         own_share = Share(operation.work) if position else share
         whole = blocks if operation.work is work else blocks_of(operation.work)
@@ -203,29 +221,30 @@ def operation_cost(target: Target, chain: tuple[OperationShape, ...], share: Sha
         transfers.read_inputs(operation, slices, own_share, whole, part)
         transfers.read_constants(operation, own_share, part.counts)
         transfers.write_output(operation, whole.counts[1])
-    active, stalled = blocks.array_time(weights[1] if weights else 0)
-    changes = slices * npu.control.slice_cycles if active else 0
-    finished = [each.work for each in chain if not each.keeps]
-    output = sum(output_cycles(each, npu) for each in finished if each.engine == MAIN_ENGINE) / share.cores
-    engines = engine_times(finished, target) if finished else {}
-
-    # The slowest stage runs throughout. A faster one adds only its first slices, or its last block.
-    fetching = max(transfers.fetching, blocks.loading)
-    computing = active + stalled + changes
-    finishing = max(output, transfers.writing, *(time.cycles for time in engines.values()))
-    lead = 0 if blocks.is_streamed else min(npu.buffers.lead_slices, slices)
-    first_slices = min(fetching, max(computing, finishing)) * lead / slices
-    last_block = min(max(fetching, computing), finishing) / blocks.total if active else 0
-    refill = npu.control.operation_cycles + transfers.input_latency + first_slices
-    fill = max(refill, npu.control.operation_cycles + transfers.constant_latency)
+        output += 0 if operation.keeps else whole.output
+    output /= share.cores
+    active, stalled, changes = blocks.array_time(weights[1] if weights else 0)
     stages = [
         {Cause.MAC: active, Cause.WEIGHT_FEED: stalled, Cause.SLICE_CHANGES: changes},
         {Cause.OUTPUT_STAGE: max(output, 1)},
         {Cause.INPUT_BUFFER: blocks.loading},
-        *({Cause.of_engine(name): time.cycles} for name, time in engines.items()),
     ]
-    command_bytes, drain = npu.control.operation_bytes * len(chain), last_block + transfers.write_latency
-    drain += sum(time.latency for time in engines.values())
+    finishing, latencies = max(output, transfers.writing), 0.0
+    if target.engine and (finished := [each.work for each in chain if not each.keeps]):
+        for name, time in engine_times(finished, target).items():
+            stages.append({Cause.of_engine(name): time.cycles})
+            finishing, latencies = max(finishing, time.cycles), latencies + time.latency
+
+    # The slowest stage runs throughout. A faster one adds only its first slices, or its last block.
+    fetching = max(transfers.fetching, blocks.loading)
+    computing = active + stalled + changes
+    lead = 0 if blocks.is_streamed else min(npu.buffers.lead_slices, slices)
+    first_slices = min(fetching, max(computing, finishing)) * lead / slices
+    last_block = blocks.last_block(max(fetching, computing), finishing) if active else 0
+    refill = npu.control.operation_cycles + transfers.input_latency + first_slices
+    fill = max(refill, npu.control.operation_cycles + transfers.constant_latency)
+    command_bytes = npu.control.operation_bytes * len(chain)
+    drain = last_block + transfers.write_latency + latencies
     return transfers.cost(stages, command_bytes, fill, refill, drain, slices, computing, output)
 
 

@@ -20,7 +20,7 @@ from npu_sim.machine.program import (
     Wait,
 )
 from npu_sim.machine.timing.bus import BusResource
-from npu_sim.machine.timing.cost_cache import CostModel, cost_model
+from npu_sim.machine.timing.cost_cache import CostModel
 from npu_sim.machine.timing.host import host_costs
 from npu_sim.machine.timing.pipeline import Cost
 from npu_sim.target.schema import Target
@@ -60,7 +60,7 @@ def simulate_queues(
 
 
 def _simulate(commands: Sequence[Command], target: Target, model: CostModel | None) -> list[_Timing]:
-    simulator = _QueueSimulator(target, model or cost_model(target))
+    simulator = _QueueSimulator(target, model or CostModel(target))
     chain: list[Compute] = []
     for command in commands:
         if isinstance(command, Compute):
