@@ -10,7 +10,7 @@ import numpy as np
 from npu_sim.compiler.buffers import TensorAccess, TensorBuffer, aligned, whole
 from npu_sim.compiler.weights import ConstantWeights
 from npu_sim.ir import DType, Layer, Primitive, Shape, TensorType, ops
-from npu_sim.ir.access import AccessPattern, AxisDependence, AxisKind, granules, reduced_axes
+from npu_sim.ir.access import AccessPattern, Axes, AxisDependence, AxisKind, granules, reduced_axes
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Command, CommandStep, Dma
 from npu_sim.machine.work import Work
@@ -217,8 +217,8 @@ class NpuTask:
             pattern += [each.access_pattern[at] for at, source in enumerate(each.sources) if source >= 0]
         return pattern
 
-    def dependences_along(self, axis: int) -> list[AxisDependence]:
-        return [dep for stream in self.maps for dep in self.access_pattern[stream] if dep.axis == axis]
+    def dependences_along(self, axis: int) -> Axes:
+        return tuple([dep for stream in self.maps for dep in self.access_pattern[stream] if dep.axis == axis])
 
     @cached_property
     def granules(self) -> Shape:

@@ -9,17 +9,25 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
+from operator import itemgetter
 from typing import NamedTuple
 
 from npu_sim.compiler.buffers import Resident
 from npu_sim.compiler.codegen.npu_commands import StageWriter
 from npu_sim.compiler.forms import Twins
 from npu_sim.compiler.hierarchy import Hierarchy, Routing, Usage, plus
-from npu_sim.compiler.scheduling.candidate_set import CandidateGroup, CandidateSet, StageCandidate, StageSite
+from npu_sim.compiler.scheduling.candidate_set import (
+    NO_BOUNDS,
+    CandidateGroup,
+    CandidateSet,
+    StageCandidate,
+    StageSite,
+)
 from npu_sim.compiler.scheduling.stage_bounds import StageBounds
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiling.cascades import ROW_AXIS, STRIPE_ROWS, CascadeMember, Stripes, stripe, stripes_of
 from npu_sim.compiler.tiling.tiles import TaskTile
+from npu_sim.ir.access import Axes
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Command
@@ -58,10 +66,17 @@ class _Striping:
     chained: int | None
     stripes: Stripes
     tail: "_Striping | None"
-    least: float
-    """A lower bound on the cycles of all these stripes. Each waits for the one before, so they add up."""
+    own_least: float
+    """A quick lower bound on the first task's stripes. Each waits for the one before, so they add up."""
     starts_in_order: bool
     """No task has a stripe before the first of the task before it, as one that begins in padding may."""
+    ideal: float | None = None
+    """A tighter bound on all the tasks' stripes, once it has been worked out."""
+
+    @property
+    def least(self) -> float:
+        """The tightest bound on all of them that is known so far."""
+        return self.ideal or self.own_least + (self.tail.least if self.tail else 0)
 
 
 @dataclass(eq=False, slots=True)
@@ -100,8 +115,9 @@ class CascadeGenerator:
         self._reads_all_rows = cache(_reads_all_rows)
         self._scratch = cache(lambda member: hierarchy.usage(member.buffers))
         self._kinds = cache(self._kinds_of_stripes)
+        self._least_reading = cache(_least_reading)
         self._samples: dict[tuple[NpuTask, int, int], TaskTile] = {}
-        self._ideal = cache(self._with_ideal_memories)
+        self._ideal_stripes = cache(self._sum_ideal_stripes)
         self._member_bound = cache(self._cycles_of_member)
 
     def _extended(
@@ -172,7 +188,8 @@ class CascadeGenerator:
             if rows < min(2 * chain.height, spilled_height):
                 striping = self._striping_of(chain, rows)
                 members = partial(self._list_routes, chain, result, rows)
-                yield CandidateGroup(striping.least, members, map(self._ideal, [striping]))
+                bounds = NO_BOUNDS if striping.ideal else map(self._with_ideal_memories, [striping])
+                yield CandidateGroup(striping.least, members, bounds)
 
     def _striping_of(self, last: Chain, rows: int) -> _Striping:
         striping, chain = self._striping(last.task, last.chained, None, rows), last.before
@@ -192,13 +209,19 @@ class CascadeGenerator:
         makes_all_rows = sum(map(len, stripes)) == task.output.shape[ROW_AXIS]
         least = self._tiles.least_for_task(task) if makes_all_rows else 0
         least += len(stripes) * self._bounds.operation_delay(task)
-        return _Striping(task, chained, stripes, tail, least + (tail.least if tail else 0), in_order)
+        return _Striping(task, chained, stripes, tail, least, in_order)
 
     def _with_ideal_memories(self, striping: _Striping) -> float:
-        task, stripes = striping.task, striping.stripes
-        own = sum([count * sum(self._tiles.ideal_cost(tile)) for tile, count in self._kinds(task, stripes)])
-        own += len(stripes) * self._bounds.operation_delay(task)
-        return own + (self._ideal(striping.tail) if striping.tail else 0)
+        if striping.ideal is None:
+            rest = self._with_ideal_memories(striping.tail) if striping.tail else 0
+            striping.ideal = self._ideal_stripes(striping.task, striping.stripes) + rest
+        return striping.ideal
+
+    def _sum_ideal_stripes(self, task: NpuTask, stripes: Stripes) -> float:
+        cycles = sum(
+            [count * sum(self._tiles.ideal_cost(tile)) for tile, count in self._kinds(task, stripes)]
+        )
+        return cycles + len(stripes) * self._bounds.operation_delay(task)
 
     def _list_routes(self, last: Chain, result: Memory, rows: int) -> Iterator[StageCandidate]:
         direct, buffered = (self._cascade_of(last, result, rows, each) for each in (False, True))
@@ -267,18 +290,20 @@ class CascadeGenerator:
 
     def _kinds_of_stripes(self, task: NpuTask, stripes: Stripes) -> list[tuple[TaskTile, int]]:
         """For each height of stripe, the one that reads least, and how many have that height."""
-        deps, by_height = task.dependences_along(ROW_AXIS), defaultdict(list)
-        for rows in stripes:
-            by_height[len(rows)].append(rows)
+        kinds = []
+        for reads, rows, count in self._least_reading(task.dependences_along(ROW_AXIS), stripes):
+            if (key := (task, len(rows), reads)) not in self._samples:
+                self._samples[key] = stripe(task, rows)
+            kinds.append((self._samples[key], count))
+        return kinds
 
-        def reads(rows: range) -> int:
-            return sum([len(dep.under(rows)) for dep in deps])
 
-        kinds = [(min(alike, key=reads), len(alike)) for alike in by_height.values()]
-        return [
-            (self._samples.setdefault((task, len(rows), reads(rows)), stripe(task, rows)), count)
-            for rows, count in kinds
-        ]
+def _least_reading(deps: Axes, stripes: Stripes) -> list[tuple[int, range, int]]:
+    """For each height of stripe: the fewest rows that one reads, that one, and how many have the height."""
+    by_height = defaultdict(list)
+    for rows in stripes:
+        by_height[len(rows)].append((sum([len(dep.under(rows)) for dep in deps]), rows))
+    return [(*min(alike, key=itemgetter(0)), len(alike)) for alike in by_height.values()]
 
 
 def _from(first: _Cascade) -> Iterator[_Cascade]:

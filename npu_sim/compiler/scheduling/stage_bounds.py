@@ -39,9 +39,6 @@ class GroupBound(NamedTuple):
     loading: float
     """Until the DMA has read all that the operations need."""
 
-    def given(self, computing: ComputeBound) -> float:
-        return self.exposed + computing.total + self.delay + computing.drain
-
 
 class _SchemeBound(NamedTuple):
     """A bound for one scheme, in terms of the cycles of its operations."""
@@ -273,7 +270,8 @@ class StageBounds:
             any_tiles = self.tiles.least_for_task(tiling.task)
             yield given(ComputeBound(any_tiles, 0, any_tiles), bound.delay)
         computing = self.tiles.with_ideal_memories(tiling)
-        yield max(group.given(computing), given(computing, bound.delay + computing.drain))
+        ends = computing.fill + computing.drain
+        yield max(group.exposed + computing.total + group.delay + ends, given(computing, bound.delay + ends))
         computing = self.tiles.with_memories(tiling, routing, head)
         yield given(computing, max(bound.delay, computing.fill + computing.drain))
 

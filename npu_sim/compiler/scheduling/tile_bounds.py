@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import groupby, product
 from typing import NamedTuple, TypeVar
 
@@ -11,12 +11,13 @@ from npu_sim.compiler.hierarchy import Routing
 from npu_sim.compiler.scheduling.work_bounds import least_cycles, least_cycles_in_tiles
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask, Streams
 from npu_sim.compiler.tiling.tiles import REDUCTION_AXIS, TaskTile, Tiling, blocked_work
+from npu_sim.compiler.weights import ConstantWeights
 from npu_sim.ir import Shape
-from npu_sim.ir.access import AxisDependence
+from npu_sim.ir.access import Axes, AxisDependence
 from npu_sim.machine.memory import Memory, Region, View
 from npu_sim.machine.program import Compute, Dma
 from npu_sim.machine.timing.cost_cache import CostModel
-from npu_sim.machine.timing.pipeline import Cost, OperationShape, ideal_cycles
+from npu_sim.machine.timing.pipeline import Cost, IdealCycles, OperationShape, ideal_cycles
 from npu_sim.machine.timing.traffic import Layout
 from npu_sim.target.schema import Target
 
@@ -103,8 +104,9 @@ class TileBounds:
         self.needed_bytes = cache(_needed_bytes)
         self.is_read_first = _by_form(_is_read_first)
         self._layout = _by_form(lambda *where: Layout.of(_aligned_view(*where)))
-        self._spans = cache(_sample_spans)
-        self._axis = _by_form(_input_axis)
+        self._spans = cache(self._sample_spans)
+        self._least_needy = cache(_least_needy)
+        self._loop_reads = cache(_loop_reads)
 
     def copying(self, transfer: Dma) -> int:
         cost = self.model.of_dma(transfer)
@@ -120,12 +122,12 @@ class TileBounds:
         return least_cycles_in_tiles(work, target.npu, splits_sums, density)
 
     def _with_ideal_memories(self, tiling: Tiling) -> ComputeBound:
-        """A bound that serves every routing. Its drain is without the latency of the last write."""
-        total = steady = drain = longest = 0.0
+        """A bound that serves every routing. Its fill and drain are without start-up and latencies."""
+        costs, total, longest = [], 0.0, 0.0
         for tile, count in self.samples(tiling):
-            steady, drain = self.ideal_cost(tile)
-            total, longest = total + count * steady, max(longest, steady)
-        return ComputeBound(total, steady, longest, drain=drain)
+            costs.append(cost := self.ideal_cost(tile))
+            total, longest = total + count * cost.steady, max(longest, cost.steady)
+        return ComputeBound(total, costs[-1].steady, longest, costs[0].fill, costs[-1].drain)
 
     def _with_memories(self, tiling: Tiling, routing: Routing, head: Memory | None) -> ComputeBound:
         """Sample tiles go through the timing model. `head` has the weights of the prefetched channels."""
@@ -142,9 +144,9 @@ class TileBounds:
     def _samples(self, tiling: Tiling) -> list[tuple[TaskTile, int]]:
         """For each shape of tile, the one with the least input and weights, and how many have that shape."""
         task = tiling.task
-        axes = [
-            self._spans(task, axis, step, tiling.first_spans[axis]) for axis, step in enumerate(tiling.shape)
-        ]
+        axes = list(
+            map(partial(self._spans, task), range(len(tiling.shape)), tiling.shape, tiling.first_spans)
+        )
         parts: list[tuple[range | None, int]] = [(None, 1)]
         if tiling.terms:
             cuts = cut_axis(task.reduction_length, tiling.terms)
@@ -158,11 +160,15 @@ class TileBounds:
             for part, trips in parts
         ]
 
-    def _ideal_cost(self, tile: TaskTile) -> tuple[float, float]:
-        """The steady state and the drain, if every memory were instant. This is quicker than `cost`."""
+    def _sample_spans(self, task: NpuTask, axis: int, step: int, first: int) -> list[tuple[range, int]]:
+        weights = task.weights if axis == len(task.output.shape) - 1 else None
+        return self._least_needy(task.dependences_along(axis), weights, task.output.shape[axis], step, first)
+
+    def _ideal_cost(self, tile: TaskTile) -> IdealCycles:
+        """This is much quicker than `cost`."""
         task = tile.task
         if not self._is_plain or task.streamed:
-            return least_cycles(tile.work(), self._target.npu, finishes=not tile.is_partial), 0
+            return IdealCycles(0, least_cycles(tile.work(), self._target.npu, not tile.is_partial), 0)
         nbytes = 0
         if task.weights and tile.part is None:
             # Fewer bytes are never slower. With this cap, dense weights of any size share one cost.
@@ -233,7 +239,9 @@ class TileBounds:
             if loop == REDUCTION_AXIS and summed is not None and tiling.terms:
                 axis = _LoopReads(trips, task.reduction_length, tiling.terms)
             elif loop in followed:
-                axis = self._axis(task, stream, loop, tiling.shape[loop], tiling.first_spans[loop])
+                along = tuple([dep for dep in deps if dep.axis == loop])
+                cut = task.output.shape[loop], tiling.shape[loop], tiling.first_spans[loop]
+                axis = self._loop_reads(along, *cut)
             else:
                 axis = _LoopReads(trips, trips, 1) if changes else _LoopReads(1, 1, 1)
             transfers, elements, first = transfers * axis.parts, elements * axis.total, first * axis.first
@@ -275,23 +283,22 @@ def _is_read_first(task: NpuTask, stream: int) -> bool:
     return all(dep.span((range(1),) * len(task.output.shape)) for dep in task.access_pattern[stream])
 
 
-def _sample_spans(task: NpuTask, axis: int, step: int, first: int) -> list[tuple[range, int]]:
+def _least_needy(
+    deps: Axes, weights: ConstantWeights | None, extent: int, step: int, first: int
+) -> list[tuple[range, int]]:
     """For each length of span along an axis, the span that needs least, and how many have that length."""
-    spans = cut_axis(task.output.shape[axis], step, first)
-    deps = task.dependences_along(axis)
-    weights = task.weights if axis == len(task.output.shape) - 1 else None
+    spans = cut_axis(extent, step, first)
 
     def needs(span: range) -> tuple[int, int]:
-        return sum(len(dep.under(span)) for dep in deps), weights.size(span) if weights else 0
+        return sum([len(dep.under(span)) for dep in deps]), weights.size(span) if weights else 0
 
     own = [(spans.pop(0), 1)] if first else []
     by_length = (list(group) for _, group in groupby(spans, len))
-    return own + [(min(group, key=needs), len(group)) for group in by_length]
+    return own + [(min(group, key=needs) if group[1:] else group[0], len(group)) for group in by_length]
 
 
-def _input_axis(task: NpuTask, stream: int, axis: int, step: int, first: int) -> _LoopReads:
-    deps = [dep for dep in task.access_pattern[stream] if dep.axis == axis]
-    sources = ([dep.under(span) for dep in deps] for span in cut_axis(task.output.shape[axis], step, first))
+def _loop_reads(deps: Axes, extent: int, step: int, first: int) -> _LoopReads:
+    sources = ([dep.under(span) for dep in deps] for span in cut_axis(extent, step, first))
     sizes = [math.prod(map(len, source)) for source, _ in groupby(sources)]
     return _LoopReads(sum(size > 0 for size in sizes), sum(sizes), sizes[0])
 

@@ -186,7 +186,7 @@ class Tiling:
         """Equal for tilings that differ at most in their tasks' values and buffers."""
         return self.task.form, self.shape, self.channels_first, self.terms, self.prefetched
 
-    @property
+    @cached_property
     def first_spans(self) -> list[int]:
         """For each axis, the length of an irregular first tile, or 0 if it has none."""
         return [0] * (len(self.shape) - 1) + [self.prefetched]

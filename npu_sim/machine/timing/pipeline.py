@@ -185,6 +185,11 @@ class _Blocks:
             self._array_times[weight_bytes] = active, stalled, changes
         return self._array_times[weight_bytes]
 
+    def first_slices(self, fetching: float, consuming: float) -> float:
+        """The time to fetch the slices by which the reader is ahead of the later stages."""
+        lead = 0 if self.is_streamed else min(self._npu.buffers.lead_slices, self.slices)
+        return min(fetching, consuming) * lead / self.slices
+
     def last_block(self, working: float, finishing: float) -> float:
         """The time to finish the last block, when the earlier stages are done."""
         return min(working, finishing) / self.total
@@ -200,12 +205,23 @@ def _blocks_on(target: Target) -> Callable[[Work], _Blocks]:
     return functools.lru_cache(1 << 12)(functools.partial(_Blocks, target))
 
 
-def ideal_cycles(target: Target, work: Work, weight_bytes: int, keeps: bool) -> tuple[float, float]:
-    """The steady state and the drain of one operation on one core, if every memory were instant."""
+class IdealCycles(NamedTuple):
+    """An operation on one core, if every memory were instant. Its fixed time to start is left out."""
+
+    fill: float
+    steady: float
+    drain: float
+
+
+def ideal_cycles(target: Target, work: Work, weight_bytes: int, keeps: bool) -> IdealCycles:
     blocks = _blocks_on(target)(work)
     active, stalled, changes = blocks.array_time(weight_bytes)
-    working, finishing = max(active + stalled + changes, blocks.loading), 0 if keeps else blocks.output
-    return max(working, finishing), blocks.last_block(working, finishing) if active else 0
+    fetching, computing, finishing = blocks.loading, active + stalled + changes, 0 if keeps else blocks.output
+    return IdealCycles(
+        blocks.first_slices(fetching, max(computing, finishing)),
+        max(fetching, computing, finishing),
+        blocks.last_block(max(fetching, computing), finishing) if active else 0,
+    )
 
 
 def operation_cost(target: Target, chain: tuple[OperationShape, ...], share: Share) -> Cost:
@@ -238,8 +254,7 @@ def operation_cost(target: Target, chain: tuple[OperationShape, ...], share: Sha
     # The slowest stage runs throughout. A faster one adds only its first slices, or its last block.
     fetching = max(transfers.fetching, blocks.loading)
     computing = active + stalled + changes
-    lead = 0 if blocks.is_streamed else min(npu.buffers.lead_slices, slices)
-    first_slices = min(fetching, max(computing, finishing)) * lead / slices
+    first_slices = blocks.first_slices(fetching, max(computing, finishing))
     last_block = blocks.last_block(max(fetching, computing), finishing) if active else 0
     refill = npu.control.operation_cycles + transfers.input_latency + first_slices
     fill = max(refill, npu.control.operation_cycles + transfers.constant_latency)
