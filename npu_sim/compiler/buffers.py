@@ -7,11 +7,14 @@ regions into the target's memories.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter, mul
 
 from npu_sim.ir import DType, Shape, TensorType
 from npu_sim.ir.access import Box
 from npu_sim.ir.sizes import round_up
 from npu_sim.machine.memory import ALIGNMENT, BRICK_CHANNELS, Memory, Region, View, Wrap, dense_strides
+
+_START = attrgetter("start")
 
 
 def aligned(size: int) -> int:
@@ -39,9 +42,8 @@ def extents(box: Box) -> Shape:
 
 def cut_axis(extent: int, step: int, first: int = 0) -> list[range]:
     """Spans of `step` positions, after a span of `first` positions if that is not zero."""
-    return [range(first)] * bool(first) + [
-        range(i, min(i + step, extent)) for i in range(first, extent, step)
-    ]
+    starts = [0] * bool(first) + list(range(first, extent, step))
+    return list(map(range, starts, [*starts[1:], max(extent, first)]))
 
 
 @dataclass(eq=False)
@@ -122,10 +124,11 @@ class TensorAccess:
         return View(region, 0, shape, self.dtype, *brick_strides(shape, self.dtype.itemsize))
 
     def sliced(self, box: Box) -> "TensorAccess":
-        offset = self.offset + sum(
-            span.start * stride for span, stride in zip(box, self.strides, strict=True)
-        )
-        return TensorAccess(self.buffer, extents(box), self.dtype, self.strides, offset)
+        return TensorAccess(self.buffer, extents(box), self.dtype, self.strides, self._offset_of(box))
+
+    def _offset_of(self, box: Box) -> int:
+        """That of a box's first element. Axes beyond those of the box start at 0."""
+        return self.offset + sum(map(mul, map(_START, box), self.strides))
 
     def reshaped(self, shape: Shape) -> "TensorAccess | None":
         """None if the elements do not lie end to end, and so must be copied first."""
@@ -147,9 +150,9 @@ class TensorAccess:
     def view_in(self, region: Region, box: Box) -> View:
         shape = extents(box)
         if self.brick_stride is None:
-            return View(region, self.sliced(box).offset, shape, self.dtype, self.strides)
+            return View(region, self._offset_of(box), shape, self.dtype, self.strides)
         brick, channel = divmod(box[-1].start, BRICK_CHANNELS)
-        start = self.sliced((*box[:-1], range(0))).offset + brick * self.brick_stride
+        start = self._offset_of(box[:-1]) + brick * self.brick_stride
         base, rest_of_brick = start + channel * self.dtype.itemsize, BRICK_CHANNELS - channel
         wraps: tuple[Wrap, ...] = ()
         # A box that starts inside a brick and runs past its end needs a second base address.

@@ -165,9 +165,9 @@ class Hierarchy:
         options = {s: self.options(home, task.engine_of(s), _role_of(s)) for s, home in homes.items()}
         if not all(options.values()):
             return None
-        routes = tuple((s, each[0 if s in buffered else -1]) for s, each in options.items())
+        routes = tuple([(s, each[0 if s in buffered else -1]) for s, each in options.items()])
         copied = [options[s][-1] for s, route in routes if s != WEIGHTS and len(route) > 1]
-        return self._routing(routes, bool(copied) and all(len(route) == 1 for route in copied))
+        return self._routing(routes, bool(copied) and max(map(len, copied)) == 1)
 
     def is_usable_in_place(self, task: NpuTask, stream: int, home: Memory) -> bool:
         return (home,) in self.options(home, task.engine_of(stream), _role_of(stream))

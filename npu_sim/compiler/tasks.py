@@ -176,7 +176,7 @@ class NpuTask:
 
     def engine_of(self, stream: int) -> str:
         """The engine that reads an input or the weights, or that writes the output."""
-        if stream in (OUTPUT, WEIGHTS):
+        if stream in (OUTPUT, WEIGHTS) or len(self.operations) == 1:
             return self.operations[-1 if stream == OUTPUT else 0].engine
         return next(each.engine for each in self.operations if stream in each.sources)
 

@@ -75,6 +75,7 @@ class ConstantWeights:
         self._records = records[1].encode(records[0]) if records else b""
         self._record_bytes = records[1].record_bytes if records else 0
         self._encoded = cache(self._encode)
+        self.size = cache(self._size)
         self.chunk_sizes = cache(self._chunk_sizes)
 
     @property
@@ -102,9 +103,12 @@ class ConstantWeights:
             return range(self.channels)
         return range(min(ceil_div(self.channels, _PREFETCH_DIVISOR * self.group) * self.group, self.channels))
 
-    def size(self, channels: range, depth: int | None = None) -> int:
+    def _size(self, channels: range, depth: int | None = None) -> int:
         """The bytes of a chunk, over `depth` of the input channels or all of them."""
-        return aligned(self.encoded_bytes(channels, depth)) + aligned(len(channels) * self._record_bytes)
+        return aligned(self.encoded_bytes(channels, depth)) + aligned(self.record_bytes(channels))
+
+    def record_bytes(self, channels: range) -> int:
+        return len(channels) * self._record_bytes
 
     def encoded_bytes(self, channels: range, depth: int | None = None) -> int:
         """Those of a chunk's weights, without its scale records."""

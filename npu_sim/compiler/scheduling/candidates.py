@@ -174,7 +174,7 @@ class CandidateGenerator:
                 self._scratch(scheme),
                 partial(self._write, scheme, routing),
                 self._bounds.of_scheme(scheme, routing, head, prefetches, bound),
-                self._bounds.of_issuing(scheme.tiling),
+                self._bounds.of_counts(scheme, routing),
             )
             for scheme in schemes
         ]

@@ -170,7 +170,7 @@ class CascadeGenerator:
         if (key := (result, pinned)) not in chain.candidates:
             is_spilled, result = result is Memory.EXTERNAL and not pinned, pinned or result
             written = chain.task.output.type.nbytes if result is Memory.EXTERNAL else 0
-            bound = max(chain.computing, self._bounds.bus_cycles(max(chain.fetched, written)))
+            bound = max(chain.computing, self._bounds.transfers.bus_cycles(max(chain.fetched, written)))
             group = CandidateGroup(bound, partial(self._list_heights, chain, result, is_spilled))
             has_room = chain.table_bytes <= self._hierarchy.target.support.table_ram_bytes
             chain.candidates[key] = CandidateSet(site, [group] if has_room else [])
@@ -276,7 +276,7 @@ class CascadeGenerator:
                 total = max(total + max(own.loading - in_flight * longest, 0), queued)
             total += own.total
             longest, fetched = max(longest, own.longest), fetched + own.fetched
-        return max(total, self._bounds.bus_cycles(fetched))
+        return max(total, self._bounds.transfers.bus_cycles(fetched))
 
     def _cycles_of_member(self, member: CascadeMember, stripes: Stripes) -> _MemberBound:
         total = longest = 0.0
@@ -285,7 +285,7 @@ class CascadeGenerator:
             cost = self._tiles.cost(tile, routing.ends, routing.buffered - {WEIGHTS})
             total += count * (cost.refill + cost.steady + cost.drain)
             longest = max(longest, cost.issue + cost.fill + cost.steady + cost.drain)
-        loading = self._bounds.loading_cycles(routing.routes[WEIGHTS], nbytes) if nbytes else 0
+        loading = self._bounds.transfers.loading(routing.routes[WEIGHTS], nbytes) if nbytes else 0
         return _MemberBound(total, longest, loading, nbytes if WEIGHTS in routing.external else 0)
 
     def _kinds_of_stripes(self, task: NpuTask, stripes: Stripes) -> list[tuple[TaskTile, int]]:

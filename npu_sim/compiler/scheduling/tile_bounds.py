@@ -188,9 +188,13 @@ class TileBounds:
             self._layout(task, stream, extents(tile.box_of(stream)), memories[stream], stream in buffered)
             for stream in task.streams
         ]
-        chunk, work = tile.chunk, blocked_work(task, 0, *tile.shapes, 0, self._target)
-        weights = (memories[WEIGHTS], chunk.weight_bytes) if chunk else None
-        records = (memories[WEIGHTS], chunk.record_bytes) if chunk and chunk.records else None
+        work, weights, records = blocked_work(task, 0, *tile.shapes, 0, self._target), None, None
+        if task.weights:
+            weights = (
+                memories[WEIGHTS],
+                task.weights.encoded_bytes(tile.box[-1], tile.part and len(tile.part)),
+            )
+            records = (memories[WEIGHTS], n) if (n := task.weights.record_bytes(tile.box[-1])) else None
         return self.model.of_shapes(
             (OperationShape(work, tuple(inputs), weights, records, output, tile.is_partial),)
         )

@@ -6,7 +6,7 @@ choice.
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from npu_sim.ir.sizes import ceil_div, round_up
 from npu_sim.machine.caching import IdentityCache
@@ -58,15 +58,12 @@ class _BlockSearch:
         self._step = self._feed = 0.0
         if npu.array.dataflow is Dataflow.BLOCKS and work.kind not in block_geometry.BYPASSES_ARRAY:
             self._choose_order()
-        self._output = output_cycles(work, npu)
         self._taps = [block_geometry.max_taps(work, axis, npu.buffers) for axis in (0, 1)]
-        self._slices = block_geometry.slices_per_block(self._work, npu.buffers)
-        self._pixel_cycles = block_geometry.pixel_load_cycles(self._work, npu.buffers)
 
     def best(self) -> Work:
         """If no candidate fits the buffers, the block is one micro-block."""
-        block = min(self._candidates(), key=self._cost, default=self._micro)
-        return self._work.but(block=block)
+        block, *rivals = self._candidates() or [self._micro]
+        return self._work.but(block=min(block, *rivals, key=self._ranking()) if rivals else block)
 
     def _choose_order(self) -> None:
         choices = [
@@ -76,63 +73,85 @@ class _BlockSearch:
         ]
         self._work, self._micro, self._step, self._feed = min(choices, key=lambda choice: _cycles(*choice))
 
-    def _candidates(self) -> Iterator[Box]:
+    def _candidates(self) -> list[Box]:
         """For some depths and widths, the tallest block that fits half of each buffer."""
         work, buffers, micro, search = self._work, self._npu.buffers, self._micro, self._npu.block_search
         sums = buffers.accumulator_bytes * 8 // (2 * work.accumulator_bits)
-        height, width, depth = (max(extent, 1) for extent in work.output)
-        depths = {
-            min(round_up(each, micro[2]), depth, buffers.max_block[2]) for each in (*search.depths, depth)
-        }
-        widths = {
-            _balanced_size(width, min(each, buffers.max_block[1]), micro[1])
-            for each in (*search.widths, width)
-        }
-        for deep in sorted(depths):
-            channels = (
-                block_geometry.slice_channels(work, buffers)
-                if work.kind in block_geometry.SUMS_CHANNELS
-                else deep
-            )
-            pixels = buffers.input_bytes // 2 // block_geometry.pixel_bytes(work, channels, buffers)
-            for wide in sorted(widths):
-                rows = pixels // input_extent(work, 1, wide, self._taps[1]) * work.upscale
-                fitting = (rows - (self._taps[0] - 1) * work.dilation[0] - 1) // work.stride[0] + 1
-                tallest = min(fitting, sums // (round_up(wide, micro[1]) * deep), buffers.max_block[0])
-                if tallest >= min(micro[0], height):
-                    yield _balanced_size(height, tallest, micro[0]), wide, deep
+        height, width, depth = [max(extent, 1) for extent in work.output]
+        most_rows, most_columns, most_channels = buffers.max_block
+        widths = [
+            (wide, input_extent(work, 1, wide, self._taps[1]), round_up(wide, micro[1]))
+            for wide in _widths(width, search.widths, most_columns, micro[1])
+        ]
+        window, blocks = (self._taps[0] - 1) * work.dilation[0] + 1, []
+        sliced = work.kind in block_geometry.SUMS_CHANNELS and block_geometry.slice_channels(work, buffers)
+        for deep in _depths(depth, search.depths, most_channels, micro[2]):
+            pixels = buffers.input_bytes // 2 // block_geometry.pixel_bytes(work, sliced or deep, buffers)
+            for wide, columns, padded in widths:
+                fitting = (pixels // columns * work.upscale - window) // work.stride[0] + 1
+                tallest = min(fitting, sums // (padded * deep), most_rows)
+                if tallest >= micro[0] or tallest >= height:
+                    blocks.append((_balanced_size(height, tallest, micro[0]), wide, deep))
+        return blocks
 
-    def _cost(self, block: Box) -> float:
-        work, (height, width, depth) = self._work, self._work.output
-        down, across, deep = ceil_div(height, block[0]), ceil_div(width, block[1]), ceil_div(depth, block[2])
-        blocks = max(down * across * deep, 1)
-        if self._npu.array.dataflow is not Dataflow.BLOCKS and work.kind not in block_geometry.BYPASSES_ARRAY:
+    def _ranking(self) -> Callable[[Box], float]:
+        """The cycles that a block promises. What all blocks share is worked out only once."""
+        work, npu, (height, width, depth) = self._work, self._npu, self._work.output
+        if npu.array.dataflow is not Dataflow.BLOCKS and work.kind not in block_geometry.BYPASSES_ARRAY:
             # Each block fills and drains a systolic array again, which outweighs all else.
-            return blocks * (systolic.block_cycles(work, block, self._npu.array) + 1)
-        computing = _cycles(work, self._micro, self._step, self._feed, down * across)
-        computing += blocks * self._slices * self._npu.control.slice_cycles
-        rows = down * input_extent(work, 0, block[0], work.kernel[0])
-        columns = across * input_extent(work, 1, block[1], work.kernel[1])
-        nbytes = rows * columns * work.input_depth * work.input_bits // 8
-        loading = rows * columns * self._pixel_cycles
-        if work.kind is WorkKind.CONVOLUTION:
-            # The two halves of the input buffer keep two slices for the next block of channels.
-            passes = deep if self._slices > 2 else 1
-            nbytes, loading = nbytes * passes, loading * passes
-            nbytes += down * across * depth * math.prod(work.kernel) * work.input_depth
-        moving = nbytes * self._npu.block_search.macs_per_byte / self._npu.macs_per_cycle
-        fetching = blocks * self._slices * self._npu.bus.slice_fetch_cycles
-        output = self._output / max(work.repeats, 1)
-        return (
-            max(computing, output, moving + fetching, loading)
-            + min(computing, output) / blocks
-            + self._npu.block_search.traffic_share * moving
+            return lambda block: (
+                max(math.prod(map(ceil_div, work.output, block)), 1)
+                * (systolic.block_cycles(work, block, npu.array) + 1)
+            )
+        slices, output = block_geometry.slices_per_block(work, npu.buffers), output_cycles(work, npu)
+        output /= max(work.repeats, 1)
+        pixel_cycles = block_geometry.pixel_load_cycles(work, npu.buffers)
+        slice_cycles, fetch_cycles = npu.control.slice_cycles, npu.bus.slice_fetch_cycles
+        search, macs_per_cycle = npu.block_search, npu.macs_per_cycle
+        steps_down, steps_across, loads = map(ceil_div, work.output, self._micro)
+        stepping, feed = steps_down * steps_across * self._step, self._feed
+        weights = (
+            depth * math.prod(work.kernel) * work.input_depth if work.kind is WorkKind.CONVOLUTION else None
         )
 
+        def cost(block: Box) -> float:
+            down, across, deep = (
+                ceil_div(height, block[0]),
+                ceil_div(width, block[1]),
+                ceil_div(depth, block[2]),
+            )
+            blocks = down * across * deep or 1
+            computing = loads * max(stepping, down * across * feed) + blocks * slices * slice_cycles
+            pixels = down * input_extent(work, 0, block[0], work.kernel[0])
+            pixels *= across * input_extent(work, 1, block[1], work.kernel[1])
+            nbytes, loading = pixels * work.input_depth * work.input_bits // 8, pixels * pixel_cycles
+            if weights is not None:
+                # The two halves of the input buffer keep two slices for the next block of channels.
+                passes = deep if slices > 2 else 1
+                nbytes, loading = nbytes * passes + down * across * weights, loading * passes
+            moving = nbytes * search.macs_per_byte / macs_per_cycle
+            return (
+                max(computing, output, moving + blocks * slices * fetch_cycles, loading)
+                + min(computing, output) / blocks
+                + search.traffic_share * moving
+            )
 
-def _cycles(work: Work, micro: Box, step: float, feed: float, pixel_blocks: int = 1) -> float:
+        return cost
+
+
+@functools.lru_cache(1 << 12)
+def _depths(depth: int, usual: tuple[int, ...], most: int, unit: int) -> list[int]:
+    return sorted({min(round_up(each, unit), depth, most) for each in (*usual, depth)})
+
+
+@functools.lru_cache(1 << 12)
+def _widths(width: int, usual: tuple[int, ...], most: int, unit: int) -> list[int]:
+    return sorted({_balanced_size(width, min(each, most), unit) for each in (*usual, width)})
+
+
+def _cycles(work: Work, micro: Box, step: float, feed: float) -> float:
     down, across, deep = map(ceil_div, work.output, micro)
-    return deep * max(down * across * step, pixel_blocks * feed)
+    return deep * max(down * across * step, feed)
 
 
 def _balanced_size(extent: int, largest: int, unit: int) -> int:

@@ -29,14 +29,13 @@ def block_counts(work: Work) -> tuple[int, int, int]:
 
 def sub_kernels(work: Work, axis: int, buffers: Buffers) -> Parts:
     """The taps of the pieces into which a large kernel is cut along an axis."""
-    taps = work.kernel[axis] or 1
-    most = max(buffers.max_sub_kernel // work.dilation[axis], 1) if buffers.max_sub_kernel else taps
-    return parts(taps, most)
+    return parts(work.kernel[axis] or 1, max_taps(work, axis, buffers))
 
 
 def max_taps(work: Work, axis: int, buffers: Buffers) -> int:
     """The taps of the largest sub-kernel along an axis."""
-    return sub_kernels(work, axis, buffers)[0][0]
+    taps, span = work.kernel[axis] or 1, buffers.max_sub_kernel
+    return min(span // work.dilation[axis] or 1, taps) if span and taps > 1 else taps
 
 
 def input_extent(work: Work, axis: int, outputs: int, taps: int) -> int:
@@ -53,7 +52,7 @@ def slice_channels(work: Work, buffers: Buffers) -> int:
 
 
 def slices_per_block(work: Work, buffers: Buffers) -> int:
-    pieces = math.prod(sum(count for _, count in sub_kernels(work, axis, buffers)) for axis in (0, 1))
+    pieces = math.prod([ceil_div(work.kernel[axis] or 1, max_taps(work, axis, buffers)) for axis in (0, 1)])
     if work.kind not in SUMS_CHANNELS:
         return pieces
     return pieces * (ceil_div(work.input_depth, slice_channels(work, buffers)) or 1)
