@@ -1,9 +1,11 @@
 """Byte-addressed regions, and the ways in which a command addresses them."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from operator import mul
 from typing import Any, NamedTuple, Self
 
 from npu_sim.ir import DType, Shape, TensorType
@@ -167,4 +169,4 @@ class View:
 
 
 def dense_strides(shape: Shape, itemsize: int) -> tuple[int, ...]:
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(itertools.accumulate(shape[::-1], mul, initial=itemsize))[-2::-1]

@@ -89,6 +89,7 @@ class StageBounds:
         self._scheme = cache(self._of_scheme)
         self._needed_bytes = cache(self._sum_needed_bytes)
         self.operation_delay = cache(self._least_operation_delay)
+        self._latencies = cache(self._least_latency)
         self._tables = cache(self._table_cycles)
 
     def _of_prefetches(self, moves: Moves, spread: tuple[bool, ...]) -> PrefetchBound:
@@ -294,14 +295,13 @@ class StageBounds:
         """
         if task.engine != MAIN_ENGINE:
             return 0
-
-        def least(is_external: bool, writes: bool) -> float:
-            memories = [Memory.EXTERNAL] if is_external else list(self._specs)
-            return min(latency(memory, self._target, writes) for memory in memories)
-
-        reading = max((least(stream in direct, writes=False) for stream in task.maps), default=0)
-        writing = least(OUTPUT in direct, writes=True) if finishes else 0
+        reading = max([self._latencies(stream in direct, False) for stream in task.maps], default=0)
+        writing = self._latencies(OUTPUT in direct, True) if finishes else 0
         return self._target.npu.control.operation_cycles + reading + writing
+
+    def _least_latency(self, is_external: bool, writes: bool) -> float:
+        memories = [Memory.EXTERNAL] if is_external else list(self._specs)
+        return min(latency(memory, self._target, writes) for memory in memories)
 
 
 def _moves(routing: Routing, sizes: dict[int, int]) -> Moves:

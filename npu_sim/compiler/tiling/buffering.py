@@ -129,7 +129,9 @@ class SchemeSearch:
             for at, route in sorted(slots)
         ]
         ranked: dict[int, list[_Rival]] = defaultdict(list)
-        for tiling in self._tilings(prefetched, any(stream != WEIGHTS for stream, _ in slots), is_optional):
+        splits_maps = any(stream != WEIGHTS for stream, _ in slots)
+        least_depth = GROUP_CHANNELS * math.prod(self._task.granules[-1:])
+        for tiling in self._tilings(prefetched, splits_maps, is_optional):
             scratch, traffic, alternates = [0] * len(memories), 0.0, False
             for stream, relays, last in streams:
                 usage = tiling.usage(stream)
@@ -139,7 +141,9 @@ class SchemeSearch:
                     scratch[last] += usage.slot_bytes * slot_count(usage, double)
                     for relay in relays:
                         scratch[relay] += usage.slot_bytes
-            if alternates or not double:
+            # Two slots of half the depth take the same room as one, and let the loads overlap.
+            has_halves = alternates and not splits_maps and (prefetched or tiling.shape[-1] > least_depth)
+            if alternates if double else not has_halves:
                 ranked[tiling.count.bit_length()].append(_Rival(tuple(scratch), traffic, tiling))
         found: list[_Rival] = []
         for _, rivals in sorted(ranked.items()):

@@ -382,27 +382,26 @@ class _Transfers:
         demand, slowest = self._demand, self._slowest
         commands_in, commands, issue = _command_fetches(self._target)(command_bytes)
         demand.add(commands_in, commands)
+        busy = []
         for resource, cycles in demand.busy.items():
-            slowest[resource.memory] = max(slowest[resource.memory], cycles - resource.burst_credit)
-        steady, causes = -1, dict[Cause, int]()
+            busy.append((resource, math.ceil(cycles)))
+            if cycles - resource.burst_credit > slowest[resource.memory]:
+                slowest[resource.memory] = cycles - resource.burst_credit
+        steady, limiting = -1, stages[0]
         for stage in stages:
             if (total := sum(map(math.ceil, stage.values()))) > steady:
-                steady, causes = (
-                    total,
-                    {cause: math.ceil(cycles) for cause, cycles in stage.items() if cycles},
-                )
+                steady, limiting = total, stage
         for memory, cycles in slowest.items():
             if cycles > steady and memory not in INTERNAL:
-                steady = math.ceil(cycles)
-                causes = {Cause.of_memory(memory): steady}
+                steady, limiting = math.ceil(cycles), {Cause.of_memory(memory): cycles}
         return Cost(
             issue=issue,
             fill=math.ceil(fill),
             refill=math.ceil(refill),
             steady=steady,
-            causes=causes,
+            causes={cause: math.ceil(cycles) for cause, cycles in limiting.items() if cycles},
             drain=math.ceil(drain),
-            busy=tuple([(resource, math.ceil(cycles)) for resource, cycles in demand.busy.items()]),
+            busy=tuple(busy),
             read={memory: round(nbytes) for memory, nbytes in demand.read.items()},
             written={memory: round(nbytes) for memory, nbytes in demand.written.items()},
             slices=slices,
