@@ -75,7 +75,7 @@ def compare_times(models: list[Path], names: list[str], repeats: int) -> None:
     version = [*current_vela().command, "--version"]
     start_up = min(child_seconds(lambda: subprocess.run(version, capture_output=True)) for _ in range(3))
     print(f"CPU seconds to plan. Of Vela's, {start_up:.2f} are its start-up.")
-    print(f"{'':56}{'ours':>7}{'Vela':>7}{'ratio':>7}")
+    print(f"{'':60}{'ours':>7}{'Vela':>7}{'ratio':>7}")
     # The first plan of a process also pays for imports.
     by_us(Path(__file__).parents[1] / "models" / "tiny_cnn_int8.tflite", npu_sim.load_target(TARGET))
     ratios: dict[str, dict[str, float]] = {}
@@ -86,18 +86,18 @@ def compare_times(models: list[Path], names: list[str], repeats: int) -> None:
             try:
                 times = [(by_us(model, target), by_vela(model, target)) for _ in range(repeats)]
             except npu_sim.Error as refusal:
-                print(f"{name:16}{label:40} not compared: {str(refusal)[:60]}")
+                print(f"{name:20}{label:40} not compared: {str(refusal)[:60]}")
                 continue
             ours, theirs = map(min, zip(*times, strict=True))
             if not theirs:
-                print(f"{name:16}{label:40} not compared: Vela is given no part of it")
+                print(f"{name:20}{label:40} not compared: Vela is given no part of it")
                 continue
             ratios.setdefault(name, {})[label] = ours / theirs
-            print(f"{name:16}{label:40}{ours:7.2f}{theirs:7.2f}{ours / theirs:7.2f}", flush=True)
-    print(f"\n{'Our time / Vela':16}{'models':>7}{'median':>7}{f'over {GOAL}':>7}{'worst':>7}")
+            print(f"{name:20}{label:40}{ours:7.2f}{theirs:7.2f}{ours / theirs:7.2f}", flush=True)
+    print(f"\n{'Our time / Vela':20}{'models':>7}{'median':>7}{f'over {GOAL}':>7}{'worst':>7}")
     for name, own in ratios.items():
         worst, over = max(own, key=own.__getitem__), sum(ratio > GOAL for ratio in own.values())
-        print(f"{name:16}{len(own):7}{statistics.median(own.values()):7.2f}{over:7}{own[worst]:7.2f} {worst}")
+        print(f"{name:20}{len(own):7}{statistics.median(own.values()):7.2f}{over:7}{own[worst]:7.2f} {worst}")
 
 
 def least_sram(model: Path) -> int:

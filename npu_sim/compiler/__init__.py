@@ -13,7 +13,9 @@ More SRAM is never slower, because nothing that prunes the search looks at the S
 
 - The search graph is the same at every size; the size only filters it. The three largest live tensors, from
   512 bytes up, are resident or spilled in any combination, and the others are spilled longest-lived first.
-- Shapes alone thin out the tilings of feature maps that an engine could also use in place.
+  Small tensors are not spilled beside a much larger one that stays.
+- Shapes alone thin out the tilings of feature maps that an engine could also use in place. A stage with
+  such a map spilled takes no part in prefetching the next layer's weights.
 - If fragmentation keeps a plan from fitting, the plans for smaller budgets are tried in turn, skipping
   none.
 - The bodies of branches and loops are tried with each power of two of SRAM that could be quickest.

@@ -123,28 +123,9 @@ class SchemeSearch:
         if not slots:
             uncut = Tiling(self._task, self._task.output.shape, prefetched=prefetched)
             return [] if double else [uncut]
-        memories = sorted({memory for _, route in slots for memory in route})
-        streams = [
-            (at, list(map(memories.index, route[:-1])), memories.index(route[-1]))
-            for at, route in sorted(slots)
-        ]
         ranked: dict[int, list[_Rival]] = defaultdict(list)
-        splits_maps = any(stream != WEIGHTS for stream, _ in slots)
-        least_depth = GROUP_CHANNELS * math.prod(self._task.granules[-1:])
-        for tiling in self._tilings(prefetched, splits_maps, is_optional):
-            scratch, traffic, alternates = [0] * len(memories), 0.0, False
-            for stream, relays, last in streams:
-                usage = tiling.usage(stream)
-                traffic += usage.total_bytes + _RUN_PENALTY_BYTES * usage.runs
-                alternates = alternates or usage.transfers > 1
-                if usage.transfers:
-                    scratch[last] += usage.slot_bytes * slot_count(usage, double)
-                    for relay in relays:
-                        scratch[relay] += usage.slot_bytes
-            # Two slots of half the depth take the same room as one, and let the loads overlap.
-            has_halves = alternates and not splits_maps and (prefetched or tiling.shape[-1] > least_depth)
-            if alternates if double else not has_halves:
-                ranked[tiling.count.bit_length()].append(_Rival(tuple(scratch), traffic, tiling))
+        for rival in self._rivals(slots, prefetched, double, is_optional):
+            ranked[rival.tiling.count.bit_length()].append(rival)
         found: list[_Rival] = []
         for _, rivals in sorted(ranked.items()):
             front: list[_Rival] = []
@@ -152,7 +133,7 @@ class SchemeSearch:
             for rival in sorted(rivals, key=itemgetter(0, 1)):
                 # With one memory, this order puts every rival that needs no more of it first.
                 beaten = least_traffic <= rival.traffic and (
-                    len(memories) == 1
+                    len(rival.scratch) == 1
                     or any(
                         each.traffic <= rival.traffic and fits(each.scratch, rival.scratch) for each in front
                     )
@@ -162,6 +143,38 @@ class SchemeSearch:
                     front.append(rival)
             found += front
         return [rival.tiling for rival in found]
+
+    def _rivals(
+        self, slots: SlotMemories, prefetched: int, double: bool, is_optional: bool
+    ) -> Iterator[_Rival]:
+        """Two slots are of use only to a stream with several transfers.
+
+        Weights that are cut into chunks get two, as two of half the depth take the same room as one.
+        """
+        memories = sorted({memory for _, route in slots for memory in route})
+        streams = [
+            (at, list(map(memories.index, route[:-1])), memories.index(route[-1]))
+            for at, route in sorted(slots)
+        ]
+        splits_maps = any(stream != WEIGHTS for stream, _ in slots)
+        for tiling in self._tilings(prefetched, splits_maps, is_optional):
+            scratch, traffic, reloads = [0] * len(memories), 0.0, False
+            for stream, relays, last in streams:
+                usage = tiling.usage(stream)
+                traffic += usage.total_bytes + _RUN_PENALTY_BYTES * usage.runs
+                reloads = reloads or usage.transfers > 1
+                if usage.transfers:
+                    scratch[last] += usage.slot_bytes * slot_count(usage, double)
+                    for relay in relays:
+                        scratch[relay] += usage.slot_bytes
+            needs_two = reloads and not splits_maps and (prefetched or tiling.shape[-1] > self._group)
+            if reloads if double else not needs_two:
+                yield _Rival(tuple(scratch), traffic, tiling)
+
+    @property
+    def _group(self) -> int:
+        """The channels whose weights are stored together."""
+        return GROUP_CHANNELS * self._task.granules[-1]
 
     def _list_tilings(self, prefetched: int, splits_maps: bool, is_optional: bool) -> list[Tiling]:
         tilings = self._generate(prefetched, splits_maps, is_optional)
@@ -173,21 +186,20 @@ class SchemeSearch:
             yield Tiling(task, ())
             return
         areas = _areas(task.output.shape[:-1], task.granules[:-1])
-        group = GROUP_CHANNELS * task.granules[-1]
-        least_depth = task.granules[-1] if splits_maps and not prefetched else group
-        depths = _depths(max(task.output.shape[-1] - prefetched, 1), group, least_depth)
+        cuts_groups = splits_maps and not prefetched and not (is_optional and task.weights)
+        least_depth = task.granules[-1] if cuts_groups else self._group
+        depths = _depths(max(task.output.shape[-1] - prefetched, 1), self._group, least_depth)
         shapes = list(itertools.product(areas if splits_maps else areas[:1], depths))
         if is_optional:
             # Cuts along one axis are all tried. Of cuts both ways, steps of four in size will do.
             both_ways = set(itertools.product(areas[::2], depths[::2]))
-            most_tiles = max(
-                *(each.type.nbytes / _SHORT_COPY_BYTES for each in task.streams.values()), _FEW_TILES
-            )
+            largest = max(access.type.nbytes for access in task.streams.values())
+            least_elements = math.prod(task.output.shape) / max(largest / _SHORT_COPY_BYTES, _FEW_TILES)
             shapes = [
                 (area, depth)
                 for area, depth in shapes
                 if area == areas[0] or depth == depths[0] or (area, depth) in both_ways
-                if math.prod(task.output.shape) <= most_tiles * math.prod(area) * depth
+                if math.prod(area) * depth >= least_elements
             ]
         reuses_inputs = task.operator.work.engine is EngineKind.MAC_ARRAY
         for area, depth in shapes:
