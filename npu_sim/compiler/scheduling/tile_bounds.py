@@ -190,10 +190,8 @@ class TileBounds:
         ]
         work, weights, records = blocked_work(task, 0, *tile.shapes, 0, self._target), None, None
         if task.weights:
-            weights = (
-                memories[WEIGHTS],
-                task.weights.encoded_bytes(tile.box[-1], tile.part and len(tile.part)),
-            )
+            depth = None if tile.part is None else len(tile.part)
+            weights = memories[WEIGHTS], task.weights.encoded_bytes(tile.box[-1], depth)
             records = (memories[WEIGHTS], n) if (n := task.weights.record_bytes(tile.box[-1])) else None
         return self.model.of_shapes(
             (OperationShape(work, tuple(inputs), weights, records, output, tile.is_partial),)
