@@ -46,11 +46,12 @@ class Gatherer:
 
     def _gathered(self, sources: list[Term], choice: np.ndarray, origins: np.ndarray) -> Term:
         """The constants among the elements become one more source."""
-        is_constant, dtype = choice < 0, sources[0].dtype
+        is_constant, dtype = choice.ravel() < 0, sources[0].dtype
         if is_constant.any():
-            values = constant_values(origins[is_constant], dtype)
+            # A mask with several axes would become an array of indices for each.
+            values = constant_values(origins.reshape(choice.size, -1).compress(is_constant, axis=0), dtype)
             choice, first = choice.copy(), sum(each.tensor.type.size for each in sources)
-            choice[is_constant] = np.arange(first, first + len(values), dtype=choice.dtype)
+            choice.reshape(-1)[is_constant] = np.arange(first, first + len(values), dtype=choice.dtype)
             sources = [*sources, self._builder.constant(values, dtype)]
         return self._builder.rearranged(sources, choice)
 
