@@ -176,7 +176,8 @@ def race(runs: Mapping[str, Contestant], few: Samples, rounds: int, clock: Clock
         run(few)
         counts[name] = math.ceil(TURN_SECONDS / seconds_per_sample(run, few, clock))
     if TWO_THREADS in counts:
-        counts[TWO_THREADS] = 2 * counts[BATCH]
+        # The same batch, since a larger one has fresh memory for its results, which takes longer to write.
+        counts[TWO_THREADS] = counts[BATCH]
     samples = {name: values.take(range(max(counts.values())), 0, mode="wrap") for name, values in few.items()}
     return take_turns(runs, samples, counts, rounds, clock)
 
@@ -210,7 +211,7 @@ def measure(path: Path, options: argparse.Namespace, clock: Clock) -> Row:
                 run(trial)
             counts[name] = math.ceil(TURN_SECONDS / seconds_per_sample(run, trial, clock))
         counts |= {
-            TWO_THREADS: 2 * counts[BATCH],
+            TWO_THREADS: counts[BATCH],
             TEN_TIMES: 10 * counts[BATCH],
             TEN_CALLS: 10 * counts[BATCH],
         }
