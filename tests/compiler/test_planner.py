@@ -108,6 +108,58 @@ def test_no_lower_bound_exceeds_the_price(seed, name):
         assert_bounds_hold(graph, target, rng, samples=12)
 
 
+def random_array(rng):
+    """A target whose array, buffers or weight feed set the pace, as its memories are quick."""
+
+    def micro_blocks():
+        return [[rng.choice([1, 2, 3, 4]), rng.choice([1, 2, 4]), rng.choice([4, 8, 16])] for _ in range(2)]
+
+    choices = {
+        "npu.macs_per_cycle": [768, 1536],
+        "npu.count": [1, 1, 1, 2],
+        "npu.array.micro_blocks": [micro_blocks()[:1], micro_blocks()],
+        "npu.array.depthwise_micro_blocks": [[], micro_blocks()],
+        "npu.array.step_cycles": [1, 4],
+        "npu.array.weights_per_cycle": [0.25, 4, 64],
+        "npu.array.dense_weight_bits": [4.5, 12],
+        "npu.buffers.accumulator_bytes": [256, 2048, 16384],
+        "npu.buffers.input_pixel_cycles": [0, 1, 20],
+        "npu.buffers.max_sub_kernel": [2, 8],
+        "npu.control.slice_cycles": [0, 20, 500],
+        "support.kept_sums": [0, 1024],
+        "memory.external.read_latency_cycles": [1, 500],
+        "memory.external.bytes_per_cycle": [4, 16],
+    }
+    overrides = {field: rng.choice(values) for field, values in choices.items()}
+    return npu_sim.load_target(rng.choice(["reference", "ethos-u65-256"]), overrides)
+
+
+@pytest.mark.parametrize("seed", seeds(8, 100))
+def test_no_lower_bound_exceeds_the_price_on_any_array(seed):
+    rng = random.Random(seed)
+    target = random_array(rng)
+    for model in (deep_network(seed, depth=4), random_convolution(seed)):
+        assert_bounds_hold(search_graph(model, target)[0], target, rng, samples=20)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_bounds_hold_where_tiles_of_one_shape_read_different_inputs(name):
+    network, target = RandomNetwork(0), npu_sim.load_target(name)
+    x = network.input((1, 12, 8, 16))
+    joined = network.builder.add(ops.Concat(1), x, network.table(x))
+    graph, _ = search_graph(network.model(network.convolution(joined)), target)
+    assert_bounds_hold(graph, target, random.Random(0), samples=100)
+
+
+def test_a_small_tensor_is_spilled_only_with_the_large_one_beside_it():
+    network = RandomNetwork(0)
+    large = network.table(network.input((1, 16, 16, 16)))
+    small = network.table(network.builder.add(ops.MaxPool2d(kernel=(16, 16)), large))
+    graph, _ = search_graph(network.model(network.add(large, small)), npu_sim.load_target("ethos-u65-256"))
+    on_chip = {tuple(sorted(region.size for region in state.resident)) for state in graph.by_position[-2]}
+    assert on_chip == {(), (16,), (16, 4096)}
+
+
 @pytest.mark.parametrize("name", TARGETS)
 @pytest.mark.parametrize("seed", seeds(1, 4))
 def test_the_lazy_search_finds_what_pricing_every_option_finds(seed, name):

@@ -5,11 +5,9 @@ costs one more step, and a repeated block of twins none. As in `stage_bounds`, n
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
-from operator import itemgetter
 from typing import NamedTuple
 
 from npu_sim.compiler.buffers import Resident
@@ -24,10 +22,10 @@ from npu_sim.compiler.scheduling.candidate_set import (
     StageSite,
 )
 from npu_sim.compiler.scheduling.stage_bounds import StageBounds
+from npu_sim.compiler.scheduling.tile_bounds import least_needy
 from npu_sim.compiler.tasks import OUTPUT, WEIGHTS, NpuTask
 from npu_sim.compiler.tiling.cascades import ROW_AXIS, STRIPE_ROWS, CascadeMember, Stripes, stripe, stripes_of
 from npu_sim.compiler.tiling.tiles import TaskTile
-from npu_sim.ir.access import Axes
 from npu_sim.ir.sizes import ceil_div
 from npu_sim.machine.memory import Memory
 from npu_sim.machine.program import Command
@@ -115,8 +113,8 @@ class CascadeGenerator:
         self._reads_all_rows = cache(_reads_all_rows)
         self._scratch = cache(lambda member: hierarchy.usage(member.buffers))
         self._kinds = cache(self._kinds_of_stripes)
-        self._least_reading = cache(_least_reading)
-        self._samples: dict[tuple[NpuTask, int, int], TaskTile] = {}
+        self._least_needy = cache(least_needy)
+        self._samples: dict[Hashable, TaskTile] = {}
         self._ideal_stripes = cache(self._sum_ideal_stripes)
         self._member_bound = cache(self._cycles_of_member)
 
@@ -289,21 +287,13 @@ class CascadeGenerator:
         return _MemberBound(total, longest, loading, nbytes if WEIGHTS in routing.external else 0)
 
     def _kinds_of_stripes(self, task: NpuTask, stripes: Stripes) -> list[tuple[TaskTile, int]]:
-        """For each height of stripe, the one that reads least, and how many have that height."""
-        kinds = []
-        for reads, rows, count in self._least_reading(task.dependences_along(ROW_AXIS), stripes):
-            if (key := (task, len(rows), reads)) not in self._samples:
+        """For each kind of stripe, one that reads least, and how many are of that kind."""
+        deps, kinds = task.dependences_along(ROW_AXIS), []
+        for rows, count in self._least_needy(deps, None, stripes):
+            if (key := (task, len(rows), *[len(dep.under(rows)) for dep in deps])) not in self._samples:
                 self._samples[key] = stripe(task, rows)
             kinds.append((self._samples[key], count))
         return kinds
-
-
-def _least_reading(deps: Axes, stripes: Stripes) -> list[tuple[int, range, int]]:
-    """For each height of stripe: the fewest rows that one reads, that one, and how many have the height."""
-    by_height = defaultdict(list)
-    for rows in stripes:
-        by_height[len(rows)].append((sum([len(dep.under(rows)) for dep in deps]), rows))
-    return [(*min(alike, key=itemgetter(0)), len(alike)) for alike in by_height.values()]
 
 
 def _from(first: _Cascade) -> Iterator[_Cascade]:

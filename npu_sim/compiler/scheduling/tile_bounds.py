@@ -1,9 +1,11 @@
 """Lower bounds on single tiles' cycles and on streams' transfers, which `stage_bounds` combines."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache, partial
 from itertools import groupby, product
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 from npu_sim.compiler.buffers import cut_axis, extents, whole
@@ -105,7 +107,7 @@ class TileBounds:
         self.is_read_first = _by_form(_is_read_first)
         self._layout = _by_form(lambda *where: Layout.of(_aligned_view(*where)))
         self._spans = cache(self._sample_spans)
-        self._least_needy = cache(_least_needy)
+        self._least_needy = cache(_least_needy_of_cut)
         self._loop_reads = cache(_loop_reads)
 
     def copying(self, transfer: Dma) -> int:
@@ -285,18 +287,29 @@ def _is_read_first(task: NpuTask, stream: int) -> bool:
     return all(dep.span((range(1),) * len(task.output.shape)) for dep in task.access_pattern[stream])
 
 
-def _least_needy(
+def least_needy(
+    deps: Axes, weights: ConstantWeights | None, spans: Iterable[range]
+) -> list[tuple[range, int]]:
+    """For each kind of span along an axis, the one that needs least, and how many are of that kind.
+
+    Spans are of one kind if they have one length and read the same inputs, which a concatenation's may not.
+    """
+    kinds: dict[Hashable, list[tuple[tuple[int, int], range]]] = defaultdict(list)
+    for span in spans:
+        reads = [len(dep.under(span)) for dep in deps]
+        needs = sum(reads), weights.size(span) if weights else 0
+        kinds[len(span), *map(bool, reads)].append((needs, span))
+    return [(min(alike, key=itemgetter(0))[1], len(alike)) for alike in kinds.values()]
+
+
+def _least_needy_of_cut(
     deps: Axes, weights: ConstantWeights | None, extent: int, step: int, first: int
 ) -> list[tuple[range, int]]:
-    """For each length of span along an axis, the span that needs least, and how many have that length."""
+    """The first is of the first tile's kind, and the last of the last tile's."""
     spans = cut_axis(extent, step, first)
-
-    def needs(span: range) -> tuple[int, int]:
-        return sum([len(dep.under(span)) for dep in deps]), weights.size(span) if weights else 0
-
     own = [(spans.pop(0), 1)] if first else []
-    by_length = (list(group) for _, group in groupby(spans, len))
-    return own + [(min(group, key=needs) if group[1:] else group[0], len(group)) for group in by_length]
+    runs = groupby(spans, lambda span: [bool(dep.under(span)) for dep in deps])
+    return own + [kind for _, run in runs for kind in least_needy(deps, weights, run)]
 
 
 def _loop_reads(deps: Axes, extent: int, step: int, first: int) -> _LoopReads:
