@@ -42,17 +42,17 @@ def allocate(ranges: Sequence[LiveRange], search: bool) -> list[int]:
         return addresses
     top, goal = max(map(add, addresses, sizes), default=0), peak_usage(ranges)[0]
 
-    def attempt(trial: list[int], stale: set[int]) -> bool:
-        """Adopt an order unless it needs more. Returns True if it needs less."""
+    def attempt(trial: list[int], stale: set[int], limit: int) -> bool:
+        """Adopt an order unless it needs more than `limit`. Returns True if it needs less than before."""
         nonlocal order, addresses, top
         before = top
-        if placed := first_fit(trial, list(addresses), stale, top):
+        if placed := first_fit(trial, list(addresses), stale, limit):
             order, addresses, top = trial, placed, max(map(add, placed, sizes))
         return top < before
 
     for rank in (lambda i: -len(lifetimes[i]) * sizes[i], lambda i: -len(lifetimes[i])):
         if top > goal:
-            attempt(sorted(order, key=rank), set(order))
+            attempt(sorted(order, key=rank), set(order), top - 1)
     rng, failures = random.Random(0), 0
     patience = _PATIENCE * _MANY_CONFLICTS / max(sum(map(len, conflicts)), _MANY_CONFLICTS)
     while top > goal and failures < patience:
@@ -64,7 +64,7 @@ def allocate(ranges: Sequence[LiveRange], search: bool) -> list[int]:
             position = trial.index(index)
             trial.insert(rng.randint(0, position), trial.pop(position))
             stale.update([index], conflicts[index])
-        failures = 0 if attempt(trial, stale) else failures + 1
+        failures = 0 if attempt(trial, stale, top) else failures + 1
     return addresses
 
 

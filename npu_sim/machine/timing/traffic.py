@@ -92,24 +92,24 @@ def in_blocks(layout: Layout, spec: MemorySpec, across: int, channels: int, over
     The pieces share `overlap` columns in all.
     """
     *outer, width, depth = (1, 1, *layout.shape)
-    *outer_strides, pixel_stride, channel_stride = (0, 0, *map(abs, layout.strides))
     rows, columns = math.prod(outer), max(width + overlap, 0)
     across = max(min(across, math.ceil(columns)), 1)
     if layout.bricked:
         length = columns / across * BRICK_CHANNELS * layout.itemsize
         return runs(rows * across * ceil_div(depth, BRICK_CHANNELS), length, spec)
+    *outer_strides, pixel_stride, channel_stride = (0, 0, *map(abs, layout.strides))
     if channel_stride != layout.itemsize and depth > 1:
         return runs(rows * columns * (depth if channel_stride else 1), layout.itemsize, spec, layout.itemsize)
     whole_pixels = channels >= depth and pixel_stride == depth * layout.itemsize
     starts = zip((*outer, across if whole_pixels else width), (*outer_strides, pixel_stride), strict=True)
-    alignment = math.gcd(layout.alignment, *(stride for count, stride in starts if count > 1))
+    alignment = math.gcd(layout.alignment, *[stride for count, stride in starts if count > 1])
     if whole_pixels:
         return runs(rows * across, columns / across * pixel_stride, spec, alignment)
-    pieces = [
-        runs(rows * columns * count, size * layout.itemsize, spec, alignment)
-        for size, count in parts(depth, channels)
-    ]
-    return Traffic(sum(piece.nbytes for piece in pieces), sum(piece.requests for piece in pieces))
+    nbytes = requests = 0.0
+    for size, count in parts(depth, channels):
+        piece = runs(rows * columns * count, size * layout.itemsize, spec, alignment)
+        nbytes, requests = nbytes + piece.nbytes, requests + piece.requests
+    return Traffic(nbytes, requests)
 
 
 def windowed(layout: Layout, spec: MemorySpec, work: Work, buffers: Buffers) -> Traffic:
