@@ -3,12 +3,12 @@
 The set depends on neither a memory's size nor any speed, so more of either loses no candidate.
 """
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -149,7 +149,8 @@ class SchemeSearch:
     ) -> Iterator[_Rival]:
         """Two slots are of use only to a stream with several transfers.
 
-        Weights that are cut into chunks get two, as two of half the depth take the same room as one.
+        Two of half the size take the same room as one, and hide the transfers. So single slots are not tried
+        where halving costs no traffic: for weights alone, and for optional copies by a task without weights.
         """
         memories = sorted({memory for _, route in slots for memory in route})
         streams = [
@@ -167,8 +168,11 @@ class SchemeSearch:
                     scratch[last] += usage.slot_bytes * slot_count(usage, double)
                     for relay in relays:
                         scratch[relay] += usage.slot_bytes
-            needs_two = reloads and not splits_maps and (prefetched or tiling.shape[-1] > self._group)
-            if reloads if double else not needs_two:
+            if splits_maps:
+                has_halves = is_optional and not self._task.weights
+            else:
+                has_halves = prefetched > 0 or tiling.shape[-1] > self._group
+            if reloads if double else not (reloads and has_halves):
                 yield _Rival(tuple(scratch), traffic, tiling)
 
     @property
@@ -189,18 +193,9 @@ class SchemeSearch:
         cuts_groups = splits_maps and not prefetched and not (is_optional and task.weights)
         least_depth = task.granules[-1] if cuts_groups else self._group
         depths = _depths(max(task.output.shape[-1] - prefetched, 1), self._group, least_depth)
-        shapes = list(itertools.product(areas if splits_maps else areas[:1], depths))
+        shapes = list(product(areas if splits_maps else areas[:1], depths))
         if is_optional:
-            # Cuts along one axis are all tried. Of cuts both ways, steps of four in size will do.
-            both_ways = set(itertools.product(areas[::2], depths[::2]))
-            largest = max(access.type.nbytes for access in task.streams.values())
-            least_elements = math.prod(task.output.shape) / max(largest / _SHORT_COPY_BYTES, _FEW_TILES)
-            shapes = [
-                (area, depth)
-                for area, depth in shapes
-                if area == areas[0] or depth == depths[0] or (area, depth) in both_ways
-                if math.prod(area) * depth >= least_elements
-            ]
+            shapes = _worth_copying(task, areas, depths)
         reuses_inputs = task.operator.work.engine is EngineKind.MAC_ARRAY
         for area, depth in shapes:
             yield Tiling(task, (*area, depth), prefetched=prefetched)
@@ -210,8 +205,25 @@ class SchemeSearch:
             for depth in {depths[-1], min(GROUP_CHANNELS, depths[0])}:
                 fitting = [area for area in areas if math.prod(area) * depth <= self._partial_sums]
                 extreme_areas = {*fitting[:1], *fitting[-1:]}
-                for area, terms in itertools.product(extreme_areas, _part_lengths(task.reduction_length)):
+                for area, terms in product(extreme_areas, _part_lengths(task.reduction_length)):
                     yield Tiling(task, (*area, depth), terms=terms)
+
+
+def _worth_copying(task: NpuTask, areas: list[Shape], depths: list[int]) -> list[tuple[Shape, int]]:
+    """The few shapes of tile that are tried for feature maps which the engines could also use in place."""
+    if task.weights:
+        # Cuts along one axis are all tried. Of cuts both ways, steps of four in size will do.
+        kept = {*product(areas, depths[:1]), *product(areas[:1], depths), *product(areas[::2], depths[::2])}
+    else:
+        # A cut in depth only makes runs shorter, so it comes last.
+        kept = {*product(areas, depths[:1]), *product(areas[-1:], depths)}
+    largest = max(access.type.nbytes for access in task.streams.values())
+    least_elements = math.prod(task.output.shape) / max(largest / _SHORT_COPY_BYTES, _FEW_TILES)
+    return [
+        (area, depth)
+        for area, depth in product(areas, depths)
+        if (area, depth) in kept and math.prod(area) * depth >= least_elements
+    ]
 
 
 def _is_dominated(rival: _Rival, coarser: list[_Rival], double: bool) -> bool:
