@@ -171,15 +171,20 @@ def take_turns(
 
 def race(runs: Mapping[str, Contestant], few: Samples, rounds: int, clock: Clock) -> Row:
     """Each contestant gets `few` repeated, as many as fill its turn."""
+
+    def repeated(count: int) -> Samples:
+        return {name: values.take(range(count), 0, mode="wrap") for name, values in few.items()}
+
     counts = {}
     for name, run in runs.items():
         run(few)
-        counts[name] = math.ceil(TURN_SECONDS / seconds_per_sample(run, few, clock))
+        # So few samples of a small model time little but the call, so they only give a first guess.
+        guess = math.ceil(TURN_SECONDS / seconds_per_sample(run, few, clock))
+        counts[name] = math.ceil(TURN_SECONDS / seconds_per_sample(run, repeated(guess), clock))
     if TWO_THREADS in counts:
         # The same batch, since a larger one has fresh memory for its results, which takes longer to write.
         counts[TWO_THREADS] = counts[BATCH]
-    samples = {name: values.take(range(max(counts.values())), 0, mode="wrap") for name, values in few.items()}
-    return take_turns(runs, samples, counts, rounds, clock)
+    return take_turns(runs, repeated(max(counts.values())), counts, rounds, clock)
 
 
 def assert_batch_equals_run(emulator: npu_sim.Emulator, samples: Samples) -> None:

@@ -118,7 +118,7 @@ def compare_least_sram(folder: Path) -> None:
         model = folder / f"{name}.tflite"
         with tempfile.TemporaryDirectory() as scratch:
             compiled = run_vela(model, scratch, ["--accelerator-config", TARGET, "--optimise", "Size"]).path
-            vela_bytes = npu_sim.Emulator(npu_sim.load(compiled)).estimate().sram_bytes
+            vela_bytes = npu_sim.Emulator(npu_sim.load(compiled)).program.arena_parts["tensors"]
         print(f"{name:28}{least_sram(model) / 1024:8.1f}{vela_bytes / 1024:8.1f}")
 
 
