@@ -141,8 +141,8 @@ class CandidateGenerator:
             groups: list[Choice] = []
             for routing in self._routings(self._twins.first_of_form(task), homes, has_all_weights):
                 traffic = self._bounds.of_traffic(task, routing, prefetched, prefetches)
-                for double in (False, True) if routing.buffered else (False,):
-                    bound = self._bounds.of_group(task, routing, prefetched, double)
+                bounds = self._bounds.of_groups(task, routing, prefetched)
+                for double, bound in zip((False, True), bounds, strict=False):
                     members = partial(
                         self._list_group, task, routing, prefetched, double, head, prefetches, bound
                     )

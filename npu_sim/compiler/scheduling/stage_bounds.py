@@ -85,7 +85,7 @@ class StageBounds:
         self._operation_issue = issue_cycles(target, control.operation_bytes)
         self._dma_issue = issue_cycles(target, control.dma_bytes)
         self.of_prefetches = cache(self._of_prefetches)
-        self.of_group = cache(self._of_group)
+        self.of_groups = cache(self._of_groups)
         self._scheme = cache(self._of_scheme)
         self._needed_bytes = cache(self._sum_needed_bytes)
         self.operation_delay = cache(self._least_operation_delay)
@@ -94,12 +94,11 @@ class StageBounds:
 
     def _of_prefetches(self, moves: Moves, spread: tuple[bool, ...]) -> PrefetchBound:
         whole = [move for move, is_spread in zip(moves, spread, strict=True) if not is_spread]
-        queued = sum(
-            self.transfers.steady(TransferBound(1, nbytes), False, route[0]) for route, nbytes in whole
-        )
-        longest = max((self.transfers.loading(*move) for move in whole), default=0)
+        transfers = self.transfers
+        queued = sum(transfers.steady(TransferBound(1, nbytes), False, route[0]) for route, nbytes in whole)
+        longest = max((transfers.loading(*move) for move in whole), default=0)
         return PrefetchBound(
-            moves, spread, _fetched(moves), queued if self.transfers.has_one_queue else 0, longest
+            moves, spread, _fetched(moves), queued if transfers.has_one_queue else 0, longest
         )
 
     def of_traffic(
@@ -149,33 +148,25 @@ class StageBounds:
             return 0
         return self.tiles.copying(self._hierarchy.carried(task.table_loads[0]))
 
-    def _of_group(self, task: NpuTask, routing: Routing, prefetched: int, double: bool) -> GroupBound:
-        buffered, fetched = routing.buffered, routing.buffered & routing.external
-        first = [s for s in buffered - {OUTPUT, WEIGHTS} if self.tiles.is_read_first(task, s)]
-        first += [WEIGHTS] if WEIGHTS in buffered and not prefetched else []
-        before = max(
-            [self._tables(task), *[self.transfers.delay(routing.routes[stream], False) for stream in first]]
-        )
-        after, delay = (
-            self.transfers.delay(routing.routes[OUTPUT], True),
-            self.operation_delay(task, routing.direct),
-        )
-        exposed, loaded = before + after, self._needed_bytes(task, fetched, prefetched)[0]
-        loading = {s: self._reading(task, routing, s, prefetched) for s in buffered - {OUTPUT}}
-        if not double:
-            # Single buffering overlaps no last hop with compute, except for weights after prefetched ones.
-            in_turn = {
-                s for s in fetched if len(routing.routes[s]) == 2 and not (prefetched and s == WEIGHTS)
-            }
-            nbytes = self._needed_bytes(task, frozenset(in_turn), prefetched)
-            exposed = max(
-                [exposed, self.transfers.bus_cycles(max(nbytes)), *[loading.get(s, 0) for s in in_turn]]
-            )
-        reading = max(loading.values(), default=0)
-        least = max(
-            exposed + self.tiles.least_for_task(task), max(self.transfers.bus_cycles(loaded), reading) + after
-        )
-        return GroupBound(exposed, delay, least + delay, reading)
+    def _of_groups(self, task: NpuTask, routing: Routing, prefetched: int) -> list[GroupBound]:
+        """For single buffers and, if any stream is buffered, for double ones."""
+        transfers, routes, fetched = self.transfers, routing.routes, routing.buffered & routing.external
+        before, after, loading = self._tables(task), transfers.delay(routes[OUTPUT], True), {}
+        for stream in routing.buffered - {OUTPUT}:
+            loading[stream] = self._reading(task, routing, stream, prefetched)
+            if not prefetched if stream == WEIGHTS else self.tiles.is_read_first(task, stream):
+                before = max(before, transfers.delay(routes[stream], False))
+        reading, delay = max(loading.values(), default=0), self.operation_delay(task, routing.direct)
+        moving = max(transfers.bus_cycles(self._needed_bytes(task, fetched, prefetched)[0]), reading) + after
+        # Single buffering overlaps no last hop with compute, except for weights after prefetched ones.
+        in_turn = frozenset([s for s in fetched if len(routes[s]) == 2 and not (prefetched and s == WEIGHTS)])
+        on_bus = transfers.bus_cycles(max(self._needed_bytes(task, in_turn, prefetched)))
+        single = max([before + after, on_bus, *[loading.get(stream, 0) for stream in in_turn]])
+        computing = self.tiles.least_for_task(task)
+        return [
+            GroupBound(exposed, delay, max(exposed + computing, moving) + delay, reading)
+            for exposed in ((single, before + after) if routing.buffered else (single,))
+        ]
 
     def _reading(self, task: NpuTask, routing: Routing, stream: int, prefetched: int) -> float:
         """The DMA needs a round trip for each fill of its buffer. Transfers of one stream never overlap."""
@@ -234,6 +225,7 @@ class StageBounds:
             )
 
         if scheme.slots:
+            # This one needs no block search. Any one tile may take all of the task's cycles.
             any_tiles = self.tiles.least_for_task(tiling.task)
             yield given(ComputeBound(any_tiles, 0, any_tiles), bound.delay)
         computing = self.tiles.with_ideal_memories(tiling)
@@ -248,10 +240,7 @@ class StageBounds:
         # A chain whose tiles keep partial sums mostly stops short of its later operands.
         is_each_awaited = not (tiling.terms and tiling.task.streamed)
         direct = routing.direct if is_each_awaited else frozenset()
-        operation, delays = (
-            self.operation_delay(tiling.task, direct, not tiling.terms),
-            transfers.delays(routing),
-        )
+        operation = self.operation_delay(tiling.task, direct, not tiling.terms)
         loads, saves, commands, rounds, lag = [], None, 0, 0, control.operations_in_flight + 1
         for at in routing.buffered:
             stream = transfers.stream(tiling, at, routing.routes[at])
@@ -268,10 +257,10 @@ class StageBounds:
                 lag = 1 + double
 
         # A command is read while the one before it runs, unless the queues drained in between.
+        delays = transfers.delays(routing)
         gap = min(operation, delays.shortest)
-        issuing = (count - 1) * min(self._operation_issue, gap) + max(commands - 1, 0) * min(
-            self._dma_issue, gap
-        )
+        issuing = (count - 1) * min(self._operation_issue, gap)
+        issuing += max(commands - 1, 0) * min(self._dma_issue, gap)
         before, arriving, after, moving, queued, fetched = transfers.as_pipeline(loads, saves, delays, rounds)
         least = max(issuing, moving + operation)
         if self._has_several_on_chip:
@@ -280,10 +269,8 @@ class StageBounds:
         serialised = transfers.through_slots(loads, saves, double, operation)
         if saves and double and transfers.has_one_queue and not tiling.terms:
             serialised = max(serialised, transfers.behind_saves(loads, saves, delays, count, operation))
-        exposed, fetched = (
-            max(before, self._tables(tiling.task)) + after,
-            fetched + count * control.operation_bytes,
-        )
+        exposed = max(before, self._tables(tiling.task)) + after
+        fetched += count * control.operation_bytes
         return _SchemeBound(exposed, arriving + after, serialised, operation, least, fetched, queued, lag)
 
     def _least_operation_delay(

@@ -175,6 +175,7 @@ class _Blocks:
         self.output = output_cycles(work, npu) if work.engine == MAIN_ENGINE else 0
         self._work, self._npu = work, npu
         self._array_times: dict[int, tuple[float, float, float]] = {}
+        self._in_blocks: dict[tuple[Layout, int], Traffic] = {}
         self._windowed: dict[Layout, Traffic] = {}
 
     def array_time(self, weight_bytes: int) -> tuple[float, float, float]:
@@ -193,6 +194,11 @@ class _Blocks:
     def last_block(self, working: float, finishing: float) -> float:
         """The time to finish the last block, when the earlier stages are done."""
         return min(working, finishing) / self.total
+
+    def in_blocks(self, layout: Layout, spec: MemorySpec, channels: int) -> Traffic:
+        if (key := (layout, channels)) not in self._in_blocks:
+            self._in_blocks[key] = traffic.in_blocks(layout, spec, self.counts[1], channels)
+        return self._in_blocks[key]
 
     def windowed(self, layout: Layout, spec: MemorySpec) -> Traffic:
         if layout not in self._windowed:
@@ -236,7 +242,7 @@ def operation_cost(target: Target, chain: tuple[OperationShape, ...], share: Sha
         part = whole if position else blocks
         transfers.read_inputs(operation, slices, own_share, whole, part)
         transfers.read_constants(operation, own_share, part.counts)
-        transfers.write_output(operation, whole.counts[1])
+        transfers.write_output(operation, whole)
         output += 0 if operation.keeps else whole.output
     output /= share.cores
     active, stalled, changes = blocks.array_time(weights[1] if weights else 0)
@@ -347,14 +353,14 @@ class _Transfers:
         wanted = traffic.runs(passes, nbytes, port.spec)
         return memory, wanted, per_core and per_core * self._target.npu.array.cores
 
-    def write_output(self, operation: OperationShape, across: int) -> None:
+    def write_output(self, operation: OperationShape, whole: _Blocks) -> None:
         if operation.keeps:
             return
         work, run = operation.work, self._bus.output_run_channels
         layout = operation.output.in_memory_order() if work.reorders else operation.output
         channels = min(work.block[2], run * self._target.npu.array.cores) if run else work.block[2]
         spec = self._ports[layout.memory].spec
-        self.write(layout.memory, traffic.in_blocks(layout, spec, across, channels))
+        self.write(layout.memory, whole.in_blocks(layout, spec, channels))
 
     def read(self, memory: Memory, wanted: Traffic, buffer_bytes: int | None, pauses: float = 0) -> float:
         cycles = self._demand.add(memory, wanted, buffer_bytes=buffer_bytes) + pauses
@@ -417,7 +423,7 @@ class _Transfers:
         spec, (down, across, _) = self._ports[layout.memory].spec, whole.counts
         if work.kind in block_geometry.BYPASSES_ARRAY:
             run = self._bus.output_run_channels if whole.is_streamed else None
-            return traffic.in_blocks(layout, spec, across, run or work.block[2])
+            return whole.in_blocks(layout, spec, run or work.block[2])
         if position == 0:
             if work.kind is WorkKind.CONVOLUTION and share.channel_cores > 1:
                 return part.windowed(layout, spec).times(share.cores)
