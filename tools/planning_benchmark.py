@@ -7,7 +7,8 @@ By default it takes the networks of ../shared/corpus, on every Ethos-U.
 Both compile the same file for the same target, in turn, and each keeps the least of its repeats. Our time is
 to load, compile and estimate with empty caches. Vela's is that of the processes which npu-sim starts for it.
 That includes its start-up, which is printed too, while our own imports are not counted. Vela does not read
-ONNX, and the time to convert for it is not counted either.
+ONNX, and the time to convert for it is not counted either. For ONNX and TOSA it may be started more than
+once, to find the parts that it accepts.
 """
 
 import argparse
