@@ -25,7 +25,7 @@ class Hop(NamedTuple):
     drain: float
 
 
-class Stream(NamedTuple):
+class StreamTransfers(NamedTuple):
     """What a tiling makes of one buffered stream. Its two hops are the same, unless it is relayed."""
 
     bound: TransferBound
@@ -122,7 +122,7 @@ class TransferBounds:
             cycles = max(cycles, (nbytes / self.buffer_bytes - 1) * latency(memory, self._target))
         return stream.transfers * cycles
 
-    def _stream(self, tiling: Tiling, stream: int, route: Route) -> Stream:
+    def _stream(self, tiling: Tiling, stream: int, route: Route) -> StreamTransfers:
         writes, bound = stream == OUTPUT, self._tiles.transfers_of(tiling, stream)
         hops = self._hops(route, writes)
         far, near, blocking = hops[0], hops[-1], 0.0
@@ -137,10 +137,10 @@ class TransferBounds:
             hidden = tiling.usage(WEIGHTS).slot_bytes
             reused = TransferBound(bound.transfers - 1, max(bound.nbytes - hidden, 0))
             reusing = self.steady(reused, False, near.outer)
-        return Stream(bound, far, near, far_cycles, near_cycles, blocking, reused, reusing)
+        return StreamTransfers(bound, far, near, far_cycles, near_cycles, blocking, reused, reusing)
 
     def as_pipeline(
-        self, loads: list[Stream], saves: Stream | None, delays: Delays, rounds: int
+        self, loads: list[StreamTransfers], saves: StreamTransfers | None, delays: Delays, rounds: int
     ) -> TransferTimes:
         """However well transfers overlap operations, the first loads and the last save are exposed.
 
@@ -174,7 +174,7 @@ class TransferBounds:
         return TransferTimes(before, arriving, after, slowest, queued, fetched)
 
     def through_slots(
-        self, loads: list[Stream], saves: Stream | None, double: bool, operation: float
+        self, loads: list[StreamTransfers], saves: StreamTransfers | None, double: bool, operation: float
     ) -> float:
         """The cycles besides compute that slot reuse serialises: a slot is loaded, used and stored in turn.
 
@@ -194,7 +194,12 @@ class TransferBounds:
         return cycles
 
     def behind_saves(
-        self, loads: list[Stream], saves: Stream, delays: Delays, tiles: int, operation: float
+        self,
+        loads: list[StreamTransfers],
+        saves: StreamTransfers,
+        delays: Delays,
+        tiles: int,
+        operation: float,
     ) -> float:
         """The same for two slots and one queue, where each tile has a save.
 
